@@ -1,0 +1,35 @@
+"""A small define-by-run autograd framework whose ops can be differentiated to any order."""
+
+from minigrad import backprop as backprop  # For Variable.backward. Not public.
+from minigrad import functions, gradient_check, initializers, links, optimizers, serializers, testing
+from minigrad.backprop import grad
+from minigrad.configuration import config, force_backprop_mode, global_config, no_backprop_mode, using_config
+from minigrad.function import FunctionNode
+from minigrad.link import Chain, ChainList, Link
+from minigrad.parameter import Parameter
+from minigrad.variable import Variable, as_variable
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Chain",
+    "ChainList",
+    "FunctionNode",
+    "Link",
+    "Parameter",
+    "Variable",
+    "as_variable",
+    "config",
+    "force_backprop_mode",
+    "functions",
+    "global_config",
+    "grad",
+    "gradient_check",
+    "initializers",
+    "links",
+    "no_backprop_mode",
+    "optimizers",
+    "serializers",
+    "testing",
+    "using_config",
+]

@@ -1,0 +1,53 @@
+"""One wording for bad input: the op, the argument, the rule and the value received."""
+
+import math
+import numbers
+from typing import Any
+
+
+def bad_value(op: str, name: str, rule: str, got: object) -> ValueError:
+    return ValueError(f"{op}: {name} must {rule}, got {got}")
+
+
+def bad_type(op: str, name: str, rule: str, got: object) -> TypeError:
+    return TypeError(f"{op}: {name} must {rule}, got {got}")
+
+
+def integer(op: str, name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise bad_type(op, name, "be an integer", repr(value))
+    if least is not None and int(value) < least:
+        raise bad_value(op, name, f"be at least {least}", value)
+    return int(value)
+
+
+def integers(op: str, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:
+    """One integer an axis, from either a single integer or a sequence."""
+    values = list(value) if is_sequence(value) else [value] * count
+    if len(values) != count:
+        raise bad_value(op, name, f"be an integer or {count} of them", repr(value))
+    return tuple(integer(op, name, item, least) for item in values)
+
+
+def real(op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise bad_type(op, name, "be a real number", repr(value))
+    if not (math.isfinite(value) and low <= float(value) <= high):
+        raise bad_value(op, name, f"be finite and in [{low:g}, {high:g}]", value)
+    return float(value)
+
+
+def positive(op: str, name: str, value: Any) -> float:
+    if real(op, name, value) <= 0:
+        raise bad_value(op, name, "be positive", value)
+    return float(value)
+
+
+def one_of(op: str, name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise bad_value(op, name, f"be one of {choices}", repr(value))
+    return value
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0

@@ -1,0 +1,3 @@
+"""Matrix products and changes of layout, which every family needs."""
+
+__all__: list[str] = []

@@ -1,0 +1,37 @@
+"""Matrix products and changes of layout in NumPy. BLAS brings its own threads."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import numpy as np
+
+from minigrad.backends.devices import Array, widen
+
+T = TypeVar("T")
+
+
+def run(task: Callable[[T], object], items: Iterable[T]) -> None:
+    for item in items:
+        task(item)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    return np.matmul(widen(a), widen(b)).astype(a.dtype, copy=False)
+
+
+def swap_last_axes(a: Array) -> Array:
+    """(B, R, S) to a contiguous (B, S, R), in at least float32."""
+    return np.ascontiguousarray(widen(a).transpose(0, 2, 1))
+
+
+def channels_last(x: Array) -> Array:
+    """(N, C, ...) to a contiguous (N, ..., C), in at least float32. Free if memory is in that order."""
+    return np.ascontiguousarray(move_channels_last(widen(x)))
+
+
+def move_channels_last(x: Array) -> Array:
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def move_channels_first(x: Array) -> Array:
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))

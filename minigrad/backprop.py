@@ -1,0 +1,211 @@
+"""The reverse walk over a graph, which serves both `Variable.backward` and `grad`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from minigrad._errors import bad_type, bad_value, one_of, positive
+from minigrad.configuration import config, using_config
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables, stop_at_nan
+from minigrad.variable import Tensor, Variable, VariableNode, as_variable, check_gradient
+
+__all__ = ["grad"]
+
+Table = dict[VariableNode, Variable]
+IsTarget = Callable[[VariableNode], bool]
+
+
+def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, loss_scale: float | None) -> None:
+    if y.grad_var is None and y.size != 1:
+        raise bad_value("backward", "a variable whose grad is not set", "have size 1", f"shape {y.shape}")
+    seed = _ones("backward", y, loss_scale) if y.grad_var is None else y.grad_var
+    if y.creator is None:
+        y.grad_var = seed
+        return
+
+    def is_target(node: VariableNode) -> bool:
+        # Nobody could read the gradient of a Variable that is gone.
+        return (retain_grad or node.creator is None) and node.variable() is not None
+
+    with using_config("enable_backprop", enable_double_backprop):
+        found = _walk({y._node: seed}, is_target, lowest_rank=0)
+        found.pop(y._node, None)
+        while found:
+            node, gradient = found.popitem()
+            if (x := node.variable()) is not None:
+                earlier = x.grad_var if node.creator is None else None
+                x.grad_var = _own(gradient) if earlier is None else earlier + gradient
+                x._loss_scale = loss_scale
+    y.grad_var = seed if retain_grad else None
+
+
+def grad(
+    outputs: Sequence[Variable],
+    inputs: Sequence[Variable],
+    grad_outputs: Sequence["Tensor | None"] | None = None,
+    grad_inputs: Sequence["Tensor | None"] | None = None,
+    set_grad: bool = False,
+    retain_grad: bool = False,
+    enable_double_backprop: bool = False,
+    loss_scale: float | None = None,
+    *,
+    unused: str = "none",
+) -> list[Any]:
+    """The gradients of `outputs` with respect to `inputs`, as a list of Variables.
+
+    `grad_outputs` start the walk (ones by default, times `loss_scale`), and `grad_inputs` are added to
+    the result. `set_grad` also stores the result on the inputs, and `retain_grad` stores the gradients
+    of the variables in between. For an input that the outputs do not depend on, `unused` chooses
+    between "none", "zeros" and "raise".
+    """
+    one_of("grad", "unused", unused, ("none", "zeros", "raise"))
+    starts = _paired("outputs", outputs, grad_outputs)
+    extras = _paired("inputs", inputs, grad_inputs)
+    wanted = {x._node for x in inputs}
+
+    def is_target(node: VariableNode) -> bool:
+        return node in wanted or (retain_grad and node.creator is not None and node.variable() is not None)
+
+    with using_config("enable_backprop", enable_double_backprop):
+        seeds: Table = {}
+        for y, start in zip(outputs, starts):
+            _add(seeds, y._node, _ones("grad", y, loss_scale) if start is None else start)
+        found = _walk(seeds, is_target, min((node.rank for node in wanted), default=0))
+
+        results = []
+        for i, (x, extra) in enumerate(zip(inputs, extras)):
+            gradient = found.get(x._node)
+            if gradient is None and unused == "raise":
+                raise bad_value("grad", f"inputs[{i}]", "lead to the outputs", "one that has no gradient")
+            if extra is not None:
+                gradient = extra if gradient is None else gradient + extra
+            if gradient is None and unused == "zeros":
+                gradient = Variable(x.xp.zeros_like(x.array))
+            results.append(None if gradient is None else _own(gradient))
+
+        for node, gradient in found.items():
+            if node not in wanted and (between := node.variable()) is not None:
+                between.grad_var = _own(gradient)
+    if set_grad:
+        for x, result in zip(inputs, results):
+            x.grad_var = result
+            x._loss_scale = loss_scale
+    return results
+
+
+def _walk(pending: Table, is_target: IsTarget, lowest_rank: int) -> Table:
+    """Carry the gradients in `pending` toward the inputs, and return those of the targets."""
+    found: Table = {}
+    for function, indexes in reversed(_plan(pending, is_target, lowest_rank).items()):
+        grad_outputs: list[Any] = []
+        for reference in function.outputs:
+            node = reference()
+            if node is None or node.creator is not function or node not in pending:
+                grad_outputs.append(None)
+                continue
+            grad_outputs.append(pending.pop(node))
+            if is_target(node):
+                found[node] = grad_outputs[-1]
+        if any(gradient is not None for gradient in grad_outputs):
+            for i, gradient in zip(indexes, _differentiate(function, indexes, tuple(grad_outputs))):
+                if gradient is not None:
+                    _add(pending, function.inputs[i], gradient)
+    found.update((node, gradient) for node, gradient in pending.items() if is_target(node))
+    return found
+
+
+def _plan(
+    roots: Iterable[VariableNode], is_target: IsTarget, lowest_rank: int
+) -> dict[FunctionNode, Indexes]:
+    """The functions that lead to a target, inputs first, each with the inputs through which it does."""
+    reached: dict[FunctionNode, None] = {}
+    nodes = list(roots)
+    while nodes:
+        node = nodes.pop()
+        function = node.creator
+        if function is None or function in reached or not node.requires_grad:
+            continue
+        if function.rank >= lowest_rank:
+            reached[function] = None
+            nodes.extend(function.inputs)
+
+    plan: dict[FunctionNode, Indexes] = {}
+    for function in sorted(reached, key=attrgetter("rank")):
+        indexes = [
+            i
+            for i, x in enumerate(function.inputs)
+            if x.requires_grad and (x.creator in plan or is_target(x))
+        ]
+        if indexes:
+            plan[function] = tuple(indexes)
+    return plan
+
+
+def _differentiate(function: FunctionNode, indexes: Indexes, grad_outputs: Variables) -> Gradients:
+    """Call one backward, in the mode of its forward, and check what it returns."""
+    if function._train == config.train:
+        gradients = function.backward(indexes, grad_outputs)
+    else:
+        with using_config("train", function._train):
+            gradients = function.backward(indexes, grad_outputs)
+
+    if not isinstance(gradients, tuple | list):
+        raise bad_type(function.label, "backward", "return a tuple or list", type(gradients).__name__)
+    if len(gradients) == len(function.inputs):
+        gradients = [gradients[i] for i in indexes]
+    elif len(gradients) != len(indexes):
+        rule = f"return a gradient for each input ({len(function.inputs)}) or each target ({len(indexes)})"
+        raise bad_value(function.label, "backward", rule, len(gradients))
+
+    for i, gradient in zip(indexes, gradients):
+        if gradient is None:
+            continue
+        if not isinstance(gradient, Variable):
+            raise bad_type(function.label, "backward", "return Variables", type(gradient).__name__)
+        node, got = function.inputs[i], gradient._node
+        if got.shape != node.shape or got.dtype != node.dtype:
+            check_gradient(function.label, f"the gradient of input {i}", gradient, node.shape, node.dtype)
+    if config.debug:
+        stop_at_nan(f"the backward of {function.label}", gradients)
+    return gradients
+
+
+def _add(table: Table, node: VariableNode, gradient: Variable) -> None:
+    table[node] = table[node] + gradient if node in table else gradient
+
+
+def _ones(op: str, y: Variable, loss_scale: float | None) -> Variable:
+    value = 1 if loss_scale is None else positive(op, "loss_scale", loss_scale)
+    return Variable(y.xp.full_like(y.array, value), requires_grad=False)
+
+
+def _paired(name: str, variables: Any, gradients: Any) -> list[Variable | None]:
+    """Check a list of Variables and the optional list of gradients that goes with it."""
+    if not isinstance(variables, tuple | list):
+        raise bad_type("grad", name, "be a tuple or list", type(variables).__name__)
+    if gradients is None:
+        gradients = [None] * len(variables)
+    if not isinstance(gradients, tuple | list):
+        raise bad_type("grad", f"grad_{name}", "be a tuple or list", type(gradients).__name__)
+    if len(gradients) != len(variables):
+        raise bad_value("grad", f"grad_{name}", f"be as long as {name} ({len(variables)})", len(gradients))
+    checked = [None if gradient is None else as_variable(gradient) for gradient in gradients]
+    for i, (x, gradient) in enumerate(zip(variables, checked)):
+        if not isinstance(x, Variable):
+            raise bad_type("grad", f"{name}[{i}]", "be a Variable", type(x).__name__)
+        if gradient is not None:
+            check_gradient("grad", f"grad_{name}[{i}]", gradient, x.shape, x.dtype)
+    return checked
+
+
+def _own(gradient: Variable) -> Variable:
+    """A backward may hand one array to several inputs, or a view of the caller's. Users get their own."""
+    return _Copy().apply((gradient,))[0]
+
+
+class _Copy(FunctionNode):
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0].copy(order="C"),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return grads

@@ -1,0 +1,127 @@
+"""The base class of every op."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from minigrad._errors import bad_type, bad_value
+from minigrad.backends.devices import Array, array_module, is_cuda
+from minigrad.configuration import config
+from minigrad.variable import Tensor, Variable, VariableNode, as_variable
+
+__all__ = ["FunctionNode"]
+
+Arrays: TypeAlias = tuple[Array, ...]
+Indexes: TypeAlias = tuple[int, ...]
+Variables: TypeAlias = tuple[Variable, ...]
+Gradients: TypeAlias = Sequence[Variable | None]
+
+
+class FunctionNode:
+    """One application of an op: `forward` maps arrays to arrays, and `backward` Variables to Variables.
+
+    A backward is made of ops, so it can be differentiated in turn. A node keeps only the arrays that
+    its forward asks for, with `retain_inputs` and `retain_outputs`.
+    """
+
+    inputs: tuple[VariableNode, ...] = ()
+    outputs: list[weakref.ref[VariableNode]]
+    rank = 0
+
+    _applied = False
+    _train = True
+    _input_indexes: Indexes = ()
+    _output_indexes: Indexes = ()
+    _input_arrays: Sequence[Array] = ()
+    _output_arrays: Sequence[Array] = ()
+
+    @property
+    def label(self) -> str:
+        """The op's name in messages."""
+        return type(self).__name__
+
+    def apply(self, inputs: Sequence[Tensor]) -> Variables:
+        """Run the forward and record it in the graph. Raw arrays count as constants."""
+        if not isinstance(inputs, tuple | list):
+            raise bad_type(self.label, "inputs", "be a tuple or list", type(inputs).__name__)
+        if self._applied:
+            raise bad_value(self.label, "a node", "be applied once (make a new one)", "a second apply")
+        variables = [as_variable(x) for x in inputs]
+        arrays = tuple([x._value() for x in variables])
+        results = self.forward(arrays)
+        if not isinstance(results, tuple):
+            raise bad_type(self.label, "forward", "return a tuple of arrays", type(results).__name__)
+        self._applied = True
+
+        nodes = tuple([x._node for x in variables])
+        requires_grad = any(node.requires_grad for node in nodes)
+        outputs = tuple([Variable(y, requires_grad=requires_grad) for y in results])
+        if config.debug:
+            stop_at_nan(self.label, outputs)
+        if requires_grad and config.enable_backprop:
+            self._record(nodes, arrays, outputs)
+        return outputs
+
+    def _record(self, nodes: tuple[VariableNode, ...], arrays: Arrays, outputs: Variables) -> None:
+        self.inputs = nodes
+        self.rank = max([node.rank for node in nodes])
+        self.outputs = [self._adopt(y) for y in outputs]
+        self._train = config.train
+        if self._input_indexes:
+            self._input_arrays = [arrays[i] for i in self._input_indexes]
+        if self._output_indexes:
+            self._output_arrays = [outputs[i]._array for i in self._output_indexes]
+
+    def _adopt(self, output: Variable) -> weakref.ref[VariableNode]:
+        node = output._node
+        node.creator, node.rank = self, self.rank + 1
+        return weakref.ref(node)
+
+    def forward(self, inputs: Arrays) -> tuple[Any, ...]:
+        """Compute the outputs. Override this, or `forward_cpu` and `forward_gpu`."""
+        return self.forward_gpu(inputs) if any(map(is_cuda, inputs)) else self.forward_cpu(inputs)
+
+    def forward_cpu(self, inputs: Arrays) -> tuple[Any, ...]:
+        raise NotImplementedError(f"{self.label} defines neither forward nor forward_cpu")
+
+    def forward_gpu(self, inputs: Arrays) -> tuple[Any, ...]:
+        raise NotImplementedError(f"{self.label} defines neither forward nor forward_gpu")
+
+    def backward(self, target_input_indexes: Indexes, grad_outputs: Variables, /) -> Gradients:
+        """One gradient for each target, or one for each input. None stands for zero.
+
+        With several outputs, the entry of `grad_outputs` for one that was not used is None.
+        """
+        raise NotImplementedError(f"{self.label} defines no backward, so it cannot be differentiated")
+
+    def retain_inputs(self, indexes: Iterable[int]) -> None:
+        """Call in `forward`, to keep these inputs for `get_retained_inputs`."""
+        self._input_indexes = tuple(indexes)
+
+    def retain_outputs(self, indexes: Iterable[int]) -> None:
+        """Call in `forward`, to keep these outputs for `get_retained_outputs`."""
+        self._output_indexes = tuple(indexes)
+
+    def get_retained_inputs(self) -> Variables:
+        kept = zip(self._input_indexes, self._input_arrays)
+        return tuple([Variable._at(self.inputs[i], array) for i, array in kept])
+
+    def get_retained_outputs(self) -> Variables:
+        outputs = []
+        for i, array in zip(self._output_indexes, self._output_arrays):
+            node = self.outputs[i]()
+            if node is not None and node.creator is self:
+                outputs.append(Variable._at(node, array))
+            else:
+                # The output was dropped or unchained, yet higher derivatives must flow through it.
+                outputs.append(Variable(array))
+                self.outputs[i] = self._adopt(outputs[-1])
+        return tuple(outputs)
+
+
+def stop_at_nan(where: str, variables: Iterable[Variable | None]) -> None:
+    for x in variables:
+        if x is not None and x.dtype.kind == "f" and array_module(x.array).isnan(x.array).any():
+            raise RuntimeError(f"{where} produced NaN (config.debug is on)")

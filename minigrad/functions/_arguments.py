@@ -1,0 +1,75 @@
+"""Checks of the array and axis arguments that ops share."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_type, bad_value, integer, is_sequence
+from minigrad.backends.devices import FLOATS, Array, Shape, is_array
+from minigrad.variable import Variable, as_variable
+
+
+def variable(op: str, name: str, x: Any, ndim: int | None = None) -> Variable:
+    if not (isinstance(x, Variable | np.generic) or is_array(x)):
+        raise bad_type(op, name, "be a Variable or an array", type(x).__name__)
+    checked = as_variable(x)
+    if checked.array is None:
+        raise bad_value(op, name, "hold an array", "an uninitialized variable")
+    if ndim is not None and checked.ndim != ndim:
+        raise bad_value(op, name, f"be {ndim}-dimensional", f"shape {checked.shape}")
+    return checked
+
+
+def floats(op: str, name: str, x: Any, ndim: int | None = None) -> Variable:
+    checked = variable(op, name, x, ndim)
+    if checked.dtype not in FLOATS:
+        raise bad_type(op, name, "be float16, float32 or float64", checked.dtype)
+    return checked
+
+
+def index_array(op: str, name: str, x: Any, shape: Shape) -> Array:
+    checked = variable(op, name, x)
+    if checked.dtype.kind not in "iu":
+        raise bad_type(op, name, "hold integers", checked.dtype)
+    return shaped(op, name, checked, shape).array
+
+
+def shaped(op: str, name: str, x: Variable, shape: Shape) -> Variable:
+    if x.shape != shape:
+        raise bad_value(op, name, f"have shape {shape}", x.shape)
+    return x
+
+
+def same_dtype(op: str, name: str, x: Variable, like: Variable) -> None:
+    if x.dtype != like.dtype:
+        raise bad_type(op, name, f"have the other input's dtype, {like.dtype} (see F.cast)", x.dtype)
+
+
+def broadcast_shape(op: str, name: str, *shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise bad_value(op, name, "broadcast together", f"shapes {' and '.join(map(str, shapes))}") from None
+
+
+def one_axis(op: str, name: str, axis: Any, ndim: int) -> int:
+    if not -ndim <= integer(op, name, axis) < ndim:
+        raise bad_value(op, name, f"be in [{-ndim}, {ndim})", axis)
+    return int(axis) % ndim
+
+
+def some_axes(op: str, name: str, axis: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct axes counted from the front, in the order given. None stands for all."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple(one_axis(op, name, a, ndim) for a in (axis if is_sequence(axis) else [axis]))
+    if len(set(axes)) != len(axes):
+        raise bad_value(op, name, "name each axis once", axis)
+    return axes
+
+
+def every_row(op: str, name: str, rule: str, ok: Array, values: Array) -> None:
+    """Refuse the first row of `values` where `ok` is false."""
+    if not ok.all():
+        row = int(ok.argmin())
+        raise bad_value(op, name, rule, f"{values[row].tolist()} in row {row}")

@@ -1,0 +1,114 @@
+"""The geometry of a sliding window, which convolution and pooling share."""
+
+import dataclasses
+import math
+from typing import Any
+
+from minigrad._errors import bad_value, integer, integers, is_sequence
+from minigrad.backends.devices import Shape
+
+Pads = tuple[tuple[int, int], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """On each axis, tap t of position i of the `small` map meets the `large` map at
+    `i * stride + t * dilate - before`. A tap that falls off the large map meets padding.
+
+    Both sizes are kept, since several large maps share one small one and a backward must know which.
+    """
+
+    large: Shape
+    small: Shape
+    ksize: Shape
+    stride: Shape
+    dilate: Shape
+    before: Shape
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.ksize)
+
+
+def sliding(
+    op: str, large: Shape, ksize: Shape, stride: Any, pad: Any, dilate: Any, cover_all: bool
+) -> Window:
+    """The window of an op that reads the large map."""
+    strides, dilations, extents = _steps(op, ksize, stride, dilate)
+    if _is_same(pad):
+        # The extra position of cover_all would contradict the size that "same" promises.
+        cover_all = False
+        pads = _halves([max((-(-n // s) - 1) * s + k - n, 0) for n, k, s in zip(large, extents, strides)])
+    else:
+        pads = _pads(op, pad, len(large))
+    small = tuple(_positions(*axis, cover_all) for axis in zip(large, extents, strides, pads))
+    if min(small) < 1 or min(large) < 1:
+        rule = f"be large enough for a window of {extents} with padding {pads}"
+        raise bad_value(op, "x", rule, f"a map of {large}")
+    return Window(large, small, ksize, strides, dilations, tuple(before for before, _ in pads))
+
+
+def spreading(
+    op: str,
+    small: Shape,
+    ksize: Shape,
+    stride: Any,
+    pad: Any,
+    dilate: Any,
+    outsize: Any,
+    cover_all: bool = False,
+) -> Window:
+    """The window of an op that writes the large map."""
+    strides, dilations, extents = _steps(op, ksize, stride, dilate)
+    if min(small) < 1:
+        raise bad_value(op, "x", "have no empty spatial axis", f"a map of {small}")
+    if _is_same(pad):
+        pads = _halves([max(k - s, 0) for k, s in zip(extents, strides)])
+    else:
+        pads = _pads(op, pad, len(small))
+    natural = tuple(s * (n - 1) + k - sum(p) for n, k, s, p in zip(small, extents, strides, pads))
+    lowest = tuple(n - s + 1 for n, s in zip(natural, strides))
+
+    if outsize is not None:
+        large = integers(op, "outsize", outsize, len(small), least=1)
+        allowed = [(max(low, 1), n + s - 1) for low, n, s in zip(lowest, natural, strides)]
+        if not all(low <= n <= high for n, (low, high) in zip(large, allowed)):
+            raise bad_value(op, "outsize", f"be within {' x '.join(str(list(a)) for a in allowed)}", outsize)
+    elif _is_same(pad):
+        large = tuple(n * s for n, s in zip(small, strides))
+    else:
+        large = lowest if cover_all else natural
+    if min(large) < 1:
+        raise bad_value(op, "pad", "leave some output", f"{pad}, which gives a map of {large}")
+    return Window(large, small, ksize, strides, dilations, tuple(before for before, _ in pads))
+
+
+def _steps(op: str, ksize: Shape, stride: Any, dilate: Any) -> tuple[Shape, Shape, Shape]:
+    strides = integers(op, "stride", stride, len(ksize), least=1)
+    dilations = integers(op, "dilate", dilate, len(ksize), least=1)
+    return strides, dilations, tuple(d * (k - 1) + 1 for k, d in zip(ksize, dilations))
+
+
+def _positions(size: int, extent: int, stride: int, pad: tuple[int, int], cover_all: bool) -> int:
+    return (size + sum(pad) - extent + (stride - 1 if cover_all else 0)) // stride + 1
+
+
+def _is_same(pad: Any) -> bool:
+    return isinstance(pad, str) and pad.lower() == "same"
+
+
+def _halves(totals: list[int]) -> Pads:
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
+def _pads(op: str, pad: Any, ndim: int) -> Pads:
+    if isinstance(pad, str) and pad.lower() == "valid":
+        pad = 0
+    axes = list(pad) if is_sequence(pad) else [pad] * ndim
+    sides = [list(axis) if is_sequence(axis) else [axis] * 2 for axis in axes]
+    if isinstance(pad, str) or len(sides) != ndim or any(len(axis) != 2 for axis in sides):
+        rule = (
+            f"be 'same', 'valid', an integer, or an integer or (before, after) pair for each of {ndim} axes"
+        )
+        raise bad_value(op, "pad", rule, repr(pad))
+    return tuple((integer(op, "pad", a, least=0), integer(op, "pad", b, least=0)) for a, b in sides)

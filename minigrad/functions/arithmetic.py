@@ -1,0 +1,204 @@
+"""What Variable's operators compute. Operands broadcast, and a constant takes the Variable's dtype."""
+
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from minigrad._errors import bad_type
+from minigrad.backends.devices import array_module, is_array
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, variable
+from minigrad.functions.broadcasting import sum_to
+from minigrad.functions.elementwise import log
+from minigrad.variable import Operand, Tensor, Variable
+
+_NUMBERS = (int, float, np.integer, np.floating)
+
+
+class Binary(FunctionNode):
+    def partial(self, index: int, gy: Variable) -> Variable:
+        """The gradient of one operand, still in the broadcast shape."""
+        raise NotImplementedError
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return [sum_to(self.partial(i, grads[0]), self.inputs[i].shape) for i in indexes]
+
+
+class Add(Binary):
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0] + inputs[1],)
+
+    def partial(self, index: int, gy: Variable) -> Variable:
+        return gy
+
+
+class Subtract(Binary):
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0] - inputs[1],)
+
+    def partial(self, index: int, gy: Variable) -> Variable:
+        return -gy if index else gy
+
+
+class Multiply(Binary):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        return (inputs[0] * inputs[1],)
+
+    def partial(self, index: int, gy: Variable) -> Variable:
+        return gy * self.get_retained_inputs()[1 - index]
+
+
+class Divide(Binary):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        return (inputs[0] / inputs[1],)
+
+    def partial(self, index: int, gy: Variable) -> Variable:
+        a, b = self.get_retained_inputs()
+        return -(gy / b) * (a / b) if index else gy / b
+
+
+class FloorDivide(Binary):
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0] // inputs[1],)
+
+    def partial(self, index: int, gy: Variable) -> Variable:
+        return Variable(gy.xp.zeros_like(gy.array), requires_grad=False)
+
+
+class Remainder(Binary):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        return (inputs[0] % inputs[1],)
+
+    def partial(self, index: int, gy: Variable) -> Variable:
+        a, b = self.get_retained_inputs()
+        return gy * -(a.array // b.array) if index else gy
+
+
+class Power(Binary):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        return (inputs[0] ** inputs[1],)
+
+    def partial(self, index: int, gy: Variable) -> Variable:
+        a, b = self.get_retained_inputs()
+        # At a = 0 both derivatives have the form 0 * inf, and their limit is 0.
+        if index:
+            return gy * a**b * log(a + (a.array == 0))
+        return gy * b * a ** (b - ((a.array != 0) | (b.array != 0)))
+
+
+class Scale(FunctionNode):
+    """Multiplication by a number, which need not keep its input alive as Multiply must."""
+
+    def __init__(self, factor: float) -> None:
+        self.factor = factor
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        # Rounded to float16, a factor such as 1e-8 would vanish and 1e5 would overflow.
+        factor = np.float32(self.factor) if x.dtype == np.float16 else self.factor
+        return ((x * factor).astype(x.dtype, copy=False),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return Scale(self.factor).apply(grads)
+
+
+class RaiseTo(FunctionNode):
+    """A power with a number for its exponent, for which NumPy has fast paths."""
+
+    def __init__(self, exponent: float) -> None:
+        self.exponent = exponent
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0,))
+        return (inputs[0] ** self.exponent,)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        (x,), (gy,) = self.get_retained_inputs(), grads
+        if self.exponent == 0:
+            return (Variable(gy.xp.zeros_like(gy.array), requires_grad=False),)
+        return (gy * self.exponent * (x if self.exponent == 2 else x ** (self.exponent - 1)),)
+
+
+class Negative(FunctionNode):
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (-inputs[0],)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return Negative().apply(grads)
+
+
+def negative(x: Tensor) -> Variable:
+    return Negative().apply((variable("negative", "x", x),))[0]
+
+
+def add(a: Operand, b: Operand) -> Variable:
+    return Add().apply(_operands("add", a, b))[0]
+
+
+def subtract(a: Operand, b: Operand) -> Variable:
+    return Subtract().apply(_operands("subtract", a, b))[0]
+
+
+def multiply(a: Operand, b: Operand) -> Variable:
+    if _is_float(a) and isinstance(b, _NUMBERS):
+        return Scale(float(b)).apply((a,))[0]
+    return Multiply().apply(_operands("multiply", a, b))[0]
+
+
+def divide(a: Operand, b: Operand) -> Variable:
+    if _is_float(a) and a.dtype == np.float16 and isinstance(b, _NUMBERS) and b != 0:
+        return a * (1 / float(b))  # A count to divide by may not fit float16. See Scale.
+    dividend, divisor = _operands("divide", a, b)
+    floats("divide", "the operands", dividend)
+    return Divide().apply((dividend, divisor))[0]
+
+
+def floor_divide(a: Operand, b: Operand) -> Variable:
+    return FloorDivide().apply(_operands("floor_divide", a, b))[0]
+
+
+def remainder(a: Operand, b: Operand) -> Variable:
+    return Remainder().apply(_operands("remainder", a, b))[0]
+
+
+def power(a: Operand, b: Operand) -> Variable:
+    if _is_float(a) and isinstance(b, _NUMBERS):
+        return RaiseTo(float(b)).apply((a,))[0]
+    return Power().apply(_operands("power", a, b))[0]
+
+
+def matched(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
+    """Two Variables of one dtype, from operands of which at least one is a Variable."""
+    if not isinstance(a, Variable):
+        b = variable(op, "an operand", b)
+        return _constant(op, a, b), b
+    if not isinstance(b, Variable):
+        return a, _constant(op, b, a)
+    same_dtype(op, "the right operand", b, a)
+    return a, b
+
+
+def _operands(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
+    a, b = matched(op, a, b)
+    if a.shape != b.shape and a.shape and b.shape:
+        broadcast_shape(op, "the operands", a.shape, b.shape)
+    return a, b
+
+
+def _is_float(a: Operand) -> TypeGuard[Variable]:
+    return isinstance(a, Variable) and a.dtype.kind == "f"
+
+
+def _constant(op: str, value: Any, like: Variable) -> Variable:
+    if not (is_array(value) or isinstance(value, int | float | np.generic)):
+        raise bad_type(op, "an operand", "be a Variable, an array or a number", type(value).__name__)
+    dtype = np.dtype(getattr(value, "dtype", type(value)))
+    if dtype.kind not in ("biuf" if like.dtype.kind == "f" else "biu"):
+        raise bad_type(op, "a constant", f"convert to the Variable's dtype, {like.dtype}", dtype)
+    if is_array(value):
+        return Variable(value.astype(like.dtype, copy=False), requires_grad=False)
+    return Variable(array_module(like.array).full((), value, like.dtype), requires_grad=False)

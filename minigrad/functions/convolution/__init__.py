@@ -1,0 +1,1 @@
+"""Convolution, transposed convolution and the weight gradient: three faces of one trilinear form."""

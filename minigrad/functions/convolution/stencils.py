@@ -1,0 +1,60 @@
+"""Which cells of a map each row of a lowered convolution reads."""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from minigrad.backends.devices import Array, Shape
+from minigrad.functions._windows import Window
+
+
+class Stencil(NamedTuple):
+    """Position p of `grid` reads the map of `size` at `p * step + offsets[t]`, or 0 off the map."""
+
+    size: Shape
+    grid: Shape
+    step: Shape
+    offsets: Array  # (taps, axes)
+
+    @property
+    def is_identity(self) -> bool:
+        """True for a plain 1x1 kernel, whose lowered matrix is the map itself."""
+        one_tap = len(self.offsets) == 1 and not self.offsets.any()
+        return one_tap and self.size == self.grid and math.prod(self.step) == 1
+
+
+class Phase(NamedTuple):
+    """The output cells of a transposed convolution that share a remainder by the stride."""
+
+    cells: tuple[slice, ...]
+    taps: list[int]
+    stencil: Stencil
+
+
+@functools.lru_cache(maxsize=256)
+def stencil_of(window: Window) -> Stencil:
+    taps = np.array(list(np.ndindex(window.ksize)))
+    return Stencil(window.large, window.small, window.stride, taps * window.dilate - window.before)
+
+
+@functools.lru_cache(maxsize=256)
+def phases_of(window: Window) -> list[Phase]:
+    """Split a transposed convolution into plain ones, at stride 1, that write disjoint cells.
+
+    Only some taps reach a given phase, so no work is spent on zeros. And as each output is gathered,
+    not scattered to, blocks of it can be computed on any thread.
+    """
+    offsets = stencil_of(window).offsets
+    phases = []
+    for first in itertools.product(*(range(min(s, n)) for s, n in zip(window.stride, window.large))):
+        shifts, misses = np.divmod(first - offsets, window.stride)
+        taps = np.flatnonzero(~misses.any(axis=1))
+        grid = tuple(len(range(*axis)) for axis in zip(first, window.large, window.stride))
+        cells = tuple(slice(start, None, step) for start, step in zip(first, window.stride))
+        phases.append(
+            Phase(cells, taps.tolist(), Stencil(window.small, grid, (1,) * len(grid), shifts[taps]))
+        )
+    return phases

@@ -1,0 +1,120 @@
+"""Functions of one element at a time."""
+
+from typing import Any
+
+from minigrad._errors import bad_type, bad_value
+from minigrad.backends.devices import Array, array_module
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.functions._arguments import floats
+from minigrad.variable import Tensor, Variable
+
+
+class Unary(FunctionNode):
+    """Keeps the one array that its derivative is written in: the input, or else the output."""
+
+    keeps_output = False
+
+    def value(self, xp: Any, x: Array) -> Array:
+        raise NotImplementedError
+
+    def gradient(self, kept: Variable, gy: Variable) -> Variable:
+        raise NotImplementedError
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (self.retain_outputs if self.keeps_output else self.retain_inputs)((0,))
+        return (self.value(array_module(inputs[0]), inputs[0]),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        (kept,) = self.get_retained_outputs() if self.keeps_output else self.get_retained_inputs()
+        return (self.gradient(kept, grads[0]),)
+
+
+class Gate(FunctionNode):
+    """Multiplies by a boolean mask, which is a quarter the size of a float32 one."""
+
+    def __init__(self, mask: Array) -> None:
+        self.mask = mask
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0] * self.mask,)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return Gate(self.mask).apply(grads)
+
+
+class Exp(Unary):
+    keeps_output = True
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.exp(x)
+
+    def gradient(self, y: Variable, gy: Variable) -> Variable:
+        return gy * y
+
+
+class Log(Unary):
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.log(x)
+
+    def gradient(self, x: Variable, gy: Variable) -> Variable:
+        return gy / x
+
+
+class Sqrt(Unary):
+    keeps_output = True
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.sqrt(x)
+
+    def gradient(self, y: Variable, gy: Variable) -> Variable:
+        return gy / (y * 2)
+
+
+class Absolute(Unary):
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.abs(x)
+
+    def gradient(self, x: Variable, gy: Variable) -> Variable:
+        return gy * x.xp.sign(x.array)
+
+
+class Clip(Unary):
+    def __init__(self, low: float, high: float) -> None:
+        self.low, self.high = low, high
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.clip(x, self.low, self.high)
+
+    def gradient(self, x: Variable, gy: Variable) -> Variable:
+        return Gate((x.array >= self.low) & (x.array <= self.high)).apply((gy,))[0]
+
+
+def exp(x: Tensor) -> Variable:
+    """e to the power of `x`."""
+    return Exp().apply((floats("exp", "x", x),))[0]
+
+
+def log(x: Tensor) -> Variable:
+    """The natural logarithm."""
+    return Log().apply((floats("log", "x", x),))[0]
+
+
+def sqrt(x: Tensor) -> Variable:
+    """The square root. Its derivative at 0 is infinite: for a length, use `norm`."""
+    return Sqrt().apply((floats("sqrt", "x", x),))[0]
+
+
+def absolute(x: Tensor) -> Variable:
+    """`|x|`, with derivative 0 at 0."""
+    return Absolute().apply((floats("absolute", "x", x),))[0]
+
+
+def clip(x: Tensor, x_min: float | None, x_max: float | None) -> Variable:
+    """`x` held within the bounds, of which one may be None. The gradient passes at the bounds themselves."""
+    try:
+        low, high = float("-inf" if x_min is None else x_min), float("inf" if x_max is None else x_max)
+    except (TypeError, ValueError):
+        raise bad_type("clip", "x_min and x_max", "be numbers or None", f"{x_min!r} and {x_max!r}") from None
+    if not low <= high:
+        raise bad_value("clip", "x_min", f"be at most x_max ({x_max})", x_min)
+    return Clip(low, high).apply((floats("clip", "x", x),))[0]

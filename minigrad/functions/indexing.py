@@ -1,0 +1,86 @@
+"""Ops that pick values."""
+
+from typing import Any
+
+from minigrad._errors import bad_type
+from minigrad.backends.devices import Shape, array_module, is_array, sum_dtype
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.functions._arguments import broadcast_shape, same_dtype, variable
+from minigrad.functions.broadcasting import sum_to
+from minigrad.variable import Tensor, Variable
+
+
+class GetItem(FunctionNode):
+    def __init__(self, index: tuple[Any, ...]) -> None:
+        self.index = index
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0][self.index],)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return PutItem(self.index, self.inputs[0].shape).apply(grads)
+
+
+class PutItem(FunctionNode):
+    """The transpose of GetItem: adds values into zeros."""
+
+    def __init__(self, index: tuple[Any, ...], shape: Shape) -> None:
+        self.index, self.shape = index, shape
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (values,) = inputs
+        xp = array_module(values)
+        if any(map(is_array, self.index)):
+            # An index array may name one element twice.
+            out = xp.zeros(self.shape, sum_dtype(values.dtype))
+            xp.add.at(out, self.index, values)
+        else:
+            out = xp.zeros(self.shape, values.dtype)
+            out[self.index] = values
+        return (out.astype(values.dtype, copy=False),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return GetItem(self.index).apply(grads)
+
+
+def get_item(x: Tensor, slices: Any) -> Variable:
+    """`x[slices]`, for every kind of NumPy index. A bad index raises IndexError, as in NumPy."""
+    x = variable("get_item", "x", x)
+    index = tuple(_frozen(part, x.xp) for part in (slices if isinstance(slices, tuple) else (slices,)))
+    try:
+        return GetItem(index).apply((x,))[0]
+    except IndexError as error:
+        raise IndexError(f"get_item: slices must fit x's shape {x.shape}, got: {error}") from None
+
+
+def _frozen(part: Any, xp: Any) -> Any:
+    """Index arrays are copied, since the caller may refill them before the backward."""
+    if isinstance(part, Variable):
+        part = part.array
+    if isinstance(part, list | tuple | range):
+        array = xp.array(part)
+        return array if array.size else array.astype(int)
+    return part.copy() if is_array(part) else part
+
+
+class Where(FunctionNode):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0,))
+        return (array_module(inputs[0]).where(*inputs),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        (condition,), (gy,) = self.get_retained_inputs(), grads
+        zero = gy.xp.zeros((), gy.dtype)
+        branches = {1: (gy, zero), 2: (zero, gy)}
+        return [sum_to(where(condition, *branches[i]), self.inputs[i].shape) for i in indexes]
+
+
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Variable:
+    """`x` where `condition` holds and `y` elsewhere, with broadcasting."""
+    condition = variable("where", "condition", condition)
+    x, y = variable("where", "x", x), variable("where", "y", y)
+    if condition.dtype != bool:
+        raise bad_type("where", "condition", "be boolean", condition.dtype)
+    same_dtype("where", "y", y, x)
+    broadcast_shape("where", "condition, x and y", condition.shape, x.shape, y.shape)
+    return Where().apply((condition, x, y))[0]

@@ -1,0 +1,174 @@
+"""Each norm, as a choice of which values share their statistics.
+
+`gamma` and `beta` may be None, and of any floating dtype. float16 input is normalized in float32.
+"""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_type, bad_value, integer, real
+from minigrad.backends.devices import Array, Shape, sum_dtype
+from minigrad.functions._arguments import floats, shaped, some_axes
+from minigrad.functions.normalization.nodes import FixedNormalize, Normalize
+from minigrad.functions.shape import cast, inverse_permutation, reshape, transpose
+from minigrad.variable import Tensor, Variable
+
+
+def batch_normalization(
+    x: Tensor,
+    gamma: "Tensor | None",
+    beta: "Tensor | None",
+    *,
+    eps: float = 2e-5,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    decay: float = 0.9,
+    axis: Any = None,
+) -> Variable:
+    """`gamma * (x - mean) / sqrt(var + eps) + beta`, with the mean and biased variance of this batch.
+
+    `axis` names the axes that are averaged over: by default the first, and all after gamma's. The running
+    arrays move in place to `decay * running + (1 - decay) * batch`, with the unbiased variance.
+    """
+    op = "batch_normalization"
+    x, eps, decay = floats(op, "x", x), real(op, "eps", eps, low=0), real(op, "decay", decay, 0, 1)
+    view = _BatchView(op, x, axis, [gamma, beta, running_mean, running_var])
+    tables = _affine(op, x, gamma, beta, view.kept_shape)
+    running = [
+        None if array is None else _running(op, name, array, view.kept_shape)
+        for name, array in (("running_mean", running_mean), ("running_var", running_var))
+    ]
+
+    node = Normalize(width=1, across_batch=True, eps=eps)
+    (y,) = node.apply((view.flatten(x), *tables))
+    if x.size:
+        if node.count == 1:
+            message = f"{op}: x of shape {x.shape} has one value a channel, so the output is just beta"
+            warnings.warn(message, stacklevel=2)
+        unbiased = node.variance[0] * (node.count / max(node.count - 1, 1))
+        for array, value in zip(running, (node.centre[0] + node.offset[0], unbiased)):
+            if array is not None:
+                array[...] = decay * array.astype(np.float64) + (1 - decay) * value.reshape(array.shape)
+    return view.restore(y)
+
+
+def fixed_batch_normalization(
+    x: Tensor,
+    gamma: "Tensor | None",
+    beta: "Tensor | None",
+    mean: Tensor,
+    var: Tensor,
+    eps: float = 2e-5,
+    axis: Any = None,
+) -> Variable:
+    """`batch_normalization` with given statistics, differentiable in all five inputs."""
+    op = "fixed_batch_normalization"
+    x, eps = floats(op, "x", x), real(op, "eps", eps, low=0)
+    view = _BatchView(op, x, axis, [gamma, beta, mean])
+    gamma, beta = _affine(op, x, gamma, beta, view.kept_shape)
+    mean, var = _table(op, "mean", mean, view.kept_shape), _table(op, "var", var, view.kept_shape)
+    # Multiplying copies the mean, which a training step may move in place before this call's backward.
+    statistics = cast(mean, np.float64) * 1, (cast(var, np.float64) + eps) ** -0.5
+    return view.restore(FixedNormalize().apply((view.flatten(x), gamma, beta, *statistics))[0])
+
+
+def group_normalization(
+    x: Tensor, groups: int, gamma: "Tensor | None", beta: "Tensor | None", eps: float = 1e-5
+) -> Variable:
+    """Normalize each of `groups` runs of channels in each sample. `gamma` and `beta` are per channel."""
+    op = "group_normalization"
+    x = _with_spatial_axes(op, x)
+    if x.shape[1] % integer(op, "groups", groups, least=1):
+        raise bad_value(op, "groups", f"divide x's {x.shape[1]} channels", groups)
+    return _by_sample(op, x, max(x.shape[1] // int(groups), 1), gamma, beta, eps)
+
+
+def instance_normalization(
+    x: Tensor, gamma: "Tensor | None" = None, beta: "Tensor | None" = None, eps: float = 1e-5
+) -> Variable:
+    """Normalize each channel of each sample over its spatial axes."""
+    return _by_sample(
+        "instance_normalization", _with_spatial_axes("instance_normalization", x), 1, gamma, beta, eps
+    )
+
+
+def layer_normalization(
+    x: Tensor, gamma: "Tensor | None", beta: "Tensor | None", eps: float = 1e-5
+) -> Variable:
+    """Normalize each row of a 2-D `x`. `gamma` and `beta` have a value for each column."""
+    op = "layer_normalization"
+    x = floats(op, "x", x, ndim=2)
+    rows, columns = x.shape
+    y = _by_sample(op, reshape(cast(x, sum_dtype(x.dtype)), (rows, 1, columns)), 1, None, None, eps)
+    y = reshape(y, x.shape)
+    if gamma is not None:
+        y = y * cast(_table(op, "gamma", gamma, (columns,)), y.dtype)
+    if beta is not None:
+        y = y + cast(_table(op, "beta", beta, (columns,)), y.dtype)
+    return cast(y, x.dtype)
+
+
+class _BatchView:
+    """Takes an array of any shape to (N, C, S), with the kept axes as C, and back."""
+
+    def __init__(self, op: str, x: Variable, axis: Any, per_channel: list[Any]) -> None:
+        if axis is None:
+            ndim = next((getattr(array, "ndim", 1) for array in per_channel if array is not None), 1)
+            if x.ndim <= ndim:
+                raise bad_value(op, "x", f"have a batch axis and then gamma's {ndim}", f"shape {x.shape}")
+            axis = (0, *range(ndim + 1, x.ndim))
+        reduced = sorted(some_axes(op, "axis", axis, x.ndim))
+        kept = [a for a in range(x.ndim) if a not in reduced]
+        leading = [a for a in reduced if kept and a < kept[0]]
+        trailing = [a for a in reduced if a not in leading]
+        if math.prod(x.shape[a] for a in trailing) == 1:
+            # Runs of one value would make the tables as large as x.
+            leading, trailing = [], reduced
+        self.order = (*leading, *kept, *trailing)
+        self.permuted = tuple(x.shape[a] for a in self.order)
+        self.flat = tuple(math.prod(x.shape[a] for a in axes) for axes in (leading, kept, trailing))
+        self.kept_shape = tuple(x.shape[a] for a in kept)
+        self.dtype = x.dtype
+
+    def flatten(self, x: Variable) -> Variable:
+        return reshape(transpose(cast(x, sum_dtype(x.dtype)), self.order), self.flat)
+
+    def restore(self, y: Variable) -> Variable:
+        return cast(transpose(reshape(y, self.permuted), inverse_permutation(self.order)), self.dtype)
+
+
+def _by_sample(op: str, x: Variable, width: int, gamma: Any, beta: Any, eps: float) -> Variable:
+    flat = reshape(cast(x, sum_dtype(x.dtype)), (*x.shape[:2], math.prod(x.shape[2:])))
+    node = Normalize(width, across_batch=False, eps=real(op, "eps", eps, low=0))
+    (y,) = node.apply((flat, *_affine(op, x, gamma, beta, x.shape[1:2])))
+    return cast(reshape(y, x.shape), x.dtype)
+
+
+def _with_spatial_axes(op: str, x: Any) -> Variable:
+    x = floats(op, "x", x)
+    if x.ndim < 3:
+        raise bad_value(op, "x", "have batch, channel and spatial axes", f"shape {x.shape}")
+    return x
+
+
+def _affine(op: str, x: Variable, gamma: Any, beta: Any, shape: Shape) -> tuple[Variable, Variable]:
+    gamma = x.xp.ones(shape) if gamma is None else gamma
+    beta = x.xp.zeros(shape) if beta is None else beta
+    return _table(op, "gamma", gamma, shape), _table(op, "beta", beta, shape)
+
+
+def _table(op: str, name: str, values: Any, shape: Shape) -> Variable:
+    checked = shaped(op, name, floats(op, name, values), shape)
+    return reshape(checked, (1, checked.size))
+
+
+def _running(op: str, name: str, array: Any, shape: Shape) -> Array:
+    if isinstance(array, Variable):
+        raise bad_type(op, name, "be an array, as it is updated in place", "a Variable")
+    shaped(op, name, floats(op, name, array), shape)
+    if not getattr(array.flags, "writeable", True):
+        raise bad_value(op, name, "be writable, as it is updated in place", "a read-only array")
+    return array

@@ -1,0 +1,60 @@
+"""Two fused passes over (N, C, S) arrays that are each other's backward.
+
+A *table* is a float64 array that broadcasts to (N, C): one number for each run of S values. A *centre*
+is a constant table in the array's own dtype, subtracted before anything else so that a mean far larger
+than the spread costs no accuracy. It is not a statistic: any constant would give the same function.
+"""
+
+from minigrad.backends.devices import Array
+from minigrad.backends.dispatch import kernels
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.functions.broadcasting import sum_to
+from minigrad.functions.shape import cast
+from minigrad.variable import Variable
+
+FAMILY = "minigrad.functions.normalization"
+
+
+class Moments(FunctionNode):
+    """With u = a - centre_a and v = b - centre_b: the tables sum(u) and sum(u * v)."""
+
+    def __init__(self, centre_a: Array | None, centre_b: Array | None) -> None:
+        self.centres = centre_a, centre_b
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        a, b = inputs
+        return kernels(FAMILY, a).moments(a, self.centres[0], b, self.centres[1])
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        a, b = self.get_retained_inputs()
+        zero = a.xp.zeros((1, 1))
+        g_sum, g_product = (zero if g is None else g for g in grads)
+        operands = [(g_product, b, g_sum), (g_product, a, zero)]
+        return [Combine(self.centres[1 - i]).apply(operands[i])[0] for i in indexes]
+
+
+class Combine(FunctionNode):
+    """`alpha * (a - centre) + shift`, and `+ beta * b` if given. Inputs: alpha, a, shift, beta, b."""
+
+    def __init__(self, centre: Array | None) -> None:
+        self.centre = centre
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(range(len(inputs)))
+        return (kernels(FAMILY, inputs[1]).combine(self.centre, *inputs),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        inputs, (g,) = self.get_retained_inputs(), grads
+        found: dict[int, Variable] = {}
+        if 0 in indexes or 2 in indexes:
+            found[2], found[0] = Moments(None, self.centre).apply((g, inputs[1]))
+        if 3 in indexes:
+            _, found[3] = Moments(None, None).apply((g, inputs[4]))
+        for i in {1, 4}.intersection(indexes):
+            (found[i],) = Combine(None).apply((inputs[i - 1], g, g.xp.zeros((1, 1))))
+        return like_inputs(self, indexes, found)
+
+
+def like_inputs(node: FunctionNode, indexes: Indexes, found: dict[int, Variable]) -> Gradients:
+    return [cast(sum_to(found[i], node.inputs[i].shape), node.inputs[i].dtype) for i in indexes]

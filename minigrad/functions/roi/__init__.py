@@ -1,0 +1,1 @@
+"""Ops on regions of interest."""

@@ -1,0 +1,121 @@
+"""RoI kernels in Numba. A zero weight is skipped, which saves work and keeps NaN where it belongs."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.backends import blocks
+from minigrad.backends.arrays.cpu import move_channels_first
+from minigrad.backends.arrays.jit import channels_last, run
+from minigrad.backends.compiler import exact_kernel, kernel
+from minigrad.backends.devices import Array, sum_dtype
+from minigrad.functions.roi.geometry import Level, Regions, Weights
+
+
+def pool(xs: Sequence[Array], regions: Regions) -> Array:
+    dtype, channels = xs[0].dtype, xs[0].shape[1]
+    out = np.zeros((len(regions.boxes), *regions.outsize, channels), sum_dtype(dtype))
+    tasks = []
+    for x, level in zip(xs, regions.by_level):
+        if len(level.rows):
+            arguments = channels_last(x), _in_dtype(level, out.dtype), out
+            spans = blocks.stream(len(level.rows), 4 * math.prod(out.shape[1:]))
+            tasks += [functools.partial(_pool, *arguments, *span) for span in spans]
+    run(lambda task: task(), tasks)
+    return move_channels_first(out).astype(dtype, copy=False)
+
+
+def spread(y: Array, regions: Regions) -> list[Array]:
+    source, maps, tasks = channels_last(y), [], []
+    for (batch, channels, height, width), level in zip(regions.shapes, regions.by_level):
+        maps.append(np.zeros((batch, height, width, channels), source.dtype))
+        if len(level.rows):
+            # A task owns a band of rows and adds the boxes to it in order, so no two threads write one
+            # cell. Boxes that cross bands are started twice, which is why bands are not made thin.
+            arguments = source, _in_dtype(level, source.dtype), maps[-1]
+            parts = min(len(blocks.stream(len(level.rows), 4 * source[0].size)), -(-batch * height // 8))
+            tasks += [
+                functools.partial(_spread, *arguments, *band) for band in blocks.split(batch * height, parts)
+            ]
+    run(lambda task: task(), tasks)
+    return [move_channels_first(x).astype(y.dtype, copy=False) for x in maps]
+
+
+def _in_dtype(level: Level, dtype: Any) -> Level:
+    y, x = (Weights(axis.first, axis.cells, axis.table.astype(dtype)) for axis in (level.y, level.x))
+    return Level(level.rows, level.images, y, x)
+
+
+@kernel
+def _add_scaled(target: Array, weight: float, source: Array) -> None:
+    for i in range(target.size):
+        target[i] += weight * source[i]
+
+
+@kernel
+def _pool(x: Array, level: Level, out: Array, start: int, stop: int) -> None:
+    _, bins_y, bins_x, channels = out.shape
+    lines = x.reshape(x.shape[0], x.shape[1], x.shape[2] * channels)
+    scratch = np.empty(level.x.table.shape[2] * channels, out.dtype)
+    for box in range(start, stop):
+        top, left, width = level.y.first[box], level.x.first[box] * channels, level.x.cells[box]
+        line = scratch[: width * channels]
+        for i in range(bins_y):
+            # First down the rows, which leaves one line as wide as the box. Then along that line.
+            line[:] = 0
+            for k in range(level.y.cells[box]):
+                weight = level.y.table[box, i, k]
+                if weight != 0:
+                    _add_scaled(line, weight, lines[level.images[box], top + k, left:])
+            for j in range(bins_x):
+                target = out[level.rows[box], i, j]
+                for k in range(width):
+                    weight = level.x.table[box, j, k]
+                    if weight != 0:
+                        _add_scaled(target, weight, line[k * channels :])
+
+
+@kernel
+def _spread(y: Array, level: Level, out: Array, start: int, stop: int) -> None:
+    _, bins_y, bins_x, channels = y.shape
+    lines = out.reshape(out.shape[0] * out.shape[1], out.shape[2] * channels)
+    scratch = np.empty(level.x.table.shape[2] * channels, out.dtype)
+    for box in range(len(level.rows)):
+        top = level.images[box] * out.shape[1] + level.y.first[box]
+        left, width = level.x.first[box] * channels, level.x.cells[box]
+        line = scratch[: width * channels]
+        for i in range(bins_y):
+            ready = False
+            for k in range(max(start - top, 0), min(stop - top, level.y.cells[box])):
+                if level.y.table[box, i, k] == 0:
+                    continue
+                if not ready:
+                    ready = True
+                    line[:] = 0
+                    for j in range(bins_x):
+                        for m in range(width):
+                            weight = level.x.table[box, j, m]
+                            if weight != 0:
+                                cell = line[m * channels : (m + 1) * channels]
+                                _add_scaled(cell, weight, y[level.rows[box], i, j])
+                _add_scaled(lines[top + k, left : left + line.size], level.y.table[box, i, k], line)
+
+
+@exact_kernel
+def suppress(columns: Array, run_ends: Array, threshold: float) -> Array:
+    y1, x1, y2, x2 = columns[0], columns[1], columns[2], columns[3]
+    kept = np.ones(len(run_ends), np.bool_)
+    for i in range(len(kept)):
+        if kept[i]:
+            top, left, bottom, right = y1[i], x1[i], y2[i], x2[i]
+            area = max(bottom - top, 0.0) * max(right - left, 0.0)
+            # Unsigned indices spare the test for negative ones, and let the loop vectorise.
+            for j in range(np.uint64(i + 1), np.uint64(run_ends[i])):
+                height = max(min(bottom, y2[j]) - max(top, y1[j]), 0.0)
+                shared = height * max(min(right, x2[j]) - max(left, x1[j]), 0.0)
+                other = max(y2[j] - y1[j], 0.0) * max(x2[j] - x1[j], 0.0)
+                kept[j] &= not shared / (area + other - shared) > threshold
+    return kept

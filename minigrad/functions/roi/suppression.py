@@ -1,0 +1,35 @@
+"""Non-maximum suppression."""
+
+import numpy as np
+
+from minigrad._errors import bad_type, real
+from minigrad.backends.devices import Array
+from minigrad.backends.dispatch import kernels
+from minigrad.functions._arguments import index_array, shaped, variable
+from minigrad.functions.roi.arguments import box_array
+from minigrad.functions.roi.geometry import FAR
+from minigrad.variable import Tensor
+
+
+def nms(boxes: Tensor, scores: Tensor, threshold: float, *, groups: "Tensor | None" = None) -> Array:
+    """The int64 indices, by falling score, of the boxes that no better kept box overlaps by IoU > threshold.
+
+    `boxes` is (R, 4) as (y1, x1, y2, x2). Of equal scores the lowest index comes first, and NaN comes
+    last. Boxes with different `groups` (classes, say) never suppress each other, and a box with no area
+    overlaps nothing.
+    """
+    corners, threshold = box_array("nms", "boxes", boxes), real("nms", "threshold", threshold, 0, 1)
+    scores = shaped("nms", "scores", variable("nms", "scores", scores), (len(corners),))
+    if scores.dtype.kind not in "iuf":
+        raise bad_type("nms", "scores", "hold real numbers", scores.dtype)
+    xp = scores.xp
+    order = xp.argsort(-scores.array.astype(np.float64), kind="stable")
+    labels = xp.zeros_like(order) if groups is None else index_array("nms", "groups", groups, order.shape)
+
+    # Each group is made one run, still by falling score, so that a box is compared within its run only.
+    ranks = xp.argsort(labels[order], kind="stable")
+    rows = order[ranks]
+    run_ends = xp.searchsorted(labels[rows], labels[rows], side="right")
+    columns = xp.ascontiguousarray(xp.clip(corners[rows], -FAR, FAR).T)
+    kept = kernels("minigrad.functions.roi", corners).suppress(columns, run_ends, threshold)
+    return order[xp.sort(ranks[kept])].astype(np.int64, copy=False)

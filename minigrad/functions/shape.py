@@ -1,0 +1,114 @@
+"""Ops that rearrange or retype values and compute nothing."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_type, bad_value, integer, is_sequence
+from minigrad.backends.devices import Shape, array_module
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.functions._arguments import one_axis, same_dtype, some_axes, variable
+from minigrad.variable import Tensor, Variable
+
+
+class Reshape(FunctionNode):
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0].reshape(self.shape),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return Reshape(self.inputs[0].shape).apply(grads)
+
+
+def reshape(x: Tensor, shape: Any) -> Variable:
+    """The same values in another shape, in which one size may be -1.
+
+    Beside a 0, where NumPy gives up, -1 is what is left of x's nonzero sizes: (0, 3, 4) to (0, -1)
+    gives (0, 12).
+    """
+    x = variable("reshape", "x", x)
+    sizes = [integer("reshape", "shape", n, least=-1) for n in (shape if is_sequence(shape) else [shape])]
+    if sizes.count(-1) == 1:
+        total = math.prod(n for n in x.shape if n) if 0 in sizes else x.size
+        sizes[sizes.index(-1)] = total // math.prod(n for n in sizes if n > 0)
+    if -1 in sizes or math.prod(sizes) != x.size:
+        raise bad_value("reshape", "shape", f"fit x's shape {x.shape}, with at most one -1", shape)
+    return x if x.shape == tuple(sizes) else Reshape(tuple(sizes)).apply((x,))[0]
+
+
+class Transpose(FunctionNode):
+    def __init__(self, axes: tuple[int, ...]) -> None:
+        self.axes = axes
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0].transpose(self.axes),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return Transpose(inverse_permutation(self.axes)).apply(grads)
+
+
+def transpose(x: Tensor, axes: Any = None) -> Variable:
+    """A view with the axes permuted, or reversed if `axes` is None."""
+    x = variable("transpose", "x", x)
+    order = some_axes("transpose", "axes", axes, x.ndim)
+    if len(order) != x.ndim:
+        raise bad_value("transpose", "axes", f"name all {x.ndim} axes", axes)
+    return Transpose(order[::-1] if axes is None else order).apply((x,))[0]
+
+
+def inverse_permutation(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+class Concat(FunctionNode):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (array_module(inputs[0]).concatenate(inputs, self.axis),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        edges = [0, *itertools.accumulate(x.shape[self.axis] for x in self.inputs)]
+        return [grads[0][(slice(None),) * self.axis + (slice(edges[i], edges[i + 1]),)] for i in indexes]
+
+
+def concat(xs: Sequence[Tensor], axis: int = 1) -> Variable:
+    """Join variables along an existing axis. The default is the channel axis."""
+    parts = [variable("concat", f"xs[{i}]", x) for i, x in enumerate(xs)]
+    if not parts:
+        raise bad_value("concat", "xs", "hold at least one variable", "none")
+    first = parts[0]
+    axis = one_axis("concat", "axis", axis, first.ndim)
+    for i, x in enumerate(parts):
+        same_dtype("concat", f"xs[{i}]", x, first)
+        if x.ndim != first.ndim or any(x.shape[a] != first.shape[a] for a in range(x.ndim) if a != axis):
+            raise bad_value("concat", f"xs[{i}]", f"have shape {first.shape} but for axis {axis}", x.shape)
+    return Concat(axis).apply(parts)[0]
+
+
+class Cast(FunctionNode):
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0].astype(self.dtype),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return Cast(self.inputs[0].dtype).apply(grads)
+
+
+def cast(x: Tensor, typ: Any) -> Variable:
+    """The same values in another dtype. Gradients flow only between floating dtypes."""
+    x = variable("cast", "x", x)
+    try:
+        dtype = np.dtype(typ)
+    except TypeError:
+        dtype = np.dtype(object)
+    if typ is None or dtype.kind not in "biuf":
+        raise bad_type("cast", "typ", "be a boolean, integer or floating dtype", repr(typ))
+    return x if x.dtype == dtype else Cast(dtype).apply((x,))[0]

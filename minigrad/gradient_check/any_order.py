@@ -1,0 +1,80 @@
+"""The check of every order, in every input."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_value, integer, positive
+from minigrad.backprop import grad
+from minigrad.configuration import force_backprop_mode
+from minigrad.gradient_check.differences import change, compare, dot
+from minigrad.gradient_check.values import (
+    Function,
+    copies,
+    input_arrays,
+    output_variables,
+    random_like,
+)
+from minigrad.variable import Variable
+
+
+def check_gradients(
+    func: Function,
+    inputs: Any,
+    order: int = 2,
+    *,
+    eps: float = 1e-6,
+    atol: float = 1e-6,
+    rtol: float = 1e-5,
+    seed: int = 0,
+) -> None:
+    """Check the derivatives of `func(*inputs)` of every order up to `order`, in each input in turn.
+
+    Floating inputs are converted to float64, and others are passed as they are. Each order is checked as
+    the first derivative of the order below, also in the cotangents that this brings in. `rtol` is relative
+    to the norm of the gradient under test.
+    """
+    op, eps = "check_gradients", positive("check_gradients", "eps", eps)
+    arrays = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in input_arrays(op, "inputs", inputs)]
+    if not any(x.dtype.kind == "f" for x in arrays):
+        raise bad_value(op, "inputs", "hold a floating array", [str(x.dtype) for x in arrays])
+    names = [f"input {i}" for i in range(len(arrays))]
+    rng = np.random.default_rng(seed)
+
+    with force_backprop_mode():
+        for k in range(1, integer(op, "order", order, least=1) + 1):
+            xs = [Variable(x) for x in arrays]
+            ys = output_variables(func(*xs))
+            gys = [random_like(rng, y.array).astype(y.dtype) for y in ys]
+            for i, x in enumerate(xs):
+                if x.dtype.kind != "f":
+                    continue
+                # One input at a time, which also tries each backward with its other inputs left out.
+                (gradient,) = grad(ys, [x], gys, unused="zeros")
+                direction = random_like(rng, x.array)
+                before, after = (
+                    copies(
+                        func(*map(Variable, [*arrays[:i], arrays[i] + step * direction, *arrays[i + 1 :]]))
+                    )
+                    for step in (-eps, eps)
+                )
+                tolerance = atol + rtol * math.sqrt(dot(gradient.array, gradient.array))
+                numerical = change(before, after, gys) / (2 * eps)
+                compare(
+                    f"{op}: order {k}, {names[i]}", dot(gradient.array, direction), numerical, tolerance, eps
+                )
+            func = _gradients_of(func, len(arrays))
+            arrays += gys
+            names += [f"cotangent {j} of order {k}" for j in range(len(gys))]
+
+
+def _gradients_of(func: Function, count: int) -> Function:
+    """From a function of `count` inputs, the map from those and its cotangents to their gradients."""
+
+    def gradients(*inputs: Variable) -> list[Variable]:
+        xs, gys = inputs[:count], inputs[count:]
+        wanted = [x for x in xs if x.dtype.kind == "f"]
+        return grad(output_variables(func(*xs)), wanted, gys, enable_double_backprop=True, unused="zeros")
+
+    return gradients

@@ -1,0 +1,103 @@
+"""Central differences."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_type, bad_value, positive
+from minigrad.backends.devices import Array, array_module, is_array
+from minigrad.gradient_check.values import (
+    copies,
+)
+
+
+class NondifferentiableError(Exception):
+    """The function has a kink or a jump within `eps` of the point that was checked."""
+
+
+def numerical_grad(
+    f: Callable[[], Any],
+    inputs: Sequence[Array],
+    grad_outputs: Sequence[Array | None],
+    eps: float = 1e-3,
+    detect_nondifferentiable: bool = False,
+    diff_atol: float = 0,
+    diff_rtol: float = 1e-2,
+    center_outputs: Sequence[Array] | None = None,
+) -> list[Array]:
+    """The gradient of `sum(f()[i] * grad_outputs[i])` in each of `inputs`, by central differences.
+
+    `f` takes no arguments and reads `inputs`, whose elements are moved in place and put back.
+    `detect_nondifferentiable` raises if five points along an element miss their parabola by more than
+    `diff_atol + diff_rtol * their range`. `center_outputs` spares it the call at the middle one.
+    """
+    eps = positive("numerical_grad", "eps", eps)
+    for i, x in enumerate(inputs):
+        if not is_array(x) or x.dtype.kind != "f":
+            raise bad_type(
+                "numerical_grad", f"inputs[{i}]", "be a floating array", getattr(x, "dtype", type(x))
+            )
+
+    def slope(x: Array, index: tuple[int, ...]) -> float:
+        original = x[index].copy()
+
+        def at(step: float) -> tuple[float, list[Array]]:
+            x[index] = original + step
+            # The step that the dtype really took, and copies, as an output may be a view of x.
+            return float(x[index]), copies(f())
+
+        try:
+            (low, before), (high, after) = at(-eps), at(eps)
+            if high == low:
+                raise bad_value(
+                    "numerical_grad", "eps", f"be large enough to change {x.dtype} {original}", eps
+                )
+            if detect_nondifferentiable:
+                middle = at(0)[1] if center_outputs is None else copies(center_outputs)
+                check_smooth([before, at(-eps / 2)[1], middle, at(eps / 2)[1], after], diff_atol, diff_rtol)
+        finally:
+            x[index] = original
+        return change(before, after, grad_outputs) / (high - low)
+
+    slopes = [[slope(x, index) for index in np.ndindex(x.shape)] for x in inputs]
+    return [array_module(x).array(values, x.dtype).reshape(x.shape) for x, values in zip(inputs, slopes)]
+
+
+def change(before: list[Array], after: list[Array], gys: Sequence[Array | None]) -> float:
+    if len(gys) != len(after):
+        raise bad_value("gradient_check", "the output gradients", f"number {len(after)}", len(gys))
+    total = 0.0
+    for low, high, gy in zip(before, after, gys):
+        if gy is not None:
+            moved = low != high  # An output that stays at -inf has not changed by NaN.
+            total += dot(high[moved] - low[moved], array_module(low).broadcast_to(gy, low.shape)[moved])
+    return total
+
+
+def check_smooth(points: list[list[Array]], atol: float, rtol: float) -> None:
+    """Five evenly spaced evaluations of a smooth function lie close to a parabola."""
+    powers = np.vander(np.arange(-2, 3), 3)
+    off_parabola = np.eye(5) - powers @ np.linalg.pinv(powers)
+    for i, outputs in enumerate(zip(*points)):
+        xp = array_module(outputs[0])
+        values = xp.stack(outputs).reshape(5, -1)
+        finite = xp.isfinite(values)
+        kept = values[:, finite.all(axis=0)]
+        kept = kept - kept[2]
+        miss = xp.sqrt(((xp.asarray(off_parabola) @ kept) ** 2).sum(axis=0))
+        if (finite != finite[2]).any() or (miss > atol + rtol * (kept.max(axis=0) - kept.min(axis=0))).any():
+            raise NondifferentiableError(f"output {i} has a kink or a jump within eps of this input")
+
+
+def compare(what: str, analytic: float, numerical: float, tolerance: float, eps: float) -> None:
+    if not (math.isfinite(tolerance) and abs(analytic - numerical) <= tolerance):
+        raise AssertionError(
+            f"{what}: backward gives a slope of {analytic:.9g} and central differences give {numerical:.9g} "
+            f"(tolerance {tolerance:.3g}, eps {eps:g})"
+        )
+
+
+def dot(a: Array, b: Array) -> float:
+    return float((a.astype(np.float64) * b).sum())

@@ -1,0 +1,178 @@
+"""Ways to fill a parameter. Random ones draw from `rng`, or else from `numpy.random`."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_type, bad_value, integer, is_sequence, one_of, real
+from minigrad.backends.devices import Array, Shape, float_dtype
+from minigrad.configuration import config
+
+__all__ = [
+    "Constant",
+    "GlorotNormal",
+    "GlorotUniform",
+    "HeNormal",
+    "HeUniform",
+    "Initializer",
+    "LeCunNormal",
+    "LeCunUniform",
+    "Normal",
+    "One",
+    "Uniform",
+    "Zero",
+    "generate_array",
+]
+
+
+class Initializer:
+    """Fills an array in place when called. `dtype`, if given, replaces `config.dtype` for new arrays."""
+
+    def __init__(self, dtype: Any = None) -> None:
+        self.dtype = dtype
+
+    def __call__(self, array: Array) -> None:
+        raise NotImplementedError(f"{type(self).__name__} does not define __call__")
+
+
+class Constant(Initializer):
+    """A number, or an array that broadcasts to the parameter."""
+
+    def __init__(self, fill_value: Any, dtype: Any = None) -> None:
+        super().__init__(dtype)
+        self.fill_value = fill_value
+
+    def __call__(self, array: Array) -> None:
+        try:
+            array[...] = np.broadcast_to(self.fill_value, array.shape)
+        except ValueError:
+            rule = f"broadcast to {array.shape}"
+            raise bad_value("Constant", "fill_value", rule, f"shape {np.shape(self.fill_value)}") from None
+
+
+class Zero(Constant):
+    def __init__(self, dtype: Any = None) -> None:
+        super().__init__(0, dtype)
+
+
+class One(Constant):
+    def __init__(self, dtype: Any = None) -> None:
+        super().__init__(1, dtype)
+
+
+class _Random(Initializer):
+    def __init__(self, scale: float = 1.0, dtype: Any = None, *, rng: Any = None) -> None:
+        super().__init__(dtype)
+        self.scale = real(type(self).__name__, "scale", scale, low=0)
+        self.rng = rng
+
+    def _normal(self, array: Array, variance: float) -> None:
+        array[...] = (self.rng or np.random).normal(0, self.scale * math.sqrt(variance), array.shape)
+
+    def _uniform(self, array: Array, variance: float) -> None:
+        bound = self.scale * math.sqrt(3 * variance)
+        array[...] = (self.rng or np.random).uniform(-bound, bound, array.shape)
+
+    def _fans(self, array: Array) -> tuple[int, int]:
+        if array.ndim < 2:
+            raise bad_value(type(self).__name__, "the array", "have at least 2 axes", f"shape {array.shape}")
+        area = math.prod(array.shape[2:])
+        return max(array.shape[1] * area, 1), max(array.shape[0] * area, 1)
+
+
+class Normal(_Random):
+    """Standard deviation `scale`."""
+
+    def __init__(self, scale: float = 0.05, dtype: Any = None, *, rng: Any = None) -> None:
+        super().__init__(scale, dtype, rng=rng)
+
+    def __call__(self, array: Array) -> None:
+        self._normal(array, 1)
+
+
+class LeCunNormal(_Random):
+    """Standard deviation `scale * sqrt(1 / fan_in)`. The default for weights."""
+
+    def __call__(self, array: Array) -> None:
+        self._normal(array, 1 / self._fans(array)[0])
+
+
+class GlorotNormal(_Random):
+    """Standard deviation `scale * sqrt(2 / (fan_in + fan_out))`."""
+
+    def __call__(self, array: Array) -> None:
+        self._normal(array, 2 / sum(self._fans(array)))
+
+
+class HeNormal(_Random):
+    """Standard deviation `scale * sqrt(2 / fan)`, where `fan_option` chooses the fan."""
+
+    def __init__(
+        self, scale: float = 1.0, dtype: Any = None, fan_option: str = "fan_in", *, rng: Any = None
+    ) -> None:
+        super().__init__(scale, dtype, rng=rng)
+        self.fan_option = one_of("HeNormal", "fan_option", fan_option, ("fan_in", "fan_out"))
+
+    def __call__(self, array: Array) -> None:
+        fan_in, fan_out = self._fans(array)
+        self._normal(array, 2 / (fan_in if self.fan_option == "fan_in" else fan_out))
+
+
+class Uniform(_Random):
+    """Within `±scale`."""
+
+    def __init__(self, scale: float = 0.05, dtype: Any = None, *, rng: Any = None) -> None:
+        super().__init__(scale, dtype, rng=rng)
+
+    def __call__(self, array: Array) -> None:
+        self._uniform(array, 1 / 3)
+
+
+class LeCunUniform(_Random):
+    """Within `±scale * sqrt(3 / fan_in)`."""
+
+    def __call__(self, array: Array) -> None:
+        self._uniform(array, 1 / self._fans(array)[0])
+
+
+class GlorotUniform(_Random):
+    """Within `±scale * sqrt(6 / (fan_in + fan_out))`."""
+
+    def __call__(self, array: Array) -> None:
+        self._uniform(array, 2 / sum(self._fans(array)))
+
+
+class HeUniform(_Random):
+    """Within `±scale * sqrt(6 / fan_in)`."""
+
+    def __call__(self, array: Array) -> None:
+        self._uniform(array, 2 / self._fans(array)[0])
+
+
+def generate_array(
+    initializer: Callable[[Array], None], shape: Any, xp: Any = np, dtype: Any = None
+) -> Array:
+    """A new array of the module `xp`, filled by `initializer`."""
+    sizes: Shape = tuple(shape) if is_sequence(shape) else (shape,)
+    sizes = tuple(integer("generate_array", "shape", size, least=0) for size in sizes)
+    dtype = dtype_of(initializer) if dtype is None else float_dtype("generate_array", "dtype", dtype)
+    array = np.empty(sizes, dtype)
+    initializer(array)
+    return xp.asarray(array)
+
+
+def dtype_of(initializer: object) -> np.dtype[Any]:
+    dtype = getattr(initializer, "dtype", None)
+    return config.dtype if dtype is None else float_dtype(type(initializer).__name__, "dtype", dtype)
+
+
+def as_initializer(value: Any) -> Any:
+    if isinstance(value, numbers.Real | np.ndarray):
+        return Constant(value)
+    if isinstance(value, type) or not callable(value):
+        rule = "be an Initializer instance, a function, a number or an array"
+        raise bad_type("Parameter", "initializer", rule, repr(value))
+    return value

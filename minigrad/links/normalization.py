@@ -1,0 +1,166 @@
+"""Normalization layers. `gamma` starts at 1 and `beta` at 0."""
+
+import copy
+from typing import Any
+
+from minigrad import functions as F
+from minigrad import initializers
+from minigrad._errors import bad_value, integer
+from minigrad.backends.devices import Array, float_dtype
+from minigrad.configuration import config
+from minigrad.functions._arguments import floats, some_axes
+from minigrad.link import Link
+from minigrad.parameter import Parameter
+from minigrad.variable import Tensor, Variable
+
+
+class BatchNormalization(Link):
+    """Batch statistics while `config.train` is true, and otherwise the running `avg_mean` and `avg_var`.
+
+    `size` is the shape of gamma. With no `size`, it is what `axis` leaves of the first input, or else
+    that input's channels.
+    """
+
+    gamma: Any
+    beta: Any
+    avg_mean: Any
+    avg_var: Any
+    N: int
+
+    def __init__(
+        self,
+        size: Any = None,
+        decay: float = 0.9,
+        eps: float = 2e-5,
+        dtype: Any = None,
+        use_gamma: bool = True,
+        use_beta: bool = True,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        axis: Any = None,
+        initial_avg_mean: Any = None,
+        initial_avg_var: Any = None,
+    ) -> None:
+        super().__init__()
+        self.decay, self.eps, self.axis = decay, eps, axis
+        dtype = config.dtype if dtype is None else float_dtype("BatchNormalization", "dtype", dtype)
+        self._initial_mean = _initializer(initial_avg_mean, 0, dtype)
+        self._initial_var = _initializer(initial_avg_var, 1, dtype)
+        with self.init_scope():
+            self.gamma = Parameter(_initializer(initial_gamma, 1, dtype)) if use_gamma else None
+            self.beta = Parameter(_initializer(initial_beta, 0, dtype)) if use_beta else None
+        for name, value in (("avg_mean", None), ("avg_var", None), ("N", 0)):
+            self.add_persistent(name, value)
+        if size is not None:
+            self._initialize(size)
+
+    def _initialize(self, shape: Any) -> None:
+        self.avg_mean = initializers.generate_array(self._initial_mean, shape)
+        self.avg_var = initializers.generate_array(self._initial_var, shape)
+        for param in self.params():
+            if param.array is None:
+                param.initialize(shape)
+
+    def forward(self, x: Tensor, *, finetune: bool = False) -> Variable:
+        """With `finetune`, the running statistics become the plain mean over the batches seen that way."""
+        x = floats("BatchNormalization", "x", x)
+        if self.avg_mean is None:
+            if self.axis is None:
+                self._initialize(_channels(self, x))
+            else:
+                reduced = some_axes("BatchNormalization", "axis", self.axis, x.ndim)
+                self._initialize([n for a, n in enumerate(x.shape) if a not in reduced])
+        mean: Array = self.avg_mean
+        var: Array = self.avg_var
+        if not config.train:
+            return F.fixed_batch_normalization(x, self.gamma, self.beta, mean, var, self.eps, self.axis)
+        decay = 1 - 1 / (self.N + 1) if finetune else self.decay
+        y = F.batch_normalization(
+            x,
+            self.gamma,
+            self.beta,
+            eps=self.eps,
+            running_mean=mean,
+            running_var=var,
+            decay=decay,
+            axis=self.axis,
+        )
+        if finetune and x.size:
+            self.N += 1
+        return y
+
+    def start_finetuning(self) -> None:
+        """Forget the batches that `finetune` has seen."""
+        self.N = 0
+
+
+class _PerSample(Link):
+    def __init__(self, size: int | None, eps: float, initial_gamma: Any, initial_beta: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        with self.init_scope():
+            self.gamma = Parameter(_initializer(initial_gamma, 1), size)
+            self.beta = Parameter(_initializer(initial_beta, 0), size)
+
+    def _input(self, x: Tensor) -> Variable:
+        x = floats(type(self).__name__, "x", x)
+        for param in (self.gamma, self.beta):
+            if param.array is None:
+                param.initialize(_channels(self, x))
+        return x
+
+
+class GroupNormalization(_PerSample):
+    """`F.group_normalization` over `size` channels."""
+
+    def __init__(
+        self,
+        groups: int,
+        size: int | None = None,
+        eps: float = 1e-5,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+    ) -> None:
+        super().__init__(size, eps, initial_gamma, initial_beta)
+        self.groups = integer("GroupNormalization", "groups", groups, least=1)
+
+    def forward(self, x: Tensor) -> Variable:
+        return F.group_normalization(self._input(x), self.groups, self.gamma, self.beta, self.eps)
+
+
+class InstanceNormalization(_PerSample):
+    """`F.instance_normalization` over `size` channels."""
+
+    def __init__(
+        self, size: int | None = None, eps: float = 1e-5, initial_gamma: Any = None, initial_beta: Any = None
+    ) -> None:
+        super().__init__(size, eps, initial_gamma, initial_beta)
+
+    def forward(self, x: Tensor) -> Variable:
+        return F.instance_normalization(self._input(x), self.gamma, self.beta, self.eps)
+
+
+class LayerNormalization(_PerSample):
+    """`F.layer_normalization` over rows of `size`. As in Chainer, `eps` is not the function's default."""
+
+    def __init__(
+        self, size: int | None = None, eps: float = 1e-6, initial_gamma: Any = None, initial_beta: Any = None
+    ) -> None:
+        super().__init__(size, eps, initial_gamma, initial_beta)
+
+    def forward(self, x: Tensor) -> Variable:
+        return F.layer_normalization(self._input(x), self.gamma, self.beta, self.eps)
+
+
+def _channels(link: Link, x: Variable) -> int:
+    if x.ndim < 2:
+        raise bad_value(type(link).__name__, "x", "have a batch axis and a channel axis", f"shape {x.shape}")
+    return x.shape[1]
+
+
+def _initializer(given: Any, default: float, dtype: Any = None) -> Any:
+    initializer = initializers.as_initializer(default if given is None else given)
+    if dtype is not None and isinstance(initializer, initializers.Initializer):
+        initializer = copy.copy(initializer)
+        initializer.dtype = dtype
+    return initializer

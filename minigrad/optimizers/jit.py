@@ -1,0 +1,45 @@
+"""Updates in Numba: one pass over memory each. They round exactly as the NumPy ones do."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from minigrad.backends import blocks
+from minigrad.backends.compiler import Kernel, exact_kernel
+from minigrad.backends.devices import Array
+from minigrad.backends.threads import run
+
+
+def _threaded(function: Kernel) -> Callable[..., None]:
+    """Compile a kernel whose arguments are flat arrays and then numbers, and run it in blocks."""
+    compiled = exact_kernel(function)
+
+    def update(w: Array, *others: Array | float) -> None:
+        arrays = [w, *(other for other in others if isinstance(other, np.ndarray))]
+        numbers = [w.dtype.type(other) for other in others[len(arrays) - 1 :]]
+        run(lambda span: compiled(*(a[span.slice] for a in arrays), *numbers), blocks.stream(w.size, 1))
+
+    return update
+
+
+@_threaded
+def sgd(w: Array, g: Array, lr: float) -> None:
+    for i in range(w.size):
+        w[i] -= lr * g[i]
+
+
+@_threaded
+def momentum(w: Array, g: Array, v: Array, lr: float, momentum: float) -> None:
+    for i in range(w.size):
+        v[i] = v[i] * momentum - lr * g[i]
+        w[i] += v[i]
+
+
+@_threaded
+def adam(
+    w: Array, g: Array, m: Array, v: Array, rate: float, pull1: float, pull2: float, eps: float, keep: float
+) -> None:
+    for i in range(w.size):
+        m[i] += pull1 * (g[i] - m[i])
+        v[i] += pull2 * (g[i] * g[i] - v[i])
+        w[i] = keep * w[i] - rate * m[i] / (np.sqrt(v[i]) + eps)

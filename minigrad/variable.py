@@ -1,0 +1,300 @@
+"""Variables, which own arrays, and the light nodes that stand for them in the graph.
+
+Strong references run only toward the inputs: Variable, node, creator, input nodes. So there is no
+cycle, and reference counting frees a graph as soon as its last Variable goes.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+import numpy as np
+
+import minigrad  # The operators look up minigrad.functions when called, which breaks the import cycle.
+from minigrad._errors import bad_type, bad_value
+from minigrad.backends.devices import Array, Shape, array_module, is_array
+
+if TYPE_CHECKING:
+    from minigrad.function import FunctionNode
+
+__all__ = ["Variable", "as_variable"]
+
+Tensor: TypeAlias = "Variable | Array"
+Operand: TypeAlias = "Variable | Array | np.number[Any] | float"
+
+
+class VariableNode:
+    """What the graph knows of a Variable. It holds no array."""
+
+    __slots__ = ("__weakref__", "creator", "dtype", "rank", "requires_grad", "shape", "variable")
+
+    def __init__(self, variable: Variable, requires_grad: bool) -> None:
+        self.variable = weakref.ref(variable)
+        self.requires_grad = requires_grad
+        self.creator: FunctionNode | None = None
+        # Greater than the rank of every node that this one was computed from.
+        self.rank = 0
+        self.shape: Shape = ()
+        self.dtype: Any = None
+
+
+class Variable:
+    """An array that remembers how it was computed, so that it can be differentiated."""
+
+    # NumPy then leaves `array * variable` to the reflected operators below.
+    __array_ufunc__ = None
+
+    name: str | None = None
+    _array: Any = None
+    _grad_var: Variable | None = None
+    _loss_scale: float | None = None
+
+    def __init__(
+        self,
+        data: Array | np.generic | None = None,
+        *,
+        name: str | None = None,
+        grad: Array | None = None,
+        requires_grad: bool = True,
+    ) -> None:
+        self._node = VariableNode(self, requires_grad)
+        self.name = name
+        self.array = data
+        if grad is not None:
+            self.grad = grad
+
+    @classmethod
+    def _at(cls, node: VariableNode, array: Array) -> Variable:
+        """A stand-in at an existing node, whose own Variable may be gone."""
+        variable = cls.__new__(cls)
+        variable._node, variable._array = node, array
+        return variable
+
+    @property
+    def array(self) -> Any:
+        """The NumPy array, or None for a parameter whose shape is not known yet."""
+        return self._array
+
+    @array.setter
+    def array(self, value: Any) -> None:
+        if value is not None:
+            if type(value) is not np.ndarray:
+                value = _plain_array(value)
+            node = self._node
+            node.shape, node.dtype = value.shape, value.dtype
+            if node.dtype.kind != "f":
+                node.requires_grad = False
+        self._array = value
+
+    data = array
+
+    @property
+    def grad_var(self) -> Variable | None:
+        """The gradient as a Variable. It has a graph after a backward with `enable_double_backprop`."""
+        return self._grad_var
+
+    @grad_var.setter
+    def grad_var(self, value: Variable | None) -> None:
+        if value is not None:
+            if not isinstance(value, Variable):
+                raise bad_type("Variable", "grad_var", "be a Variable or None", type(value).__name__)
+            check_gradient("Variable", "grad", value, self.shape, self.dtype)
+        self._grad_var = value
+        self._loss_scale = None
+
+    @property
+    def grad(self) -> Any:
+        """The gradient as an array, or None."""
+        return None if self._grad_var is None else self._grad_var._array
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        self.grad_var = None if value is None else Variable(value)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._node.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if value and self._array is not None and self.dtype.kind != "f":
+            raise bad_type("Variable", "an array that requires a gradient", "be floating", self.dtype)
+        self._node.requires_grad = bool(value)
+
+    @property
+    def creator(self) -> FunctionNode | None:
+        return self._node.creator
+
+    @property
+    def shape(self) -> Shape:
+        return self._value().shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._value().dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._value().ndim
+
+    @property
+    def size(self) -> int:
+        return self._value().size
+
+    @property
+    def xp(self) -> Any:
+        """The module that the array belongs to."""
+        return array_module(self._array)
+
+    def _value(self) -> Array:
+        if self._array is None:
+            raise bad_value("Variable", self.name or "the variable", "hold an array", "an uninitialized one")
+        return self._array
+
+    def item(self) -> Any:
+        return self._value().item()
+
+    def backward(
+        self, retain_grad: bool = False, enable_double_backprop: bool = False, loss_scale: float | None = None
+    ) -> None:
+        """Add this variable's gradient to the `grad` of every leaf that it was computed from.
+
+        The walk starts from `self.grad`, or from 1 if that is None and the size is 1. `retain_grad` keeps
+        intermediate gradients too. `loss_scale` multiplies the starting 1, and optimizers divide it out.
+        """
+        minigrad.backprop.backward(self, retain_grad, enable_double_backprop, loss_scale)
+
+    def cleargrad(self) -> None:
+        self.grad_var = None
+
+    def unchain(self) -> None:
+        """Forget the creator, which makes this a leaf."""
+        self._node.creator = None
+
+    def unchain_backward(self) -> None:
+        """Unchain this variable and all that it was computed from."""
+        nodes = [self._node]
+        while nodes:
+            node = nodes.pop()
+            if node.creator is not None:
+                nodes.extend(node.creator.inputs)
+                node.creator = None
+
+    def reshape(self, *shape: Any) -> Variable:
+        return minigrad.functions.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Variable:
+        return minigrad.functions.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> Variable:
+        return minigrad.functions.transpose(self)
+
+    def __getitem__(self, index: Any) -> Variable:
+        return minigrad.functions.get_item(self, index)
+
+    def __len__(self) -> int:
+        return len(self._value())
+
+    def __iter__(self) -> Iterator[Variable]:
+        return (self[i] for i in range(len(self)))
+
+    def __pos__(self) -> Variable:
+        return self
+
+    def __neg__(self) -> Variable:
+        return minigrad.functions.arithmetic.negative(self)
+
+    def __abs__(self) -> Variable:
+        return minigrad.functions.absolute(self)
+
+    def __add__(self, other: Operand) -> Variable:
+        return minigrad.functions.arithmetic.add(self, other)
+
+    def __radd__(self, other: Any) -> Variable:
+        return minigrad.functions.arithmetic.add(self, other)
+
+    def __sub__(self, other: Operand) -> Variable:
+        return minigrad.functions.arithmetic.subtract(self, other)
+
+    def __rsub__(self, other: Any) -> Variable:
+        return minigrad.functions.arithmetic.subtract(other, self)
+
+    def __mul__(self, other: Operand) -> Variable:
+        return minigrad.functions.arithmetic.multiply(self, other)
+
+    def __rmul__(self, other: Any) -> Variable:
+        return minigrad.functions.arithmetic.multiply(self, other)
+
+    def __truediv__(self, other: Operand) -> Variable:
+        return minigrad.functions.arithmetic.divide(self, other)
+
+    def __rtruediv__(self, other: Any) -> Variable:
+        return minigrad.functions.arithmetic.divide(other, self)
+
+    def __floordiv__(self, other: Operand) -> Variable:
+        return minigrad.functions.arithmetic.floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Any) -> Variable:
+        return minigrad.functions.arithmetic.floor_divide(other, self)
+
+    def __mod__(self, other: Operand) -> Variable:
+        return minigrad.functions.arithmetic.remainder(self, other)
+
+    def __rmod__(self, other: Any) -> Variable:
+        return minigrad.functions.arithmetic.remainder(other, self)
+
+    def __pow__(self, other: Operand) -> Variable:
+        return minigrad.functions.arithmetic.power(self, other)
+
+    def __rpow__(self, other: Any) -> Variable:
+        return minigrad.functions.arithmetic.power(other, self)
+
+    def __matmul__(self, other: Tensor) -> Variable:
+        return minigrad.functions.matmul(*minigrad.functions.arithmetic.matched("matmul", self, other))
+
+    def __rmatmul__(self, other: Any) -> Variable:
+        return minigrad.functions.matmul(*minigrad.functions.arithmetic.matched("matmul", other, self))
+
+    def _use_the_array(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a Variable cannot be compared, tested for truth or given to NumPy: use its .array")
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __array__ = _use_the_array
+    __hash__ = object.__hash__
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy or a pickle is a leaf: it takes the values and leaves the graph.
+        return {**vars(self), "_node": self.requires_grad}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._node = VariableNode(self, state["_node"])
+        self.array = self._array
+
+    def __repr__(self) -> str:
+        prefix = f"variable {self.name}(" if self.name else "variable("
+        text = "None" if self._array is None else np.array2string(self._array, separator=", ", prefix=prefix)
+        return f"{prefix}{text})"
+
+
+def as_variable(obj: Tensor) -> Variable:
+    """A Variable as it is, or an array wrapped as a constant."""
+    return obj if isinstance(obj, Variable) else Variable(obj, requires_grad=False)
+
+
+def check_gradient(op: str, name: str, gradient: Variable, shape: Shape, dtype: np.dtype[Any]) -> None:
+    if gradient.shape != shape:
+        raise bad_value(op, name, f"have shape {shape}", gradient.shape)
+    if gradient.dtype != dtype:
+        raise bad_type(op, name, f"have dtype {dtype}", gradient.dtype)
+
+
+def _plain_array(value: Any) -> Array:
+    # NumPy gives scalars for 0-d results, and subclasses such as numpy.matrix redefine operators.
+    if isinstance(value, np.generic | np.ndarray):
+        return np.asarray(value)
+    if not is_array(value):
+        raise bad_type("Variable", "data", "be an array (see numpy.asarray)", type(value).__name__)
+    return value
