@@ -1,0 +1,1 @@
+"""Programs that use minigrad through its public names."""

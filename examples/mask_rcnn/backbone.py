@@ -1,0 +1,87 @@
+"""A ResNet and the feature pyramid on top of it."""
+
+import minigrad
+import minigrad.functions as F
+import minigrad.links as L
+from minigrad import Variable, initializers
+
+from .boxes import Array
+from .recipes import Recipe
+
+
+class ConvNorm(minigrad.Chain):
+    def __init__(self, inputs: int, outputs: int, ksize: int, stride: int, frozen_norm: bool) -> None:
+        super().__init__()
+        self.frozen_norm = frozen_norm
+        weights = initializers.HeNormal(fan_option="fan_out")
+        with self.init_scope():
+            self.conv = L.Convolution2D(
+                inputs, outputs, ksize, stride, ksize // 2, nobias=True, initialW=weights
+            )
+            self.bn = L.BatchNormalization(outputs, eps=1e-5)
+        for param in self.bn.params():
+            param.requires_grad = not frozen_norm
+
+    def forward(self, x: Variable | Array) -> Variable:
+        with minigrad.using_config("train", minigrad.config.train and not self.frozen_norm):
+            return self.bn(self.conv(x))
+
+
+class Block(minigrad.Chain):
+    def __init__(self, inputs: int, outputs: int, stride: int, frozen_norm: bool) -> None:
+        super().__init__()
+        with self.init_scope():
+            self.first = ConvNorm(inputs, outputs, 3, stride, frozen_norm)
+            self.second = ConvNorm(outputs, outputs, 3, 1, frozen_norm)
+            self.shortcut = ConvNorm(inputs, outputs, 1, stride, frozen_norm) if stride > 1 else None
+
+    def forward(self, x: Variable) -> Variable:
+        shortcut = x if self.shortcut is None else self.shortcut(x)
+        return F.relu(self.second(F.relu(self.first(x))) + shortcut)
+
+
+class ResNet(minigrad.Chain):
+    """Gives one map a stage, at strides 4, 8, 16 and 32."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        widths, frozen = recipe.widths, recipe.pretrained
+        with self.init_scope():
+            self.stem = ConvNorm(3, widths[0], 7, 2, frozen)
+            self.stages = minigrad.ChainList()
+        self.stem.conv.W.requires_grad = not frozen
+        for i, width in enumerate(widths):
+            first = Block(widths[i - 1], width, 2, frozen) if i else Block(width, width, 1, frozen)
+            rest = [Block(width, width, 1, frozen) for _ in range(recipe.blocks - 1)]
+            self.stages.append(minigrad.ChainList(first, *rest))
+
+    def forward(self, images: Array) -> list[Variable]:
+        x = F.max_pooling_2d(F.relu(self.stem(images)), 3, stride=2, pad=1, cover_all=False)
+        maps = []
+        for stage in self.stages:
+            for block in stage:
+                x = block(x)
+            maps.append(x)
+        return maps
+
+
+class FeaturePyramid(minigrad.Chain):
+    """Mixes each map with the coarser ones, and adds a subsampled level for the proposal network."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        channels, weights = recipe.channels, initializers.LeCunUniform()
+        with self.init_scope():
+            self.inner = minigrad.ChainList(
+                *(L.Convolution2D(n, channels, 1, initialW=weights) for n in recipe.widths)
+            )
+            self.outer = minigrad.ChainList(
+                *(L.Convolution2D(channels, channels, 3, pad=1, initialW=weights) for _ in recipe.widths)
+            )
+
+    def forward(self, maps: list[Variable]) -> list[Variable]:
+        mixed = [inner(x) for inner, x in zip(self.inner, maps)]
+        for i in reversed(range(len(mixed) - 1)):
+            mixed[i] = mixed[i] + F.unpooling_2d(mixed[i + 1], 2, outsize=mixed[i].shape[2:])
+        levels = [outer(x) for outer, x in zip(self.outer, mixed)]
+        return [*levels, levels[-1][:, :, ::2, ::2]]

@@ -1,0 +1,78 @@
+"""From an image to scored boxes and masks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import minigrad
+import minigrad.functions as F
+from minigrad import Variable
+
+from . import boxes
+from .boxes import Array
+from .data import Patch
+from .heads import BOX_CODE_WEIGHTS
+from .model import MaskRCNN
+
+# The mask head takes this many boxes at a time, which bounds its memory.
+MASK_BATCH = 100
+
+
+class Detection(NamedTuple):
+    box: Array
+    label: int
+    score: float
+    mask: Patch
+
+
+def detect(model: MaskRCNN, image: Array) -> list[Detection]:
+    """The objects in RGB bytes of (H, W, 3), best first."""
+    size, detections = image.shape[:2], []
+    with minigrad.no_backprop_mode(), minigrad.using_config("train", False):
+        found = model.propose(image[None])
+        rois, labels, scores = _best_boxes(model, found.levels, found.proposals[0], size)
+        for start in range(0, len(rois), MASK_BATCH):
+            rows = slice(start, start + MASK_BATCH)
+            masks = F.sigmoid(model.mask_head(found.levels, [rois[rows]], labels[rows])).array
+            for box, label, score, mask in zip(rois[rows], labels[rows], scores[rows], masks):
+                detections.append(
+                    Detection(box, int(label), float(score), paste(mask, box, size, model.recipe.aligned))
+                )
+    return detections
+
+
+def _best_boxes(
+    model: MaskRCNN, levels: list[Variable], proposals: Array, size: tuple[int, ...]
+) -> tuple[Array, Array, Array]:
+    logits, codes = model.box_head(levels, [proposals])
+    chances = F.softmax(logits).array
+    rows, labels = np.nonzero(chances[:, 1:] > 0.05)
+    labels += 1
+    rois = boxes.clip(boxes.decode(proposals[rows], codes.array[rows, labels] / BOX_CODE_WEIGHTS), size)
+    real = (boxes.sizes(rois) >= 1e-2).all(axis=1)
+    rois, labels, scores = rois[real], labels[real], chances[rows, labels][real]
+    kept = F.nms(rois, scores, 0.5, groups=labels)[: model.recipe.detections_per_image]
+    return rois[kept], labels[kept], scores[kept]
+
+
+def paste(mask: Array, box: Array, size: tuple[int, ...], aligned: bool) -> Patch:
+    """Stretch a box's square of probabilities over the image's pixels, and cut it at one half."""
+    # A border of zeros lets the mask fade out at the box's edge. The box grows with it.
+    padded = np.pad(mask, 1)
+    margin = (box[2:] - box[:2]) / len(mask)
+    starts, stops = box[:2] - margin, box[2:] + margin
+    if not aligned:
+        starts, stops = np.trunc(starts), np.trunc(stops) + 1
+    top, rows = _resampling(starts[0], stops[0], len(padded), size[0])
+    left, columns = _resampling(starts[1], stops[1], len(padded), size[1])
+    # einsum, since BLAS would wake its threads for each of these tiny products.
+    stretched = np.einsum("yj,xj->yx", np.einsum("yi,ij->yj", rows, padded), columns)
+    return Patch(top, left, stretched > 0.5)
+
+
+def _resampling(start: float, stop: float, cells: int, limit: int) -> tuple[int, Array]:
+    """The first pixel in [start, stop], and the matrix that interpolates `cells` values at each of them."""
+    first = max(int(np.floor(start)), 0)
+    centres = np.arange(first, min(int(np.ceil(stop)), limit)) + 0.5
+    places = np.clip((centres - start) / (stop - start) * cells - 0.5, 0, cells - 1)
+    return first, np.maximum(1 - np.abs(places[:, None] - np.arange(cells)), 0)

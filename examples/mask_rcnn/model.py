@@ -1,0 +1,83 @@
+"""The whole detector, and its file."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import minigrad
+from minigrad import Variable, serializers
+
+from .backbone import FeaturePyramid, ResNet
+from .boxes import Array
+from .errors import UserError
+from .heads import BoxHead, MaskHead, ProposalHead
+from .proposals import make_anchors, propose
+from .recipes import Recipe
+
+FORMAT_VERSION = 1
+
+# ImageNet's, for pixels from 0 to 255.
+MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32)
+DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32)
+
+
+class FirstStage(NamedTuple):
+    levels: list[Variable]
+    anchors: list[Array]  # by level
+    logits: Variable
+    codes: Variable
+    proposals: list[Array]  # by image
+
+
+class MaskRCNN(minigrad.Chain):
+    """Label 0 is the background, and label i is `class_names[i - 1]`."""
+
+    def __init__(self, recipe: Recipe, class_names: list[str]) -> None:
+        super().__init__()
+        self.recipe, self.class_names = recipe, class_names
+        with self.init_scope():
+            self.resnet = ResNet(recipe)
+            self.pyramid = FeaturePyramid(recipe)
+            self.proposal_head = ProposalHead(recipe)
+            self.box_head = BoxHead(recipe, len(class_names) + 1)
+            self.mask_head = MaskHead(recipe, len(class_names) + 1)
+        # Saved beside the weights, so that the file alone can rebuild the model.
+        settings = {
+            "format": FORMAT_VERSION,
+            "recipe": dataclasses.asdict(recipe),
+            "class_names": class_names,
+        }
+        self.add_persistent("settings", json.dumps(settings))
+
+    def propose(self, images: Array) -> FirstStage:
+        """Features and proposals for RGB bytes of (N, H, W, 3)."""
+        recipe, size = self.recipe, images.shape[1:3]
+        padded = np.pad((images - MEAN) / DEVIATION, [(0, 0), *((0, -n % 32) for n in size), (0, 0)])
+        levels = self.pyramid(self.resnet(padded.transpose(0, 3, 1, 2)))
+        anchors = make_anchors(padded.shape[1:3], [x.shape[2:] for x in levels], recipe.anchor_sizes)
+        logits, codes = self.proposal_head(levels)
+        total = recipe.train_proposals if minigrad.config.train else recipe.test_proposals
+        proposals = [
+            propose(anchors, image_logits, image_codes, size, recipe.proposals_per_level, total)
+            for image_logits, image_codes in zip(logits.array, codes.array)
+        ]
+        return FirstStage(levels, anchors, logits, codes, proposals)
+
+
+def load_model(file: Path) -> MaskRCNN:
+    """Rebuild a model that `serializers.save_npz` wrote."""
+    with np.load(file) as arrays:
+        settings = json.loads(arrays["settings"].item()) if "settings" in arrays else {}
+    if settings.get("format") != FORMAT_VERSION:
+        raise UserError(
+            f"{file} must be a Mask R-CNN of format {FORMAT_VERSION}, got {settings.get('format')}"
+        )
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in settings["recipe"].items()
+    }
+    model = MaskRCNN(Recipe(**fields), settings["class_names"])
+    serializers.load_npz(file, model)
+    return model

@@ -1,0 +1,40 @@
+"""Anchors, and the boxes that the proposal head makes of them."""
+
+import itertools
+
+import numpy as np
+
+import minigrad.functions as F
+
+from . import boxes
+from .boxes import Array
+from .heads import ANCHOR_RATIOS
+
+
+def make_anchors(
+    image_size: tuple[int, ...], map_sizes: list[tuple[int, ...]], sizes: tuple[int, ...]
+) -> list[Array]:
+    """For each level, its anchors in the order of the proposal head's outputs."""
+    anchors = []
+    for map_size, size in zip(map_sizes, sizes):
+        stretch = np.sqrt(ANCHOR_RATIOS)[:, None]
+        halves = np.round(np.hstack([size * stretch, size / stretch]) / 2)
+        strides = np.floor_divide(image_size, map_size)
+        centres = np.indices(map_size).reshape(2, -1).T[:, None] * strides
+        anchors.append(
+            np.concatenate([centres - halves, centres + halves], axis=2, dtype=np.float32).reshape(-1, 4)
+        )
+    return anchors
+
+
+def propose(
+    anchors: list[Array], logits: Array, codes: Array, image_size: tuple[int, ...], per_level: int, total: int
+) -> Array:
+    """One image's best boxes: the top of each level, thinned within that level."""
+    edges = np.cumsum([0] + [len(level) for level in anchors])
+    best = [a + np.argsort(-logits[a:b], kind="stable")[:per_level] for a, b in itertools.pairwise(edges)]
+    rows, levels = np.concatenate(best), boxes.image_indices(best)
+    found = boxes.clip(boxes.decode(np.concatenate(anchors)[rows], codes[rows]), image_size)
+    real = (boxes.sizes(found) >= 1e-3).all(axis=1)
+    found = found[real]
+    return found[F.nms(found, logits[rows[real]], 0.7, groups=levels[real])[:total]]

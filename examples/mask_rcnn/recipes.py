@@ -1,0 +1,59 @@
+"""Every setting of a model and of its training."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The defaults are the reference recipe. What is not here is fixed at torchvision's default."""
+
+    # Backbone: a ResNet of basic blocks. A pretrained one has its first layer and its batch norms frozen.
+    widths: tuple[int, ...] = (64, 128, 256, 512)
+    blocks: int = 2
+    pretrained: bool = True
+
+    channels: int = 128  # of the pyramid, the proposal network and the mask head
+    anchor_sizes: tuple[int, ...] = (8, 16, 32, 64, 128)
+    proposals_per_level: int = 1000
+    train_proposals: int = 500
+    test_proposals: int = 1000
+
+    box_hidden: int = 512
+    boxes_per_image: int = 128
+    detections_per_image: int = 400
+    mask_convolutions: int = 4
+    mask_groups: int = 16
+    # False is torchvision's geometry: RoIAlign is half a cell off, and masks are pasted at whole pixels.
+    aligned: bool = False
+
+    batch_size: int = 2
+    crop: int = 256
+    steps: int = 500
+    warmup: int = 50
+    learning_rate: float = 1e-3
+
+
+RECIPES = {
+    "reference": Recipe(),
+    "aligned": Recipe(aligned=True),
+    "small": Recipe(
+        widths=(24, 48, 64, 96),
+        blocks=1,
+        pretrained=False,
+        channels=32,
+        anchor_sizes=(16, 32, 64, 128, 256),
+        proposals_per_level=200,
+        train_proposals=100,
+        test_proposals=100,
+        box_hidden=128,
+        boxes_per_image=48,
+        detections_per_image=50,
+        mask_convolutions=3,
+        mask_groups=4,
+        aligned=True,
+        batch_size=4,
+        crop=96,
+        steps=600,
+        learning_rate=3e-3,
+    ),
+}
