@@ -18,6 +18,8 @@ class Slot:
     counter: str | None = None
     # Stands in for `value`, when that is None, to check what is read.
     like: Any = None
+    # Its parameter has no shape yet. Chainer counts steps for such a one, yet stores no state.
+    lazy: bool = False
 
 
 def attribute_slot(owner: object, name: str) -> Slot:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import shutil
+import tokenize
 import uuid
 import zipfile
 import zlib
@@ -22,6 +23,11 @@ __all__ = ["load_npz", "save_npz"]
 File = str | os.PathLike[str] | IO[bytes]
 Ignore = str | Callable[[str], bool]
 
+# What zipfile and NumPy raise on damaged bytes. A wrong offset, for one, ends in an OSError from seek.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError, ValueError)
+# Chainer stores a missing value as a pickle of `numpy.array(None)`. NumPy 2's own pickle of that names
+# modules that the NumPy 1 under Chainer lacks.
+_PICKLED_NONE = b"cnumpy\narray\n(NtR."
 # The kinds of dtype that may be read into a value of a given kind.
 _READABLE = {"f": "f", "i": "iu", "u": "iu", "b": "b", "U": "U", "S": "S", "c": "c"}
 
@@ -35,7 +41,6 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
     for key, slot in _slots("save_npz", obj).items():
         if slot.value is None and slot.counter is not None:
             continue
-        # For a value that is None, this makes the object entry that Chainer writes.
         arrays[key] = np.asarray(slot.value, order="C")
         if slot.value is not None and arrays[key].dtype.kind not in _READABLE:
             raise bad_type("save_npz", key, "be an array, a number or a string", type(slot.value).__name__)
@@ -45,7 +50,13 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
     with _writing(file) as stream, zipfile.ZipFile(stream, "w", method) as archive:
         for key, array in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, array)
+                if array.dtype.hasobject:
+                    np.lib.format.write_array_header_1_0(
+                        entry, np.lib.format.header_data_from_array_1_0(array)
+                    )
+                    entry.write(_PICKLED_NONE)
+                else:
+                    np.lib.format.write_array(entry, array)
 
 
 def load_npz(
@@ -71,11 +82,12 @@ def load_npz(
         if not any(rule(prefix + key) if callable(rule) else rule == prefix + key for rule in ignored)
     }
     name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", "the file")
-    try:
-        with zipfile.ZipFile(file) as archive:
-            arrays, problems = _read(archive, prefix, slots, strict)
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
-        raise ValueError(f"load_npz: {name} must be a whole npz file, got: {error}") from None
+    with open(file, "rb") if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                arrays, problems = _read(archive, prefix, slots, strict)
+        except _DAMAGE as error:
+            raise ValueError(f"load_npz: {name} must be a whole npz file, got: {error}") from None
     if problems:
         raise ValueError(
             f"load_npz: {name} does not fit this {type(obj).__name__}:\n  " + "\n  ".join(problems)
@@ -125,7 +137,7 @@ def _read(
     for key, slot in slots.items():
         entry = f"{prefix}{key}.npy"
         if entry not in entries:
-            if slot.counter is not None and arrays.get(slot.counter) == 0:
+            if slot.counter is not None and (slot.lazy or arrays.get(slot.counter) == 0):
                 arrays[key] = None
             elif strict:
                 problems.append(f"{prefix}{key} is missing")

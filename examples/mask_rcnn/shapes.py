@@ -23,14 +23,14 @@ class Shapes:
 
     def __getitem__(self, index: int) -> Scene:
         rng = np.random.default_rng([self.stream, index])
-        colours = [rng.uniform(0, 255, 3)]
+        colours = [rng.uniform(0, 70, 3)]
         image = np.full((SIZE, SIZE, 3), colours[0])
         masks: list[Array] = []
         labels: list[int] = []
         areas: list[int] = []
         for _ in range(rng.integers(3, 7)):
             # Colour says nothing of the class.
-            label, colour = int(rng.integers(1, 4)), rng.uniform(0, 255, 3)
+            label, colour = int(rng.integers(1, 4)), rng.uniform(60, 255, 3)
             mask = _shape(self.class_names[label - 1], rng)
             hidden = [below & ~mask for below in masks]
             # Leave out a shape that would make itself or another impossible to recognise.

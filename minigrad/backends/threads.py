@@ -1,24 +1,17 @@
-"""The one thread pool. BLAS is held to one thread while it works.
-
-Two pools that take turns (ours and BLAS's) each spin while the other computes, which costs more
-than either gains. So every large matrix product of the Numba path is cut into blocks and run here.
-"""
+"""The one thread pool."""
 
 import collections
 import contextlib
 import contextvars
-import functools
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeVar
-
-from threadpoolctl import ThreadpoolController
+from typing import TypeVar
 
 from minigrad._errors import bad_value
 
 T = TypeVar("T")
+Scope = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 def thread_count() -> int:
@@ -34,22 +27,14 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@functools.cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
-
-
 class Pool:
     """`size` threads, of which the caller is one."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._executor = ThreadPoolExecutor(max(size - 1, 1), thread_name_prefix="minigrad")
-        self._lock = threading.Lock()
-        self._callers = 0
-        self._blas_limit: Any = None
 
-    def run(self, task: Callable[[T], object], items: Iterable[T]) -> None:
+    def run(self, task: Callable[[T], object], items: Iterable[T], helper_scope: Scope) -> None:
         queue = collections.deque(items)
 
         def drain() -> None:
@@ -64,56 +49,43 @@ class Pool:
                 # After an error or Ctrl-C, the other threads stop at the end of their block.
                 queue.clear()
 
-        with self._serial_blas():
-            helpers = []
-            try:
-                # The executor refuses work once the interpreter is exiting. The caller then does it all.
-                with contextlib.suppress(RuntimeError):
-                    for _ in range(min(self.size, len(queue)) - 1):
-                        # The copied context carries the caller's numpy.errstate.
-                        helpers.append(self._executor.submit(contextvars.copy_context().run, drain))
+        def help_out() -> None:
+            with helper_scope():
                 drain()
-            finally:
-                queue.clear()
-                started = [helper for helper in helpers if not helper.cancel()]
-                if started:
-                    wait(started)
-            for helper in started:
-                helper.result()
 
-    @contextlib.contextmanager
-    def _serial_blas(self) -> Iterator[None]:
-        # The limit is process-wide: the first caller in sets it, and the last one out lifts it.
-        with self._lock:
-            if self._callers == 0:
-                self._blas_limit = _blas().limit(limits=1)
-            self._callers += 1
+        helpers = []
         try:
-            yield
+            # The executor refuses work once the interpreter is exiting. The caller then does it all.
+            with contextlib.suppress(RuntimeError):
+                for _ in range(min(self.size, len(queue)) - 1):
+                    # The copied context carries the caller's numpy.errstate.
+                    helpers.append(self._executor.submit(contextvars.copy_context().run, help_out))
+            drain()
         finally:
-            with self._lock:
-                self._callers -= 1
-                if self._callers == 0:
-                    self.release_blas()
-
-    def release_blas(self) -> None:
-        if self._blas_limit is not None:
-            self._blas_limit.restore_original_limits()
-            self._blas_limit = None
+            queue.clear()
+            started = [helper for helper in helpers if not helper.cancel()]
+            if started:
+                wait(started)
+        for helper in started:
+            helper.result()
 
 
 pool = Pool(thread_count())
 
 
-def run(task: Callable[[T], object], items: Iterable[T]) -> None:
-    """Call `task` on every item, in any order and on any thread, and wait for all."""
-    pool.run(task, items)
+def run(
+    task: Callable[[T], object], items: Iterable[T], helper_scope: Scope = contextlib.nullcontext
+) -> None:
+    """Call `task` on every item, in any order and on any thread, and wait for all.
+
+    Threads other than the caller's work inside `helper_scope()`.
+    """
+    pool.run(task, items, helper_scope)
 
 
 def _restart_in_child() -> None:
     # A forked child inherits the pool's bookkeeping but none of its threads.
     global pool
-    pool.release_blas()
     pool = Pool(thread_count())
 
 

@@ -115,7 +115,9 @@ class Optimizer:
             )
             for name in self._state_names:
                 restore = functools.partial(_restore, rule, name)
-                slots[f"{path[1:]}/{name}"] = Slot(rule.state.get(name), restore, counter, like)
+                slots[f"{path[1:]}/{name}"] = Slot(
+                    rule.state.get(name), restore, counter, like, param.array is None
+                )
         return slots
 
 

@@ -10,7 +10,7 @@ from minigrad.backends.devices import Array, widen
 T = TypeVar("T")
 
 
-def run(task: Callable[[T], object], items: Iterable[T]) -> None:
+def run_products(task: Callable[[T], object], items: Iterable[T]) -> None:
     for item in items:
         task(item)
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.arrays import cpu
+from minigrad.backends.blas import run_products
 from minigrad.backends.blocks import Span
 from minigrad.backends.compiler import kernel
 from minigrad.backends.devices import Array, widen
 from minigrad.backends.threads import run
 
-__all__ = ["channels_last", "matmul", "run", "swap_last_axes"]
+__all__ = ["channels_last", "matmul", "run_products", "swap_last_axes"]
 
 _TILE = 64
 
@@ -32,9 +33,11 @@ def matmul(a: Array, b: Array) -> Array:
 
     if batch and batch[0] > 1:
         a, b = np.broadcast_to(a, batch + a.shape[-2:]), np.broadcast_to(b, batch + b.shape[-2:])
-        run(by_batch, blocks.split(batch[0], blocks.even(min(out.size * depth // blocks.PRODUCT, 32))))
+        run_products(
+            by_batch, blocks.split(batch[0], blocks.even(min(out.size * depth // blocks.PRODUCT, 32)))
+        )
     else:
-        run(by_tile, blocks.tiles(rows, depth * math.prod(batch), columns))
+        run_products(by_tile, blocks.tiles(rows, depth * math.prod(batch), columns))
     return out.astype(dtype, copy=False)
 
 

@@ -77,7 +77,7 @@ class Lowered:
                 else:
                     part += np.matmul(*operands)
 
-        self.arrays.run(task, [(i, some) for i in range(len(slabs)) for some in tap_spans])
+        self.arrays.run_products(task, [(i, some) for i in range(len(slabs)) for some in tap_spans])
         total = parts[0] if len(slabs) == 1 else parts.sum(axis=0)
         gW = self.arrays.swap_last_axes(total.reshape(groups * outputs, taps, channels))
         return gW.reshape(groups * outputs, channels, *window.ksize).astype(x.dtype, copy=False)
@@ -96,7 +96,9 @@ class Lowered:
             if bias is not None:
                 target += bias[:, columns]
 
-        self.arrays.run(task, blocks.tiles(rows, groups * depth, outputs, _row_limit(groups * depth)))
+        self.arrays.run_products(
+            task, blocks.tiles(rows, groups * depth, outputs, _row_limit(groups * depth))
+        )
         return out.reshape(batch, *stencil.grid, groups * outputs)
 
     def _rows(self, cells: Array, stencil: Stencil, block: Span) -> Array:

@@ -7,9 +7,10 @@ split into chunks of S. An absent second operand is None, for which Numba compil
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.jit import channels_last, run, swap_last_axes
+from minigrad.backends.arrays.jit import channels_last, swap_last_axes
 from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array
+from minigrad.backends.threads import run
 
 
 def sums(a: Array) -> Array:

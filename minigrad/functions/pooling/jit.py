@@ -6,9 +6,10 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.arrays.cpu import move_channels_first
-from minigrad.backends.arrays.jit import channels_last, run
+from minigrad.backends.arrays.jit import channels_last
 from minigrad.backends.compiler import kernel
 from minigrad.backends.devices import Array, Shape, sum_dtype
+from minigrad.backends.threads import run
 from minigrad.functions._windows import Window
 from minigrad.functions.pooling.cpu import gather  # Only higher derivatives gather, so NumPy's will do.
 

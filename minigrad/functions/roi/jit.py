@@ -9,9 +9,10 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.arrays.cpu import move_channels_first
-from minigrad.backends.arrays.jit import channels_last, run
+from minigrad.backends.arrays.jit import channels_last
 from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array, sum_dtype
+from minigrad.backends.threads import run
 from minigrad.functions.roi.geometry import Level, Regions, Weights
 
 

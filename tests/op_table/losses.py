@@ -1,0 +1,109 @@
+"""Losses, against loops over their textbook formulas."""
+
+import math
+
+import numpy as np
+
+import minigrad.functions as F
+
+from .row import Bad, Call, Row, distinct, labels, normal, positive
+
+
+def reduced(losses, counted, normalize, reduce):
+    return losses if reduce == "no" else losses.sum() / max(counted.sum() if normalize else len(losses), 1)
+
+
+def softmax_cross_entropy(x, t, normalize=True, class_weight=None, ignore_label=-1, reduce="mean"):
+    losses = np.zeros(t.shape)
+    for n, *place in np.ndindex(t.shape):
+        label, powers = t[n, *place], np.exp(x[n, :, *place])
+        if label != ignore_label:
+            weight = 1 if class_weight is None else class_weight[label]
+            losses[n, *place] = -weight * math.log(powers[label] / powers.sum())
+    return reduced(losses, t != ignore_label, normalize, reduce)
+
+
+def sigmoid_cross_entropy(x, t, normalize=True, reduce="mean"):
+    p = 1 / (1 + np.exp(-x))
+    losses = np.where(t == -1, 0, -t.astype(float) * np.log(p) - (1 - t) * np.log(1 - p))
+    return reduced(losses, t != -1, normalize, reduce)
+
+
+def huber_loss(x, t, delta, reduce="sum_along_second_axis"):
+    d = abs(x - t)
+    losses = np.where(d <= delta, d * d / 2, delta * (d - delta / 2))
+    return losses if reduce == "no" else losses.sum(axis=1)
+
+
+ROWS = [
+    Row(
+        "softmax_cross_entropy",
+        F.softmax_cross_entropy,
+        softmax_cross_entropy,
+        [
+            Call(normal(5, 3), labels(3, 5)),
+            Call(normal(2, 3, 4, 2), labels(4, 2, 4, 2) - 1),
+            Call(normal(2, 3, 4), labels(4, 2, 4) - 1, normalize=False, class_weight=positive(3)),
+            Call(normal(6, 3), labels(3, 6).astype(np.uint8), ignore_label=1, reduce="no"),
+            Call(normal(4, 3), labels(3, 4), ignore_label=None),
+        ],
+        [Call(normal(0, 3), labels(3, 0)), Call(normal(2, 3), np.array([-1, -1]))],
+        [
+            Bad(
+                Call(normal(2, 3), np.array([0, 3])),
+                ValueError,
+                r"t must be in \[0, 3\).*got 3 at index \(1,\)",
+            ),
+            Bad(Call(normal(2, 3), np.array([-2, 0])), ValueError, r"got -2 at index \(0,\)"),
+            Bad(Call(normal(2, 3), normal(2)), TypeError, "t must hold integers, got float64"),
+            Bad(Call(normal(2, 3), labels(3, 3)), ValueError, r"t must have shape \(2,\), got \(3,\)"),
+            Bad(Call(normal(3), labels(3, 3)), ValueError, "x must have a batch axis and a class axis"),
+            Bad(Call(normal(2, 3), labels(3, 2), reduce="sum"), ValueError, "reduce must be one of"),
+        ],
+    ),
+    Row(
+        "sigmoid_cross_entropy",
+        F.sigmoid_cross_entropy,
+        sigmoid_cross_entropy,
+        [
+            Call(normal(3, 4), labels(3, 3, 4) - 1),
+            Call(normal(3, 4), labels(3, 3, 4) - 1, normalize=False),
+            Call(normal(3, 4), positive(3, 4) / 2.5, reduce="no"),
+            Call(normal(5), normal(5, salt=1) > 0),
+            Call(normal(), positive() / 2.5),
+        ],
+        [Call(normal(0, 3), labels(2, 0, 3)), Call(normal(2), np.array([-1, -1]))],
+        [
+            Bad(
+                Call(normal(2), np.array([0, 255])),
+                ValueError,
+                r"t must be in \[0, 1\].*got 255 at index \(1,\)",
+            ),
+            Bad(Call(normal(2), np.array([np.nan, 0])), ValueError, "got nan at index"),
+            Bad(Call(normal(2, 1), labels(2, 2)), ValueError, r"t must have shape \(2, 1\), got \(2,\)"),
+        ],
+    ),
+    Row(
+        "huber_loss",
+        F.huber_loss,
+        huber_loss,
+        [
+            Call(distinct(3, 4), normal(3, 4), delta=1),
+            Call(normal(5), normal(5, salt=1), delta=0.4, reduce="no"),
+        ],
+        [Call(normal(0, 4), normal(0, 4), delta=1)],
+        [
+            Bad(Call(normal(2, 4), normal(2, 4), delta=0), ValueError, "delta must be positive, got 0"),
+            Bad(Call(normal(2, 4), normal(4), delta=1), ValueError, r"t must have shape \(2, 4\)"),
+            Bad(Call(normal(4), normal(4), delta=1), ValueError, "x must have a second axis"),
+        ],
+    ),
+    Row(
+        "mean_squared_error",
+        F.mean_squared_error,
+        lambda x0, x1: ((x0 - x1) ** 2).sum() / max(x0.size, 1),
+        [Call(normal(3, 4), normal(3, 4, salt=1))],
+        [Call(normal(0, 4), normal(0, 4))],
+        [Bad(Call(normal(3, 1), normal(3)), ValueError, r"x1 must have shape \(3, 1\), got \(3,\)")],
+    ),
+]

@@ -1,0 +1,61 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import minigrad.links as L
+from minigrad import config, global_config, using_config
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(function).result()
+
+
+def test_a_setting_is_restored_even_after_an_error():
+    with pytest.raises(KeyError), using_config("train", False):
+        with using_config("train", True):
+            assert config.train
+        assert not config.train
+        raise KeyError
+    assert config.train
+
+
+def test_a_setting_belongs_to_its_thread_and_a_default_to_all():
+    with using_config("train", False):
+        assert on_another_thread(lambda: config.train)
+    with using_config("train", False, global_config):
+        assert not config.train and not on_another_thread(lambda: config.train)
+    assert config.train
+
+
+def test_dtype_chooses_the_parameters_dtype():
+    with using_config("dtype", "float64"):
+        assert L.Linear(2, 2).W.dtype == L.BatchNormalization(2).avg_var.dtype == np.float64
+    assert L.Linear(2, 2).W.dtype == np.float32
+
+
+@pytest.mark.parametrize("key", ["use_cudnn", "autotune", "type_check", "deterministic"])
+def test_keys_without_effect_on_the_cpu_are_accepted(key):
+    with using_config(key, "never"):
+        assert getattr(config, key) == "never"
+
+
+def test_a_program_may_declare_keys_of_its_own():
+    global_config.my_key = 1
+    with using_config("my_key", 2):
+        assert config.my_key == 2
+    assert config.my_key == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "error", "pattern"),
+    [
+        ("trian", False, ValueError, "the key must be one of .*'train'.*got 'trian'"),
+        ("cpu_kernels", "fast", ValueError, "cpu_kernels must be one of .*got 'fast'"),
+        ("dtype", "int32", TypeError, "dtype must be float16, float32 or float64, got 'int32'"),
+    ],
+)
+def test_bad_settings(key, value, error, pattern):
+    with pytest.raises(error, match=pattern), using_config(key, value):
+        pass

@@ -1,0 +1,101 @@
+"""Edges of the light ops and losses that the op table's smooth samples do not reach."""
+
+import numpy as np
+import pytest
+
+import minigrad.functions as F
+from minigrad import Variable, grad
+from minigrad.testing import assert_allclose
+
+
+def derivatives(function, values, order, dtype=np.float64):
+    x = Variable(np.array(values, dtype))
+    results = [function(x)]
+    for _ in range(order):
+        results += grad(results[-1:], [x], enable_double_backprop=True, unused="zeros")
+    return [y.array for y in results]
+
+
+def test_a_gradient_penalty_at_a_norm_of_zero():
+    assert not np.any(derivatives(F.norm, [0.0], 4)[1:])
+    value, first, second = derivatives(lambda x: F.sum((F.norm(x, axis=1) - 1) ** 2), [[0, 0], [3, 4]], 2)
+    assert value == 17
+    assert_allclose(first, [[0, 0], [4.8, 6.4]])
+    assert np.isfinite(second).all()
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [("float16", 1e3), ("float32", 1e30), ("float32", 1e-30)])
+def test_a_norm_whose_squares_leave_the_dtype(dtype, unit):
+    assert F.norm(np.array([3 * unit, 4 * unit], dtype)).item() == pytest.approx(5 * unit, rel=1e-3, abs=0)
+
+
+def test_powers_at_zero():
+    assert np.ravel(derivatives(lambda x: x**2, [0.0], 4)).tolist() == [0, 0, 2, 0, 0]
+    assert derivatives(lambda x: x ** np.arange(3), [0, 0, 0], 1)[1].tolist() == [0, 1, 0]
+    assert derivatives(lambda x: 0**x, [2.0], 1)[1].tolist() == [0]
+
+
+def test_minus_one_beside_zero_in_a_reshape():
+    x = Variable(np.zeros((0, 3, 4)))
+    assert (x.reshape(0, -1).shape, x.reshape(0, -1, 2).shape, x.reshape(-1, 4).shape) == (
+        (0, 12),
+        (0, 6, 2),
+        (0, 4),
+    )
+    assert grad([x.reshape(len(x), -1)], [x])[0].shape == (0, 3, 4)
+
+
+def test_float16_sums_do_not_stall_or_overflow():
+    ones = np.ones((100_000, 2), np.float16)
+    assert F.sum(ones[:5000], axis=0).array.tolist() == [5000, 5000]
+    assert F.mean(ones).item() == F.mean_squared_error(ones, 0 * ones).item() == 1
+    assert (Variable(np.float16(5e4)) / 100_000).item() == pytest.approx(0.5, rel=1e-3)
+
+
+def test_an_index_array_may_be_refilled_before_the_backward():
+    x, index = Variable(np.zeros(3)), np.array([2, 2])
+    y = x[index]
+    index[:] = 0
+    assert grad([y], [x])[0].array.tolist() == [0, 0, 2]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_logits_of_ten_thousand(dtype):
+    logits = [[1e4, -1e4], [1e4, -1e4]]
+    value, first, *higher = derivatives(
+        lambda x: F.softmax_cross_entropy(x, np.array([0, 1])), logits, 3, dtype
+    )
+    assert (value, first.tolist()) == (1e4, [[0, 0], [0.5, -0.5]])
+    assert np.isfinite(higher).all()
+    value, first, *higher = derivatives(lambda x: F.sigmoid_cross_entropy(x, np.eye(2)), logits, 3, dtype)
+    assert (value, first.tolist()) == (5e3, [[0, 0], [0.25, -0.25]])
+    assert np.isfinite(higher).all()
+
+
+def test_masked_classes_and_ignored_rows_may_hold_anything():
+    logits = [[0, -np.inf, 0], [np.nan, np.inf, 0]]
+    value, first = derivatives(lambda x: F.softmax_cross_entropy(x, np.array([2, -1])), logits, 1)
+    assert_allclose(value, np.log(2))
+    assert_allclose(first, [[0.5, 0, -0.5], [0, 0, 0]])
+    value, first = derivatives(lambda x: F.sigmoid_cross_entropy(x, np.array([1, -1])), [0, np.nan], 1)
+    assert_allclose(value, np.log(2))
+    assert_allclose(first, [-0.5, 0])
+
+
+def test_sigmoid_keeps_the_digits_of_tiny_results():
+    assert_allclose(F.sigmoid(np.array([-80, 80], np.float32)), [np.exp(-80), 1], atol=0)
+
+
+def test_max_pooling_ties_nan_and_empty_windows(implementation):
+    row = [[[[5, 5, 1, np.nan, -np.inf, -np.inf]]]]
+    value, first = derivatives(lambda x: F.max_pooling_2d(x, (1, 2), pad=(0, 2)), row, 1)
+    np.testing.assert_array_equal(value.ravel(), [-np.inf, 5, np.nan, -np.inf, -np.inf])
+    assert first.ravel().tolist() == [1, 0, 0, 1, 1, 0]
+
+
+def test_weights_of_another_dtype_are_converted(rng):
+    x, W = rng.standard_normal((1, 2, 3, 3)).astype(np.float16), Variable(np.ones((1, 2, 3, 3), np.float32))
+    y = F.convolution_2d(x, W)
+    y.backward()
+    assert (y.dtype, W.grad.dtype) == (np.float16, np.float32)
+    assert_allclose(W.grad, x)

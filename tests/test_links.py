@@ -1,0 +1,212 @@
+"""Links, chains and initializers."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import minigrad
+import minigrad.functions as F
+import minigrad.links as L
+from minigrad import Parameter, initializers
+from minigrad.testing import assert_allclose
+
+from .op_table import convolution, light, normalization
+from .op_table.row import normal
+
+
+class Tied(minigrad.Chain):
+    """Two layers with one weight, a batch norm, and a lazily shaped layer that is used only on request."""
+
+    def __init__(self):
+        super().__init__()
+        with self.init_scope():
+            self.layers = minigrad.ChainList(L.Linear(3, 3), L.Linear(3, 3, nobias=True))
+            self.bn = L.BatchNormalization(3)
+            self.late = L.Linear(2)
+        self.layers[1].W = self.layers[0].W
+
+    def forward(self, x, late=False):
+        h = self.layers[1](F.tanh(self.bn(self.layers[0](x))))
+        return F.mean((self.late(h) if late else h) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "shapes", "reference"),
+    [
+        (lambda: L.Linear(5), (2, 3, 2), [(5, 6), (5,)], light.linear),
+        (lambda: L.Linear(6, 5, True), (2, 6), [(5, 6)], light.linear),
+        (lambda: L.Convolution2D(6, 3), (2, 4, 5, 5), [(6, 4, 3, 3), (6,)], convolution.convolution),
+        (
+            lambda: L.Convolution2D(4, 6, (2, 3), 2, 1, dilate=2, groups=2),
+            (2, 4, 5, 5),
+            [(6, 2, 2, 3), (6,)],
+            lambda *a: convolution.convolution(*a, stride=2, pad=1, dilate=2, groups=2),
+        ),
+        (
+            lambda: L.ConvolutionND(1, None, 3, 2, 2, cover_all=True),
+            (2, 4, 5),
+            [(3, 4, 2), (3,)],
+            lambda *a: convolution.convolution(*a, stride=2, cover_all=True),
+        ),
+        (
+            lambda: L.Deconvolution2D(None, 6, 3, 2, 1, outsize=(6, 5), groups=2),
+            (2, 4, 3, 3),
+            [(4, 3, 3, 3), (6,)],
+            lambda *a: convolution.deconvolution(*a, stride=2, pad=1, outsize=(6, 5), groups=2),
+        ),
+        (
+            lambda: L.DeconvolutionND(3, 5, 2),
+            (1, 2, 2, 2, 2),
+            [(2, 5, 2, 2, 2), (5,)],
+            convolution.deconvolution,
+        ),
+        (lambda: L.BatchNormalization(), (3, 4, 2), [(4,)] * 2, lambda x, b, g: normalization.batch(x, g, b)),
+        (
+            lambda: L.GroupNormalization(2),
+            (3, 4, 2),
+            [(4,)] * 2,
+            lambda x, b, g: normalization.group(x, g, b, 2),
+        ),
+        (
+            lambda: L.InstanceNormalization(4),
+            (3, 4, 5),
+            [(4,)] * 2,
+            lambda x, b, g: normalization.group(x, g, b, 4),
+        ),
+        (
+            lambda: L.LayerNormalization(),
+            (3, 4),
+            [(4,)] * 2,
+            lambda x, b, g: normalization.layer(x, g, b, 1e-6),
+        ),
+    ],
+)
+def test_each_link_computes_its_function(make, shape, shapes, reference):
+    link, x = make(), normal(*shape)
+    link(x)
+    assert [(p.shape, p.dtype, p.grad) for p in link.params()] == [(s, np.float32, None) for s in shapes]
+    for i, param in enumerate(link.params()):
+        param.array[...] = normal(*param.shape, salt=i)
+    assert_allclose(link(x), reference(x, *(param.array for param in link.params())), 1e-12, 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "pattern"),
+    [
+        (lambda: L.Linear(0), ValueError, "Linear: out_size must be at least 1, got 0"),
+        (
+            lambda: L.Convolution2D(3, 4, 3, groups=2),
+            ValueError,
+            r"in_channels must be a multiple of groups \(2\)",
+        ),
+        (lambda: L.Deconvolution2D(4, 3, stride=0), ValueError, "Deconvolution2D: stride must be at least 1"),
+        (
+            lambda: L.Convolution2D(4, 3)(normal(3, 8, 8)),
+            ValueError,
+            "Convolution2D: x must be 4-dimensional",
+        ),
+        (
+            lambda: L.Linear(2, 3, initialW=np.ones((2, 3))),
+            ValueError,
+            r"must broadcast to \(3, 2\), got shape",
+        ),
+        (lambda: L.Linear(2, 3, initialW=initializers.Normal), TypeError, "must be an Initializer instance"),
+        (
+            lambda: Parameter(initializers.HeNormal(), 3),
+            ValueError,
+            "HeNormal: the array must have at least 2 axes",
+        ),
+        (lambda: minigrad.ChainList([L.Linear(2)]), TypeError, "a child must be a Link, got list"),
+        (lambda: Tied().copy("deep"), ValueError, "mode must be one of"),
+        (lambda: Tied().add_persistent("bn", 1), ValueError, "name must be a new attribute, got 'bn'"),
+    ],
+)
+def test_bad_arguments(call, error, pattern):
+    with pytest.raises(error, match=pattern):
+        call()
+
+
+def test_paths():
+    model = Tied()
+    assert [path for path, _ in model.namedlinks()] == [
+        "/",
+        "/bn",
+        "/late",
+        "/layers",
+        "/layers/0",
+        "/layers/1",
+    ]
+    paths = ["/bn/beta", "/bn/gamma", "/late/b", "/layers/0/W", "/layers/0/b", "/layers/1/W"]
+    assert [path for path, _ in model.namedparams(include_uninit=False)] == paths
+    del model.late
+    model.bn = None
+    assert [link.name for link in model.links(skipself=True)] == ["layers", "0", "1"]
+    assert model["layers"] is model.layers
+
+
+@pytest.mark.parametrize("make", [lambda: L.Linear(2, 2), lambda: Parameter(0, 2)])
+def test_assigning_outside_init_scope_warns_once_and_registers_nothing(make):
+    model = minigrad.Chain()
+    with pytest.warns(UserWarning, match=r"Chain\.teacher will not be trained or saved"):
+        model.teacher = make()
+    model.teacher = make()
+    assert not list(model.params())
+
+
+@pytest.mark.parametrize(
+    ("duplicate", "shares", "equal"),
+    [
+        (lambda model: model.copy(), True, True),
+        (lambda model: model.copy("copy"), False, True),
+        (lambda model: model.copy("init"), False, False),
+        (copy.deepcopy, False, True),
+        (lambda model: pickle.loads(pickle.dumps(model)), False, True),
+    ],
+)
+def test_a_copy_keeps_ties_and_lazy_shapes_and_has_its_own_gradients(duplicate, shares, equal):
+    model = Tied()
+    twin = duplicate(model)
+    W = twin.layers[0].W
+    assert W is twin.layers[1].W and W is not model.layers[0].W
+    assert np.shares_memory(W.array, model.layers[0].W.array) == shares
+    assert np.array_equal(W.array, model.layers[0].W.array) == equal
+    twin(normal(4, 3), late=True).backward()
+    assert all(param.grad is not None for param in twin.params())
+    assert all(param.grad is None for param in model.params()) and model.late.W.array is None
+
+
+FAN_IN, FAN_OUT = 100 * 6, 300 * 6
+
+
+@pytest.mark.parametrize(
+    ("initializer", "deviation", "bounded"),
+    [
+        (initializers.Normal(), 0.05, False),
+        (initializers.LeCunNormal(2), 2 * (1 / FAN_IN) ** 0.5, False),
+        (initializers.GlorotNormal(), (2 / (FAN_IN + FAN_OUT)) ** 0.5, False),
+        (initializers.HeNormal(), (2 / FAN_IN) ** 0.5, False),
+        (initializers.HeNormal(fan_option="fan_out"), (2 / FAN_OUT) ** 0.5, False),
+        (initializers.Uniform(0.3), 0.3 / 3**0.5, True),
+        (initializers.LeCunUniform(), (1 / FAN_IN) ** 0.5, True),
+        (initializers.GlorotUniform(), (2 / (FAN_IN + FAN_OUT)) ** 0.5, True),
+        (initializers.HeUniform(), (2 / FAN_IN) ** 0.5, True),
+        (None, (1 / FAN_IN) ** 0.5, False),
+    ],
+)
+def test_random_initializers(initializer, deviation, bounded):
+    W = L.Convolution2D(100, 300, (2, 3), initialW=initializer).W.array / deviation
+    assert (W.mean(), W.std()) == pytest.approx((0, 1), abs=0.01)
+    assert (abs(W).max() < 1.733) == bounded
+
+
+def test_constants_seeds_and_dtypes():
+    assert Parameter(initializers.One(np.float16), 2).array.tolist() == [1, 1]
+    assert Parameter(initializers.Zero(np.float16)).dtype == np.float16
+    assert Parameter(np.arange(2.0), (2, 2)).array.tolist() == [[0, 1], [0, 1]]
+    assert Parameter(normal(2, 3).T).array.flags.c_contiguous
+    assert Parameter(lambda array: array.fill(7), 1).item() == 7
+    np.random.seed(3)
+    by_global = Parameter(initializers.Normal(), 4)
+    assert_allclose(Parameter(initializers.Normal(rng=np.random.RandomState(3)), 4), by_global, 0, 0)

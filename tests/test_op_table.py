@@ -1,0 +1,176 @@
+"""The tests that every row of the op table gets."""
+
+import numpy as np
+import pytest
+
+import minigrad
+import minigrad.functions as F
+from minigrad import Variable
+from minigrad.backends import threads
+from minigrad.gradient_check import check_gradients
+
+from .op_table import ROWS
+
+# Errors allowed, as a share of the largest value of the right result.
+TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
+
+
+def cases(field):
+    found = [(row, i, case) for row in ROWS for i, case in enumerate(getattr(row, field))]
+    return pytest.mark.parametrize(
+        ("row", "case"), [pytest.param(row, case, id=f"{row.name}-{i}") for row, i, case in found]
+    )
+
+
+def is_float(x):
+    return isinstance(x, np.ndarray) and x.dtype.kind == "f"
+
+
+def converted(inputs, dtype):
+    return [x.astype(dtype) if is_float(x) else x for x in inputs]
+
+
+def variables(inputs):
+    return [Variable(x) if is_float(x) else x for x in inputs]
+
+
+def fixed_noise(like, seed):
+    """The same values in every dtype."""
+    return np.asarray(np.random.default_rng(seed).standard_normal(like.shape), np.float16).astype(like.dtype)
+
+
+def derivatives(row, inputs, options, order, layout=lambda x: x):
+    """The output, then its gradients under a fixed cotangent, then theirs, and so on."""
+    xs = variables([layout(x) if isinstance(x, np.ndarray) else x for x in inputs])
+    leaves = [x for x in xs if isinstance(x, Variable)]
+    level = [row.op(*xs, **options)]
+    results = list(level)
+    for k in range(1, order + 1):
+        seeds = [Variable(layout(fixed_noise(y, k))) for y in level]
+        level = minigrad.grad(level, leaves, seeds, enable_double_backprop=k < order, unused="zeros")
+        results += level
+        leaves = leaves + seeds
+    return [y.array for y in results]
+
+
+def assert_close(actual, expected, tolerance):
+    assert actual.shape == np.shape(expected)
+    scale = max(np.abs(expected).max(initial=0), 1)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * float(scale), equal_nan=False)
+
+
+def test_every_public_op_has_a_row():
+    assert set(F.__all__) - {row.name for row in ROWS} == {"nms"}  # which is not differentiable
+
+
+@cases("samples")
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_values_match_the_reference(row, case, dtype, implementation):
+    inputs = converted(case.inputs, dtype)
+    y = row.op(*variables(inputs), **case.options)
+    assert type(y.array) is np.ndarray
+    assert y.dtype == dtype
+    assert_close(y.array, row.reference(*converted(inputs, "float64"), **case.options), TOLERANCE[dtype])
+
+
+@cases("samples")
+def test_derivatives_to_third_order(row, case, implementation):
+    def op(*floats):
+        supply = iter(floats)
+        return row.op(*(next(supply) if is_float(x) else x for x in case.inputs), **case.options)
+
+    floats = list(filter(is_float, case.inputs))
+    check_gradients(op, floats, order=3)
+    # A linear op has no higher derivatives of its own, so it is also tried inside a curve.
+    check_gradients(lambda *xs: F.tanh(op(*xs) * 0.3), floats, order=3)
+
+
+@cases("samples")
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_narrow_derivatives_follow_float64(row, case, dtype, implementation):
+    inputs = converted(case.inputs, dtype)
+    expected = derivatives(row, converted(inputs, "float64"), case.options, order=3)
+    for actual, wide in zip(derivatives(row, inputs, case.options, order=3), expected, strict=True):
+        assert actual.dtype == dtype
+        assert_close(actual, wide, 5 * TOLERANCE[dtype])
+
+
+def channels_last(x):
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if x.ndim > 2 else x.copy()
+
+
+def flipped(x):
+    return np.flip(np.flip(x).copy()) if x.ndim else x.copy()
+
+
+def with_gaps(x):
+    return np.stack([x, x], axis=-1)[..., 0]
+
+
+@cases("samples")
+@pytest.mark.parametrize("layout", [np.copy, channels_last, lambda x: x.copy("F"), flipped, with_gaps])
+def test_any_strides_give_the_same_result_and_nothing_is_written(row, case, layout, implementation):
+    handed = []
+
+    def watched(x):
+        handed.append((layout(x), x.copy()))
+        return handed[-1][0]
+
+    expected = derivatives(row, case.inputs, case.options, order=2)
+    for actual, plain in zip(derivatives(row, case.inputs, case.options, 2, watched), expected, strict=True):
+        assert_close(actual, plain, 1e-11)
+    for array, before in handed:
+        np.testing.assert_array_equal(array, before)
+
+
+@cases("samples")
+def test_read_only_and_broadcast_arrays(row, case, implementation):
+    def repeated(x):
+        # Only a batch axis is repeated, as constant statistics or ties would make the sample degenerate.
+        return np.broadcast_to(x[:1] if x.ndim > 2 and is_float(x) and x[0].size > 8 else x, x.shape)
+
+    expected = derivatives(row, case.inputs, case.options, 2, lambda x: repeated(x).copy())
+    for actual, plain in zip(derivatives(row, case.inputs, case.options, 2, repeated), expected, strict=True):
+        assert_close(actual, plain, 1e-10)
+
+
+@cases("empty")
+def test_empty_inputs(row, case, implementation):
+    y, *gradients = derivatives(row, case.inputs, case.options, order=3)
+    assert_close(y, row.reference(*case.inputs, **case.options), 1e-12)
+    for x, gradient in zip(filter(is_float, case.inputs), gradients):
+        assert gradient.shape == x.shape
+        assert y.any() or not gradient.any()
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+@cases("bad")
+def test_bad_input_is_refused_by_name(row, case):
+    name = "mean" if row.name == "weighted_mean" else row.name
+    with pytest.raises(case.error, match=f"^{name}: .*{case.pattern}"):
+        row.op(*variables(case.call.inputs), **case.call.options)
+
+
+class CountingPool(threads.Pool):
+    most_tasks = 0
+
+    def run(self, task, items, helper_scope):
+        self.most_tasks = max(self.most_tasks, len(items))
+        super().run(task, items, helper_scope)
+
+
+@cases("large")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_numba_matches_numpy_and_ignores_the_thread_count(row, case, dtype, monkeypatch):
+    inputs = converted(case.inputs, dtype)
+    with minigrad.using_config("cpu_kernels", "numpy"):
+        expected = derivatives(row, inputs, case.options, order=2)
+    runs = []
+    for size in (1, 4):
+        monkeypatch.setattr(threads, "pool", CountingPool(size))
+        with minigrad.using_config("cpu_kernels", "numba"):
+            runs.append(derivatives(row, inputs, case.options, order=2))
+        assert threads.pool.most_tasks > 1, "the sample is too small to be cut into blocks"
+    for alone, threaded, plain in zip(*runs, expected, strict=True):
+        np.testing.assert_array_equal(threaded, alone)
+        assert_close(threaded, plain, 5 * TOLERANCE[dtype])
