@@ -4,6 +4,8 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
 
 def bad_value(op: str, name: str, rule: str, got: object) -> ValueError:
     return ValueError(f"{op}: {name} must {rule}, got {got}")
@@ -14,6 +16,7 @@ def bad_type(op: str, name: str, rule: str, got: object) -> TypeError:
 
 
 def integer(op: str, name: str, value: Any, least: int | None = None) -> int:
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise bad_type(op, name, "be an integer", repr(value))
     if least is not None and int(value) < least:
@@ -30,6 +33,7 @@ def integers(op: str, name: str, value: Any, count: int, least: int) -> tuple[in
 
 
 def real(op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise bad_type(op, name, "be a real number", repr(value))
     if not (math.isfinite(value) and low <= float(value) <= high):
@@ -47,6 +51,10 @@ def one_of(op: str, name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise bad_value(op, name, f"be one of {choices}", repr(value))
     return value
+
+
+def _unwrapped(value: Any) -> Any:
+    return value[()] if isinstance(value, np.ndarray) and value.ndim == 0 else value
 
 
 def is_sequence(value: Any) -> bool:

@@ -6,20 +6,23 @@ from typing import Any
 
 import numpy as np
 
+# A shape in which some sizes may be unknown.
+Outline = tuple[int | None, ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
     """One saved value: an array, a number, a string, or None if there is none yet."""
 
     value: Any
-    # Takes the array that was read, already checked against `value`. It must not fail.
+    # Takes the array that was read, already checked. It must not fail.
     restore: Callable[[Any], None]
-    # The key of a step count. Where the file has that as 0, this slot had no value, and gets None.
+    # What a file must match. None accepts anything.
+    dtype: np.dtype[Any] | None = None
+    shape: Outline | None = None
+    # For an optimizer's state, the key of its step count. A file lacks the state where that count is 0,
+    # and Chainer's also where the parameter has no shape yet. `restore` then gets None.
     counter: str | None = None
-    # Stands in for `value`, when that is None, to check what is read.
-    like: Any = None
-    # Its parameter has no shape yet. Chainer counts steps for such a one, yet stores no state.
-    lazy: bool = False
 
 
 def attribute_slot(owner: object, name: str) -> Slot:
@@ -32,4 +35,6 @@ def attribute_slot(owner: object, name: str) -> Slot:
             is_plain = isinstance(current, bool | int | float | str)
             setattr(owner, name, array.item() if is_plain else array)
 
-    return Slot(current, restore)
+    if current is None:
+        return Slot(None, restore)
+    return Slot(current, restore, np.asarray(current).dtype, np.shape(current))

@@ -34,6 +34,8 @@ def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, loss_
             node, gradient = found.popitem()
             if (x := node.variable()) is not None:
                 earlier = x.grad_var if node.creator is None else None
+                if earlier is not None and x._loss_scale != loss_scale:
+                    earlier = earlier * ((loss_scale or 1) / (x._loss_scale or 1))
                 x.grad_var = _own(gradient) if earlier is None else earlier + gradient
                 x._loss_scale = loss_scale
     y.grad_var = seed if retain_grad else None
@@ -53,8 +55,8 @@ def grad(
 ) -> list[Any]:
     """The gradients of `outputs` with respect to `inputs`, as a list of Variables.
 
-    `grad_outputs` start the walk (ones by default, times `loss_scale`), and `grad_inputs` are added to
-    the result. `set_grad` also stores the result on the inputs, and `retain_grad` stores the gradients
+    `grad_outputs` start the walk (ones by default, times `loss_scale`), and the inputs' gradients start
+    at `grad_inputs`. `set_grad` also stores the result on the inputs, and `retain_grad` stores the gradients
     of the variables in between. For an input that the outputs do not depend on, `unused` chooses
     between "none", "zeros" and "raise".
     """
@@ -70,15 +72,16 @@ def grad(
         seeds: Table = {}
         for y, start in zip(outputs, starts):
             _add(seeds, y._node, _ones("grad", y, loss_scale) if start is None else start)
+        for x, extra in zip(inputs, extras):
+            if extra is not None:
+                _add(seeds, x._node, extra)
         found = _walk(seeds, is_target, min((node.rank for node in wanted), default=0))
 
         results = []
-        for i, (x, extra) in enumerate(zip(inputs, extras)):
+        for i, x in enumerate(inputs):
             gradient = found.get(x._node)
             if gradient is None and unused == "raise":
                 raise bad_value("grad", f"inputs[{i}]", "lead to the outputs", "one that has no gradient")
-            if extra is not None:
-                gradient = extra if gradient is None else gradient + extra
             if gradient is None and unused == "zeros":
                 gradient = Variable(x.xp.zeros_like(x.array))
             results.append(None if gradient is None else _own(gradient))

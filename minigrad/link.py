@@ -17,6 +17,8 @@ from minigrad.parameter import Parameter
 
 __all__ = ["Chain", "ChainList", "Link"]
 
+_REGISTRIES = ("_params", "_persistent", "_children", "_links")
+
 
 class Link:
     """A layer. Assign its parameters inside `with self.init_scope():`, and define `forward`."""
@@ -55,15 +57,18 @@ class Link:
             registry.add(name)
             value.name = name
         else:
-            if name not in vars(self).get("_persistent", ()):
-                self._unregister(name)
-            if isinstance(value, Link | Parameter) and name not in vars(self):
-                holder = "a Chain" if isinstance(value, Link) else "a link"
+            earlier = vars(self).get(name)
+            was_registered = name in (self._registry_for(earlier) or ())
+            is_first = isinstance(value, Link | Parameter) and not isinstance(earlier, Link | Parameter)
+            if is_first or (was_registered and value is not None):
                 warnings.warn(
-                    f"{type(self).__name__}.{name} will not be trained or saved: only a "
-                    f"{type(value).__name__} assigned to {holder} inside init_scope() is registered",
+                    f"{type(self).__name__}.{name} will not be trained or saved: inside init_scope(), a link "
+                    f"registers a Parameter and a Chain registers a link, got {type(value).__name__}"
+                    + (" (to change a parameter's values, assign its .array)" if was_registered else ""),
                     stacklevel=2,
                 )
+            if was_registered:
+                self._unregister(name)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -131,10 +136,15 @@ class Link:
                 param.initialize(param.shape)
         return twin
 
+    def __copy__(self) -> Self:
+        # With registries of its own, so that changing the copy's attributes leaves the original whole.
+        twin = object.__new__(type(self))
+        vars(twin).update({k: copy.copy(v) if k in _REGISTRIES else v for k, v in vars(self).items()})
+        return twin
+
     def _sharing(self, twins: dict[int, Any]) -> Self:
         if id(self) not in twins:
             twin = twins[id(self)] = copy.copy(self)
-            vars(twin).update(_params=set(self._params), _persistent=set(self._persistent))
             for name in self._params:
                 param = getattr(self, name)
                 if id(param) not in twins:
@@ -150,7 +160,7 @@ class Link:
 
     def _slots(self) -> dict[str, Slot]:
         slots = {
-            path[1:]: Slot(param.array, functools.partial(_restore, param), like=np.empty((), param.dtype))
+            path[1:]: Slot(param.array, functools.partial(_restore, param), param.dtype, param._known_shape())
             for path, param in self.namedparams()
         }
         for path, link in self.namedlinks():
@@ -160,11 +170,16 @@ class Link:
 
 
 class Chain(Link):
-    """A link that also registers the links assigned inside `init_scope`."""
+    """A link that also registers the links assigned inside `init_scope`, or given by keyword."""
 
-    def __init__(self) -> None:
+    def __init__(self, **links: Link) -> None:
         super().__init__()
         self._children: set[str] = set()
+        with self.init_scope():
+            for name, link in links.items():
+                if not isinstance(link, Link):
+                    raise bad_type(type(self).__name__, name, "be a Link", type(link).__name__)
+                setattr(self, name, link)
 
     def _registry_for(self, value: Any) -> set[str] | None:
         return vars(self).get("_children") if isinstance(value, Link) else super()._registry_for(value)
@@ -176,7 +191,7 @@ class Chain(Link):
         return [(name, getattr(self, name)) for name in sorted(self._children)]
 
     def _replace_children(self, children: list[Link]) -> None:
-        vars(self).update(zip(sorted(self._children), children), _children=set(self._children))
+        vars(self).update(zip(sorted(self._children), children))
 
 
 class ChainList(Link):

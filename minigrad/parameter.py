@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minigrad import initializers
+from minigrad._state import Outline
 from minigrad.backends.devices import Shape
 from minigrad.variable import Variable
 
@@ -22,6 +23,9 @@ class Parameter(Variable):
     `initializer` is an Initializer, a function that fills an array in place, a number or an array. An
     array also gives the shape, if there is none. None fills with NaN.
     """
+
+    # What a link knows of the shape before its first input, with None for a size that it does not.
+    _outline: Outline | None = None
 
     def __init__(
         self, initializer: Any = None, shape: int | Shape | None = None, name: str | None = None
@@ -39,6 +43,9 @@ class Parameter(Variable):
     def initialize(self, shape: int | Shape) -> None:
         self.array = initializers.generate_array(self.initializer, shape)
         self.cleargrad()
+
+    def _known_shape(self) -> Outline | None:
+        return self._outline if self._array is None else self.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -137,7 +137,8 @@ def _read(
     for key, slot in slots.items():
         entry = f"{prefix}{key}.npy"
         if entry not in entries:
-            if slot.counter is not None and (slot.lazy or arrays.get(slot.counter) == 0):
+            lazy = slot.shape is None or None in slot.shape
+            if slot.counter is not None and (lazy or arrays.get(slot.counter) == 0):
                 arrays[key] = None
             elif strict:
                 problems.append(f"{prefix}{key} is missing")
@@ -165,14 +166,15 @@ def _mismatch(slot: Slot, shape: Shape, dtype: np.dtype[Any], stored_bytes: int)
     """What is wrong with an entry, judged by its header alone."""
     if dtype.hasobject:
         return "was saved uninitialized, or holds pickled objects, which are never loaded"
-    like = slot.like if slot.value is None else np.asarray(slot.value)
-    if like is not None:
-        if (slot.value is not None or like.ndim) and shape != like.shape:
-            return f"must have shape {like.shape}, got {shape}"
+    if slot.shape is not None and not (
+        len(shape) == len(slot.shape) and all(n in (None, m) for n, m in zip(slot.shape, shape))
+    ):
+        return f"must have shape {slot.shape}, got {shape}".replace("None", "any")
+    if slot.dtype is not None:
         # A plain number may have been 0 when it was declared and 0.5 when it was saved.
-        kinds = "biuf" if isinstance(slot.value, int | float) else _READABLE.get(like.dtype.kind, "")
+        kinds = "biuf" if isinstance(slot.value, int | float) else _READABLE.get(slot.dtype.kind, "")
         if dtype.kind not in kinds:
-            return f"must have a dtype like {like.dtype}, got {dtype}"
+            return f"must have a dtype like {slot.dtype}, got {dtype}"
     if math.prod(shape) * dtype.itemsize > stored_bytes:
         return f"claims shape {shape}, but holds only {stored_bytes} bytes"
     return None

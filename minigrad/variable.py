@@ -43,13 +43,13 @@ class VariableNode:
 class Variable:
     """An array that remembers how it was computed, so that it can be differentiated."""
 
-    # NumPy then leaves `array * variable` to the reflected operators below.
-    __array_ufunc__ = None
+    # NumPy then leaves `array * variable` and `array *= variable` to the reflected operators below.
+    __array_priority__ = 200
 
     name: str | None = None
     _array: Any = None
     _grad_var: Variable | None = None
-    _loss_scale: float | None = None
+    _loss_scale: float | None = None  # What `grad` has been multiplied by.
 
     def __init__(
         self,
@@ -101,8 +101,9 @@ class Variable:
             if not isinstance(value, Variable):
                 raise bad_type("Variable", "grad_var", "be a Variable or None", type(value).__name__)
             check_gradient("Variable", "grad", value, self.shape, self.dtype)
+        else:
+            self._loss_scale = None
         self._grad_var = value
-        self._loss_scale = None
 
     @property
     def grad(self) -> Any:

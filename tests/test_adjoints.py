@@ -94,3 +94,15 @@ def test_the_jacobian_of_standardizing_is_symmetric(
     y = F.batch_normalization(x, None, None) if across_batch else F.group_normalization(x, groups, None, None)
     u, v = normal(*x.shape, salt=1), normal(*x.shape, salt=2)
     assert np.vdot(minigrad.grad([y], [x], [u])[0].array, v) == dot(minigrad.grad([y], [x], [v])[0], u)
+
+
+@given(st.integers(1, 9), st.integers(1, 5), st.integers(1, 4), st.integers(1, 2))
+def test_same_padding_transposes_at_any_size(size, ksize, stride, dilate):
+    x, W, options = (
+        normal(1, 2, size),
+        normal(3, 2, ksize),
+        {"stride": stride, "pad": "same", "dilate": dilate},
+    )
+    y = F.convolution_nd(x, W, **options).array
+    gy = normal(*y.shape, salt=1)
+    assert np.vdot(y, gy) == dot(F.deconvolution_nd(gy, W, outsize=size, **options), x)

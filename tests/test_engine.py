@@ -310,3 +310,17 @@ def test_a_variable_behaves_like_a_sequence():
     assert [row.array.tolist() for row in x] == x.T.T.array.tolist() == x.data.tolist()
     assert (len(x), x.ndim, x.size, x.xp) == (2, 2, 6, np)
     assert repr(x) == "variable x([[0., 1., 2.],\n            [3., 4., 5.]])"
+
+
+def test_grad_inputs_flow_on_to_earlier_inputs():
+    x = variable(1)
+    h = x * 2
+    assert [g.item() for g in grad([h * 3], [h, x], grad_inputs=[np.ones(1), None])] == [4, 8]
+
+
+def test_an_array_that_a_variable_is_added_to_becomes_a_variable():
+    total = array = np.ones(2)
+    total += variable(1, 2)
+    assert (total.array.tolist(), array.tolist()) == ([2, 3], [1, 1])
+    with pytest.raises(TypeError, match=r"use its \.array"):
+        np.exp(total)

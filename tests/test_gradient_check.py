@@ -161,3 +161,18 @@ def test_a_check_of_nothing_is_refused():
         check_gradients(F.tanh, X, order=0)
     with pytest.raises(ValueError, match="inputs must hold a floating array"):
         check_gradients(F.tanh, np.arange(3))
+
+
+def test_chainers_checks_refuse_what_they_could_not_check():
+    with pytest.raises(ValueError, match="x_data or params must hold a floating array"):
+        check_backward(lambda x: x * x, np.arange(3), np.ones(3, int))
+    with pytest.raises(ValueError, match="y_grad must have an array for each of the 1 outputs, got 2"):
+        check_double_backward(F.tanh, X, (GY, GY), GGX)
+    with pytest.raises(ValueError, match=r"params\[0\] must require a gradient"):
+        check_backward(F.tanh, X, GY, minigrad.as_variable(X))
+
+
+def test_tied_parameters_and_large_outputs_pass():
+    W = minigrad.Parameter(X.copy())
+    check_backward(lambda x: F.tanh(x * W) * W, X, GY, (W, W))
+    check_gradients(lambda x: F.tanh(x) + 1e6, X)

@@ -24,7 +24,9 @@ def test_a_gradient_penalty_at_a_norm_of_zero():
     assert np.isfinite(second).all()
 
 
-@pytest.mark.parametrize(("dtype", "unit"), [("float16", 1e3), ("float32", 1e30), ("float32", 1e-30)])
+@pytest.mark.parametrize(
+    ("dtype", "unit"), [("float16", 1e3), ("float32", 1e30), ("float64", 1e200), ("float64", 1e-200)]
+)
 def test_a_norm_whose_squares_leave_the_dtype(dtype, unit):
     assert F.norm(np.array([3 * unit, 4 * unit], dtype)).item() == pytest.approx(5 * unit, rel=1e-3, abs=0)
 
@@ -99,3 +101,10 @@ def test_weights_of_another_dtype_are_converted(rng):
     y.backward()
     assert (y.dtype, W.grad.dtype) == (np.float16, np.float32)
     assert_allclose(W.grad, x)
+
+
+def test_long_float32_sums_over_channels_last_memory():
+    b = Variable(np.zeros(4, np.float32))
+    y = F.convolution_2d(np.full((1, 1, 1024, 1024), 0.1, np.float32), np.ones((4, 1, 1, 1), np.float32), b)
+    assert_allclose(F.mean(y, axis=(2, 3)), 0.1, 0, 1e-6)
+    assert_allclose(grad([y], [b], [y.array])[0], 0.1 * 1024**2, 0, 1e-6)

@@ -210,3 +210,21 @@ def test_constants_seeds_and_dtypes():
     np.random.seed(3)
     by_global = Parameter(initializers.Normal(), 4)
     assert_allclose(Parameter(initializers.Normal(rng=np.random.RandomState(3)), 4), by_global, 0, 0)
+
+
+def test_no_parameter_leaves_the_registry_unnoticed():
+    model = minigrad.Chain(fc=L.Linear(2, 2))
+    model.head = None
+    with pytest.warns(UserWarning, match=r"Chain\.head will not be trained"):
+        model.head = L.Linear(2, 2)
+    copy.copy(model.fc).W = None
+    assert [path for path, _ in model.namedparams()] == ["/fc/W", "/fc/b"]
+    with pytest.warns(UserWarning, match=r"Linear\.W will not be trained.*assign its \.array"):
+        model.fc.W = np.eye(2)
+
+
+def test_a_refused_input_fixes_no_shape():
+    link = L.LayerNormalization()
+    with pytest.raises(ValueError, match="LayerNormalization: x must be 2-dimensional"):
+        link(normal(2, 3, 4))
+    assert link(normal(2, 12)).shape == (2, 12)

@@ -115,3 +115,14 @@ def test_finetuning_averages_the_batches(rng):
         link(batch, finetune=True)
     assert link.N == 3
     assert_allclose(link.avg_mean, batches.mean((0, 1, 2)), 1e-14)
+
+
+def test_a_float16_link_keeps_a_variance_that_float16_cannot():
+    link = L.BatchNormalization(1, decay=0, dtype=np.float16)
+    link(np.array([[-1000], [1000]], np.float16))
+    assert (link.gamma.dtype, link.avg_var.tolist()) == (np.float16, [2e6])
+
+
+def test_an_instance_of_one_value_warns():
+    with pytest.warns(UserWarning, match="instance_normalization: .* one value a channel"):
+        assert not F.instance_normalization(np.ones((2, 3, 1, 1))).array.any()

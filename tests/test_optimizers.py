@@ -129,3 +129,15 @@ def test_bad_use_changes_nothing():
     with pytest.raises(ValueError, match="/layers/0/b must be writable"):
         optimizer.update(model, normal(4, 3))
     assert (optimizer.t, model.bn.gamma.array.tolist()) == (0, [1, 1, 1])
+
+
+def test_a_loss_scale_survives_clipping_and_accumulation():
+    link = holder(np.ones(1))
+    optimizer = SGD(np.array(0.125)).setup(link)
+    (link.w * 2).backward(loss_scale=128)
+    link.w.grad = link.w.grad.clip(-1000, 1000)
+    optimizer.update()
+    assert link.w.item() == 0.75
+    (link.w * 2).backward()  # Adds to the scaled gradient.
+    optimizer.update()
+    assert link.w.item() == 0.25

@@ -159,3 +159,16 @@ def test_nms_edges(implementation):
 def test_nms_refuses_bad_input(changes, error, pattern):
     with pytest.raises(error, match=f"nms: {pattern}"):
         F.nms(**{"boxes": np.ones((2, 4)), "scores": np.ones(2), "threshold": 0.5} | changes)
+
+
+def test_one_huge_box_does_not_raise_the_cost_of_the_others():
+    x, rois = np.ones((1, 1, 512, 512), np.float32), np.tile([10.0, 10, 20, 20], (2000, 1))
+    rois[7] = 0, 0, 1e6, 1e6
+    with minigrad.using_config("cpu_kernels", "numpy"):
+        tracemalloc.start()
+        y = F.roi_average_align_2d(x, rois, np.zeros(2000, int), 14, 1)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < 10 * y.array.nbytes
+    assert_allclose(np.delete(y.array, 7, axis=0), 1)
+    assert_allclose(y.array[7].sum(), (512.5 / (1e6 / 14)) ** 2, 0, 1e-2)

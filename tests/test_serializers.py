@@ -37,18 +37,12 @@ def npz(**arrays):
     return file
 
 
-def chain(**links):
-    result = minigrad.Chain()
-    with result.init_scope():
-        for name, link in links.items():
-            setattr(result, name, link)
-    return result
-
-
 def test_a_model_that_chainer_saved():
-    grouped = chain(conv=L.Convolution2D(4, 4, 3, pad=1, nobias=True, groups=2), bn=L.BatchNormalization(4))
+    grouped = minigrad.Chain(
+        conv=L.Convolution2D(4, 4, 3, pad=1, nobias=True, groups=2), bn=L.BatchNormalization(4)
+    )
     listed = minigrad.ChainList(L.Convolution2D(5, 1), L.BatchNormalization())
-    model = chain(
+    model = minigrad.Chain(
         conv=L.Convolution2D(3, 4, 3, stride=2, pad=1),
         bn=L.BatchNormalization(4),
         blocks=minigrad.ChainList(grouped, listed),
@@ -113,7 +107,7 @@ def test_uninitialized_parameters_are_stored_as_chainer_stores_them():
 
 
 def test_a_misfit_names_every_key_and_changes_nothing():
-    model = chain(a=L.Linear(2, 2), b=L.Linear(2, 2))
+    model = minigrad.Chain(a=L.Linear(2, 2), b=L.Linear(2, 2))
     before = contents(model)
     with pytest.raises(ValueError, match="load_npz: ") as caught:
         load_npz(npz(**{"a/W": np.ones((2, 2)), "a/b": np.ones(1), "b/b": np.array(["x", "y"])}), model)
@@ -195,3 +189,10 @@ def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space left.*model"):
         save_npz(file, L.Linear(2, 2))
     assert list(tmp_path.iterdir()) == [file] and file.read_bytes() == before
+
+
+def test_a_lazily_shaped_link_checks_the_sizes_that_it_knows():
+    with pytest.raises(ValueError, match=r"W must have shape \(2, any\), got \(5, 3\)"):
+        load_npz(saved(L.Linear(3, 5, nobias=True)), L.Linear(2, nobias=True))
+    with pytest.raises(ValueError, match=r"W must have shape \(any, 8, 3, 3\), got \(2, 8, 5, 5\)"):
+        load_npz(saved(L.Deconvolution2D(2, 8, 5)), L.Deconvolution2D(8, 3))

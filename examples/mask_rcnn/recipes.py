@@ -52,7 +52,7 @@ RECIPES = {
         mask_groups=4,
         aligned=True,
         crop=96,
-        steps=900,
+        steps=1100,
         learning_rate=2e-3,
     ),
 }

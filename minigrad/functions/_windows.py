@@ -63,24 +63,28 @@ def spreading(
     if min(small) < 1:
         raise bad_value(op, "x", "have no empty spatial axis", f"a map of {small}")
     if _is_same(pad):
-        pads = _halves([max(k - s, 0) for k, s in zip(extents, strides)])
-    else:
-        pads = _pads(op, pad, len(small))
-    natural = tuple(s * (n - 1) + k - sum(p) for n, k, s, p in zip(small, extents, strides, pads))
-    lowest = tuple(n - s + 1 for n, s in zip(natural, strides))
+        # Any size that a "same" convolution takes to this one, with that convolution's padding.
+        natural = tuple(n * s for n, s in zip(small, strides))
+        allowed = [[n - s + 1, n] for n, s in zip(natural, strides)]
+        large = natural if outsize is None else _outsize(op, outsize, allowed)
+        return sliding(op, large, ksize, strides, pad, dilations, cover_all=False)
 
+    pads = _pads(op, pad, len(small))
+    natural = tuple(s * (n - 1) + k - sum(p) for n, k, s, p in zip(small, extents, strides, pads))
     if outsize is not None:
-        large = integers(op, "outsize", outsize, len(small), least=1)
-        allowed = [(max(low, 1), n + s - 1) for low, n, s in zip(lowest, natural, strides)]
-        if not all(low <= n <= high for n, (low, high) in zip(large, allowed)):
-            raise bad_value(op, "outsize", f"be within {' x '.join(str(list(a)) for a in allowed)}", outsize)
-    elif _is_same(pad):
-        large = tuple(n * s for n, s in zip(small, strides))
+        large = _outsize(op, outsize, [[max(n - s + 1, 1), n + s - 1] for n, s in zip(natural, strides)])
     else:
-        large = lowest if cover_all else natural
+        large = tuple(n - s + 1 for n, s in zip(natural, strides)) if cover_all else natural
     if min(large) < 1:
         raise bad_value(op, "pad", "leave some output", f"{pad}, which gives a map of {large}")
     return Window(large, small, ksize, strides, dilations, tuple(before for before, _ in pads))
+
+
+def _outsize(op: str, outsize: Any, allowed: list[list[int]]) -> Shape:
+    sizes = integers(op, "outsize", outsize, len(allowed), least=1)
+    if not all(low <= n <= high for n, (low, high) in zip(sizes, allowed)):
+        raise bad_value(op, "outsize", f"be within {' x '.join(map(str, allowed))}", outsize)
+    return sizes
 
 
 def _steps(op: str, ksize: Shape, stride: Any, dilate: Any) -> tuple[Shape, Shape, Shape]:

@@ -19,7 +19,9 @@ class Sum(FunctionNode):
 
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
-        total = x.sum(self.axes, dtype=sum_dtype(x.dtype), keepdims=True)
+        # NumPy sums pairwise only along the axis that is innermost in memory. In float32, a sum over a
+        # large channels-last map would be off by a percent.
+        total = x.sum(self.axes, dtype="float64", keepdims=True)
         if self.count != 1:
             total = total / self.count
         return (total.astype(x.dtype, copy=False).reshape(self.shape),)
@@ -42,7 +44,7 @@ class BroadcastTo(FunctionNode):
 
 
 def sum(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
-    """The sum over `axis` (an integer, several, or None for all). float16 is summed in float32."""
+    """The sum over `axis` (an integer, several, or None for all). It is accumulated in float64."""
     x = floats("sum", "x", x)
     axes = some_axes("sum", "axis", axis, x.ndim)
     return Sum(axes, _reduced(x.shape, axes, keepdims)).apply((x,))[0]

@@ -71,8 +71,10 @@ def linear(x: Tensor, W: Tensor, b: "Tensor | None" = None, n_batch_axes: int = 
 def norm(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The Euclidean norm over `axis`. Where it is 0, so are its derivatives of every order."""
     x = floats("norm", "x", x)
-    # The squares of small or large float16 and float32 values leave their dtype's range.
-    wide = cast(x, np.float64)
-    squares = broadcasting.sum(wide * wide, some_axes("norm", "axis", axis, x.ndim), keepdims)
+    xp, axes, wide = x.xp, some_axes("norm", "axis", axis, x.ndim), cast(x, np.float64)
+    # Measuring in units of the largest value keeps the squares in range. Any constant unit would be exact.
+    largest = xp.abs(wide.array).max(axes, keepdims=True, initial=0)
+    unit = xp.where((largest > 0) & xp.isfinite(largest), largest, 1)
+    squares = broadcasting.sum((wide / unit) ** 2, axes, keepdims)
     zero = squares.array == 0
-    return cast(Gate(~zero).apply((sqrt(squares + zero),))[0], x.dtype)
+    return cast(Gate(~zero).apply((sqrt(squares + zero),))[0] * unit.reshape(zero.shape), x.dtype)

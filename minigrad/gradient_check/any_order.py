@@ -47,6 +47,9 @@ def check_gradients(
             xs = [Variable(x) for x in arrays]
             ys = output_variables(func(*xs))
             gys = [random_like(rng, y.array).astype(y.dtype) for y in ys]
+            # What rounding the outputs alone can do to a difference, which matters if they are large.
+            terms = [y.array[y.xp.isfinite(y.array)] * gy[y.xp.isfinite(y.array)] for y, gy in zip(ys, gys)]
+            rounding = 4 * math.ulp(1) * math.sqrt(sum(dot(term, term) for term in terms)) / eps
             for i, x in enumerate(xs):
                 if x.dtype.kind != "f":
                     continue
@@ -59,7 +62,7 @@ def check_gradients(
                     )
                     for step in (-eps, eps)
                 )
-                tolerance = atol + rtol * math.sqrt(dot(gradient.array, gradient.array))
+                tolerance = atol + rounding + rtol * math.sqrt(dot(gradient.array, gradient.array))
                 numerical = change(before, after, gys) / (2 * eps)
                 compare(
                     f"{op}: order {k}, {names[i]}", dot(gradient.array, direction), numerical, tolerance, eps

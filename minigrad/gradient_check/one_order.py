@@ -41,7 +41,11 @@ def check_backward(
     `y_grad` has an array for each output, or is None for a scalar loss. Inputs marked in `no_grads` must
     get no gradient. `dtype` is the precision of the numerical side: give float64 to check float32.
     """
-    op, eps, params = "check_backward", positive("check_backward", "eps", eps), as_tuple(params)
+    op, eps = "check_backward", positive("check_backward", "eps", eps)
+    params = tuple(dict.fromkeys(as_tuple(params)))  # A tied parameter moves once.
+    for i, param in enumerate(params):
+        if not param.requires_grad:
+            raise bad_value(op, f"params[{i}]", "require a gradient", f"a frozen one, {param.name}")
     xs = [Variable(x) for x in input_arrays(op, "x_data", x_data)]
     skipped = [x.dtype.kind != "f" for x in xs] if no_grads is None else list(no_grads)
     if len(skipped) != len(xs):
@@ -57,6 +61,8 @@ def check_backward(
             raise RuntimeError(f"{op}: input {i} is marked in no_grads, but it got a gradient")
 
     moving = [i for i, x in enumerate(leaves) if x.dtype.kind == "f" and not (i < len(xs) and skipped[i])]
+    if not moving:
+        raise bad_value(op, "x_data or params", "hold a floating array to check", "none")
     rng = np.random.default_rng(0)
     draws = {i: random_like(rng, leaves[i].array) for i in moving}
     length = math.sqrt(sum(dot(draw, draw) for draw in draws.values())) or 1
@@ -105,6 +111,7 @@ def check_double_backward(
 
     def first_gradients(*inputs: Variable) -> list[Variable]:
         ys = output_variables(func(*inputs[: len(xs)]))
+        _cotangents(op, ys, gys or None)
         # On the numerical side, an output may be wider or narrower than its cotangent.
         seeds = [cast(gy, y.dtype) for gy, y in zip(inputs[len(xs) :], ys)]
         wanted = [x for x, skip in zip(inputs, skipped) if not skip] + list(params)

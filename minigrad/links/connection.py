@@ -39,6 +39,7 @@ class Linear(_Weighted):
             in_size, out_size = None, in_size
         self.out_size = integer("Linear", "out_size", out_size, least=1)
         super().__init__(self.out_size, nobias, initialW, initial_bias)
+        self.W._outline = (self.out_size, None)
         if in_size is not None:
             self.W.initialize((self.out_size, integer("Linear", "in_size", in_size, least=1)))
 
@@ -69,6 +70,9 @@ class _Sliding(_Weighted):
         self.groups = integer(op, "groups", groups, least=1)
         self.out_channels = self._channels("out_channels", out_channels)
         super().__init__(self.out_channels, *weights)
+        # The axis that depends on the input is the one in which two input sizes differ.
+        shapes = self._weight_shape(self.groups), self._weight_shape(2 * self.groups)
+        self.W._outline = tuple(a if a == b else None for a, b in zip(*shapes))
         if in_channels is not None:
             self.W.initialize(self._weight_shape(self._channels("in_channels", in_channels)))
 

@@ -6,7 +6,7 @@ from typing import Any
 from minigrad import functions as F
 from minigrad import initializers
 from minigrad._errors import bad_value, integer
-from minigrad.backends.devices import Array, float_dtype
+from minigrad.backends.devices import Array, float_dtype, sum_dtype
 from minigrad.configuration import config
 from minigrad.functions._arguments import floats, some_axes
 from minigrad.link import Link
@@ -18,7 +18,7 @@ class BatchNormalization(Link):
     """Batch statistics while `config.train` is true, and otherwise the running `avg_mean` and `avg_var`.
 
     `size` is the shape of gamma. With no `size`, it is what `axis` leaves of the first input, or else
-    that input's channels.
+    that input's channels. The running statistics are at least float32, as a variance overflows float16.
     """
 
     gamma: Any
@@ -44,8 +44,8 @@ class BatchNormalization(Link):
         super().__init__()
         self.decay, self.eps, self.axis = decay, eps, axis
         dtype = config.dtype if dtype is None else float_dtype("BatchNormalization", "dtype", dtype)
-        self._initial_mean = _initializer(initial_avg_mean, 0, dtype)
-        self._initial_var = _initializer(initial_avg_var, 1, dtype)
+        self._initial_mean = _initializer(initial_avg_mean, 0, sum_dtype(dtype))
+        self._initial_var = _initializer(initial_avg_var, 1, sum_dtype(dtype))
         with self.init_scope():
             self.gamma = Parameter(_initializer(initial_gamma, 1, dtype)) if use_gamma else None
             self.beta = Parameter(_initializer(initial_beta, 0, dtype)) if use_beta else None
@@ -102,8 +102,12 @@ class _PerSample(Link):
             self.gamma = Parameter(_initializer(initial_gamma, 1), size)
             self.beta = Parameter(_initializer(initial_beta, 0), size)
 
-    def _input(self, x: Tensor) -> Variable:
-        x = floats(type(self).__name__, "x", x)
+    def _input(self, x: Tensor, spatial: bool = True) -> Variable:
+        x = floats(type(self).__name__, "x", x, ndim=None if spatial else 2)
+        if spatial and x.ndim < 3:
+            raise bad_value(
+                type(self).__name__, "x", "have batch, channel and spatial axes", f"shape {x.shape}"
+            )
         for param in (self.gamma, self.beta):
             if param.array is None:
                 param.initialize(_channels(self, x))
@@ -149,7 +153,7 @@ class LayerNormalization(_PerSample):
         super().__init__(size, eps, initial_gamma, initial_beta)
 
     def forward(self, x: Tensor) -> Variable:
-        return F.layer_normalization(self._input(x), self.gamma, self.beta, self.eps)
+        return F.layer_normalization(self._input(x, spatial=False), self.gamma, self.beta, self.eps)
 
 
 def _channels(link: Link, x: Variable) -> int:

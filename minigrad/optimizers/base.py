@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
-
 from minigrad._errors import bad_type, bad_value
 from minigrad._state import Slot, attribute_slot
 from minigrad.backends.devices import Array, sum_dtype, widen
@@ -110,14 +108,10 @@ class Optimizer:
         for path, param in self._link().namedparams():
             rule, counter = _rule(param), f"{path[1:]}/t"
             slots[counter] = attribute_slot(rule, "t")
-            like = np.broadcast_to(
-                np.empty((), sum_dtype(param.dtype)), () if param.array is None else param.shape
-            )
+            dtype, shape = sum_dtype(param.dtype), param._known_shape()
             for name in self._state_names:
                 restore = functools.partial(_restore, rule, name)
-                slots[f"{path[1:]}/{name}"] = Slot(
-                    rule.state.get(name), restore, counter, like, param.array is None
-                )
+                slots[f"{path[1:]}/{name}"] = Slot(rule.state.get(name), restore, dtype, shape, counter)
         return slots
 
 

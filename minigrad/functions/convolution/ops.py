@@ -114,6 +114,7 @@ def deconvolution_2d(
 
     An axis of the output has `stride * (n - 1) + dilate * (k - 1) + 1 - before - after` cells, or
     `n * stride` if `pad` is "same". `outsize` moves its far end by up to `stride - 1`, either way.
+    With "same", it is any size that a "same" convolution takes to n.
     """
     x = floats("deconvolution_2d", "x", x, ndim=4)
     return _deconvolve("deconvolution_2d", x, W, b, stride, pad, outsize, dilate, groups)

@@ -45,9 +45,7 @@ def batch_normalization(
     node = Normalize(width=1, across_batch=True, eps=eps)
     (y,) = node.apply((view.flatten(x), *tables))
     if x.size:
-        if node.count == 1:
-            message = f"{op}: x of shape {x.shape} has one value a channel, so the output is just beta"
-            warnings.warn(message, stacklevel=2)
+        _warn_of_one_value(op, x, node, stacklevel=3)
         unbiased = node.variance[0] * (node.count / max(node.count - 1, 1))
         for array, value in zip(running, (node.centre[0] + node.offset[0], unbiased)):
             if array is not None:
@@ -144,7 +142,14 @@ def _by_sample(op: str, x: Variable, width: int, gamma: Any, beta: Any, eps: flo
     flat = reshape(cast(x, sum_dtype(x.dtype)), (*x.shape[:2], math.prod(x.shape[2:])))
     node = Normalize(width, across_batch=False, eps=real(op, "eps", eps, low=0))
     (y,) = node.apply((flat, *_affine(op, x, gamma, beta, x.shape[1:2])))
+    _warn_of_one_value(op, x, node, stacklevel=4)
     return cast(reshape(y, x.shape), x.dtype)
+
+
+def _warn_of_one_value(op: str, x: Variable, node: Normalize, stacklevel: int) -> None:
+    if x.size and node.count == 1:
+        message = f"{op}: x of shape {x.shape} has one value a channel, so the output is just beta"
+        warnings.warn(message, stacklevel=stacklevel)
 
 
 def _with_spatial_axes(op: str, x: Any) -> Variable:

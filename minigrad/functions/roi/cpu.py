@@ -7,25 +7,25 @@ import numpy as np
 
 from minigrad.backends.arrays.cpu import channels_last, move_channels_first
 from minigrad.backends.devices import Array, sum_dtype
-from minigrad.functions.roi.geometry import Level, Regions
+from minigrad.functions.roi.geometry import Group, Regions
 
 
 def pool(xs: Sequence[Array], regions: Regions) -> Array:
     dtype = xs[0].dtype
     out = np.zeros((len(regions.boxes), *regions.outsize, xs[0].shape[1]), sum_dtype(dtype))
-    for x, level in zip(xs, regions.by_level):
-        if len(level.rows):
+    for x, groups in zip(xs, regions.by_level):
+        if groups:
             source = channels_last(x)
-            for row, cells, Ay, Ax in _boxes(level, out.dtype):
+            for row, cells, Ay, Ax in _boxes(groups, out.dtype):
                 out[row] = _sandwich(Ay, source[cells], Ax)
     return move_channels_first(out).astype(dtype, copy=False)
 
 
 def spread(y: Array, regions: Regions) -> list[Array]:
     source, maps = channels_last(y), []
-    for (batch, channels, *size), level in zip(regions.shapes, regions.by_level):
+    for (batch, channels, *size), groups in zip(regions.shapes, regions.by_level):
         out = np.zeros((batch, *size, channels), source.dtype)
-        for row, cells, Ay, Ax in _boxes(level, out.dtype):
+        for row, cells, Ay, Ax in _boxes(groups, out.dtype):
             out[cells] += _sandwich(Ay.T, source[row], Ax.T)
         maps.append(move_channels_first(out).astype(y.dtype, copy=False))
     return maps
@@ -47,16 +47,15 @@ def suppress(columns: Array, run_ends: Array, threshold: float) -> Array:
     return kept
 
 
-def _boxes(level: Level, dtype: Any) -> Iterator[tuple[int, Any, Array, Array]]:
+def _boxes(groups: list[Group], dtype: Any) -> Iterator[tuple[int, Any, Array, Array]]:
     """For each box that touches the map: its row, the index of its cells, and its two matrices."""
-    Ay, Ax = level.y.table.astype(dtype), level.x.table.astype(dtype)
-    numbers = np.stack(
-        [level.rows, level.images, level.y.first, level.y.cells, level.x.first, level.x.cells], 1
-    )
-    for i, (row, image, top, height, left, width) in enumerate(numbers.tolist()):
-        if height and width:
-            cells = image, slice(top, top + height), slice(left, left + width)
-            yield row, cells, Ay[i, :, :height], Ax[i, :, :width]
+    for rows, images, y, x in groups:
+        Ay, Ax = y.table.astype(dtype), x.table.astype(dtype)
+        numbers = np.stack([rows, images, y.first, y.cells, x.first, x.cells], axis=1)
+        for i, (row, image, top, height, left, width) in enumerate(numbers.tolist()):
+            if height and width:
+                cells = image, slice(top, top + height), slice(left, left + width)
+                yield row, cells, Ay[i, :, :height], Ax[i, :, :width]
 
 
 def _sandwich(Ay: Array, values: Array, Ax: Array) -> Array:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from minigrad.backends import blocks
 from minigrad.backends.devices import Array, Shape
 
 # Coordinates are held within this, so that their differences and products stay finite in float64.
@@ -20,8 +22,8 @@ class Weights(NamedTuple):
     table: Array  # (boxes, bins, the most cells)
 
 
-class Level(NamedTuple):
-    """The boxes that are pooled from one map."""
+class Group(NamedTuple):
+    """Boxes of one map and of about one size. Tables are as wide as their widest box, hence the latter."""
 
     rows: Array  # their places in the output
     images: Array
@@ -43,22 +45,30 @@ class Regions:
     aligned: bool
 
     @functools.cached_property
-    def by_level(self) -> list[Level]:
+    def by_level(self) -> list[list[Group]]:
         """The weights on the CPU, built once for a forward and all its derivatives."""
         # With check_values off, bad rows get this far. They are pooled from nowhere.
         usable = np.isfinite(self.boxes).all(axis=1) & (self.images >= 0) & (self.images < self.shapes[0][0])
-        levels = []
-        for level, (shape, scale) in enumerate(zip(self.shapes, self.scales)):
-            rows = np.flatnonzero(usable & (self.levels == level))
-            corners = np.clip(self.boxes[rows], -FAR / scale, FAR / scale) * scale - (
-                0.5 if self.aligned else 0
-            )
-            y, x = (
-                align_weights(corners[:, a], corners[:, a + 2], shape[a + 2], bins, ratio, self.aligned)
-                for a, (bins, ratio) in enumerate(zip(self.outsize, self.ratios))
-            )
-            levels.append(Level(rows, self.images[rows], y, x))
-        return levels
+        return [
+            list(self._groups(np.flatnonzero(usable & (self.levels == level)), shape[2:], scale))
+            for level, (shape, scale) in enumerate(zip(self.shapes, self.scales))
+        ]
+
+    def _groups(self, rows: Array, size: Shape, scale: float) -> Iterator[Group]:
+        corners = np.clip(self.boxes[rows], -FAR / scale, FAR / scale) * scale - 0.5 * self.aligned
+        sides = np.abs(corners[:, 2:] - corners[:, :2]).max(axis=1)
+        # Each side rounded up to a power of 4. Past the map's size, more costs nothing more.
+        spans = 4 ** np.ceil(np.log2(np.clip(sides, 64, 64 * max(size))) / 2)
+        for span in np.unique(spans):
+            alike = np.flatnonzero(spans == span)
+            scratch = len(alike) * max(self.outsize) * int(min(span, 2 * max(size)))
+            for part in blocks.split(len(alike), scratch // blocks.SCRATCH):
+                some = alike[part.slice]
+                y, x = (
+                    align_weights(corners[some, a], corners[some, a + 2], n, bins, ratio, self.aligned)
+                    for a, (n, bins, ratio) in enumerate(zip(size, self.outsize, self.ratios))
+                )
+                yield Group(rows[some], self.images[rows[some]], y, x)
 
 
 def align_weights(

@@ -13,17 +13,20 @@ from minigrad.backends.arrays.jit import channels_last
 from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.threads import run
-from minigrad.functions.roi.geometry import Level, Regions, Weights
+from minigrad.functions.roi.geometry import Group, Regions
+
+Arrays = tuple[Array, ...]
 
 
 def pool(xs: Sequence[Array], regions: Regions) -> Array:
     dtype, channels = xs[0].dtype, xs[0].shape[1]
     out = np.zeros((len(regions.boxes), *regions.outsize, channels), sum_dtype(dtype))
     tasks = []
-    for x, level in zip(xs, regions.by_level):
-        if len(level.rows):
-            arguments = channels_last(x), _in_dtype(level, out.dtype), out
-            spans = blocks.stream(len(level.rows), 4 * math.prod(out.shape[1:]))
+    for x, groups in zip(xs, regions.by_level):
+        source = channels_last(x) if groups else x
+        for group in groups:
+            arguments = source, _unpacked(group, out.dtype), out
+            spans = blocks.stream(len(group.rows), 4 * math.prod(out.shape[1:]))
             tasks += [functools.partial(_pool, *arguments, *span) for span in spans]
     run(lambda task: task(), tasks)
     return move_channels_first(out).astype(dtype, copy=False)
@@ -31,23 +34,28 @@ def pool(xs: Sequence[Array], regions: Regions) -> Array:
 
 def spread(y: Array, regions: Regions) -> list[Array]:
     source, maps, tasks = channels_last(y), [], []
-    for (batch, channels, height, width), level in zip(regions.shapes, regions.by_level):
+
+    def fill_band(task: tuple[list[Arrays], Array, blocks.Span]) -> None:
+        groups, out, band = task
+        for group in groups:
+            _spread(source, group, out, *band)
+
+    for (batch, channels, height, width), groups in zip(regions.shapes, regions.by_level):
         maps.append(np.zeros((batch, height, width, channels), source.dtype))
-        if len(level.rows):
-            # A task owns a band of rows and adds the boxes to it in order, so no two threads write one
-            # cell. Boxes that cross bands are started twice, which is why bands are not made thin.
-            arguments = source, _in_dtype(level, source.dtype), maps[-1]
-            parts = min(len(blocks.stream(len(level.rows), 4 * source[0].size)), -(-batch * height // 8))
-            tasks += [
-                functools.partial(_spread, *arguments, *band) for band in blocks.split(batch * height, parts)
-            ]
-    run(lambda task: task(), tasks)
+        # A task owns a band of rows and adds the boxes to it in order, so no two threads write one
+        # cell. Boxes that cross bands are started twice, which is why bands are not made thin.
+        wanted = blocks.stream(sum(len(group.rows) for group in groups), 4 * math.prod(y.shape[1:]))
+        bands = blocks.split(batch * height, min(len(wanted), -(-batch * height // 8)))
+        unpacked = [_unpacked(group, source.dtype) for group in groups]
+        tasks += [(unpacked, maps[-1], band) for band in bands]
+    run(fill_band, tasks)
     return [move_channels_first(x).astype(y.dtype, copy=False) for x in maps]
 
 
-def _in_dtype(level: Level, dtype: Any) -> Level:
-    y, x = (Weights(axis.first, axis.cells, axis.table.astype(dtype)) for axis in (level.y, level.x))
-    return Level(level.rows, level.images, y, x)
+def _unpacked(group: Group, dtype: Any) -> Arrays:
+    """A plain tuple, since Numba's cache pickles the class of a named one and breaks if that is renamed."""
+    rows, images, y, x = group
+    return rows, images, y.first, y.cells, y.table.astype(dtype), x.first, x.cells, x.table.astype(dtype)
 
 
 @kernel
@@ -57,52 +65,54 @@ def _add_scaled(target: Array, weight: float, source: Array) -> None:
 
 
 @kernel
-def _pool(x: Array, level: Level, out: Array, start: int, stop: int) -> None:
+def _pool(x: Array, group: Arrays, out: Array, start: int, stop: int) -> None:
+    rows, images, tops, heights, Ay, lefts, widths, Ax = group
     _, bins_y, bins_x, channels = out.shape
     lines = x.reshape(x.shape[0], x.shape[1], x.shape[2] * channels)
-    scratch = np.empty(level.x.table.shape[2] * channels, out.dtype)
+    scratch = np.empty(Ax.shape[2] * channels, out.dtype)
     for box in range(start, stop):
-        top, left, width = level.y.first[box], level.x.first[box] * channels, level.x.cells[box]
+        top, left, width = tops[box], lefts[box] * channels, widths[box]
         line = scratch[: width * channels]
         for i in range(bins_y):
             # First down the rows, which leaves one line as wide as the box. Then along that line.
             line[:] = 0
-            for k in range(level.y.cells[box]):
-                weight = level.y.table[box, i, k]
+            for k in range(heights[box]):
+                weight = Ay[box, i, k]
                 if weight != 0:
-                    _add_scaled(line, weight, lines[level.images[box], top + k, left:])
+                    _add_scaled(line, weight, lines[images[box], top + k, left:])
             for j in range(bins_x):
-                target = out[level.rows[box], i, j]
+                target = out[rows[box], i, j]
                 for k in range(width):
-                    weight = level.x.table[box, j, k]
+                    weight = Ax[box, j, k]
                     if weight != 0:
                         _add_scaled(target, weight, line[k * channels :])
 
 
 @kernel
-def _spread(y: Array, level: Level, out: Array, start: int, stop: int) -> None:
+def _spread(y: Array, group: Arrays, out: Array, start: int, stop: int) -> None:
+    rows, images, tops, heights, Ay, lefts, widths, Ax = group
     _, bins_y, bins_x, channels = y.shape
     lines = out.reshape(out.shape[0] * out.shape[1], out.shape[2] * channels)
-    scratch = np.empty(level.x.table.shape[2] * channels, out.dtype)
-    for box in range(len(level.rows)):
-        top = level.images[box] * out.shape[1] + level.y.first[box]
-        left, width = level.x.first[box] * channels, level.x.cells[box]
+    scratch = np.empty(Ax.shape[2] * channels, out.dtype)
+    for box in range(len(rows)):
+        top = images[box] * out.shape[1] + tops[box]
+        left, width = lefts[box] * channels, widths[box]
         line = scratch[: width * channels]
         for i in range(bins_y):
             ready = False
-            for k in range(max(start - top, 0), min(stop - top, level.y.cells[box])):
-                if level.y.table[box, i, k] == 0:
+            for k in range(max(start - top, 0), min(stop - top, heights[box])):
+                if Ay[box, i, k] == 0:
                     continue
                 if not ready:
                     ready = True
                     line[:] = 0
                     for j in range(bins_x):
                         for m in range(width):
-                            weight = level.x.table[box, j, m]
+                            weight = Ax[box, j, m]
                             if weight != 0:
                                 cell = line[m * channels : (m + 1) * channels]
-                                _add_scaled(cell, weight, y[level.rows[box], i, j])
-                _add_scaled(lines[top + k, left : left + line.size], level.y.table[box, i, k], line)
+                                _add_scaled(cell, weight, y[rows[box], i, j])
+                _add_scaled(lines[top + k, left : left + line.size], Ay[box, i, k], line)
 
 
 @exact_kernel
