@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+import minigrad.functions as F
+
 from .boxes import Array
 from .inference import Detection
 
@@ -22,9 +24,9 @@ def draw_predictions(
     columns = min(len(images), 4)
     rows = math.ceil(len(images) / columns)
     figure = Figure(figsize=(4 * columns, 4 * rows + 0.4), layout="constrained")
-    figure.suptitle(f"Masks with a score of at least {MIN_SCORE}, on validation images")
+    figure.suptitle(f"Validation images: each object's best mask, if it scores at least {MIN_SCORE}")
     for i, (image, found) in enumerate(zip(images, detections)):
-        shown = [detection for detection in found if detection.score >= MIN_SCORE]
+        shown = _worth_showing(found)
         axes = figure.add_subplot(rows, columns, i + 1)
         axes.imshow(image)
         axes.set_title(f"{len(shown)} found", fontsize=10)
@@ -57,6 +59,13 @@ def draw_predictions(
                 )
         axes.set(xlim=(-0.5, image.shape[1] - 0.5), ylim=(image.shape[0] - 0.5, -0.5))
     figure.savefig(file, dpi=90)
+
+
+def _worth_showing(found: list[Detection]) -> list[Detection]:
+    """One object may be found under two classes, whose outlines and captions would cover each other."""
+    sure = [detection for detection in found if detection.score >= MIN_SCORE]
+    boxes, scores = np.array([d.box for d in sure]).reshape(-1, 4), np.array([d.score for d in sure])
+    return [sure[i] for i in F.nms(boxes, scores, 0.7)]
 
 
 def draw_losses(file: Path, history: list[dict[str, float]]) -> None:
