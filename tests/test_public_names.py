@@ -17,7 +17,7 @@ MODULES = ["minigrad"] + [
 
 @pytest.mark.parametrize("name", MODULES)
 def test_the_reference_lists_each_public_name(name):
-    section = (ROOT / "docs" / "reference.md").read_text().split(f"## `{name}`\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs" / "reference.md").read_text().split(f"## `{name}`\n")[1].split("\n##")[0]
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
     assert set(re.findall(r"`(\w+)[`(]", first_cells)) == set(importlib.import_module(name).__all__)
 
