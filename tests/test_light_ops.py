@@ -25,7 +25,8 @@ def test_a_gradient_penalty_at_a_norm_of_zero():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "unit"), [("float16", 1e3), ("float32", 1e30), ("float64", 1e200), ("float64", 1e-200)]
+    ("dtype", "unit"),
+    [("float16", 1e3), ("float32", 1e30), ("float32", 1e-30), ("float64", 1e200), ("float64", 1e-200)],
 )
 def test_a_norm_whose_squares_leave_the_dtype(dtype, unit):
     assert F.norm(np.array([3 * unit, 4 * unit], dtype)).item() == pytest.approx(5 * unit, rel=1e-3, abs=0)

@@ -21,13 +21,6 @@ def no_collector():
     gc.enable()
 
 
-@pytest.fixture
-def traced():
-    tracemalloc.start()
-    yield
-    tracemalloc.stop()
-
-
 def test_a_chain_of_100_000_ops(no_collector):
     x = Variable(np.zeros(1))
     y = F.tanh(x)
@@ -49,7 +42,7 @@ def test_an_activation_that_no_op_keeps_dies_during_the_forward(no_collector):
 
 
 @pytest.mark.parametrize("double", [False, True])
-def test_training_without_the_collector_stays_flat(double, rng, implementation, no_collector, traced):
+def test_training_without_the_collector_stays_flat(double, rng, implementation, no_collector, request):
     model = minigrad.ChainList(
         L.Convolution2D(4, 4, 3), L.BatchNormalization(4), L.Deconvolution2D(4, 4, 2, 2)
     )
@@ -70,10 +63,11 @@ def test_training_without_the_collector_stays_flat(double, rng, implementation, 
         only_numpy = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([only_numpy]).traces)
 
-    tracemalloc.stop()  # Compiling is slow while it is traced.
+    # One step first, since compiling is slow while it is traced.
     loss().backward(enable_double_backprop=double)
     optimizer.update()
     tracemalloc.start()
+    request.addfinalizer(tracemalloc.stop)
     assert -arrays_held_after(2) + arrays_held_after(6) < data.nbytes
 
 

@@ -18,7 +18,7 @@ CACHED_IMAGES = 128
 
 
 class CocoDataset:
-    """Everything is checked when it is opened, and images are decoded when they are needed."""
+    """Annotations and image headers are checked on opening. Pixels and masks are decoded when needed."""
 
     def __init__(self, file: Path, folder: Path, categories: list[dict[str, Any]] | None = None) -> None:
         self.folder = folder

@@ -34,7 +34,7 @@ def _proposal_losses(
     anchors: Array, logits: Variable, codes: Variable, batch: list[Example], rng: np.random.Generator
 ) -> Losses:
     samples = [targets.sample_anchors(anchors, truth, rng) for truth in batch]
-    rows = [np.concatenate([sample.positives, sample.negatives]) for sample in samples]
+    rows = [sample.rows for sample in samples]
     is_object = np.concatenate(
         [np.arange(len(r)) < len(sample.positives) for r, sample in zip(rows, samples)]
     )
@@ -53,7 +53,7 @@ def _box_losses(
     samples: list[targets.Sampled],
     batch: list[Example],
 ) -> Losses:
-    rois = [rows[np.concatenate([s.positives, s.negatives])] for rows, s in zip(candidates, samples)]
+    rois = [rows[s.rows] for rows, s in zip(candidates, samples)]
     labels = np.concatenate(
         [np.pad(truth.labels[s.objects], (0, len(s.negatives))) for truth, s in zip(batch, samples)]
     )

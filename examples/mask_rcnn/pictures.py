@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import minigrad.functions as F
@@ -31,34 +32,29 @@ def draw_predictions(
         axes.imshow(image)
         axes.set_title(f"{len(shown)} found", fontsize=10)
         axes.set_axis_off()
-        for j, (box, label, score, mask) in enumerate(shown):
-            if not mask.pixels.any():
-                continue
-            # A border of zeros closes the outline of a mask that fills its patch.
-            pixels = np.pad(mask.pixels, 1)
-            y, x = mask.top - 1 + np.arange(pixels.shape[0]), mask.left - 1 + np.arange(pixels.shape[1])
-            colour = colormaps["hsv"](j * 0.382 % 1)
-            axes.contourf(x, y, pixels, [0.5, 1.5], colors=[colour], alpha=0.35)
-            axes.contour(
-                x, y, pixels, [0.5], colors=["white"], linewidths=1.8 if len(shown) <= MAX_CAPTIONS else 0
-            )
-            axes.contour(x, y, pixels, [0.5], colors=[colour], linewidths=0.9)
-            if len(shown) <= MAX_CAPTIONS:
-                plate = {"facecolor": "black", "alpha": 0.6, "pad": 1.5, "linewidth": 0}
-                caption = f"{names[label - 1]} {score:.2f}"
-                axes.text(
-                    box[1],
-                    box[0],
-                    caption,
-                    color="white",
-                    size=8,
-                    va="top",
-                    bbox=plate,
-                    clip_on=True,
-                    parse_math=False,
-                )
+        for j, detection in enumerate(shown):
+            name = names[detection.label - 1] if len(shown) <= MAX_CAPTIONS else None
+            _draw_detection(axes, detection, colormaps["hsv"](j * 0.382 % 1), name)
         axes.set(xlim=(-0.5, image.shape[1] - 0.5), ylim=(image.shape[0] - 0.5, -0.5))
     figure.savefig(file, dpi=90)
+
+
+def _draw_detection(axes: Axes, detection: Detection, colour: Any, name: str | None) -> None:
+    """A tinted mask and its outline. One with a name also gets a white rim and a caption."""
+    box, _, score, mask = detection
+    if not mask.pixels.any():
+        return
+    # A border of zeros closes the outline of a mask that fills its patch.
+    pixels = np.pad(mask.pixels, 1)
+    y, x = mask.top - 1 + np.arange(pixels.shape[0]), mask.left - 1 + np.arange(pixels.shape[1])
+    axes.contourf(x, y, pixels, [0.5, 1.5], colors=[colour], alpha=0.35)
+    if name is not None:
+        axes.contour(x, y, pixels, [0.5], colors=["white"], linewidths=1.8)
+        caption = axes.text(
+            box[1], box[0], f"{name} {score:.2f}", color="white", size=8, va="top", clip_on=True
+        )
+        caption.set(parse_math=False, bbox={"facecolor": "black", "alpha": 0.6, "pad": 1.5, "linewidth": 0})
+    axes.contour(x, y, pixels, [0.5], colors=[colour], linewidths=0.9)
 
 
 def _worth_showing(found: list[Detection]) -> list[Detection]:

@@ -18,6 +18,10 @@ class Sampled(NamedTuple):
     negatives: Array
     objects: Array  # for each positive, the true object that it matches
 
+    @property
+    def rows(self) -> Array:
+        return np.concatenate([self.positives, self.negatives])
+
 
 def sample_anchors(anchors: Array, truth: Example, rng: np.random.Generator) -> Sampled:
     overlaps = boxes.iou(truth.boxes, anchors)

@@ -27,6 +27,13 @@ def floats(op: str, name: str, x: Any, ndim: int | None = None) -> Variable:
     return checked
 
 
+def feature_map(op: str, name: str, x: Any) -> Variable:
+    checked = floats(op, name, x)
+    if checked.ndim < 3:
+        raise bad_value(op, name, "have batch, channel and spatial axes", f"shape {checked.shape}")
+    return checked
+
+
 def index_array(op: str, name: str, x: Any, shape: Shape) -> Array:
     checked = variable(op, name, x)
     if checked.dtype.kind not in "iu":

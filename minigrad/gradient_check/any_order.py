@@ -48,7 +48,7 @@ def check_gradients(
             ys = output_variables(func(*xs))
             gys = [random_like(rng, y.array).astype(y.dtype) for y in ys]
             # What rounding the outputs alone can do to a difference, which matters if they are large.
-            terms = [y.array[y.xp.isfinite(y.array)] * gy[y.xp.isfinite(y.array)] for y, gy in zip(ys, gys)]
+            terms = [(y.array * gy)[y.xp.isfinite(y.array)] for y, gy in zip(ys, gys)]
             rounding = 4 * math.ulp(1) * math.sqrt(sum(dot(term, term) for term in terms)) / eps
             for i, x in enumerate(xs):
                 if x.dtype.kind != "f":

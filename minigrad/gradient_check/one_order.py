@@ -111,7 +111,7 @@ def check_double_backward(
 
     def first_gradients(*inputs: Variable) -> list[Variable]:
         ys = output_variables(func(*inputs[: len(xs)]))
-        _cotangents(op, ys, gys or None)
+        _check_y_grad(op, ys, gys or None)
         # On the numerical side, an output may be wider or narrower than its cotangent.
         seeds = [cast(gy, y.dtype) for gy, y in zip(inputs[len(xs) :], ys)]
         wanted = [x for x, skip in zip(inputs, skipped) if not skip] + list(params)
@@ -137,14 +137,19 @@ def check_double_backward(
         raise AssertionError(str(error).replace("check_backward", op, 1)) from None
 
 
-def _cotangents(op: str, ys: list[Variable], y_grad: Any) -> list[Array | None]:
+def _check_y_grad(op: str, ys: list[Variable], y_grad: Any) -> None:
     if y_grad is None:
         if len(ys) != 1 or ys[0].size != 1:
             raise bad_value(op, "y_grad", "be given unless the output is one scalar", [y.shape for y in ys])
+    elif (count := len(as_tuple(y_grad))) != len(ys):
+        raise bad_value(op, "y_grad", f"have an array for each of the {len(ys)} outputs", count)
+
+
+def _cotangents(op: str, ys: list[Variable], y_grad: Any) -> list[Array | None]:
+    _check_y_grad(op, ys, y_grad)
+    if y_grad is None:
         return [ys[0].xp.ones_like(ys[0].array)]
     gys = [None if gy is None else as_variable(gy).array for gy in as_tuple(y_grad)]
-    if len(gys) != len(ys):
-        raise bad_value(op, "y_grad", f"have an array for each of the {len(ys)} outputs", len(gys))
     return [None if gy is None else gy.astype(y.dtype, copy=False) for y, gy in zip(ys, gys)]
 
 

@@ -8,7 +8,7 @@ from minigrad import initializers
 from minigrad._errors import bad_value, integer
 from minigrad.backends.devices import Array, float_dtype, sum_dtype
 from minigrad.configuration import config
-from minigrad.functions._arguments import floats, some_axes
+from minigrad.functions._arguments import feature_map, floats, some_axes
 from minigrad.link import Link
 from minigrad.parameter import Parameter
 from minigrad.variable import Tensor, Variable
@@ -102,15 +102,14 @@ class _PerSample(Link):
             self.gamma = Parameter(_initializer(initial_gamma, 1), size)
             self.beta = Parameter(_initializer(initial_beta, 0), size)
 
-    def _input(self, x: Tensor, spatial: bool = True) -> Variable:
-        x = floats(type(self).__name__, "x", x, ndim=None if spatial else 2)
-        if spatial and x.ndim < 3:
-            raise bad_value(
-                type(self).__name__, "x", "have batch, channel and spatial axes", f"shape {x.shape}"
-            )
+    def _checked(self, x: Tensor) -> Variable:
+        return feature_map(type(self).__name__, "x", x)
+
+    def _input(self, x: Tensor) -> Variable:
+        x = self._checked(x)
         for param in (self.gamma, self.beta):
             if param.array is None:
-                param.initialize(_channels(self, x))
+                param.initialize(x.shape[1])
         return x
 
 
@@ -152,8 +151,11 @@ class LayerNormalization(_PerSample):
     ) -> None:
         super().__init__(size, eps, initial_gamma, initial_beta)
 
+    def _checked(self, x: Tensor) -> Variable:
+        return floats(type(self).__name__, "x", x, ndim=2)
+
     def forward(self, x: Tensor) -> Variable:
-        return F.layer_normalization(self._input(x, spatial=False), self.gamma, self.beta, self.eps)
+        return F.layer_normalization(self._input(x), self.gamma, self.beta, self.eps)
 
 
 def _channels(link: Link, x: Variable) -> int:

@@ -15,7 +15,6 @@ def tiny():
         widths=(8, 8, 16, 16),
         channels=8,
         box_hidden=16,
-        batch_size=2,
         crop=64,
         warmup=3,
         steps=2,

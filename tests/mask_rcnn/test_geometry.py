@@ -1,4 +1,4 @@
-"""Boxes, anchors, targets and pasting, against values worked out by hand."""
+"""Boxes, anchors, targets and pasting, against literal values and Pillow."""
 
 import numpy as np
 import pytest

@@ -29,8 +29,8 @@ def test_the_loss_falls_and_unseen_shapes_are_found():
     def mean(name, steps):
         return statistics.fmean(losses[name] for losses in steps)
 
-    # The two box losses count positives only, so they first rise as the proposals begin to hit objects.
-    for name in ("total", "proposal_class", "class", "mask"):
+    # The box head's box loss counts positives only, so it first rises as proposals begin to hit objects.
+    for name in ("total", "proposal_class", "proposal_box", "class", "mask"):
         assert mean(name, history[-20:]) < 0.7 * mean(name, history[:3]), name
     unseen = Shapes(20, stream=1)
     truth = unseen.annotations()

@@ -6,7 +6,7 @@ from minigrad._errors import bad_value, integer
 from minigrad.backends.dispatch import kernels
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions import broadcasting
-from minigrad.functions._arguments import floats, shaped
+from minigrad.functions._arguments import feature_map, floats, shaped
 from minigrad.functions._windows import Window, sliding, spreading
 from minigrad.functions.shape import cast
 from minigrad.variable import Tensor, Variable
@@ -153,9 +153,7 @@ def _deconvolve(
 
 
 def _operands(op: str, x: Any, W: Any, groups: Any) -> tuple[Variable, Variable, int]:
-    x = floats(op, "x", x)
-    if x.ndim < 3:
-        raise bad_value(op, "x", "have batch, channel and spatial axes", f"shape {x.shape}")
+    x = feature_map(op, "x", x)
     W = floats(op, "W", W, x.ndim)
     if W.size == 0:
         raise bad_value(op, "W", "have no empty axis", f"shape {W.shape}")

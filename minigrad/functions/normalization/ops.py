@@ -11,7 +11,7 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer, real
 from minigrad.backends.devices import Array, Shape, sum_dtype
-from minigrad.functions._arguments import floats, shaped, some_axes
+from minigrad.functions._arguments import feature_map, floats, shaped, some_axes
 from minigrad.functions.normalization.nodes import FixedNormalize, Normalize
 from minigrad.functions.shape import cast, inverse_permutation, reshape, transpose
 from minigrad.variable import Tensor, Variable
@@ -78,7 +78,7 @@ def group_normalization(
 ) -> Variable:
     """Normalize each of `groups` runs of channels in each sample. `gamma` and `beta` are per channel."""
     op = "group_normalization"
-    x = _with_spatial_axes(op, x)
+    x = feature_map(op, "x", x)
     if x.shape[1] % integer(op, "groups", groups, least=1):
         raise bad_value(op, "groups", f"divide x's {x.shape[1]} channels", groups)
     return _by_sample(op, x, max(x.shape[1] // int(groups), 1), gamma, beta, eps)
@@ -88,9 +88,8 @@ def instance_normalization(
     x: Tensor, gamma: "Tensor | None" = None, beta: "Tensor | None" = None, eps: float = 1e-5
 ) -> Variable:
     """Normalize each channel of each sample over its spatial axes."""
-    return _by_sample(
-        "instance_normalization", _with_spatial_axes("instance_normalization", x), 1, gamma, beta, eps
-    )
+    op = "instance_normalization"
+    return _by_sample(op, feature_map(op, "x", x), 1, gamma, beta, eps)
 
 
 def layer_normalization(
@@ -150,13 +149,6 @@ def _warn_of_one_value(op: str, x: Variable, node: Normalize, stacklevel: int) -
     if x.size and node.count == 1:
         message = f"{op}: x of shape {x.shape} has one value a channel, so the output is just beta"
         warnings.warn(message, stacklevel=stacklevel)
-
-
-def _with_spatial_axes(op: str, x: Any) -> Variable:
-    x = floats(op, "x", x)
-    if x.ndim < 3:
-        raise bad_value(op, "x", "have batch, channel and spatial axes", f"shape {x.shape}")
-    return x
 
 
 def _affine(op: str, x: Variable, gamma: Any, beta: Any, shape: Shape) -> tuple[Variable, Variable]:

@@ -13,9 +13,8 @@ from minigrad.backends.arrays.jit import channels_last
 from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.threads import run
+from minigrad.function import Arrays
 from minigrad.functions.roi.geometry import Group, Regions
-
-Arrays = tuple[Array, ...]
 
 
 def pool(xs: Sequence[Array], regions: Regions) -> Array:
@@ -23,7 +22,9 @@ def pool(xs: Sequence[Array], regions: Regions) -> Array:
     out = np.zeros((len(regions.boxes), *regions.outsize, channels), sum_dtype(dtype))
     tasks = []
     for x, groups in zip(xs, regions.by_level):
-        source = channels_last(x) if groups else x
+        if not groups:
+            continue
+        source = channels_last(x)
         for group in groups:
             arguments = source, _unpacked(group, out.dtype), out
             spans = blocks.stream(len(group.rows), 4 * math.prod(out.shape[1:]))
