@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -166,3 +167,16 @@ def test_without_the_fast_extra(missing):
     code = f"\n    import sys; sys.modules['{missing}'] = None" + USE
     assert python(code).split() == ["False", "4.0", "False", "False"]
     assert f"{missing} is not installed. Run `pip install" in python(code, MINIGRAD_CPU_KERNELS="numba")
+
+
+def test_a_finished_run_keeps_nothing_of_its_task(monkeypatch):
+    monkeypatch.setattr(threads, "pool", threads.Pool(2))
+    release, array = threading.Event(), np.ones(2)
+    alive = weakref.ref(array)
+    # With its thread busy, the pool's helper is cancelled but stays in the executor's queue.
+    threads.pool._executor.submit(release.wait, PATIENCE)
+    threads.run(array.__getitem__, range(2))
+    del array
+    freed = alive() is None
+    release.set()
+    assert freed

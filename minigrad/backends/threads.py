@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import functools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -35,16 +36,18 @@ class Pool:
         self._executor = ThreadPoolExecutor(max(size - 1, 1), thread_name_prefix="minigrad")
 
     def run(self, task: Callable[[T], object], items: Iterable[T], helper_scope: Scope) -> None:
-        queue = collections.deque(items)
+        # Only the queue refers to the task. A helper can linger in the executor after this call, and
+        # must not keep the task's arrays alive.
+        queue = collections.deque(functools.partial(task, item) for item in items)
 
         def drain() -> None:
             try:
                 while True:
                     try:
-                        item = queue.popleft()
+                        job = queue.popleft()
                     except IndexError:
                         return
-                    task(item)
+                    job()
             finally:
                 # After an error or Ctrl-C, the other threads stop at the end of their block.
                 queue.clear()
