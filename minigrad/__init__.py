@@ -1,7 +1,8 @@
 """A small define-by-run autograd framework whose ops can be differentiated to any order."""
 
 from minigrad import backprop as backprop  # For Variable.backward. Not public.
-from minigrad import functions, gradient_check, initializers, links, optimizers, serializers, testing
+from minigrad import cuda, functions, gradient_check, initializers, links, optimizers, serializers, testing
+from minigrad.backends.placement import get_device, using_device
 from minigrad.backprop import grad
 from minigrad.configuration import config, force_backprop_mode, global_config, no_backprop_mode, using_config
 from minigrad.function import FunctionNode
@@ -20,8 +21,10 @@ __all__ = [
     "Variable",
     "as_variable",
     "config",
+    "cuda",
     "force_backprop_mode",
     "functions",
+    "get_device",
     "global_config",
     "grad",
     "gradient_check",
@@ -32,4 +35,5 @@ __all__ = [
     "serializers",
     "testing",
     "using_config",
+    "using_device",
 ]

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.backends.devices import is_array, is_writable
+from minigrad.backends.placement import CPU, Device, fill
+
 # A shape in which some sizes may be unknown.
 Outline = tuple[int | None, ...]
 
@@ -25,16 +28,20 @@ class Slot:
     counter: str | None = None
 
 
-def attribute_slot(owner: object, name: str) -> Slot:
+def attribute_slot(owner: object, name: str, device: Device = CPU) -> Slot:
+    """`device` is where an array goes that has no earlier one to fill."""
     current = getattr(owner, name)
 
     def restore(array: Any) -> None:
-        if isinstance(current, np.ndarray) and current.flags.writeable and current.dtype.kind not in "US":
-            current[...] = array
+        is_text = array.dtype.kind in "US"
+        if is_array(current) and is_writable(current) and not is_text:
+            fill(current, array)
+        elif isinstance(current, bool | int | float | str):
+            setattr(owner, name, array.item())
         else:
-            is_plain = isinstance(current, bool | int | float | str)
-            setattr(owner, name, array.item() if is_plain else array)
+            setattr(owner, name, device.send(array) if current is None and not is_text else array)
 
     if current is None:
         return Slot(None, restore)
-    return Slot(current, restore, np.asarray(current).dtype, np.shape(current))
+    described = current if is_array(current) else np.asarray(current)
+    return Slot(current, restore, described.dtype, described.shape)

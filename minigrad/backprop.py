@@ -5,9 +5,12 @@ from operator import attrgetter
 from typing import Any
 
 from minigrad._errors import bad_type, bad_value, one_of, positive
+from minigrad.backends.devices import is_cuda
+from minigrad.backends.dispatch import kernels
+from minigrad.backends.placement import beside
 from minigrad.configuration import config, using_config
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables, stop_at_nan
-from minigrad.variable import Tensor, Variable, VariableNode, as_variable, check_gradient
+from minigrad.variable import Tensor, Variable, VariableNode, as_variable, check_gradient, check_gradient_of
 
 __all__ = ["grad"]
 
@@ -83,7 +86,7 @@ def grad(
             if gradient is None and unused == "raise":
                 raise bad_value("grad", f"inputs[{i}]", "lead to the outputs", "one that has no gradient")
             if gradient is None and unused == "zeros":
-                gradient = Variable(x.xp.zeros_like(x.array))
+                gradient = Variable(_filled(x, 0))
             results.append(None if gradient is None else _own(gradient))
 
         for node, gradient in found.items():
@@ -145,11 +148,13 @@ def _plan(
 
 
 def _differentiate(function: FunctionNode, indexes: Indexes, grad_outputs: Variables) -> Gradients:
-    """Call one backward, in the mode of its forward, and check what it returns."""
-    if function._train == config.train:
+    """Call one backward, on the device and in the mode of its forward, and check what it returns."""
+    array = next(gradient._array for gradient in grad_outputs if gradient is not None)
+    if function._train == config.train and not is_cuda(array):
         gradients = function.backward(indexes, grad_outputs)
     else:
-        with using_config("train", function._train):
+        deterministic = using_config("deterministic", function._deterministic or config.deterministic)
+        with beside(array), using_config("train", function._train), deterministic:
             gradients = function.backward(indexes, grad_outputs)
 
     if not isinstance(gradients, tuple | list):
@@ -179,7 +184,12 @@ def _add(table: Table, node: VariableNode, gradient: Variable) -> None:
 
 def _ones(op: str, y: Variable, loss_scale: float | None) -> Variable:
     value = 1 if loss_scale is None else positive(op, "loss_scale", loss_scale)
-    return Variable(y.xp.full_like(y.array, value), requires_grad=False)
+    return Variable(_filled(y, value), requires_grad=False)
+
+
+def _filled(like: Variable, value: float) -> Any:
+    with beside(like.array):
+        return like.xp.full_like(like.array, value)
 
 
 def _paired(name: str, variables: Any, gradients: Any) -> list[Variable | None]:
@@ -197,7 +207,7 @@ def _paired(name: str, variables: Any, gradients: Any) -> list[Variable | None]:
         if not isinstance(x, Variable):
             raise bad_type("grad", f"{name}[{i}]", "be a Variable", type(x).__name__)
         if gradient is not None:
-            check_gradient("grad", f"grad_{name}[{i}]", gradient, x.shape, x.dtype)
+            check_gradient_of("grad", f"grad_{name}[{i}]", gradient, x)
     return checked
 
 
@@ -207,8 +217,14 @@ def _own(gradient: Variable) -> Variable:
 
 
 class _Copy(FunctionNode):
-    def forward(self, inputs: Arrays) -> Arrays:
+    def forward_cpu(self, inputs: Arrays) -> Arrays:
         return (inputs[0].copy(order="C"),)
+
+    def forward_gpu(self, inputs: Arrays) -> Arrays:
+        (array,) = inputs
+        if array.flags.c_contiguous:
+            return (array.copy(),)
+        return (kernels("minigrad.backends.arrays", array).channels_first(array),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return grads

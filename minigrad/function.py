@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from minigrad._errors import bad_type, bad_value
-from minigrad.backends.devices import Array, array_module, is_cuda
+from minigrad.backends.devices import Array, is_cuda
+from minigrad.backends.placement import beside, one_device
 from minigrad.configuration import config
 from minigrad.variable import Tensor, Variable, VariableNode, as_variable
 
@@ -32,6 +33,7 @@ class FunctionNode:
 
     _applied = False
     _train = True
+    _deterministic = False
     _input_indexes: Indexes = ()
     _output_indexes: Indexes = ()
     _input_arrays: Sequence[Array] = ()
@@ -50,7 +52,11 @@ class FunctionNode:
             raise bad_value(self.label, "a node", "be applied once (make a new one)", "a second apply")
         variables = [as_variable(x) for x in inputs]
         arrays = tuple([x._value() for x in variables])
-        results = self.forward(arrays)
+        if any(map(is_cuda, arrays)):
+            with one_device(self.label, [(f"input {i}", array) for i, array in enumerate(arrays)]):
+                results = self.forward(arrays)
+        else:
+            results = self.forward(arrays)
         if not isinstance(results, tuple):
             raise bad_type(self.label, "forward", "return a tuple of arrays", type(results).__name__)
         self._applied = True
@@ -68,7 +74,7 @@ class FunctionNode:
         self.inputs = nodes
         self.rank = max([node.rank for node in nodes])
         self.outputs = [self._adopt(y) for y in outputs]
-        self._train = config.train
+        self._train, self._deterministic = config.train, config.deterministic
         if self._input_indexes:
             self._input_arrays = [arrays[i] for i in self._input_indexes]
         if self._output_indexes:
@@ -123,5 +129,7 @@ class FunctionNode:
 
 def stop_at_nan(where: str, variables: Iterable[Variable | None]) -> None:
     for x in variables:
-        if x is not None and x.dtype.kind == "f" and array_module(x.array).isnan(x.array).any():
-            raise RuntimeError(f"{where} produced NaN (config.debug is on)")
+        if x is not None and x.dtype.kind == "f":
+            with beside(x.array):
+                if x.xp.isnan(x.array).any():
+                    raise RuntimeError(f"{where} produced NaN (config.debug is on)")

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer, is_sequence, one_of, real
-from minigrad.backends.devices import Array, Shape, float_dtype
+from minigrad.backends.devices import Array, Shape, float_dtype, is_array, is_cuda
+from minigrad.backends.placement import CPU, fill, get_device
 from minigrad.configuration import config
 
 __all__ = [
@@ -43,14 +44,15 @@ class Constant(Initializer):
 
     def __init__(self, fill_value: Any, dtype: Any = None) -> None:
         super().__init__(dtype)
-        self.fill_value = fill_value
+        self.fill_value = CPU.send(fill_value) if is_cuda(fill_value) else fill_value
 
     def __call__(self, array: Array) -> None:
         try:
-            array[...] = np.broadcast_to(self.fill_value, array.shape)
+            values = np.broadcast_to(self.fill_value, array.shape)
         except ValueError:
             rule = f"broadcast to {array.shape}"
             raise bad_value("Constant", "fill_value", rule, f"shape {np.shape(self.fill_value)}") from None
+        fill(array, values)
 
 
 class Zero(Constant):
@@ -70,11 +72,11 @@ class _Random(Initializer):
         self.rng = rng
 
     def _normal(self, array: Array, variance: float) -> None:
-        array[...] = (self.rng or np.random).normal(0, self.scale * math.sqrt(variance), array.shape)
+        fill(array, (self.rng or np.random).normal(0, self.scale * math.sqrt(variance), array.shape))
 
     def _uniform(self, array: Array, variance: float) -> None:
         bound = self.scale * math.sqrt(3 * variance)
-        array[...] = (self.rng or np.random).uniform(-bound, bound, array.shape)
+        fill(array, (self.rng or np.random).uniform(-bound, bound, array.shape))
 
     def _fans(self, array: Array) -> tuple[int, int]:
         if array.ndim < 2:
@@ -153,15 +155,18 @@ class HeUniform(_Random):
 
 
 def generate_array(
-    initializer: Callable[[Array], None], shape: Any, xp: Any = np, dtype: Any = None
+    initializer: Callable[[Array], None], shape: Any, xp: Any = np, dtype: Any = None, device: Any = None
 ) -> Array:
-    """A new array of the module `xp`, filled by `initializer`."""
+    """A new array on `device`, or else of the module `xp`, filled by `initializer`.
+
+    It is filled on the host, so one seed gives the same values on every device.
+    """
     sizes: Shape = tuple(shape) if is_sequence(shape) else (shape,)
     sizes = tuple(integer("generate_array", "shape", size, least=0) for size in sizes)
     dtype = dtype_of(initializer) if dtype is None else float_dtype("generate_array", "dtype", dtype)
     array = np.empty(sizes, dtype)
     initializer(array)
-    return xp.asarray(array)
+    return xp.asarray(array) if device is None else get_device(device).send(array)
 
 
 def dtype_of(initializer: object) -> np.dtype[Any]:
@@ -170,7 +175,7 @@ def dtype_of(initializer: object) -> np.dtype[Any]:
 
 
 def as_initializer(value: Any) -> Any:
-    if isinstance(value, numbers.Real | np.ndarray):
+    if isinstance(value, numbers.Real) or is_array(value):
         return Constant(value)
     if isinstance(value, type) or not callable(value):
         rule = "be an Initializer instance, a function, a number or an array"

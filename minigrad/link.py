@@ -13,6 +13,8 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value, one_of
 from minigrad._state import Slot, attribute_slot
+from minigrad.backends.devices import is_array, is_writable
+from minigrad.backends.placement import CPU, Device, fill, get_device, get_gpu
 from minigrad.parameter import Parameter
 
 __all__ = ["Chain", "ChainList", "Link"]
@@ -25,6 +27,7 @@ class Link:
 
     name: str | None = None
     _in_scope = False
+    _device = CPU
 
     def __init__(self) -> None:
         self._params: set[str] = set()
@@ -121,6 +124,36 @@ class Link:
         for param in self.params():
             param.cleargrad()
 
+    @property
+    def device(self) -> Device:
+        """Where the link was last sent."""
+        return self._device
+
+    @property
+    def xp(self) -> Any:
+        """numpy or cupy, as `device` says."""
+        return self._device.xp
+
+    def to_device(self, device: Any) -> Self:
+        """Move all parameters and persistent arrays, in place, with their gradients and optimizer state."""
+        device = get_device(device)
+        for param in self.params():
+            param.to_device(device)
+        for link in self.links():
+            link._device = device
+            for name in link._persistent:
+                value = getattr(link, name)
+                if is_array(value) and value.dtype.kind in "biufc":  # CuPy has no strings.
+                    setattr(link, name, device.send(value))
+        return self
+
+    def to_cpu(self) -> Self:
+        return self.to_device(CPU)
+
+    def to_gpu(self, device: Any = None) -> Self:
+        """`to_device`, to the current GPU unless `device` names another."""
+        return self.to_device(get_gpu("to_gpu", device))
+
     def copy(self, mode: str = "share") -> Self:
         """A copy whose parameters share these arrays ("share"), copy them ("copy") or start anew ("init").
 
@@ -165,7 +198,7 @@ class Link:
         }
         for path, link in self.namedlinks():
             for name in sorted(link._persistent):
-                slots[f"{path}/{name}".lstrip("/")] = attribute_slot(link, name)
+                slots[f"{path}/{name}".lstrip("/")] = attribute_slot(link, name, link.device)
         return slots
 
 
@@ -228,7 +261,7 @@ class ChainList(Link):
 
 
 def _restore(param: Parameter, array: Any) -> None:
-    if param.array is None or not param.array.flags.writeable:
-        param.array = np.array(array, param.dtype, order="C")
+    if param.array is None or not is_writable(param.array):
+        param.array = param.device.send(np.array(array, param.dtype, order="C"))
     else:
-        param.array[...] = array
+        fill(param.array, array)

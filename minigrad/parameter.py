@@ -8,7 +8,8 @@ import numpy as np
 
 from minigrad import initializers
 from minigrad._state import Outline
-from minigrad.backends.devices import Shape
+from minigrad.backends.devices import Shape, is_array
+from minigrad.backends.placement import CPU, Device, beside, device_of, get_device
 from minigrad.variable import Variable
 
 if TYPE_CHECKING:
@@ -26,23 +27,42 @@ class Parameter(Variable):
 
     # What a link knows of the shape before its first input, with None for a size that it does not.
     _outline: Outline | None = None
+    # Where the array will be made.
+    _device = CPU
 
     def __init__(
         self, initializer: Any = None, shape: int | Shape | None = None, name: str | None = None
     ) -> None:
         super().__init__(name=name)
         self.update_rule: UpdateRule | None = None
-        if shape is None and isinstance(initializer, np.ndarray):
+        if shape is None and is_array(initializer):
             self.initializer = initializers.Constant(initializer, initializer.dtype)
-            self.array = np.require(initializer, requirements=["C", "W"])
+            if isinstance(initializer, np.ndarray):
+                self.array = np.require(initializer, requirements=["C", "W"])
+            else:
+                with beside(initializer):
+                    self.array = initializer.astype(initializer.dtype, order="C", copy=False)
             return
         self.initializer = initializers.as_initializer(np.nan if initializer is None else initializer)
         if shape is not None:
             self.initialize(shape)
 
     def initialize(self, shape: int | Shape) -> None:
-        self.array = initializers.generate_array(self.initializer, shape)
+        self.array = initializers.generate_array(self.initializer, shape, device=self.device)
         self.cleargrad()
+
+    @property
+    def device(self) -> Device:
+        return self._device if self._array is None else device_of(self._array)
+
+    def to_device(self, device: Any) -> None:
+        """Move the array, the gradient and the optimizer's state. One with no shape yet is made there."""
+        device = get_device(device)
+        super().to_device(device)
+        self._device = device
+        if self.update_rule is not None:
+            state = self.update_rule.state
+            state.update({name: device.send(array) for name, array in state.items()})
 
     def _known_shape(self) -> Outline | None:
         return self._outline if self._array is None else self.shape

@@ -16,7 +16,7 @@ import numpy as np
 
 from minigrad._errors import bad_type
 from minigrad._state import Slot
-from minigrad.backends.devices import Array, Shape
+from minigrad.backends.devices import Array, Shape, is_cuda
 
 __all__ = ["load_npz", "save_npz"]
 
@@ -41,7 +41,7 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
     for key, slot in _slots("save_npz", obj).items():
         if slot.value is None and slot.counter is not None:
             continue
-        arrays[key] = np.asarray(slot.value, order="C")
+        arrays[key] = np.asarray(slot.value.get() if is_cuda(slot.value) else slot.value, order="C")
         if slot.value is not None and arrays[key].dtype.kind not in _READABLE:
             raise bad_type("save_npz", key, "be an array, a number or a string", type(slot.value).__name__)
 

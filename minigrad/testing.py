@@ -1,15 +1,98 @@
 """Helpers for tests."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
+from minigrad._errors import bad_value, integer
+from minigrad.backends.devices import Array, is_cuda
+from minigrad.backends.placement import CPU, Device, get_gpu, using_device
+from minigrad.backprop import grad
+from minigrad.configuration import force_backprop_mode
+from minigrad.gradient_check.values import Function, input_arrays, output_variables
+from minigrad.link import Link
 from minigrad.variable import Variable
 
-__all__ = ["assert_allclose"]
+__all__ = ["assert_allclose", "assert_cpu_gpu_equal"]
+
+# By the bytes of the narrowest floating type.
+_TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-10}
 
 
 def assert_allclose(x: Any, y: Any, atol: float = 1e-5, rtol: float = 1e-4, verbose: bool = True) -> None:
-    """Assert `|x - y| <= atol + rtol * |y|` for arrays or Variables. NaN equals NaN."""
-    x, y = (value.array if isinstance(value, Variable) else value for value in (x, y))
-    np.testing.assert_allclose(x, y, atol=atol, rtol=rtol, verbose=verbose)
+    """Assert `|x - y| <= atol + rtol * |y|` for arrays or Variables on any device. NaN equals NaN."""
+    np.testing.assert_allclose(_on_host(x), _on_host(y), atol=atol, rtol=rtol, verbose=verbose)
+
+
+def assert_cpu_gpu_equal(
+    func: Function,
+    inputs: Any,
+    order: int = 2,
+    *,
+    device: Any = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+) -> None:
+    """Assert that `func(*inputs)` and its derivatives up to `order` are the same on the CPU and on a GPU.
+
+    `func` gets Variables, and every array that it needs must be among `inputs`. It may be a Link: each
+    device then runs a copy, and the parameters are differentiated too. `device` defaults to the current GPU.
+    A difference may be `tolerance` times the largest value of its array, or of 1 if that is more: by default
+    1e-10, 1e-4 or 2e-2, as the narrowest type in use is float64, float32 or float16.
+    """
+    op = "assert_cpu_gpu_equal"
+    arrays, order = CPU.send(input_arrays(op, "inputs", inputs)), integer(op, "order", order, least=0)
+    gpu = get_gpu(op, device)
+    expected, actual = (_derivatives(func, arrays, order, place, seed) for place in (CPU, gpu))
+    if list(actual) != list(expected):
+        raise AssertionError(f"{op}: the CPU gives {list(expected)}, and {gpu} gives {list(actual)}")
+    if tolerance is None:
+        sizes = [a.itemsize for a in (*arrays, *expected.values()) if a.dtype.kind == "f"]
+        tolerance = _TOLERANCE[min(sizes, default=8)]
+
+    for name, want in expected.items():
+        got, what = actual[name], f"{op}: {name} differs between the CPU and {gpu}"
+        if (got.shape, got.dtype) != (want.shape, want.dtype):
+            raise AssertionError(f"{what}: {want.dtype} {want.shape} against {got.dtype} {got.shape}")
+        scale = float(np.abs(want[np.isfinite(want)]).max(initial=1)) if want.dtype.kind == "f" else 0
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale, err_msg=what)
+
+
+def _derivatives(
+    func: Function, arrays: tuple[Array, ...], order: int, device: Device, seed: int
+) -> dict[str, Array]:
+    """The outputs, their gradients under random cotangents, the gradients of those, and so on."""
+    rng = np.random.default_rng(seed)
+    leaves = {f"input {i}": Variable(device.send(array.copy())) for i, array in enumerate(arrays)}
+    if isinstance(func, Link):
+        func = copy.deepcopy(func).to_device(device)
+    with using_device(device), force_backprop_mode():
+        # Parameters that get their shape now must draw the same values on both devices.
+        state = np.random.get_state()
+        try:
+            level = output_variables(func(*leaves.values()))
+        finally:
+            np.random.set_state(state)
+        results = {f"output {i}": y for i, y in enumerate(level)}
+        for name, y in results.items():
+            if y.device != device:
+                raise bad_value("assert_cpu_gpu_equal", name, f"be on {device}, as the inputs are", y.device)
+        if isinstance(func, Link):
+            leaves |= dict(func.namedparams(include_uninit=False))
+
+        for k in range(1, order + 1):
+            level = [y for y in level if y.dtype.kind == "f"]
+            seeds = [Variable(device.send(np.asarray(rng.standard_normal(y.shape), y.dtype))) for y in level]
+            wanted = {name: x for name, x in leaves.items() if x.requires_grad}
+            level = grad(
+                level, list(wanted.values()), seeds, enable_double_backprop=k < order, unused="zeros"
+            )
+            results |= {f"the derivative of order {k} in {name}": g for name, g in zip(wanted, level)}
+            leaves |= {f"cotangent {j} of order {k}": seed for j, seed in enumerate(seeds)}
+    return {name: _on_host(y) for name, y in results.items()}
+
+
+def _on_host(value: Any) -> Any:
+    array = value.array if isinstance(value, Variable) else value
+    return array.get() if is_cuda(array) else array

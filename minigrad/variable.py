@@ -15,6 +15,7 @@ import numpy as np
 import minigrad  # The operators look up minigrad.functions when called, which breaks the import cycle.
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, Shape, array_module, is_array
+from minigrad.backends.placement import CPU, Device, device_of, get_device, get_gpu, one_device
 
 if TYPE_CHECKING:
     from minigrad.function import FunctionNode
@@ -74,7 +75,7 @@ class Variable:
 
     @property
     def array(self) -> Any:
-        """The NumPy array, or None for a parameter whose shape is not known yet."""
+        """The NumPy or CuPy array, or None for a parameter whose shape is not known yet."""
         return self._array
 
     @array.setter
@@ -100,7 +101,7 @@ class Variable:
         if value is not None:
             if not isinstance(value, Variable):
                 raise bad_type("Variable", "grad_var", "be a Variable or None", type(value).__name__)
-            check_gradient("Variable", "grad", value, self.shape, self.dtype)
+            check_gradient_of("Variable", "grad", value, self)
         else:
             self._loss_scale = None
         self._grad_var = value
@@ -147,7 +148,26 @@ class Variable:
     @property
     def xp(self) -> Any:
         """The module that the array belongs to."""
-        return array_module(self._array)
+        return self.device.xp if self._array is None else array_module(self._array)
+
+    @property
+    def device(self) -> Device:
+        return device_of(self._array)
+
+    def to_device(self, device: Any) -> None:
+        """Move the array and the gradient, in place. The move is not an op: no gradient flows across it."""
+        device = get_device(device)
+        array, gradient = device.send([self._array, self.grad])
+        self.array = array
+        if gradient is not self.grad:
+            self._grad_var = Variable(gradient)
+
+    def to_cpu(self) -> None:
+        self.to_device(CPU)
+
+    def to_gpu(self, device: Any = None) -> None:
+        """`to_device`, to the current GPU unless `device` names another."""
+        self.to_device(get_gpu("to_gpu", device))
 
     def _value(self) -> Array:
         if self._array is None:
@@ -276,7 +296,8 @@ class Variable:
 
     def __repr__(self) -> str:
         prefix = f"variable {self.name}(" if self.name else "variable("
-        text = "None" if self._array is None else np.array2string(self._array, separator=", ", prefix=prefix)
+        array = CPU.send(self._array)
+        text = "None" if array is None else np.array2string(array, separator=", ", prefix=prefix)
         return f"{prefix}{text})"
 
 
@@ -290,6 +311,11 @@ def check_gradient(op: str, name: str, gradient: Variable, shape: Shape, dtype: 
         raise bad_value(op, name, f"have shape {shape}", gradient.shape)
     if gradient.dtype != dtype:
         raise bad_type(op, name, f"have dtype {dtype}", gradient.dtype)
+
+
+def check_gradient_of(op: str, name: str, gradient: Variable, x: Variable) -> None:
+    check_gradient(op, name, gradient, x.shape, x.dtype)
+    one_device(op, [("its variable", x.array), (name, gradient.array)])
 
 
 def _plain_array(value: Any) -> Array:

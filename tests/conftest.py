@@ -1,9 +1,17 @@
+import sys
+import types
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import minigrad
 from minigrad.backends import blocks, threads
+
+from . import simulator
+from .simulator.kernels import find_compiler
+from .transfer import through
 
 # The same examples on every run, and no clock. The fixtures below hold no state between examples.
 settings.register_profile(
@@ -15,6 +23,66 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+TESTS = Path(__file__).parent
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "sim", "cuda"],
+        default="cpu",
+        help="sim and cuda run the tests that take a device, on the simulator or on a GPU",
+    )
+    parser.addoption("--no-skips", action="store_true", help="make a skipped test a failure")
+
+
+def pytest_configure(config):
+    if config.option.device == "sim":
+        if sys.platform != "linux" or not find_compiler():
+            raise pytest.UsageError("--device sim needs Linux and a C++17 compiler: c++, or the one in CXX")
+        simulator.install()
+    elif config.option.device == "cuda":
+        try:
+            minigrad.get_device("cuda")
+        except RuntimeError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def pytest_report_header(config):
+    return f"device: {config.option.device}"
+
+
+def pytest_ignore_collect(collection_path, config):
+    # The example's own tests import pycocotools, which a machine with a GPU need not have.
+    other = "gpu" if config.option.device == "cpu" else "mask_rcnn"
+    return collection_path == TESTS / other or None
+
+
+def pytest_collection_modifyitems(config, items):
+    def belongs(item):
+        if config.option.device == "cpu":
+            return "gpu" not in item.fixturenames
+        if config.option.device == "cuda" and "machine" in item.fixturenames:
+            return False
+        return "device" in item.fixturenames and not item.get_closest_marker("cpu_only")
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+def pytest_generate_tests(metafunc):
+    if "implementation" in metafunc.fixturenames:
+        names = ["numpy", "numba"] if metafunc.config.option.device == "cpu" else ["cuda"]
+        metafunc.parametrize("implementation", names + [f"{name}-blocks" for name in names], indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.option.no_skips:
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[-1]}"
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +96,25 @@ def rng():
 
 
 @pytest.fixture
+def device(request):
+    """What --device names. On the simulator it is not the current GPU, so every op must enter it."""
+    simulator.machine.reset()
+    return minigrad.get_device({"cpu": "cpu", "sim": "cuda:1", "cuda": "cuda"}[request.config.option.device])
+
+
+@pytest.fixture
+def gpu(device):
+    """`device`, for tests that mean nothing on the CPU."""
+    return device
+
+
+@pytest.fixture
+def machine(gpu):
+    """The simulator's counts, for tests that run only there."""
+    return simulator.machine
+
+
+@pytest.fixture
 def small_blocks(monkeypatch):
     """Blocks so small that test-sized inputs are cut into many, on three threads."""
     for name, value in {"STREAM": 16, "PRODUCT": 16, "SCRATCH": 64, "PANEL": 2}.items():
@@ -35,11 +122,30 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(threads, "pool", threads.Pool(3))
 
 
-@pytest.fixture(params=["numpy", "numba", "numpy-blocks", "numba-blocks"])
-def implementation(request):
-    """Each CPU implementation, with the real block sizes and with small ones."""
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """The GPU's other paths: several chunks, 64-bit indices and no atomics."""
+    monkeypatch.setattr(blocks, "WORKSPACE", 4000)
+    monkeypatch.setattr("minigrad.backends.launch.LARGE", 0)
+    monkeypatch.setattr("minigrad.functions.normalization.cuda.WALK", 1)
+    with minigrad.using_config("deterministic", True):
+        yield
+
+
+@pytest.fixture
+def implementation(request, device):
+    """Each implementation that `device` has, with the real block sizes and with small ones."""
     name, _, blocked = request.param.partition("-")
     if blocked:
-        request.getfixturevalue("small_blocks")
-    with minigrad.using_config("cpu_kernels", name):
+        request.getfixturevalue("small_chunks" if name == "cuda" else "small_blocks")
+    with minigrad.using_config("cpu_kernels", "numpy" if name == "cuda" else name):
         yield name
+
+
+@pytest.fixture
+def ops(implementation, device):
+    """minigrad.functions for host arrays, computed by each implementation in turn."""
+    functions = minigrad.functions
+    return types.SimpleNamespace(
+        **{name: through(device, getattr(functions, name)) for name in functions.__all__}
+    )

@@ -43,15 +43,15 @@ def convolutions(draw):
 
 
 @given(convolutions(), st.booleans())
-def test_the_three_faces_of_convolution_agree(implementation, problem, cover_all):
+def test_the_three_faces_of_convolution_agree(ops, problem, cover_all):
     x, W, options = problem
-    y = assert_adjoint(lambda x: F.convolution_nd(x, W, cover_all=cover_all, **options), x)
-    assert_adjoint(lambda W: F.convolution_nd(x, W, cover_all=cover_all, **options), W)
+    y = assert_adjoint(lambda x: ops.convolution_nd(x, W, cover_all=cover_all, **options), x)
+    assert_adjoint(lambda W: ops.convolution_nd(x, W, cover_all=cover_all, **options), W)
     np.testing.assert_allclose(y, convolution.convolution(x, W, cover_all=cover_all, **options), atol=1e-12)
     # Several sizes of x give this y, and outsize says which one it was.
     gy = normal(*y.shape, salt=1)
-    assert np.vdot(y, gy) == dot(F.deconvolution_nd(gy, W, outsize=x.shape[2:], **options), x)
-    assert_adjoint(lambda gy: F.deconvolution_nd(gy, W, outsize=x.shape[2:], **options), gy)
+    assert np.vdot(y, gy) == dot(ops.deconvolution_nd(gy, W, outsize=x.shape[2:], **options), x)
+    assert_adjoint(lambda gy: ops.deconvolution_nd(gy, W, outsize=x.shape[2:], **options), gy)
 
 
 # Eighths of a cell land on cell edges and on the rim of the map, and the offset lands between them.
@@ -68,12 +68,10 @@ coordinates = st.builds(
     sampling_ratio=st.sampled_from([None, 1, 2, (4, None)]),
     aligned=st.booleans(),
 )
-def test_roi_align_and_its_transpose(
-    implementation, size, boxes, outsize, spatial_scale, sampling_ratio, aligned
-):
+def test_roi_align_and_its_transpose(ops, size, boxes, outsize, spatial_scale, sampling_ratio, aligned):
     x, rois = normal(2, 3, *size), np.array(boxes, float).reshape(-1, 4)
     arguments = rois, np.arange(len(rois)) % 2, outsize, spatial_scale, sampling_ratio
-    y = assert_adjoint(lambda x: F.roi_average_align_2d(x, *arguments, aligned=aligned), x)
+    y = assert_adjoint(lambda x: ops.roi_average_align_2d(x, *arguments, aligned=aligned), x)
     np.testing.assert_allclose(y, roi.align(x, *arguments, aligned), atol=1e-12)
 
 
@@ -87,11 +85,13 @@ def test_unpooling_is_the_transpose_of_sum_pooling(ksize, stride, pad, height, w
 
 
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(2, 7), st.booleans())
-def test_the_jacobian_of_standardizing_is_symmetric(
-    implementation, batch, groups, width, length, across_batch
-):
+def test_the_jacobian_of_standardizing_is_symmetric(ops, batch, groups, width, length, across_batch):
     x = Variable(normal(batch, groups * width, length))
-    y = F.batch_normalization(x, None, None) if across_batch else F.group_normalization(x, groups, None, None)
+    y = (
+        ops.batch_normalization(x, None, None)
+        if across_batch
+        else ops.group_normalization(x, groups, None, None)
+    )
     u, v = normal(*x.shape, salt=1), normal(*x.shape, salt=2)
     assert np.vdot(minigrad.grad([y], [x], [u])[0].array, v) == dot(minigrad.grad([y], [x], [v])[0], u)
 

@@ -236,16 +236,19 @@ def test_the_forwards_mode_holds_at_every_order_and_on_any_thread():
         lambda x, W: F.deconvolution_2d(x, W.reshape(2, 2, 1, 1), stride=2),
         lambda x, W: F.linear(x.reshape(-1, 2), W.reshape(2, 2)),
         lambda x, W: F.batch_normalization(x, W[:2], None),
-        lambda x, W: F.fixed_batch_normalization(x, W[:2], None, np.zeros(2), np.ones(2)),
+        lambda x, W: F.fixed_batch_normalization(x, W[:2], None, *x.device.send([np.zeros(2), np.ones(2)])),
     ],
 )
-def test_backward_reads_weights_as_they_are_now(layer, rng, implementation):
+def test_backward_reads_weights_as_they_are_now(layer, rng, implementation, device):
     x, W = Variable(rng.standard_normal((2, 2, 3, 3), np.float32)), variable(1, 2, 3, 4, dtype=np.float32)
+    x.to_device(device)
+    W.to_device(device)
     y = layer(x, W)
-    gy = rng.standard_normal(y.shape, np.float32)
+    gy = device.send(rng.standard_normal(y.shape, np.float32))
     (before,) = grad([y], [x], [gy])
-    W.array *= 2
-    assert_allclose(grad([y], [x], [gy])[0], 2 * before.array)
+    with minigrad.using_device(device):
+        W.array *= 2
+    assert_allclose(grad([y], [x], [gy])[0], 2 * before)
 
 
 @pytest.mark.parametrize(

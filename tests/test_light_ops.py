@@ -89,9 +89,9 @@ def test_sigmoid_keeps_the_digits_of_tiny_results():
     assert_allclose(F.sigmoid(np.array([-80, 80], np.float32)), [np.exp(-80), 1], atol=0)
 
 
-def test_max_pooling_ties_nan_and_empty_windows(implementation):
+def test_max_pooling_ties_nan_and_empty_windows(ops):
     row = [[[[5, 5, 1, np.nan, -np.inf, -np.inf]]]]
-    value, first = derivatives(lambda x: F.max_pooling_2d(x, (1, 2), pad=(0, 2)), row, 1)
+    value, first = derivatives(lambda x: ops.max_pooling_2d(x, (1, 2), pad=(0, 2)), row, 1)
     np.testing.assert_array_equal(value.ravel(), [-np.inf, 5, np.nan, -np.inf, -np.inf])
     assert first.ravel().tolist() == [1, 0, 0, 1, 1, 0]
 

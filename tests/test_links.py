@@ -10,7 +10,7 @@ import minigrad
 import minigrad.functions as F
 import minigrad.links as L
 from minigrad import Parameter, initializers
-from minigrad.testing import assert_allclose
+from minigrad.testing import assert_allclose, assert_cpu_gpu_equal
 
 from .op_table import convolution, light, normalization
 from .op_table.row import normal
@@ -32,64 +32,73 @@ class Tied(minigrad.Chain):
         return F.mean((self.late(h) if late else h) ** 2)
 
 
-@pytest.mark.parametrize(
-    ("make", "shape", "shapes", "reference"),
-    [
-        (lambda: L.Linear(5), (2, 3, 2), [(5, 6), (5,)], light.linear),
-        (lambda: L.Linear(6, 5, True), (2, 6), [(5, 6)], light.linear),
-        (lambda: L.Convolution2D(6, 3), (2, 4, 5, 5), [(6, 4, 3, 3), (6,)], convolution.convolution),
-        (
-            lambda: L.Convolution2D(4, 6, (2, 3), 2, 1, dilate=2, groups=2),
-            (2, 4, 5, 5),
-            [(6, 2, 2, 3), (6,)],
-            lambda *a: convolution.convolution(*a, stride=2, pad=1, dilate=2, groups=2),
-        ),
-        (
-            lambda: L.ConvolutionND(1, None, 3, 2, 2, cover_all=True),
-            (2, 4, 5),
-            [(3, 4, 2), (3,)],
-            lambda *a: convolution.convolution(*a, stride=2, cover_all=True),
-        ),
-        (
-            lambda: L.Deconvolution2D(None, 6, 3, 2, 1, outsize=(6, 5), groups=2),
-            (2, 4, 3, 3),
-            [(4, 3, 3, 3), (6,)],
-            lambda *a: convolution.deconvolution(*a, stride=2, pad=1, outsize=(6, 5), groups=2),
-        ),
-        (
-            lambda: L.DeconvolutionND(3, 5, 2),
-            (1, 2, 2, 2, 2),
-            [(2, 5, 2, 2, 2), (5,)],
-            convolution.deconvolution,
-        ),
-        (lambda: L.BatchNormalization(), (3, 4, 2), [(4,)] * 2, lambda x, b, g: normalization.batch(x, g, b)),
-        (
-            lambda: L.GroupNormalization(2),
-            (3, 4, 2),
-            [(4,)] * 2,
-            lambda x, b, g: normalization.group(x, g, b, 2),
-        ),
-        (
-            lambda: L.InstanceNormalization(4),
-            (3, 4, 5),
-            [(4,)] * 2,
-            lambda x, b, g: normalization.group(x, g, b, 4),
-        ),
-        (
-            lambda: L.LayerNormalization(),
-            (3, 4),
-            [(4,)] * 2,
-            lambda x, b, g: normalization.layer(x, g, b, 1e-6),
-        ),
-    ],
-)
-def test_each_link_computes_its_function(make, shape, shapes, reference):
-    link, x = make(), normal(*shape)
-    link(x)
+LINKS = [
+    (lambda: L.Linear(5), (2, 3, 2), [(5, 6), (5,)], light.linear),
+    (lambda: L.Linear(6, 5, True), (2, 6), [(5, 6)], light.linear),
+    (lambda: L.Convolution2D(6, 3), (2, 4, 5, 5), [(6, 4, 3, 3), (6,)], convolution.convolution),
+    (
+        lambda: L.Convolution2D(4, 6, (2, 3), 2, 1, dilate=2, groups=2),
+        (2, 4, 5, 5),
+        [(6, 2, 2, 3), (6,)],
+        lambda *a: convolution.convolution(*a, stride=2, pad=1, dilate=2, groups=2),
+    ),
+    (
+        lambda: L.ConvolutionND(1, None, 3, 2, 2, cover_all=True),
+        (2, 4, 5),
+        [(3, 4, 2), (3,)],
+        lambda *a: convolution.convolution(*a, stride=2, cover_all=True),
+    ),
+    (
+        lambda: L.Deconvolution2D(None, 6, 3, 2, 1, outsize=(6, 5), groups=2),
+        (2, 4, 3, 3),
+        [(4, 3, 3, 3), (6,)],
+        lambda *a: convolution.deconvolution(*a, stride=2, pad=1, outsize=(6, 5), groups=2),
+    ),
+    (
+        lambda: L.DeconvolutionND(3, 5, 2),
+        (1, 2, 2, 2, 2),
+        [(2, 5, 2, 2, 2), (5,)],
+        convolution.deconvolution,
+    ),
+    (lambda: L.BatchNormalization(), (3, 4, 2), [(4,)] * 2, lambda x, b, g: normalization.batch(x, g, b)),
+    (
+        lambda: L.GroupNormalization(2),
+        (3, 4, 2),
+        [(4,)] * 2,
+        lambda x, b, g: normalization.group(x, g, b, 2),
+    ),
+    (
+        lambda: L.InstanceNormalization(4),
+        (3, 4, 5),
+        [(4,)] * 2,
+        lambda x, b, g: normalization.group(x, g, b, 4),
+    ),
+    (
+        lambda: L.LayerNormalization(),
+        (3, 4),
+        [(4,)] * 2,
+        lambda x, b, g: normalization.layer(x, g, b, 1e-6),
+    ),
+]
+
+
+@pytest.mark.parametrize(("make", "shape", "shapes", "reference"), LINKS)
+def test_each_link_computes_its_function(make, shape, shapes, reference, device):
+    link, x = make().to_device(device), normal(*shape)
+    link(device.send(x))
     assert [(p.shape, p.dtype, p.grad) for p in link.params()] == [(s, np.float32, None) for s in shapes]
-    for i, param in enumerate(link.params()):
-        param.array[...] = normal(*param.shape, salt=i)
-    assert_allclose(link(x), reference(x, *(param.array for param in link.params())), 1e-12, 0)
+    values = [normal(*s, salt=i).astype(np.float32) for i, s in enumerate(shapes)]
+    for param, value in zip(link.params(), values):
+        assert param.device == device
+        param.array = device.send(value)
+    assert_allclose(link(device.send(x)), reference(x, *values), 1e-12, 0)
+
+
+@pytest.mark.parametrize(("make", "shape"), [link[:2] for link in LINKS])
+@pytest.mark.parametrize("train", [True, False])
+def test_each_link_and_its_derivatives_equal_the_cpus(make, shape, train, gpu):
+    with minigrad.using_config("train", train):
+        assert_cpu_gpu_equal(make(), normal(*shape).astype(np.float32), device=gpu)
 
 
 @pytest.mark.parametrize(

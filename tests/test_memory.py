@@ -42,6 +42,7 @@ def test_an_activation_that_no_op_keeps_dies_during_the_forward(no_collector):
 
 
 @pytest.mark.parametrize("double", [False, True])
+@pytest.mark.cpu_only
 def test_training_without_the_collector_stays_flat(double, rng, implementation, no_collector, request):
     model = minigrad.ChainList(
         L.Convolution2D(4, 4, 3), L.BatchNormalization(4), L.Deconvolution2D(4, 4, 2, 2)

@@ -11,6 +11,7 @@ from minigrad.testing import assert_allclose
 
 from .op_table.normalization import standardized
 from .test_op_table import channels_last
+from .transfer import through
 
 NORMS = {
     "batch": (lambda x: F.batch_normalization(x, None, None, eps=1e-5), (0, 2)),
@@ -22,8 +23,8 @@ NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("layout", [np.copy, channels_last])
 @pytest.mark.parametrize(("dtype", "mean", "tolerance"), [("float32", 1e6, 3e-6), ("float64", 1e14, 1e-13)])
-def test_a_mean_far_larger_than_the_spread(name, layout, dtype, mean, tolerance, rng, implementation):
-    (norm, axes), shape = NORMS[name], (4, 9, 50)
+def test_a_mean_far_larger_than_the_spread(name, layout, dtype, mean, tolerance, rng, implementation, device):
+    norm, axes, shape = through(device, NORMS[name][0]), NORMS[name][1], (4, 9, 50)
     far, gy = (
         layout((mean + rng.standard_normal(shape)).astype(dtype)),
         rng.standard_normal(shape).astype(dtype),
@@ -41,26 +42,34 @@ def test_a_mean_far_larger_than_the_spread(name, layout, dtype, mean, tolerance,
         assert_allclose(actual, expected, tolerance, tolerance)
 
 
-@pytest.mark.parametrize("kernels", ["numpy", "numba"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-13)])
+def test_an_outlier_in_the_first_place(dtype, tolerance, rng, ops):
+    x = rng.standard_normal((1, 1, 20_000)).astype(dtype)
+    x[0, 0, 0] = 1e7
+    assert_allclose(ops.instance_normalization(x), standardized(x.astype(float), 2, 1e-5), 0, tolerance)
+
+
+@pytest.mark.parametrize("kernels", ["numpy", pytest.param("numba", marks=pytest.mark.cpu_only)])
 @pytest.mark.parametrize("layout", [np.copy, channels_last])
-def test_a_very_long_float32_reduction(kernels, layout, rng):
+def test_a_very_long_float32_reduction(kernels, layout, rng, device):
     x = layout(rng.standard_normal((1, 2, 3_000_000), np.float32) + 100)
     with minigrad.using_config("cpu_kernels", kernels):
-        assert_allclose(F.instance_normalization(x), standardized(x.astype(float), 2, 1e-5), 2e-6, 0)
+        y = through(device, F.instance_normalization)(x)
+    assert_allclose(y, standardized(x.astype(float), 2, 1e-5), 2e-6, 0)
 
 
-def test_constant_input_has_a_variance_of_exactly_zero(implementation):
+def test_constant_input_has_a_variance_of_exactly_zero(ops):
     var = np.ones(2, np.float32)
-    y = F.batch_normalization(np.full((7, 2, 3), 1e7 / 3, np.float32), None, None, running_var=var, decay=0)
+    y = ops.batch_normalization(np.full((7, 2, 3), 1e7 / 3, np.float32), None, None, running_var=var, decay=0)
     assert not var.any() and not y.array.any()
 
 
-def test_float16_whose_squares_overflow(rng, implementation):
+def test_float16_whose_squares_overflow(rng, ops):
     array, gy = (1000 * rng.standard_normal((2, 8, 3, 20))).astype(np.float16)
 
     def results(dtype):
         x = Variable(array.astype(dtype))
-        y = F.batch_normalization(x, None, None)
+        y = ops.batch_normalization(x, None, None)
         (first,) = grad([y], [x], [gy.astype(dtype)], enable_double_backprop=True)
         return y, first, grad([first], [x], [x.array])[0]
 
@@ -68,23 +77,25 @@ def test_float16_whose_squares_overflow(rng, implementation):
         assert_allclose(actual, expected, 1e-3, 1e-3)
 
 
-def test_running_statistics_are_unbiased_and_hold_no_eps(rng, implementation):
+def test_running_statistics_are_unbiased_and_hold_no_eps(rng, ops):
     x, mean, var = rng.standard_normal((3, 2, 4)), np.full(2, 5.0), np.full(2, 7.0)
-    F.batch_normalization(x, None, None, eps=10, running_mean=mean, running_var=var, decay=0.75)
+    ops.batch_normalization(x, None, None, eps=10, running_mean=mean, running_var=var, decay=0.75)
     assert_allclose(mean, 3.75 + x.mean((0, 2)) / 4, 1e-14, 0)
     assert_allclose(var, 5.25 + x.var((0, 2), ddof=1) / 4, 1e-14, 0)
 
 
-def test_an_empty_batch_or_a_refused_call_leaves_the_statistics_alone(implementation):
-    link = L.BatchNormalization(2, initial_avg_mean=3)
-    assert link(np.zeros((0, 2, 4), np.float32), finetune=True).shape == (0, 2, 4)
+def test_an_empty_batch_or_a_refused_call_leaves_the_statistics_alone(implementation, device):
+    link = L.BatchNormalization(2, initial_avg_mean=3).to_device(device)
+    assert link(device.send(np.zeros((0, 2, 4), np.float32)), finetune=True).shape == (0, 2, 4)
+    x, wrong = device.send([np.ones((3, 2)), np.ones(3)])
     with pytest.raises(ValueError, match="running_var must have shape"):
-        F.batch_normalization(np.ones((3, 2)), None, None, running_mean=link.avg_mean, running_var=np.ones(3))
+        F.batch_normalization(x, None, None, running_mean=link.avg_mean, running_var=wrong)
     assert (link.avg_mean.tolist(), link.avg_var.tolist(), link.N) == ([3, 3], [1, 1], 0)
 
 
-def test_one_value_a_channel_warns_and_stays_finite(implementation):
-    link, x = L.BatchNormalization(2, initial_beta=4), Variable(np.array([[1, 2]], np.float32))
+def test_one_value_a_channel_warns_and_stays_finite(implementation, device):
+    link = L.BatchNormalization(2, initial_beta=4).to_device(device)
+    x = Variable(device.send(np.array([[1, 2]], np.float32)))
     with pytest.warns(UserWarning, match="one value a channel"):
         y = link(x)
     assert y.array.tolist() == [[4, 4]]

@@ -1,25 +1,44 @@
-"""The tests that every row of the op table gets."""
+"""The tests that every row of the op table gets, on the device that --device names."""
+
+import dataclasses
 
 import numpy as np
 import pytest
 
 import minigrad
 import minigrad.functions as F
-from minigrad import Variable
+from minigrad import Variable, as_variable
 from minigrad.backends import threads
 from minigrad.gradient_check import check_gradients
 
 from .op_table import ROWS
+from .transfer import through
 
 # Errors allowed, as a share of the largest value of the right result.
 TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
 
 
-def cases(field):
-    found = [(row, i, case) for row in ROWS for i, case in enumerate(getattr(row, field))]
-    return pytest.mark.parametrize(
-        ("row", "case"), [pytest.param(row, case, id=f"{row.name}-{i}") for row, i, case in found]
-    )
+def cases(field, wanted=lambda case: True):
+    found = [
+        pytest.param(
+            row, case, id=f"{row.name}-{i}", marks=[pytest.mark.cpu_only] * getattr(case, "cpu_only", 0)
+        )
+        for row in ROWS
+        for i, case in enumerate(getattr(row, field))
+        if wanted(case)
+    ]
+    return pytest.mark.parametrize(("cpu_row", "case"), found)
+
+
+@pytest.fixture
+def sent():
+    """The arrays that went to a GPU, each as a pair of the host's and the GPU's."""
+    return []
+
+
+@pytest.fixture
+def row(cpu_row, device, sent):
+    return dataclasses.replace(cpu_row, op=through(device, cpu_row.op, sent))
 
 
 def is_float(x):
@@ -73,6 +92,7 @@ def test_values_match_the_reference(row, case, dtype, implementation):
     assert_close(y.array, row.reference(*converted(inputs, "float64"), **case.options), TOLERANCE[dtype])
 
 
+@pytest.mark.cpu_only  # A GPU is held to the CPU's derivatives, which takes far fewer launches.
 @cases("samples")
 def test_derivatives_to_third_order(row, case, implementation):
     def op(*floats):
@@ -86,10 +106,20 @@ def test_derivatives_to_third_order(row, case, implementation):
 
 
 @cases("samples")
+def test_derivatives_to_third_order_equal_the_cpus(row, cpu_row, case, implementation, gpu):
+    def in_a_curve(row):
+        return dataclasses.replace(row, op=lambda *xs, **options: F.tanh(row.op(*xs, **options) * 0.3))
+
+    on_gpu, on_cpu = (derivatives(in_a_curve(r), case.inputs, case.options, order=3) for r in (row, cpu_row))
+    for actual, expected in zip(on_gpu, on_cpu, strict=True):
+        assert_close(actual, expected, 1e-11)
+
+
+@cases("samples")
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_narrow_derivatives_follow_float64(row, case, dtype, implementation):
+def test_narrow_derivatives_follow_float64(row, cpu_row, case, dtype, implementation):
     inputs = converted(case.inputs, dtype)
-    expected = derivatives(row, converted(inputs, "float64"), case.options, order=3)
+    expected = derivatives(cpu_row, converted(inputs, "float64"), case.options, order=3)
     for actual, wide in zip(derivatives(row, inputs, case.options, order=3), expected, strict=True):
         assert actual.dtype == dtype
         assert_close(actual, wide, 5 * TOLERANCE[dtype])
@@ -109,27 +139,29 @@ def with_gaps(x):
 
 @cases("samples")
 @pytest.mark.parametrize("layout", [np.copy, channels_last, lambda x: x.copy("F"), flipped, with_gaps])
-def test_any_strides_give_the_same_result_and_nothing_is_written(row, case, layout, implementation):
+def test_any_strides_give_the_same_result_and_nothing_is_written(
+    row, cpu_row, case, layout, implementation, sent
+):
     handed = []
 
     def watched(x):
         handed.append((layout(x), x.copy()))
         return handed[-1][0]
 
-    expected = derivatives(row, case.inputs, case.options, order=2)
+    expected = derivatives(cpu_row, case.inputs, case.options, order=2)
     for actual, plain in zip(derivatives(row, case.inputs, case.options, 2, watched), expected, strict=True):
         assert_close(actual, plain, 1e-11)
-    for array, before in handed:
+    for array, before in handed + [(on_gpu.get(), on_host) for on_host, on_gpu in sent]:
         np.testing.assert_array_equal(array, before)
 
 
 @cases("samples")
-def test_read_only_and_broadcast_arrays(row, case, implementation):
+def test_read_only_and_broadcast_arrays(row, cpu_row, case, implementation):
     def repeated(x):
         # Only a batch axis is repeated, as constant statistics or ties would make the sample degenerate.
         return np.broadcast_to(x[:1] if x.ndim > 2 and is_float(x) and x[0].size > 8 else x, x.shape)
 
-    expected = derivatives(row, case.inputs, case.options, 2, lambda x: repeated(x).copy())
+    expected = derivatives(cpu_row, case.inputs, case.options, 2, lambda x: repeated(x).copy())
     for actual, plain in zip(derivatives(row, case.inputs, case.options, 2, repeated), expected, strict=True):
         assert_close(actual, plain, 1e-10)
 
@@ -151,6 +183,43 @@ def test_bad_input_is_refused_by_name(row, case):
         row.op(*variables(case.call.inputs), **case.call.options)
 
 
+@cases("empty")
+def test_empty_inputs_launch_no_kernel_of_a_family(row, case, machine):
+    derivatives(row, case.inputs, case.options, order=3)
+    # These two convert what the op was given: its indices, or the boxes' sizes.
+    ours = set(machine.own_launches) - {"minigrad_indices_within", "minigrad_levels"}
+    assert not ours
+
+
+def array_arguments(case):
+    arguments = dict(enumerate(case.inputs)) | case.options
+    # An index may stay on the host.
+    return [key for key, value in arguments.items() if isinstance(value, np.ndarray) and key != "slices"]
+
+
+@cases("samples", lambda case: len(array_arguments(case)) > 1)
+def test_an_array_left_on_the_host_is_refused_by_name(cpu_row, case, gpu):
+    arguments = dict(enumerate(variables(case.inputs))) | case.options
+    arrays = array_arguments(case)
+    name = {"weighted_mean": "mean", "matmul_operator": "matmul"}.get(cpu_row.name, cpu_row.name)
+    for stray in arrays:
+        moved = arguments | {
+            k: Variable(gpu.send(as_variable(arguments[k]).array)) for k in arrays if k != stray
+        }
+        inputs = [moved.pop(i) for i in range(len(case.inputs))]
+        with pytest.raises(ValueError, match=rf"^{name}: .* must be on (cpu.*{gpu}|{gpu}.*cpu)$"):
+            cpu_row.op(*inputs, **moved)
+
+
+@cases("large")
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_large_inputs_equal_the_cpus(row, cpu_row, case, dtype, gpu):
+    inputs = converted(case.inputs, dtype)
+    expected = derivatives(cpu_row, inputs, case.options, order=2)
+    for actual, plain in zip(derivatives(row, inputs, case.options, order=2), expected, strict=True):
+        assert_close(actual, plain, 5 * TOLERANCE[dtype])
+
+
 class CountingPool(threads.Pool):
     most_tasks = 0
 
@@ -159,6 +228,7 @@ class CountingPool(threads.Pool):
         super().run(task, items, helper_scope)
 
 
+@pytest.mark.cpu_only
 @cases("large")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_numba_matches_numpy_and_ignores_the_thread_count(row, case, dtype, monkeypatch):

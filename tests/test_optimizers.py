@@ -4,11 +4,13 @@ import pytest
 import minigrad
 import minigrad.functions as F
 from minigrad import Parameter
+from minigrad.cuda import to_cpu
 from minigrad.optimizers import SGD, Adam, MomentumSGD
 from minigrad.testing import assert_allclose
 
 from .op_table.row import normal
 from .test_links import Tied
+from .transfer import send_with_strides
 
 
 def holder(array):
@@ -48,7 +50,9 @@ METHODS = [
 @pytest.mark.parametrize(("make", "rate_name", "reference"), METHODS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 5e-3), ("float32", 1e-6), ("float64", 1e-14)])
 @pytest.mark.parametrize("shape", [(), (9, 11)])
-def test_updates_follow_their_formulas(make, rate_name, reference, dtype, tolerance, shape, implementation):
+def test_updates_follow_their_formulas(
+    make, rate_name, reference, dtype, tolerance, shape, implementation, device
+):
     start, rates = normal(*shape).astype(dtype), [0.1, 0.3, 0.2, 0.1]
     gradients = [
         normal(*shape, salt=1).astype(dtype),
@@ -56,10 +60,10 @@ def test_updates_follow_their_formulas(make, rate_name, reference, dtype, tolera
         *(normal(*shape, salt=i).astype(dtype) for i in (2, 3)),
     ]
     link = holder(start)
-    link.w.array = array = start.copy(order="F")
+    link.w.array = array = send_with_strides(start.copy(order="F"), device)
     optimizer = make().setup(link)
     for gradient, rate in zip(gradients, rates):
-        link.w.grad = gradient
+        link.w.grad = device.send(gradient)
         setattr(optimizer, rate_name, rate)
         optimizer.update()
     expected = reference(start.astype(float), [0 if g is None else g.astype(float) for g in gradients], rates)
@@ -80,29 +84,31 @@ def test_numba_and_numpy_are_bit_equal(make):
     np.testing.assert_array_equal(*results)
 
 
-def test_adam_moves_float16_weights_with_tiny_gradients(implementation):
-    link = holder(np.zeros(1, np.float16))
-    link.w.grad = np.array([1e-4], np.float16)
+def test_adam_moves_float16_weights_with_tiny_gradients(implementation, device):
+    link = holder(device.send(np.zeros(1, np.float16)))
+    link.w.grad = device.send(np.array([1e-4], np.float16))
     Adam().setup(link).update()
     assert_allclose(link.w, -1e-3, 1e-5, 0)
 
 
-def test_tied_weights_are_updated_once_and_a_late_link_starts_at_its_own_first_step():
-    model, x = Tied(), normal(4, 3)
+def test_tied_weights_are_updated_once_and_a_late_link_starts_at_its_own_first_step(device):
+    model, x = Tied().to_device(device), device.send(normal(4, 3))
     W, optimizer = model.layers[0].W, Adam(eps=1e-20).setup(model)
-    before = W.array.copy()
+    before = to_cpu(W.array).copy()
     optimizer.update(model, x)
-    assert_allclose(abs(W.array - before), 1e-3, 1e-6, 0)  # Adam's first step is alpha in every element.
+    assert_allclose(
+        abs(to_cpu(W.array) - before), 1e-3, 1e-6, 0
+    )  # Adam's first step is alpha in every element.
     optimizer.update(model, x)
     model(x, late=True)
-    before = model.late.W.array.copy()
+    before = to_cpu(model.late.W.array).copy()
     optimizer.update(model, x, late=True)
-    assert_allclose(abs(model.late.W.array - before), 1e-3, 1e-6, 0)
+    assert_allclose(abs(to_cpu(model.late.W.array) - before), 1e-3, 1e-6, 0)
     assert (W.update_rule.t, model.late.W.update_rule.t) == (3, 1)
 
 
-def test_a_disabled_parameter_stays_and_a_loss_scale_is_divided_out():
-    link = holder(np.ones(1))
+def test_a_disabled_parameter_stays_and_a_loss_scale_is_divided_out(device):
+    link = holder(np.ones(1)).to_device(device)
     optimizer = SGD(0.25).setup(link)
     (link.w * link.w).backward(loss_scale=128)
     link.w.update_rule.enabled = False

@@ -9,6 +9,7 @@ import minigrad
 import minigrad.functions as F
 import minigrad.links as L
 from minigrad import Variable, grad
+from minigrad.cuda import to_cpu
 from minigrad.testing import assert_allclose
 
 from .op_table.roi import BOXES, IMAGES, X, align, random_boxes
@@ -16,7 +17,7 @@ from .op_table.roi import BOXES, IMAGES, X, align, random_boxes
 FIRST = np.zeros(1, int)
 
 
-def test_no_boxes_pass_through_a_whole_head(implementation):
+def test_no_boxes_pass_through_a_whole_head(implementation, device):
     layers = (
         L.Convolution2D(4, 3, pad=1),
         L.BatchNormalization(4),
@@ -24,21 +25,22 @@ def test_no_boxes_pass_through_a_whole_head(implementation):
         L.Deconvolution2D(2, 2, stride=2),
         L.Linear(5),
     )
-    x = Variable(X.astype(np.float32))
-    h = F.roi_pyramid_align_2d([x, x[:, :, ::2, ::2]], BOXES[:0], IMAGES[:0], 3, [1, 0.5])
+    head, x = minigrad.ChainList(*layers).to_device(device), Variable(device.send(X.astype(np.float32)))
+    rois, images = device.send([BOXES[:0], IMAGES[:0]])
+    h = F.roi_pyramid_align_2d([x, x[:, :, ::2, ::2]], rois, images, 3, [1, 0.5])
     for layer in layers:
         h = F.relu(layer(h))
-    loss = F.softmax_cross_entropy(h, IMAGES[:0])
+    loss = F.softmax_cross_entropy(h, images)
     loss.backward()
     assert (h.shape, layers[-1].W.shape, loss.item()) == ((0, 5), (5, 72), 0)
-    for leaf in (x, *minigrad.ChainList(*layers).params()):
-        assert leaf.grad.shape == leaf.shape and not leaf.grad.any()
+    for leaf in (x, *head.params()):
+        assert leaf.grad.shape == leaf.shape and not to_cpu(leaf.grad).any()
 
 
-def test_a_huge_box_costs_only_the_map(implementation):
+def test_a_huge_box_costs_only_the_map(ops):
     def pooled(reach):
         return (
-            F.roi_average_align_2d(X, np.array([[-reach, -reach, reach, reach]]), FIRST, 1, 1).array
+            ops.roi_average_align_2d(X, np.array([[-reach, -reach, reach, reach]]), FIRST, 1, 1).array
             * (2 * reach) ** 2
         )
 
@@ -55,31 +57,31 @@ def test_a_huge_box_costs_only_the_map(implementation):
 
 @pytest.mark.parametrize("ratio", [None, 2])
 @pytest.mark.parametrize("aligned", [False, True])
-def test_the_largest_finite_boxes(ratio, aligned, implementation):
+def test_the_largest_finite_boxes(ratio, aligned, ops):
     big, x = np.finfo(float).max, Variable(X)
     rois = np.array([[-big, -big, big, big], [big, big, -big, -big], [0, 0, big, big]])
-    y = F.roi_pyramid_align_2d([x, x], rois, IMAGES[:3], 2, [4, 2], ratio, aligned=aligned)
+    y = ops.roi_pyramid_align_2d([x, x], rois, IMAGES[:3], 2, [4, 2], ratio, aligned=aligned)
     assert_allclose(y, 0, 1e-100)
     assert_allclose(grad([y], [x])[0], 0, 1e-100)
 
 
-def test_without_value_checks_a_bad_row_is_zero_and_harms_no_other(implementation):
+def test_without_value_checks_a_bad_row_is_zero_and_harms_no_other(ops):
     rois, images, x = np.tile(BOXES[0], (6, 1)), np.array([1, 7000, -1, 0, 0, np.nan]), Variable(X)
     rois[3, 2], rois[4, 0] = np.nan, -np.inf
     with minigrad.using_config("check_values", False):
-        y = F.roi_pyramid_align_2d([x, x], rois, images, 2, [1, 1])
-    alone = F.roi_average_align_2d(x, rois[:1], images[:1], 2, 1)
+        y = ops.roi_pyramid_align_2d([x, x], rois, images, 2, [1, 1])
+    alone = ops.roi_average_align_2d(x, rois[:1], images[:1], 2, 1)
     assert not y.array[1:].any()
     assert_allclose(y[:1], alone)
     assert_allclose(grad([y], [x])[0], grad([alone], [x])[0])
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_bad_value_reaches_only_what_has_a_share_in_it(poison, implementation):
+def test_a_bad_value_reaches_only_what_has_a_share_in_it(poison, ops):
     def both_ways(pixel):
         x = Variable(np.zeros_like(X))
         x.array[0, 1, 5, 3] = pixel
-        y = F.roi_average_align_2d(x, BOXES, 0 * IMAGES, 4, 1, 2)
+        y = ops.roi_average_align_2d(x, BOXES, 0 * IMAGES, 4, 1, 2)
         gy = np.zeros(y.shape)
         gy[0, 1, 2, 1] = pixel
         return y.array, grad([y], [x], [gy])[0].array
@@ -125,21 +127,21 @@ def naive_nms(boxes, scores, threshold, groups):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
 @pytest.mark.parametrize("threshold", [0, 0.3, 0.5, 1])
 @pytest.mark.parametrize("classes", [1, 4])
-def test_nms_matches_a_naive_loop(dtype, threshold, classes, rng, implementation):
+def test_nms_matches_a_naive_loop(dtype, threshold, classes, rng, ops):
     # Areas overflow float16, and scores tie.
     boxes, scores = random_boxes(150, 900, 700).astype(dtype), rng.integers(40, size=150).astype(dtype)
     groups = rng.integers(classes, size=150) * 1000 - 5
-    kept = F.nms(Variable(boxes), scores, threshold, groups=groups if classes > 1 else None)
+    kept = ops.nms(Variable(boxes), scores, threshold, groups=groups if classes > 1 else None)
     assert (kept.dtype, kept.tolist()) == (np.int64, naive_nms(boxes, scores, threshold, groups))
 
 
-def test_nms_edges(implementation):
+def test_nms_edges(ops):
     half = np.array([[0, 0, 2, 2], [0, 0, 1, 2]])
-    assert F.nms(half, np.ones(2), 0.5).tolist() == [0, 1]
-    assert F.nms(half, np.ones(2), 0.4999).tolist() == [0]
-    assert F.nms(half, np.array([np.nan, -np.inf]), 0.4).tolist() == [1]
-    assert F.nms(np.ones((3, 4)), np.arange(3, dtype=np.uint8), 0).tolist() == [2, 1, 0]
-    assert F.nms(half[:0], np.ones(0), 0.5).tolist() == []
+    assert ops.nms(half, np.ones(2), 0.5).tolist() == [0, 1]
+    assert ops.nms(half, np.ones(2), 0.4999).tolist() == [0]
+    assert ops.nms(half, np.array([np.nan, -np.inf]), 0.4).tolist() == [1]
+    assert ops.nms(np.ones((3, 4)), np.arange(3, dtype=np.uint8), 0).tolist() == [2, 1, 0]
+    assert ops.nms(half[:0], np.ones(0), 0.5).tolist() == []
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,13 @@ import minigrad.functions as F
 from minigrad import Variable
 from minigrad.testing import assert_allclose
 
+from .transfer import through
+
 FOLDER = Path(__file__).parent / "vectors"
 
 
 def five_column_align(x, rois, outh, outw, spatial_scale, sampling_ratio):
-    boxes = rois[:, [2, 1, 4, 3]]
+    boxes = F.get_item(rois, np.s_[:, [2, 1, 4, 3]])
     return F.roi_average_align_2d(x, boxes, rois[:, 0], (outh, outw), spatial_scale, sampling_ratio or None)
 
 
@@ -71,7 +73,7 @@ def test_only_the_ops_that_minigrad_lacks_are_left_out():
 @pytest.mark.parametrize(
     ("peer", "case"), [pytest.param(p, c, id=f"{p}-{c['id']}") for p, c in ALL if c["op"] in OPS[p]]
 )
-def test_replay(peer, case, implementation):
+def test_replay(peer, case, implementation, device):
     with np.load(FOLDER / f"{peer}.npz") as file:
         arrays = dict(file)
     # Paddle rounds eps to float32.
@@ -85,7 +87,7 @@ def test_replay(peer, case, implementation):
         Variable(arrays[key]) if grad else arrays[key] for key, grad in zip(case["inputs"], case["grads"])
     ]
     named = dict(zip(case["input_names"], inputs))
-    y = OPS[peer][case["op"]](**named, **case["kwargs"])
+    y = through(device, OPS[peer][case["op"]])(**named, **case["kwargs"])
     check(y, case["y"])
 
     wanted = [i for i, key in enumerate(case["grads"]) if key]

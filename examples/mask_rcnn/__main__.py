@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import minigrad
+
 from .errors import UserError
 from .recipes import RECIPES
 
@@ -30,7 +32,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--recipe", choices=RECIPES, help="model and schedule (default: reference with --data, else small)")
     add("--steps", type=whole_number(1, 10**9), metavar="N", help="training steps (default: the recipe's)")
     add("--seed", type=whole_number(0, 2**32 - 1), metavar="S", default=0, help="default: 0")
-    add("--device", metavar="D", default="cpu", help="default: cpu, the only device with kernels")
+    add("--device", metavar="D", default="cpu", help="cpu (the default), cuda or cuda:N")
     add("--backbone-weights", type=Path, metavar="FILE", help="ResNet-18 as safetensors (default: download)")
     add("--overwrite", action="store_true", help="replace a run that --out already holds")
     return parser
@@ -38,8 +40,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str] | None = None) -> None:
     args = make_parser().parse_args(argv)
-    if args.device != "cpu":
-        sys.exit(f"error: --device must be cpu, as this minigrad has no GPU kernels, got {args.device!r}")
+    try:
+        device = minigrad.get_device(args.device)
+    except (ValueError, RuntimeError) as error:
+        sys.exit(f"error: --device {args.device}: {error}")
     try:
         from .run import run
     except ModuleNotFoundError as error:
@@ -50,7 +54,7 @@ def main(argv: list[str] | None = None) -> None:
     recipe = RECIPES[args.recipe or ("reference" if args.data else "small")]
     recipe = dataclasses.replace(recipe, steps=args.steps or recipe.steps)
     try:
-        metrics = run(recipe, args.data, args.out, args.seed, args.backbone_weights, args.overwrite)
+        metrics = run(recipe, args.data, args.out, args.seed, args.backbone_weights, args.overwrite, device)
     except UserError as error:
         sys.exit(f"error: {error}")
     print(

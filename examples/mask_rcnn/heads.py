@@ -90,9 +90,8 @@ class MaskHead(minigrad.Chain):
 def _pool(levels: list[Variable], boxes: list[Array], bins: int, aligned: bool) -> Variable:
     maps = levels[:-1]  # The subsampled level serves the proposal network alone.
     scales = [0.25 / 2**i for i in range(len(maps))]
-    return F.roi_pyramid_align_2d(
-        maps, np.concatenate(boxes), image_indices(boxes), bins, scales, 2, aligned=aligned
-    )
+    rois, images = maps[0].device.send([np.concatenate(boxes), image_indices(boxes)])
+    return F.roi_pyramid_align_2d(maps, rois, images, bins, scales, 2, aligned=aligned)
 
 
 def _linear(inputs: int, outputs: int) -> L.Linear:

@@ -6,7 +6,7 @@ import numpy as np
 
 import minigrad
 import minigrad.functions as F
-from minigrad import Variable
+from minigrad import Variable, cuda
 
 from . import boxes
 from .boxes import Array
@@ -33,7 +33,7 @@ def detect(model: MaskRCNN, image: Array) -> list[Detection]:
         rois, labels, scores = _best_boxes(model, found.levels, found.proposals[0], size)
         for start in range(0, len(rois), MASK_BATCH):
             rows = slice(start, start + MASK_BATCH)
-            masks = F.sigmoid(model.mask_head(found.levels, [rois[rows]], labels[rows])).array
+            masks = cuda.to_cpu(F.sigmoid(model.mask_head(found.levels, [rois[rows]], labels[rows])).array)
             for box, label, score, mask in zip(rois[rows], labels[rows], scores[rows], masks):
                 detections.append(
                     Detection(box, int(label), float(score), paste(mask, box, size, model.recipe.aligned))
@@ -45,10 +45,10 @@ def _best_boxes(
     model: MaskRCNN, levels: list[Variable], proposals: Array, size: tuple[int, ...]
 ) -> tuple[Array, Array, Array]:
     logits, codes = model.box_head(levels, [proposals])
-    chances = F.softmax(logits).array
+    chances, moves = cuda.to_cpu([F.softmax(logits).array, codes.array])
     rows, labels = np.nonzero(chances[:, 1:] > 0.05)
     labels += 1
-    rois = boxes.clip(boxes.decode(proposals[rows], codes.array[rows, labels] / BOX_CODE_WEIGHTS), size)
+    rois = boxes.clip(boxes.decode(proposals[rows], moves[rows, labels] / BOX_CODE_WEIGHTS), size)
     real = (boxes.sizes(rois) >= 1e-2).all(axis=1)
     rois, labels, scores = rois[real], labels[real], chances[rows, labels][real]
     kept = F.nms(rois, scores, 0.5, groups=labels)[: model.recipe.detections_per_image]

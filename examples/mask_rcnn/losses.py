@@ -41,7 +41,7 @@ def _proposal_losses(
     images, chosen = boxes.image_indices(rows), np.concatenate(rows)
     wanted = _wanted_codes([anchors] * len(batch), samples, batch)
     return {
-        "proposal_class": F.sigmoid_cross_entropy(logits[images, chosen], is_object),
+        "proposal_class": F.sigmoid_cross_entropy(logits[images, chosen], logits.device.send(is_object)),
         "proposal_box": _smooth_l1(codes[images[is_object], chosen[is_object]], wanted) / len(chosen),
     }
 
@@ -61,7 +61,7 @@ def _box_losses(
     positives = np.flatnonzero(labels)
     wanted = _wanted_codes(candidates, samples, batch) * BOX_CODE_WEIGHTS
     return {
-        "class": F.softmax_cross_entropy(logits, labels),
+        "class": F.softmax_cross_entropy(logits, logits.device.send(labels)),
         "box": _smooth_l1(codes[positives, labels[positives]], wanted) / len(labels),
     }
 
@@ -80,7 +80,7 @@ def _mask_loss(
         targets.mask_targets(truth.masks, sample.objects, rows, logits.shape[1], model.recipe.aligned)
         for truth, sample, rows in zip(batch, samples, rois)
     ]
-    return F.sigmoid_cross_entropy(logits, np.concatenate(wanted))
+    return F.sigmoid_cross_entropy(logits, logits.device.send(np.concatenate(wanted)))
 
 
 def _wanted_codes(candidates: list[Array], samples: list[targets.Sampled], batch: list[Example]) -> Array:
@@ -91,4 +91,4 @@ def _wanted_codes(candidates: list[Array], samples: list[targets.Sampled], batch
 
 
 def _smooth_l1(codes: Variable, wanted: Array, beta: float = 1 / 9) -> Variable:
-    return F.sum(F.huber_loss(codes, wanted, beta)) / beta
+    return F.sum(F.huber_loss(codes, codes.device.send(wanted), beta)) / beta

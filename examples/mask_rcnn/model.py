@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import minigrad
-from minigrad import Variable, serializers
+from minigrad import Variable, cuda, serializers
 
 from .backbone import FeaturePyramid, ResNet
 from .boxes import Array
@@ -33,7 +33,10 @@ class FirstStage(NamedTuple):
 
 
 class MaskRCNN(minigrad.Chain):
-    """Label 0 is the background, and label i is `class_names[i - 1]`."""
+    """Label 0 is the background, and label i is `class_names[i - 1]`.
+
+    Images, boxes and labels are given and returned on the host, whichever device the weights are on.
+    """
 
     def __init__(self, recipe: Recipe, class_names: list[str]) -> None:
         super().__init__()
@@ -56,13 +59,14 @@ class MaskRCNN(minigrad.Chain):
         """Features and proposals for RGB bytes of (N, H, W, 3)."""
         recipe, size = self.recipe, images.shape[1:3]
         padded = np.pad((images - MEAN) / DEVIATION, [(0, 0), *((0, -n % 32) for n in size), (0, 0)])
-        levels = self.pyramid(self.resnet(padded.transpose(0, 3, 1, 2)))
+        pixels = self.device.send(padded.astype(self.resnet.stem.conv.W.dtype, copy=False))
+        levels = self.pyramid(self.resnet(pixels.transpose(0, 3, 1, 2)))
         anchors = make_anchors(padded.shape[1:3], [x.shape[2:] for x in levels], recipe.anchor_sizes)
         logits, codes = self.proposal_head(levels)
         total = recipe.train_proposals if minigrad.config.train else recipe.test_proposals
         proposals = [
-            propose(anchors, image_logits, image_codes, size, recipe.proposals_per_level, total)
-            for image_logits, image_codes in zip(logits.array, codes.array)
+            propose(anchors, image_logits, image_codes, size, recipe.proposals_per_level, total, self.device)
+            for image_logits, image_codes in zip(*cuda.to_cpu([logits.array, codes.array]))
         ]
         return FirstStage(levels, anchors, logits, codes, proposals)
 

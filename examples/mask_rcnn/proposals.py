@@ -1,9 +1,11 @@
 """Anchors, and the boxes that the proposal head makes of them."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
+import minigrad
 import minigrad.functions as F
 
 from . import boxes
@@ -28,13 +30,20 @@ def make_anchors(
 
 
 def propose(
-    anchors: list[Array], logits: Array, codes: Array, image_size: tuple[int, ...], per_level: int, total: int
+    anchors: list[Array],
+    logits: Array,
+    codes: Array,
+    image_size: tuple[int, ...],
+    per_level: int,
+    total: int,
+    device: Any = "cpu",
 ) -> Array:
-    """One image's best boxes: the top of each level, thinned within that level."""
+    """One image's best boxes: the top of each level, thinned within that level on `device`."""
     edges = np.cumsum([0] + [len(level) for level in anchors])
     best = [a + np.argsort(-logits[a:b], kind="stable")[:per_level] for a, b in itertools.pairwise(edges)]
     rows, levels = np.concatenate(best), boxes.image_indices(best)
     found = boxes.clip(boxes.decode(np.concatenate(anchors)[rows], codes[rows]), image_size)
     real = (boxes.sizes(found) >= 1e-3).all(axis=1)
     found = found[real]
-    return found[F.nms(found, logits[rows[real]], 0.7, groups=levels[real])[:total]]
+    corners, scores, groups = minigrad.get_device(device).send([found, logits[rows[real]], levels[real]])
+    return found[minigrad.cuda.to_cpu(F.nms(corners, scores, 0.7, groups=groups)[:total])]

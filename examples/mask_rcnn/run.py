@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -37,12 +38,18 @@ def new_model(recipe: Recipe, class_names: list[str], seed: int, backbone_weight
 
 
 def run(
-    recipe: Recipe, data: Path | None, out: Path, seed: int, backbone_weights: Path | None, overwrite: bool
+    recipe: Recipe,
+    data: Path | None,
+    out: Path,
+    seed: int,
+    backbone_weights: Path | None,
+    overwrite: bool,
+    device: Any = "cpu",
 ) -> dict[str, float]:
     if not overwrite and (taken := [name for name in OUTPUTS if (out / name).exists()]):
         raise UserError(f"{out} already holds {', '.join(taken)}. Choose another --out, or pass --overwrite")
     training_set, validation_set = open_data(data)
-    model = new_model(recipe, training_set.class_names, seed, backbone_weights)
+    model = new_model(recipe, training_set.class_names, seed, backbone_weights).to_device(device)
     try:
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()

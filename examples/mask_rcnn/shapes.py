@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from .boxes import Array
-from .coco import encode
 from .data import Patch, Scene
 
 SIZE = 96
@@ -46,6 +45,8 @@ class Shapes:
         return Scene(noisy, [Patch.of(mask) for mask in masks], labels)
 
     def annotations(self) -> dict[str, Any]:
+        from .coco import encode  # Only scoring needs pycocotools.
+
         scenes = [self[i] for i in range(len(self))]
         return {
             "images": [{"id": i, "height": SIZE, "width": SIZE} for i in range(len(self))],

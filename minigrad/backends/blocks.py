@@ -1,4 +1,4 @@
-"""How CPU work is cut into blocks.
+"""How work is cut into blocks.
 
 A cut depends on the problem alone and never on the number of threads, so results are bit-equal
 whatever that number is.
@@ -14,6 +14,8 @@ PRODUCT = 1 << 22
 SCRATCH = 1 << 19
 # Every block of a matrix product packs the other operand anew, which pays from about this many rows.
 PANEL = 256
+# Bytes of scratch memory on a GPU. `cuda.set_max_workspace_size` changes it.
+WORKSPACE = 256 << 20
 
 
 class Span(NamedTuple):
@@ -38,6 +40,12 @@ def split(count: int, parts: int) -> list[Span]:
 def stream(count: int, elements_each: int) -> list[Span]:
     """Spans for a pass over memory: `count` items of `elements_each` elements."""
     return split(count, even(min(count * elements_each // STREAM, 32)))
+
+
+def within_workspace(count: int, bytes_each: int) -> list[Span]:
+    """As few spans as keep the scratch memory of each within the workspace, or else of one item each."""
+    most = max(WORKSPACE // bytes_each, 1) if bytes_each else max(count, 1)
+    return split(count, -(-count // most))
 
 
 def tiles(rows: int, depth: int, columns: int, row_limit: int | None = None) -> list[tuple[Span, Span]]:

@@ -24,6 +24,10 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_cuda(value)
 
 
+def is_writable(array: Array) -> bool:
+    return getattr(array.flags, "writeable", True)  # CuPy has no read-only arrays.
+
+
 def array_module(array: object) -> Any:
     return sys.modules["cupy"] if is_cuda(array) else np
 
@@ -44,4 +48,4 @@ def sum_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def widen(array: Array) -> Array:
-    return array.astype(sum_dtype(array.dtype), copy=False)
+    return array.astype(np.float32) if array.dtype == np.float16 else array

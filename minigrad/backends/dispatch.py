@@ -7,7 +7,6 @@ first use, so `import minigrad` loads neither Numba nor CuPy.
 
 import functools
 import importlib
-import importlib.util
 import warnings
 from types import ModuleType
 
@@ -53,7 +52,4 @@ def _numba_problem() -> str | None:
 
 @functools.cache
 def _load(family: str, implementation: str) -> ModuleType:
-    name = f"{family}.{implementation}"
-    if importlib.util.find_spec(name) is None:
-        raise NotImplementedError(f"{family} has no {implementation} kernels: pass it NumPy arrays")
-    return importlib.import_module(name)
+    return importlib.import_module(f"{family}.{implementation}")

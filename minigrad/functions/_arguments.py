@@ -1,12 +1,48 @@
 """Checks of the array and axis arguments that ops share."""
 
-from typing import Any
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer, is_sequence
 from minigrad.backends.devices import FLOATS, Array, Shape, is_array
+from minigrad.backends.placement import one_device
 from minigrad.variable import Variable, as_variable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def on_device(*names: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Check that an op's arguments of these names are on one device, and run it with that one current.
+
+    A node does as much by itself. This is for ops that also compute outside their nodes, and it lets the
+    error name the argument.
+    """
+
+    def decorate(op: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(op)
+        def placed(*args: P.args, **kwargs: P.kwargs) -> R:
+            if "cupy" not in sys.modules:
+                return op(*args, **kwargs)
+            given = dict(zip(op.__code__.co_varnames, args), **kwargs)
+            with one_device(op.__name__, [pair for name in names for pair in _arrays(name, given.get(name))]):
+                return op(*args, **kwargs)
+
+        return placed
+
+    return decorate
+
+
+def _arrays(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+    if isinstance(value, tuple | list):
+        for i, item in enumerate(value):
+            yield from _arrays(f"{name}[{i}]", item)
+    elif is_array(array := value.array if isinstance(value, Variable) else value):
+        yield name, array
 
 
 def variable(op: str, name: str, x: Any, ndim: int | None = None) -> Variable:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from minigrad.backends.devices import Array, widen
+from minigrad.backends.devices import Array, array_module, widen
+from minigrad.backends.layout import pointwise
+from minigrad.function import Arrays
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import floats, one_axis
 from minigrad.functions.elementwise import Gate, Unary, exp
@@ -16,7 +18,7 @@ class ReLU(Unary):
         return xp.maximum(x, 0)
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
-        return Gate(y.array > 0).apply((gy,))[0]
+        return Gate(pointwise(lambda y: y > 0, y.array)).apply((gy,))[0]
 
 
 class Tanh(Unary):
@@ -46,6 +48,10 @@ class Softmax(Unary):
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_outputs((0,))  # As Unary does, but the axes must stay in their order.
+        return (self.value(array_module(inputs[0]), inputs[0]),)
 
     def value(self, xp: Any, x: Array) -> Array:
         powers = xp.exp(_below_zero(x, self.axis))

@@ -1,11 +1,14 @@
 """What Variable's operators compute. Operands broadcast, and a constant takes the Variable's dtype."""
 
+import operator
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from minigrad._errors import bad_type
-from minigrad.backends.devices import array_module, is_array
+from minigrad.backends.devices import array_module, is_array, is_cuda, widen
+from minigrad.backends.layout import pointwise
+from minigrad.backends.placement import beside, one_device
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, variable
 from minigrad.functions.broadcasting import sum_to
@@ -26,7 +29,7 @@ class Binary(FunctionNode):
 
 class Add(Binary):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0] + inputs[1],)
+        return (pointwise(operator.add, *inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
         return gy
@@ -34,7 +37,7 @@ class Add(Binary):
 
 class Subtract(Binary):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0] - inputs[1],)
+        return (pointwise(operator.sub, *inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
         return -gy if index else gy
@@ -43,7 +46,7 @@ class Subtract(Binary):
 class Multiply(Binary):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        return (inputs[0] * inputs[1],)
+        return (pointwise(operator.mul, *inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
         return gy * self.get_retained_inputs()[1 - index]
@@ -52,7 +55,7 @@ class Multiply(Binary):
 class Divide(Binary):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        return (inputs[0] / inputs[1],)
+        return (pointwise(operator.truediv, *inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
         a, b = self.get_retained_inputs()
@@ -97,10 +100,8 @@ class Scale(FunctionNode):
         self.factor = factor
 
     def forward(self, inputs: Arrays) -> Arrays:
-        (x,) = inputs
         # Rounded to float16, a factor such as 1e-8 would vanish and 1e5 would overflow.
-        factor = np.float32(self.factor) if x.dtype == np.float16 else self.factor
-        return ((x * factor).astype(x.dtype, copy=False),)
+        return (pointwise(lambda x: (widen(x) * self.factor).astype(x.dtype, copy=False), *inputs),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return Scale(self.factor).apply(grads)
@@ -125,7 +126,7 @@ class RaiseTo(FunctionNode):
 
 class Negative(FunctionNode):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (-inputs[0],)
+        return (pointwise(operator.neg, *inputs),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return Negative().apply(grads)
@@ -175,10 +176,13 @@ def matched(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
     """Two Variables of one dtype, from operands of which at least one is a Variable."""
     if not isinstance(a, Variable):
         b = variable(op, "an operand", b)
-        return _constant(op, a, b), b
-    if not isinstance(b, Variable):
-        return a, _constant(op, b, a)
-    same_dtype(op, "the right operand", b, a)
+        a = _constant(op, a, b)
+    elif not isinstance(b, Variable):
+        b = _constant(op, b, a)
+    else:
+        same_dtype(op, "the right operand", b, a)
+    if is_cuda(a.array) or is_cuda(b.array):
+        one_device(op, [("the left operand", a.array), ("the right operand", b.array)])
     return a, b
 
 
@@ -200,5 +204,7 @@ def _constant(op: str, value: Any, like: Variable) -> Variable:
     if dtype.kind not in ("biuf" if like.dtype.kind == "f" else "biu"):
         raise bad_type(op, "a constant", f"convert to the Variable's dtype, {like.dtype}", dtype)
     if is_array(value):
-        return Variable(value.astype(like.dtype, copy=False), requires_grad=False)
-    return Variable(array_module(like.array).full((), value, like.dtype), requires_grad=False)
+        with beside(value):
+            return Variable(value.astype(like.dtype, copy=False), requires_grad=False)
+    with beside(like.array):
+        return Variable(array_module(like.array).full((), value, like.dtype), requires_grad=False)

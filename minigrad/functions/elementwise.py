@@ -1,9 +1,11 @@
 """Functions of one element at a time."""
 
+import operator
 from typing import Any
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, array_module
+from minigrad.backends.layout import pointwise
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import floats
 from minigrad.variable import Tensor, Variable
@@ -22,7 +24,7 @@ class Unary(FunctionNode):
 
     def forward(self, inputs: Arrays) -> Arrays:
         (self.retain_outputs if self.keeps_output else self.retain_inputs)((0,))
-        return (self.value(array_module(inputs[0]), inputs[0]),)
+        return (pointwise(lambda x: self.value(array_module(x), x), inputs[0]),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (kept,) = self.get_retained_outputs() if self.keeps_output else self.get_retained_inputs()
@@ -36,7 +38,7 @@ class Gate(FunctionNode):
         self.mask = mask
 
     def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0] * self.mask,)
+        return (pointwise(operator.mul, inputs[0], self.mask),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return Gate(self.mask).apply(grads)

@@ -2,10 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from minigrad._errors import bad_type
-from minigrad.backends.devices import Shape, array_module, is_array, sum_dtype
+from minigrad.backends.devices import Shape, array_module, is_array, is_cuda, sum_dtype
+from minigrad.backends.dispatch import kernels
+from minigrad.backends.placement import beside, one_device
+from minigrad.configuration import config
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
-from minigrad.functions._arguments import broadcast_shape, same_dtype, variable
+from minigrad.functions._arguments import broadcast_shape, on_device, same_dtype, variable
 from minigrad.functions.broadcasting import sum_to
 from minigrad.variable import Tensor, Variable
 
@@ -33,7 +38,8 @@ class PutItem(FunctionNode):
         if any(map(is_array, self.index)):
             # An index array may name one element twice.
             out = xp.zeros(self.shape, sum_dtype(values.dtype))
-            xp.add.at(out, self.index, values)
+            add_at = kernels("minigrad.backends.arrays", out).add_at if is_cuda(out) else xp.add.at
+            add_at(out, self.index, values)
         else:
             out = xp.zeros(self.shape, values.dtype)
             out[self.index] = values
@@ -44,23 +50,61 @@ class PutItem(FunctionNode):
 
 
 def get_item(x: Tensor, slices: Any) -> Variable:
-    """`x[slices]`, for every kind of NumPy index. A bad index raises IndexError, as in NumPy."""
+    """`x[slices]`, for every kind of NumPy index. A bad index raises IndexError, as in NumPy.
+
+    Index arrays may be on the host even if `x` is on a GPU.
+    """
     x = variable("get_item", "x", x)
-    index = tuple(_frozen(part, x.xp) for part in (slices if isinstance(slices, tuple) else (slices,)))
+    index = tuple(_frozen(part, x) for part in (slices if isinstance(slices, tuple) else (slices,)))
     try:
+        if is_cuda(x.array):
+            with beside(x.array):
+                _check_bounds(index, x.shape)
+            index = tuple(x.device.send(part) if is_array(part) else part for part in index)
         return GetItem(index).apply((x,))[0]
     except IndexError as error:
         raise IndexError(f"get_item: slices must fit x's shape {x.shape}, got: {error}") from None
 
 
-def _frozen(part: Any, xp: Any) -> Any:
+def _frozen(part: Any, x: Variable) -> Any:
     """Index arrays are copied, since the caller may refill them before the backward."""
     if isinstance(part, Variable):
         part = part.array
     if isinstance(part, list | tuple | range):
-        array = xp.array(part)
+        array = np.array(part)
         return array if array.size else array.astype(int)
+    if is_cuda(part):
+        with one_device("get_item", [("x", x.array), ("slices", part)]):
+            return part.copy()
     return part.copy() if is_array(part) else part
+
+
+def _check_bounds(index: tuple[Any, ...], shape: Shape) -> None:
+    """CuPy wraps the values of an index array around, however far out of range they are."""
+
+    def axes_taken(part: Any) -> int:
+        if is_array(part) and part.dtype.kind == "b":
+            return part.ndim
+        return 0 if part is None or part is Ellipsis or isinstance(part, bool | np.bool_) else 1
+
+    axis, spare = 0, len(shape) - sum(map(axes_taken, index))
+    if spare < 0:
+        raise IndexError(f"too many indices for {len(shape)} axes")
+    for part in index:
+        if is_array(part) and part.dtype.kind not in "biu":
+            raise IndexError(f"an index array of {part.dtype}, where integers or booleans are needed")
+        if (
+            is_array(part)
+            and part.dtype.kind != "b"
+            and part.size
+            and (config.check_values or not is_cuda(part))
+        ):
+            for value in (int(part.min()), int(part.max())):
+                if not -shape[axis] <= value < shape[axis]:
+                    raise IndexError(
+                        f"index {value} is out of bounds for axis {axis} with size {shape[axis]}"
+                    )
+        axis += spare if part is Ellipsis else axes_taken(part)
 
 
 class Where(FunctionNode):
@@ -75,6 +119,7 @@ class Where(FunctionNode):
         return [sum_to(where(condition, *branches[i]), self.inputs[i].shape) for i in indexes]
 
 
+@on_device("condition", "x", "y")
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Variable:
     """`x` where `condition` holds and `y` elsewhere, with broadcasting."""
     condition = variable("where", "condition", condition)

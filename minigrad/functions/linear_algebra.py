@@ -9,7 +9,7 @@ from minigrad._errors import bad_value, integer
 from minigrad.backends.dispatch import kernels
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions import broadcasting
-from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, shaped, some_axes
+from minigrad.functions._arguments import broadcast_shape, floats, on_device, same_dtype, shaped, some_axes
 from minigrad.functions.broadcasting import sum_to
 from minigrad.functions.elementwise import Gate, sqrt
 from minigrad.functions.shape import cast, reshape
@@ -37,6 +37,7 @@ class MatMul(FunctionNode):
         return [sum_to(matmul(*products[i]), self.inputs[i].shape) for i in indexes]
 
 
+@on_device("a", "b")
 def matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> Variable:
     """`a @ b` by NumPy's rules. `transa` and `transb` first swap that operand's last two axes."""
     a, b = floats("matmul", "a", a), floats("matmul", "b", b)
@@ -54,6 +55,7 @@ def matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> 
     return reshape(y, batch + [rows] * (a.ndim > 1) + [columns] * (b.ndim > 1))
 
 
+@on_device("x", "W", "b")
 def linear(x: Tensor, W: Tensor, b: "Tensor | None" = None, n_batch_axes: int = 1) -> Variable:
     """`x @ W.T + b`, with the axes of `x` after the first `n_batch_axes` flattened. `W` is (out, in)."""
     x, W = floats("linear", "x", x), floats("linear", "W", W, ndim=2)
@@ -68,12 +70,15 @@ def linear(x: Tensor, W: Tensor, b: "Tensor | None" = None, n_batch_axes: int = 
     return reshape(y, batch + (out_size,))
 
 
+@on_device("x")
 def norm(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The Euclidean norm over `axis`. Where it is 0, so are its derivatives of every order."""
     x = floats("norm", "x", x)
     xp, axes, wide = x.xp, some_axes("norm", "axis", axis, x.ndim), cast(x, np.float64)
     # Measuring in units of the largest value keeps the squares in range. Any constant unit would be exact.
-    largest = xp.abs(wide.array).max(axes, keepdims=True, initial=0)
+    largest = xp.abs(wide.array)
+    if axes:
+        largest = largest.max(axes, keepdims=True) if x.size else largest.sum(axes, keepdims=True)
     unit = xp.where((largest > 0) & xp.isfinite(largest), largest, 1)
     squares = broadcasting.sum((wide / unit) ** 2, axes, keepdims)
     zero = squares.array == 0

@@ -7,7 +7,7 @@ from minigrad.backends.devices import Array, array_module, sum_dtype
 from minigrad.configuration import config
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions import broadcasting
-from minigrad.functions._arguments import floats, index_array, shaped, variable
+from minigrad.functions._arguments import floats, index_array, on_device, shaped, variable
 from minigrad.functions.activation import log_softmax, sigmoid
 from minigrad.functions.elementwise import clip
 from minigrad.functions.indexing import where
@@ -15,6 +15,7 @@ from minigrad.functions.shape import cast, reshape
 from minigrad.variable import Tensor, Variable
 
 
+@on_device("x", "t", "class_weight")
 def softmax_cross_entropy(
     x: Tensor,
     t: Tensor,
@@ -37,6 +38,8 @@ def softmax_cross_entropy(
         raise bad_value(op, "x", "have a batch axis and a class axis", f"shape {x.shape}")
     xp, classes = x.xp, x.shape[1]
     labels = index_array(op, "t", t, x.shape[:1] + x.shape[2:])
+    if labels.dtype.kind == "u" and labels.itemsize < 8:
+        labels = labels.astype("int64")  # CuPy may refuse to compare them with -1.
     if ignore_label is None:
         counted = xp.ones(labels.shape, bool)
     else:
@@ -67,6 +70,7 @@ class SigmoidCrossEntropy(FunctionNode):
         return [grads[0] * (-x if i else sigmoid(x) - t) for i in indexes]
 
 
+@on_device("x", "t")
 def sigmoid_cross_entropy(x: Tensor, t: Tensor, normalize: bool = True, reduce: str = "mean") -> Variable:
     """Binary cross-entropy of logits `x` against targets `t` in [0, 1], of any dtype. -1 is ignored.
 
@@ -88,6 +92,7 @@ def sigmoid_cross_entropy(x: Tensor, t: Tensor, normalize: bool = True, reduce: 
     return cast(_reduce(_only(counted, losses), counted, normalize, reduce), x.dtype)
 
 
+@on_device("x", "t")
 def huber_loss(x: Tensor, t: Tensor, delta: float, reduce: str = "sum_along_second_axis") -> Variable:
     """With d = x - t: `d**2 / 2` where `|d| <= delta`, and `delta * (|d| - delta / 2)` beyond.
 
@@ -105,6 +110,7 @@ def huber_loss(x: Tensor, t: Tensor, delta: float, reduce: str = "sum_along_seco
     return cast(losses, x.dtype)
 
 
+@on_device("x0", "x1")
 def mean_squared_error(x0: Tensor, x1: Tensor) -> Variable:
     """The mean of `(x0 - x1)**2` over all elements."""
     x0 = floats("mean_squared_error", "x0", x0)

@@ -9,8 +9,9 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer, is_sequence
 from minigrad.backends.devices import Shape, array_module
+from minigrad.backends.layout import inverse_permutation, pointwise
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
-from minigrad.functions._arguments import one_axis, same_dtype, some_axes, variable
+from minigrad.functions._arguments import on_device, one_axis, same_dtype, some_axes, variable
 from minigrad.variable import Tensor, Variable
 
 
@@ -61,10 +62,6 @@ def transpose(x: Tensor, axes: Any = None) -> Variable:
     return Transpose(order[::-1] if axes is None else order).apply((x,))[0]
 
 
-def inverse_permutation(axes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
-
-
 class Concat(FunctionNode):
     def __init__(self, axis: int) -> None:
         self.axis = axis
@@ -77,6 +74,7 @@ class Concat(FunctionNode):
         return [grads[0][(slice(None),) * self.axis + (slice(edges[i], edges[i + 1]),)] for i in indexes]
 
 
+@on_device("xs")
 def concat(xs: Sequence[Tensor], axis: int = 1) -> Variable:
     """Join variables along an existing axis. The default is the channel axis."""
     parts = [variable("concat", f"xs[{i}]", x) for i, x in enumerate(xs)]
@@ -96,7 +94,7 @@ class Cast(FunctionNode):
         self.dtype = dtype
 
     def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0].astype(self.dtype),)
+        return (pointwise(lambda x: x.astype(self.dtype), inputs[0]),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return Cast(self.inputs[0].dtype).apply(grads)

@@ -13,8 +13,9 @@ from minigrad.gradient_check.values import (
     Function,
     copies,
     input_arrays,
+    like,
     output_variables,
-    random_like,
+    widened,
 )
 from minigrad.variable import Variable
 
@@ -36,7 +37,7 @@ def check_gradients(
     to the norm of the gradient under test.
     """
     op, eps = "check_gradients", positive("check_gradients", "eps", eps)
-    arrays = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in input_arrays(op, "inputs", inputs)]
+    arrays = [widened(x) for x in input_arrays(op, "inputs", inputs)]
     if not any(x.dtype.kind == "f" for x in arrays):
         raise bad_value(op, "inputs", "hold a floating array", [str(x.dtype) for x in arrays])
     names = [f"input {i}" for i in range(len(arrays))]
@@ -46,21 +47,19 @@ def check_gradients(
         for k in range(1, integer(op, "order", order, least=1) + 1):
             xs = [Variable(x) for x in arrays]
             ys = output_variables(func(*xs))
-            gys = [random_like(rng, y.array).astype(y.dtype) for y in ys]
+            gys = [like(rng.standard_normal(y.shape), y.array) for y in ys]
             # What rounding the outputs alone can do to a difference, which matters if they are large.
-            terms = [(y.array * gy)[y.xp.isfinite(y.array)] for y, gy in zip(ys, gys)]
+            terms = [(y * gy)[np.isfinite(y)] for y, gy in zip(copies(ys), copies(gys))]
             rounding = 4 * math.ulp(1) * math.sqrt(sum(dot(term, term) for term in terms)) / eps
             for i, x in enumerate(xs):
                 if x.dtype.kind != "f":
                     continue
                 # One input at a time, which also tries each backward with its other inputs left out.
                 (gradient,) = grad(ys, [x], gys, unused="zeros")
-                direction = random_like(rng, x.array)
+                direction, (start,) = rng.standard_normal(x.shape), copies(x)
                 before, after = (
-                    copies(
-                        func(*map(Variable, [*arrays[:i], arrays[i] + step * direction, *arrays[i + 1 :]]))
-                    )
-                    for step in (-eps, eps)
+                    copies(func(*map(Variable, [*arrays[:i], moved, *arrays[i + 1 :]])))
+                    for moved in (like(start + step * direction, x.array) for step in (-eps, eps))
                 )
                 tolerance = atol + rounding + rtol * math.sqrt(dot(gradient.array, gradient.array))
                 numerical = change(before, after, gys) / (2 * eps)

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, positive
-from minigrad.backends.devices import Array, array_module, is_array
-from minigrad.gradient_check.values import (
-    copies,
-)
+from minigrad.backends.devices import Array, is_array
+from minigrad.backends.placement import CPU, beside
+from minigrad.gradient_check.values import copies, like
 
 
 class NondifferentiableError(Exception):
@@ -41,10 +40,11 @@ def numerical_grad(
             )
 
     def slope(x: Array, index: tuple[int, ...]) -> float:
-        original = x[index].copy()
+        original = np.asarray(CPU.send(x[index]))[()]
 
         def at(step: float) -> tuple[float, list[Array]]:
-            x[index] = original + step
+            with beside(x):
+                x[index] = original + step
             # The step that the dtype really took, and copies, as an output may be a view of x.
             return float(x[index]), copies(f())
 
@@ -58,11 +58,12 @@ def numerical_grad(
                 middle = at(0)[1] if center_outputs is None else copies(center_outputs)
                 check_smooth([before, at(-eps / 2)[1], middle, at(eps / 2)[1], after], diff_atol, diff_rtol)
         finally:
-            x[index] = original
+            with beside(x):
+                x[index] = original
         return change(before, after, grad_outputs) / (high - low)
 
     slopes = [[slope(x, index) for index in np.ndindex(x.shape)] for x in inputs]
-    return [array_module(x).array(values, x.dtype).reshape(x.shape) for x, values in zip(inputs, slopes)]
+    return [like(np.reshape(values, x.shape), x) for x, values in zip(inputs, slopes)]
 
 
 def change(before: list[Array], after: list[Array], gys: Sequence[Array | None]) -> float:
@@ -72,7 +73,7 @@ def change(before: list[Array], after: list[Array], gys: Sequence[Array | None])
     for low, high, gy in zip(before, after, gys):
         if gy is not None:
             moved = low != high  # An output that stays at -inf has not changed by NaN.
-            total += dot(high[moved] - low[moved], array_module(low).broadcast_to(gy, low.shape)[moved])
+            total += dot(high[moved] - low[moved], np.broadcast_to(CPU.send(gy), low.shape)[moved])
     return total
 
 
@@ -81,12 +82,11 @@ def check_smooth(points: list[list[Array]], atol: float, rtol: float) -> None:
     powers = np.vander(np.arange(-2, 3), 3)
     off_parabola = np.eye(5) - powers @ np.linalg.pinv(powers)
     for i, outputs in enumerate(zip(*points)):
-        xp = array_module(outputs[0])
-        values = xp.stack(outputs).reshape(5, -1)
-        finite = xp.isfinite(values)
+        values = np.stack(outputs).reshape(5, -1)
+        finite = np.isfinite(values)
         kept = values[:, finite.all(axis=0)]
         kept = kept - kept[2]
-        miss = xp.sqrt(((xp.asarray(off_parabola) @ kept) ** 2).sum(axis=0))
+        miss = np.sqrt(((off_parabola @ kept) ** 2).sum(axis=0))
         if (finite != finite[2]).any() or (miss > atol + rtol * (kept.max(axis=0) - kept.min(axis=0))).any():
             raise NondifferentiableError(f"output {i} has a kink or a jump within eps of this input")
 
@@ -100,4 +100,4 @@ def compare(what: str, analytic: float, numerical: float, tolerance: float, eps:
 
 
 def dot(a: Array, b: Array) -> float:
-    return float((a.astype(np.float64) * b).sum())
+    return float((CPU.send(a).astype(np.float64) * CPU.send(b)).sum())

@@ -9,6 +9,7 @@ import numpy as np
 
 from minigrad._errors import bad_value, positive
 from minigrad.backends.devices import Array
+from minigrad.backends.placement import CPU
 from minigrad.backprop import grad
 from minigrad.configuration import force_backprop_mode
 from minigrad.functions import cast
@@ -18,10 +19,10 @@ from minigrad.gradient_check.values import (
     as_tuple,
     copies,
     input_arrays,
+    like,
     output_variables,
-    random_like,
 )
-from minigrad.variable import Variable, as_variable
+from minigrad.variable import Variable
 
 
 def check_backward(
@@ -64,13 +65,13 @@ def check_backward(
     if not moving:
         raise bad_value(op, "x_data or params", "hold a floating array to check", "none")
     rng = np.random.default_rng(0)
-    draws = {i: random_like(rng, leaves[i].array) for i in moving}
+    draws = {i: rng.standard_normal(leaves[i].shape) for i in moving}
     length = math.sqrt(sum(dot(draw, draw) for draw in draws.values())) or 1
     directions = {i: draw / length for i, draw in draws.items()}
 
     def at(step: float) -> list[Array]:
         arrays = [
-            (x.array + step * directions.get(i, 0)).astype(dtype or x.dtype)
+            like(CPU.send(x.array) + step * directions.get(i, 0), x.array, dtype)
             if x.dtype.kind == "f"
             else x.array
             for i, x in enumerate(leaves)
@@ -148,9 +149,8 @@ def _check_y_grad(op: str, ys: list[Variable], y_grad: Any) -> None:
 def _cotangents(op: str, ys: list[Variable], y_grad: Any) -> list[Array | None]:
     _check_y_grad(op, ys, y_grad)
     if y_grad is None:
-        return [ys[0].xp.ones_like(ys[0].array)]
-    gys = [None if gy is None else as_variable(gy).array for gy in as_tuple(y_grad)]
-    return [None if gy is None else gy.astype(y.dtype, copy=False) for y, gy in zip(ys, gys)]
+        return [like(np.ones(ys[0].shape), ys[0].array)]
+    return [None if gy is None else cast(gy, y.dtype).array for y, gy in zip(ys, as_tuple(y_grad))]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type
-from minigrad.backends.devices import Array, array_module, is_array
+from minigrad.backends.devices import Array, is_array
+from minigrad.backends.placement import CPU, device_of
 from minigrad.variable import Variable, as_variable
 
 Function = Callable[..., Any]
@@ -31,10 +32,15 @@ def output_variables(result: Any) -> list[Variable]:
 
 
 def copies(result: Any) -> list[Array]:
+    """In float64 and on the host, where all the arithmetic of a check is done."""
     outputs = (result,) if isinstance(result, float) else as_tuple(result)
-    arrays = [y.array if isinstance(y, Variable) else y for y in outputs]
-    return [array_module(y).array(y, np.float64) for y in arrays]
+    return [np.array(CPU.send(y.array if isinstance(y, Variable) else y), np.float64) for y in outputs]
 
 
-def random_like(rng: np.random.Generator, like: Array) -> Array:
-    return array_module(like).asarray(rng.standard_normal(like.shape))
+def like(values: Array, array: Array, dtype: Any = None) -> Array:
+    """Host values on the device of `array`, and in its dtype unless another is given."""
+    return device_of(array).send(np.asarray(values, dtype or array.dtype))
+
+
+def widened(array: Array) -> Array:
+    return like(CPU.send(array), array, np.float64) if array.dtype.kind == "f" else array

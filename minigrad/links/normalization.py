@@ -55,8 +55,8 @@ class BatchNormalization(Link):
             self._initialize(size)
 
     def _initialize(self, shape: Any) -> None:
-        self.avg_mean = initializers.generate_array(self._initial_mean, shape)
-        self.avg_var = initializers.generate_array(self._initial_var, shape)
+        self.avg_mean = initializers.generate_array(self._initial_mean, shape, device=self.device)
+        self.avg_var = initializers.generate_array(self._initial_var, shape, device=self.device)
         for param in self.params():
             if param.array is None:
                 param.initialize(shape)

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from minigrad._errors import bad_type, bad_value
 from minigrad._state import Slot, attribute_slot
-from minigrad.backends.devices import Array, sum_dtype, widen
+from minigrad.backends.devices import Array, is_writable, sum_dtype, widen
+from minigrad.backends.placement import beside, one_device
 from minigrad.link import Link
 from minigrad.parameter import Parameter
 from minigrad.variable import Variable
@@ -69,11 +70,14 @@ class Optimizer:
             self._check_parameter(paths[param], param)
         self.t += 1
         for param in params:
-            self._update(param)
+            with beside(param.array):
+                self._update(param)
 
     def _check_parameter(self, path: str, param: Parameter) -> None:
-        if not getattr(param.array.flags, "writeable", True):
+        if not is_writable(param.array):
             raise bad_value(type(self).__name__, path, "be writable", "a read-only array")
+        if param.grad is not None:
+            one_device(type(self).__name__, [(path, param.array), (f"grad of {path}", param.grad)])
         for name, array in {"grad": param.grad, **_rule(param).state}.items():
             if array is not None and array.shape != param.shape:
                 raise bad_value(
@@ -91,7 +95,7 @@ class Optimizer:
             gradient = gradient / param._loss_scale
         for name in self._state_names:
             state = rule.state[name] if name in rule.state else xp.zeros(param.shape, weights.dtype)
-            rule.state[name] = xp.asarray(state, weights.dtype, order="C")
+            rule.state[name] = param.device.send(state).astype(weights.dtype, order="C", copy=False)
         rule.t += 1
         flat = {name: rule.state[name].reshape(-1) for name in self._state_names}
         self._step(weights.reshape(-1), gradient.reshape(-1), rule.t, **flat)
@@ -110,7 +114,7 @@ class Optimizer:
             slots[counter] = attribute_slot(rule, "t")
             dtype, shape = sum_dtype(param.dtype), param._known_shape()
             for name in self._state_names:
-                restore = functools.partial(_restore, rule, name)
+                restore = functools.partial(_restore, param, name)
                 slots[f"{path[1:]}/{name}"] = Slot(rule.state.get(name), restore, dtype, shape, counter)
         return slots
 
@@ -122,8 +126,8 @@ def _rule(param: Parameter) -> UpdateRule:
     return param.update_rule
 
 
-def _restore(rule: UpdateRule, name: str, array: Array | None) -> None:
+def _restore(param: Parameter, name: str, array: Array | None) -> None:
     if array is None:
-        rule.state.pop(name, None)
+        _rule(param).state.pop(name, None)
     else:
-        rule.state[name] = array
+        _rule(param).state[name] = param.device.send(array)

@@ -108,7 +108,8 @@ def test_the_command_writes_a_whole_run_and_will_not_replace_it_unasked(coco_fol
 @pytest.mark.parametrize(
     ("options", "pattern"),
     [
-        (["--device", "cuda"], "--device must be cpu.*got 'cuda'"),
+        (["--device", "tpu"], "--device tpu: .*must be 'cpu', 'cuda'"),
+        (["--device", "cuda:999"], "--device cuda:999: (CUDA needs|.*one that is visible)"),
         (["--data", "nowhere"], "--data must be a COCO-format folder"),
         (["--backbone-weights", "nothing"], "--backbone-weights must be a safetensors file"),
         (["--out", "file/run"], "--out must be a folder that can be written"),

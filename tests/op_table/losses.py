@@ -70,7 +70,7 @@ ROWS = [
             Call(normal(3, 4), labels(3, 3, 4) - 1, normalize=False),
             Call(normal(3, 4), positive(3, 4) / 2.5, reduce="no"),
             Call(normal(5), normal(5, salt=1) > 0),
-            Call(normal(), positive() / 2.5),
+            Call(normal(), np.asarray(positive() / 2.5)),
         ],
         [Call(normal(0, 3), labels(2, 0, 3)), Call(normal(2), np.array([-1, -1]))],
         [

@@ -81,6 +81,7 @@ ROWS = [
                 Call(X, *affine(4), running_mean=np.broadcast_to(0.0, 4)),
                 ValueError,
                 "running_mean must be writable",
+                cpu_only=True,
             ),
         ],
         large=[Call(x, *affine(x.shape[1])) for x in [*LARGE, normal(6000, 48)]],

@@ -23,6 +23,7 @@ class Bad:
     call: Call
     error: type
     pattern: str
+    cpu_only: bool = False
 
 
 @dataclasses.dataclass
@@ -34,8 +35,8 @@ class Row:
     samples: list[Call]
     empty: list[Call]
     bad: list[Bad]
-    # For ops with a Numba path: inputs that are cut into several blocks at the real block sizes. They are
-    # too large for the reference, and are compared between the implementations.
+    # For ops with kernels of their own: inputs that are cut into several blocks at the real block sizes.
+    # They are too large for the reference, and are compared between the implementations.
     large: list[Call] = dataclasses.field(default_factory=list)
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from minigrad.backends.devices import Array, widen
+from minigrad.backends.layout import move_channels_last
 
 T = TypeVar("T")
 
@@ -27,11 +28,3 @@ def swap_last_axes(a: Array) -> Array:
 def channels_last(x: Array) -> Array:
     """(N, C, ...) to a contiguous (N, ..., C), in at least float32. Free if memory is in that order."""
     return np.ascontiguousarray(move_channels_last(widen(x)))
-
-
-def move_channels_last(x: Array) -> Array:
-    return x.transpose(0, *range(2, x.ndim), 1)
-
-
-def move_channels_first(x: Array) -> Array:
-    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))

@@ -12,9 +12,9 @@ from types import ModuleType
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.cpu import move_channels_first
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, widen
+from minigrad.backends.layout import move_channels_first
 from minigrad.functions._windows import Window
 from minigrad.functions.convolution.stencils import Stencil, phases_of, stencil_of
 

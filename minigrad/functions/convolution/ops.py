@@ -6,7 +6,7 @@ from minigrad._errors import bad_value, integer
 from minigrad.backends.dispatch import kernels
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions import broadcasting
-from minigrad.functions._arguments import feature_map, floats, shaped
+from minigrad.functions._arguments import feature_map, floats, on_device, shaped
 from minigrad.functions._windows import Window, sliding, spreading
 from minigrad.functions.shape import cast
 from minigrad.variable import Tensor, Variable
@@ -64,6 +64,7 @@ class WeightGradient(_Face):
         return [(Deconvolution, y, g), (Convolution, x, g)]
 
 
+@on_device("x", "W", "b")
 def convolution_2d(
     x: Tensor,
     W: Tensor,
@@ -85,6 +86,7 @@ def convolution_2d(
     return _convolve("convolution_2d", x, W, b, stride, pad, cover_all, dilate, groups)
 
 
+@on_device("x", "W", "b")
 def convolution_nd(
     x: Tensor,
     W: Tensor,
@@ -99,6 +101,7 @@ def convolution_nd(
     return _convolve("convolution_nd", x, W, b, stride, pad, cover_all, dilate, groups)
 
 
+@on_device("x", "W", "b")
 def deconvolution_2d(
     x: Tensor,
     W: Tensor,
@@ -120,6 +123,7 @@ def deconvolution_2d(
     return _deconvolve("deconvolution_2d", x, W, b, stride, pad, outsize, dilate, groups)
 
 
+@on_device("x", "W", "b")
 def deconvolution_nd(
     x: Tensor,
     W: Tensor,

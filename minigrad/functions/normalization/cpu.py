@@ -34,6 +34,10 @@ def combine(
     return out
 
 
+def decay_toward(running: Array, value: Array, decay: float) -> None:
+    running[...] = decay * running.astype(np.float64) + (1 - decay) * value
+
+
 def _centred(a: Array, centre: Array | None) -> Array:
     return a if centre is None else a - _spread(centre, a)
 

@@ -11,6 +11,9 @@ from minigrad.backends.arrays.jit import channels_last, swap_last_axes
 from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import run
+from minigrad.functions.normalization.cpu import decay_toward
+
+__all__ = ["combine", "decay_toward", "moments", "sums"]
 
 
 def sums(a: Array) -> Array:

@@ -16,17 +16,23 @@ from minigrad.variable import Variable
 class Normalize(FunctionNode):
     """Standardize x, then scale and shift it by gamma and beta, which are (1, C) in any dtype.
 
-    Statistics are shared by runs of `width` channels, and by the whole batch if `across_batch`.
+    Statistics are shared by runs of `width` channels, and by the whole batch if `across_batch`. An
+    implementation may have the forward and the unrecorded backward whole, as `normalize` and
+    `normalize_backward`.
     """
 
     def __init__(self, width: int, across_batch: bool, eps: float) -> None:
         self.width, self.across_batch, self.eps = width, across_batch, eps
+        self.settings = width, across_batch, eps
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
         x, gamma, beta = inputs
         passes = kernels(FAMILY, x)
         self.count = max(x.shape[2] * self.width * (len(x) if self.across_batch else 1), 1)
+        if hasattr(passes, "normalize"):
+            y, self.centre, self.offset, self.variance = passes.normalize(*inputs, *self.settings)
+            return (y,)
         self.centre = self.average(passes.sums(x)).astype(x.dtype)
         self.offset, variance = self.statistics(*passes.moments(x, self.centre, x, self.centre))
         self.variance = np.maximum(variance, 0)
@@ -35,7 +41,11 @@ class Normalize(FunctionNode):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x, gamma), (gy,) = self.get_retained_inputs(), grads
-        offset, variance = self.offset, self.variance
+        offset, variance, passes = self.offset, self.variance, kernels(FAMILY, x.array)
+        if not config.enable_backprop and hasattr(passes, "normalize_backward"):
+            saved = self.centre, offset, variance
+            arrays = passes.normalize_backward(x.array, gamma.array, gy.array, saved, *self.settings, indexes)
+            return like_inputs(self, indexes, {i: Variable(array) for i, array in arrays.items()})
         if config.enable_backprop:
             # The saved statistics have the right values, but a graph must know that they depend on x.
             offset, variance = self.statistics(*Moments(self.centre, self.centre).apply((x, x)))

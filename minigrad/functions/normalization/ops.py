@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer, real
-from minigrad.backends.devices import Array, Shape, sum_dtype
-from minigrad.functions._arguments import feature_map, floats, shaped, some_axes
+from minigrad.backends.devices import Array, Shape, is_writable, sum_dtype
+from minigrad.backends.dispatch import kernels
+from minigrad.backends.layout import inverse_permutation
+from minigrad.functions._arguments import feature_map, floats, on_device, shaped, some_axes
 from minigrad.functions.normalization.nodes import FixedNormalize, Normalize
-from minigrad.functions.shape import cast, inverse_permutation, reshape, transpose
+from minigrad.functions.normalization.primitives import FAMILY
+from minigrad.functions.shape import cast, reshape, transpose
 from minigrad.variable import Tensor, Variable
 
 
+@on_device("x", "gamma", "beta", "running_mean", "running_var")
 def batch_normalization(
     x: Tensor,
     gamma: "Tensor | None",
@@ -44,15 +48,16 @@ def batch_normalization(
 
     node = Normalize(width=1, across_batch=True, eps=eps)
     (y,) = node.apply((view.flatten(x), *tables))
-    if x.size:
-        _warn_of_one_value(op, x, node, stacklevel=3)
+    _warn_of_one_value(op, x, node, stacklevel=4)
+    if x.size and (running_mean is not None or running_var is not None):
         unbiased = node.variance[0] * (node.count / max(node.count - 1, 1))
         for array, value in zip(running, (node.centre[0] + node.offset[0], unbiased)):
             if array is not None:
-                array[...] = decay * array.astype(np.float64) + (1 - decay) * value.reshape(array.shape)
+                kernels(FAMILY, array).decay_toward(array, value.reshape(array.shape), decay)
     return view.restore(y)
 
 
+@on_device("x", "gamma", "beta", "mean", "var")
 def fixed_batch_normalization(
     x: Tensor,
     gamma: "Tensor | None",
@@ -73,6 +78,7 @@ def fixed_batch_normalization(
     return view.restore(FixedNormalize().apply((view.flatten(x), gamma, beta, *statistics))[0])
 
 
+@on_device("x", "gamma", "beta")
 def group_normalization(
     x: Tensor, groups: int, gamma: "Tensor | None", beta: "Tensor | None", eps: float = 1e-5
 ) -> Variable:
@@ -84,6 +90,7 @@ def group_normalization(
     return _by_sample(op, x, max(x.shape[1] // int(groups), 1), gamma, beta, eps)
 
 
+@on_device("x", "gamma", "beta")
 def instance_normalization(
     x: Tensor, gamma: "Tensor | None" = None, beta: "Tensor | None" = None, eps: float = 1e-5
 ) -> Variable:
@@ -92,6 +99,7 @@ def instance_normalization(
     return _by_sample(op, feature_map(op, "x", x), 1, gamma, beta, eps)
 
 
+@on_device("x", "gamma", "beta")
 def layer_normalization(
     x: Tensor, gamma: "Tensor | None", beta: "Tensor | None", eps: float = 1e-5
 ) -> Variable:
@@ -141,7 +149,7 @@ def _by_sample(op: str, x: Variable, width: int, gamma: Any, beta: Any, eps: flo
     flat = reshape(cast(x, sum_dtype(x.dtype)), (*x.shape[:2], math.prod(x.shape[2:])))
     node = Normalize(width, across_batch=False, eps=real(op, "eps", eps, low=0))
     (y,) = node.apply((flat, *_affine(op, x, gamma, beta, x.shape[1:2])))
-    _warn_of_one_value(op, x, node, stacklevel=4)
+    _warn_of_one_value(op, x, node, stacklevel=5)
     return cast(reshape(y, x.shape), x.dtype)
 
 
@@ -152,8 +160,8 @@ def _warn_of_one_value(op: str, x: Variable, node: Normalize, stacklevel: int) -
 
 
 def _affine(op: str, x: Variable, gamma: Any, beta: Any, shape: Shape) -> tuple[Variable, Variable]:
-    gamma = x.xp.ones(shape) if gamma is None else gamma
-    beta = x.xp.zeros(shape) if beta is None else beta
+    gamma = x.xp.ones(shape, sum_dtype(x.dtype)) if gamma is None else gamma
+    beta = x.xp.zeros(shape, sum_dtype(x.dtype)) if beta is None else beta
     return _table(op, "gamma", gamma, shape), _table(op, "beta", beta, shape)
 
 
@@ -166,6 +174,6 @@ def _running(op: str, name: str, array: Any, shape: Shape) -> Array:
     if isinstance(array, Variable):
         raise bad_type(op, name, "be an array, as it is updated in place", "a Variable")
     shaped(op, name, floats(op, name, array), shape)
-    if not getattr(array.flags, "writeable", True):
+    if not is_writable(array):
         raise bad_value(op, name, "be writable, as it is updated in place", "a read-only array")
     return array

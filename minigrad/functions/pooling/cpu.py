@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from minigrad.backends.arrays.cpu import channels_last, move_channels_first, move_channels_last
+from minigrad.backends.arrays.cpu import channels_last
 from minigrad.backends.devices import Array, Shape
+from minigrad.backends.layout import move_channels_first, move_channels_last
 from minigrad.functions._windows import Window
 from minigrad.functions.pooling.taps import tap_slices
 
@@ -22,15 +23,15 @@ def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     return y, winners
 
 
-def scatter(y: Array, winners: Array, size: Shape) -> Array:
-    shape = (len(y), *size, y.shape[1])
-    index, found = _flat_index(winners, size)
+def scatter(y: Array, winners: Array, window: Window) -> Array:
+    shape = (len(y), *window.large, y.shape[1])
+    index, found = _flat_index(winners, window.large)
     x = np.bincount(index, move_channels_last(y)[found], math.prod(shape))
     return move_channels_first(x.astype(y.dtype, copy=False).reshape(shape))
 
 
-def gather(x: Array, winners: Array) -> Array:
-    index, found = _flat_index(winners, x.shape[2:])
+def gather(x: Array, winners: Array, window: Window) -> Array:
+    index, found = _flat_index(winners, window.large)
     y = np.zeros(found.shape, x.dtype)
     y[found] = channels_last(x).reshape(-1)[index]
     return move_channels_first(y)

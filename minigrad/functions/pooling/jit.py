@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.cpu import move_channels_first
 from minigrad.backends.arrays.jit import channels_last
 from minigrad.backends.compiler import kernel
 from minigrad.backends.devices import Array, Shape, sum_dtype
+from minigrad.backends.layout import move_channels_first
 from minigrad.backends.threads import run
 from minigrad.functions._windows import Window
 from minigrad.functions.pooling.cpu import gather  # Only higher derivatives gather, so NumPy's will do.
@@ -25,8 +25,8 @@ def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     return move_channels_first(y).astype(x.dtype, copy=False), move_channels_first(winners)
 
 
-def scatter(y: Array, winners: Array, size: Shape) -> Array:
-    (batch, channels), count = y.shape[:2], math.prod(y.shape[2:])
+def scatter(y: Array, winners: Array, window: Window) -> Array:
+    (batch, channels), count, size = y.shape[:2], math.prod(window.small), window.large
     values, cells = (channels_last(a).reshape(batch, count, channels) for a in (y, winners))
     x = np.empty((batch, math.prod(size), channels), sum_dtype(y.dtype))
     run(lambda span: _scatter(values, cells, x, *span), blocks.stream(batch, math.prod(size) * channels))

@@ -1,10 +1,12 @@
 """Max pooling, average pooling and unpooling."""
 
+import operator
 from typing import Any
 
 from minigrad._errors import integers
 from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.backends.dispatch import kernels
+from minigrad.backends.layout import pointwise
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import floats
 from minigrad.functions._windows import Window, sliding, spreading
@@ -25,31 +27,30 @@ class MaxPooling(FunctionNode):
         return (y,)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Scatter(self.winners, self.window.large).apply(grads)
+        return Scatter(self.winners, self.window).apply(grads)
 
 
-class Scatter(FunctionNode):
+class _Routed(FunctionNode):
     """`winners` has the small map's shape, and holds flat cells of the large map or -1 for none."""
 
-    def __init__(self, winners: Array, size: Shape) -> None:
-        self.winners, self.size = winners, size
+    def __init__(self, winners: Array, window: Window) -> None:
+        self.winners, self.window = winners, window
 
+
+class Scatter(_Routed):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (kernels(FAMILY, inputs[0]).scatter(inputs[0], self.winners, self.size),)
+        return (kernels(FAMILY, inputs[0]).scatter(inputs[0], self.winners, self.window),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Gather(self.winners).apply(grads)
+        return Gather(self.winners, self.window).apply(grads)
 
 
-class Gather(FunctionNode):
-    def __init__(self, winners: Array) -> None:
-        self.winners = winners
-
+class Gather(_Routed):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (kernels(FAMILY, inputs[0]).gather(inputs[0], self.winners),)
+        return (kernels(FAMILY, inputs[0]).gather(inputs[0], self.winners, self.window),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Scatter(self.winners, self.inputs[0].shape[2:]).apply(grads)
+        return Scatter(self.winners, self.window).apply(grads)
 
 
 class WindowSum(FunctionNode):
@@ -65,9 +66,9 @@ class WindowSum(FunctionNode):
         y = array_module(x).zeros_like(x, sum_dtype(x.dtype), shape=x.shape[:2] + size)
         for small, large in tap_slices(self.window):
             target, source = (large, small) if self.transposed else (small, large)
-            y[target] += x[source]
+            pointwise(operator.iadd, y[target], x[source])
         if self.count != 1:
-            y /= self.count
+            y = pointwise(lambda y: y / self.count, y)
         return (y.astype(x.dtype, copy=False),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:

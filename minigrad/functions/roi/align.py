@@ -9,14 +9,11 @@ import numpy as np
 from minigrad._errors import bad_type, bad_value, integer, integers, is_sequence, positive
 from minigrad.backends.devices import Array, array_module
 from minigrad.backends.dispatch import kernels
-from minigrad.configuration import config
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
-from minigrad.functions._arguments import floats, same_dtype
-from minigrad.functions.roi.arguments import box_array, row_indices
-from minigrad.functions.roi.geometry import FAR, Regions
+from minigrad.functions._arguments import floats, on_device, same_dtype
+from minigrad.functions.roi.arguments import FAMILY, box_array, row_indices
+from minigrad.functions.roi.geometry import Regions
 from minigrad.variable import Tensor, Variable
-
-FAMILY = "minigrad.functions.roi"
 
 
 class RoIAlign(FunctionNode):
@@ -43,6 +40,7 @@ class RoIAlignTranspose(FunctionNode):
         return RoIAlign(self.regions).apply(maps)
 
 
+@on_device("x", "rois", "roi_indices")
 def roi_average_align_2d(
     x: Tensor,
     rois: Tensor,
@@ -65,6 +63,7 @@ def roi_average_align_2d(
     return _align(op, maps, rois, roi_indices, outsize, scales, sampling_ratio, aligned, None)
 
 
+@on_device("xs", "rois", "roi_indices", "levels")
 def roi_pyramid_align_2d(
     xs: Sequence[Tensor],
     rois: Tensor,
@@ -137,12 +136,6 @@ def _ratios(op: str, ratio: Any) -> tuple[int | None, ...]:
 
 
 def _default_levels(boxes: Array, scales: tuple[float, ...]) -> Array:
-    xp = array_module(boxes)
     if len(scales) == 1:
-        return xp.zeros(len(boxes), np.int64)
-    corners = xp.clip(boxes if config.check_values else xp.nan_to_num(boxes), -FAR, FAR)
-    # A box with no area belongs to the finest level.
-    sides = xp.maximum(corners[:, 2:] - corners[:, :2], 0)
-    side = xp.maximum(xp.sqrt(sides[:, 0] * sides[:, 1]), 1 / FAR)
-    level = xp.floor(4 + xp.log2(side / 224) + 1e-6) + round(math.log2(scales[0]))
-    return xp.clip(level, 0, len(scales) - 1).astype(np.int64)
+        return array_module(boxes).zeros(len(boxes), np.int64)
+    return kernels(FAMILY, boxes).levels_by_size(boxes, round(math.log2(scales[0])), len(scales))

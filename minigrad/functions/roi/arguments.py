@@ -6,8 +6,11 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array
+from minigrad.backends.dispatch import kernels
 from minigrad.configuration import config
 from minigrad.functions._arguments import every_row, shaped, variable
+
+FAMILY = "minigrad.functions.roi"
 
 
 def box_array(op: str, name: str, boxes: Any) -> Array:
@@ -28,8 +31,7 @@ def row_indices(op: str, name: str, indices: Any, rows: int, limit: int) -> Arra
     checked = shaped(op, name, variable(op, name, indices), (rows,))
     if checked.dtype.kind not in "iuf":
         raise bad_type(op, name, "hold integers", checked.dtype)
-    xp, array = checked.xp, checked.array.astype(np.float64)
-    ok = (array >= 0) & (array < limit) & (array == xp.floor(array))
+    valid = kernels(FAMILY, checked.array).indices_within(checked.array, limit)
     if config.check_values:
-        every_row(op, name, f"be whole numbers in [0, {limit})", ok, checked.array)
-    return xp.where(ok, array, -1).astype(np.int64)
+        every_row(op, name, f"be whole numbers in [0, {limit})", valid >= 0, checked.array)
+    return valid

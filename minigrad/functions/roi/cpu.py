@@ -5,9 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backends.arrays.cpu import channels_last, move_channels_first
+from minigrad.backends.arrays.cpu import channels_last
 from minigrad.backends.devices import Array, sum_dtype
-from minigrad.functions.roi.geometry import Group, Regions
+from minigrad.backends.layout import move_channels_first
+from minigrad.functions.roi.geometry import FAR, Group, Regions
+
+
+def indices_within(indices: Array, limit: int) -> Array:
+    """As int64, with -1 for any that is not a whole number in [0, limit)."""
+    values = indices.astype(np.float64)
+    return np.where((values >= 0) & (values < limit) & (values == np.floor(values)), values, -1).astype(
+        np.int64
+    )
+
+
+def levels_by_size(boxes: Array, shift: int, count: int) -> Array:
+    corners = np.clip(np.nan_to_num(boxes), -FAR, FAR)
+    # A box with no area belongs to the finest level.
+    sides = np.maximum(corners[:, 2:] - corners[:, :2], 0)
+    side = np.maximum(np.sqrt(sides[:, 0] * sides[:, 1]), 1 / FAR)
+    return np.clip(np.floor(4 + np.log2(side / 224) + 1e-6) + shift, 0, count - 1).astype(np.int64)
 
 
 def pool(xs: Sequence[Array], regions: Regions) -> Array:

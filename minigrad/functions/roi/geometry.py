@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,8 @@ class Regions:
     outsize: Shape
     ratios: tuple[int | None, ...]
     aligned: bool
+    # The weights on a GPU, by dtype. cuda.py builds them once for a forward and all its derivatives.
+    gpu_tables: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def by_level(self) -> list[list[Group]]:

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.cpu import move_channels_first
 from minigrad.backends.arrays.jit import channels_last
 from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array, sum_dtype
+from minigrad.backends.layout import move_channels_first
 from minigrad.backends.threads import run
 from minigrad.function import Arrays
+from minigrad.functions.roi.cpu import indices_within, levels_by_size
 from minigrad.functions.roi.geometry import Group, Regions
+
+__all__ = ["indices_within", "levels_by_size", "pool", "spread", "suppress"]
 
 
 def pool(xs: Sequence[Array], regions: Regions) -> Array:

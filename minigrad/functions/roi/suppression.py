@@ -5,12 +5,13 @@ import numpy as np
 from minigrad._errors import bad_type, real
 from minigrad.backends.devices import Array
 from minigrad.backends.dispatch import kernels
-from minigrad.functions._arguments import index_array, shaped, variable
-from minigrad.functions.roi.arguments import box_array
+from minigrad.functions._arguments import index_array, on_device, shaped, variable
+from minigrad.functions.roi.arguments import FAMILY, box_array
 from minigrad.functions.roi.geometry import FAR
 from minigrad.variable import Tensor
 
 
+@on_device("boxes", "scores", "groups")
 def nms(boxes: Tensor, scores: Tensor, threshold: float, *, groups: "Tensor | None" = None) -> Array:
     """The int64 indices, by falling score, of the boxes that no better kept box overlaps by IoU > threshold.
 
@@ -23,7 +24,8 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, *, groups: "Tensor | No
     if scores.dtype.kind not in "iuf":
         raise bad_type("nms", "scores", "hold real numbers", scores.dtype)
     xp = scores.xp
-    order = xp.argsort(-scores.array.astype(np.float64), kind="stable")
+    # Subtracting makes both zeros positive, which a sort by bits would otherwise tell apart.
+    order = xp.argsort(0 - scores.array.astype(np.float64), kind="stable")
     labels = xp.zeros_like(order) if groups is None else index_array("nms", "groups", groups, order.shape)
 
     # Each group is made one run, still by falling score, so that a box is compared within its run only.
@@ -31,5 +33,5 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, *, groups: "Tensor | No
     rows = order[ranks]
     run_ends = xp.searchsorted(labels[rows], labels[rows], side="right")
     columns = xp.ascontiguousarray(xp.clip(corners[rows], -FAR, FAR).T)
-    kept = kernels("minigrad.functions.roi", corners).suppress(columns, run_ends, threshold)
+    kept = kernels(FAMILY, corners).suppress(columns, run_ends, threshold)
     return order[xp.sort(ranks[kept])].astype(np.int64, copy=False)

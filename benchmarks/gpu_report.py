@@ -1,0 +1,170 @@
+"""Test and time minigrad on a GPU, offline and within 8 minutes, and end with a short table.
+
+    python benchmarks/gpu_report.py [--simulate]
+
+It needs CuPy, pytest and hypothesis. With torch and torchvision it gives ratios, and with pytest-xdist it
+compiles the tests' kernels on several cores. It exits with 1 if anything fails. A missed speed target is
+shown, but is no failure.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))  # So that a checkout works with nothing installed.
+
+import minigrad  # noqa: E402
+from benchmarks.gpu_cases import CASES  # noqa: E402
+from benchmarks.gpu_worker import RESULT, TRAINING  # noqa: E402
+
+# When each part must have ended, in seconds from the start. One that ends early leaves its time to the next.
+TIMING_ENDS, TRAINING_ENDS, TESTS_END = 150, 240, 460
+# For a process that was interrupted to say how far it got.
+GRACE = 10
+OUT_OF_TIME = "out of time"
+
+
+def run(arguments: list[str], deadline: float) -> tuple[str, str | None]:
+    """Python's output with these arguments, and what went wrong if anything did."""
+    if deadline <= time.monotonic():
+        return "", OUT_OF_TIME
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        environment = {**os.environ, "CUPY_TF32": "0"}
+        process = subprocess.Popen(
+            [sys.executable, *arguments],
+            stdout=log,
+            stderr=log,
+            cwd=ROOT,
+            env=environment,
+            start_new_session=True,
+        )
+        problem = None
+        try:
+            process.wait(deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            problem = OUT_OF_TIME
+            if os.name == "posix":
+                process.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(GRACE)
+        finally:
+            stop(process)
+        log.seek(0)
+        output = log.read()
+    if problem is None and process.returncode:
+        lines = [line for line in output.splitlines() if line.strip() and not line.startswith(RESULT)]
+        problem = lines[-1][:150] if lines and process.returncode > 0 else f"exit status {process.returncode}"
+    return output, problem
+
+
+def stop(process: "subprocess.Popen[bytes]") -> None:
+    if os.name == "posix":
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # With pytest's workers.
+    process.kill()
+    process.wait()
+
+
+def measure(jobs: list[str], simulate: bool, deadline: float) -> dict[str, dict[str, Any]]:
+    """Each job's result or error. After an error, a new worker takes the jobs that are left."""
+    results: dict[str, dict[str, Any]] = {}
+    while left := jobs[len(results) :]:
+        output, problem = run(["-m", "benchmarks.gpu_worker", *left, *["--simulate"] * simulate], deadline)
+        done = [json.loads(line[len(RESULT) :]) for line in output.splitlines() if line.startswith(RESULT)]
+        results |= zip(left, done)
+        if len(done) < len(left):
+            print(f"{left[len(done)]} failed:\n{output[-3000:]}", flush=True)
+            results[left[len(done)]] = {"error": problem or "no result"}
+    return results
+
+
+def run_tests(simulate: bool, deadline: float) -> dict[str, Any]:
+    arguments = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    arguments += ["--device", "sim", "tests/gpu/test_moving.py"] if simulate else ["--device", "cuda"]
+    if importlib.util.find_spec("xdist"):
+        arguments += ["-n", str(min(os.cpu_count() or 1, 2 if simulate else 8))]
+    output, problem = run(arguments, deadline)
+    counts = ", ".join(
+        re.findall(r"\d+ (?:passed|failed|errors?|skipped)", output[-300:].strip().rpartition("\n")[2])
+    )
+    if problem is None:
+        return {"text": counts}
+    print(output[-6000:], flush=True)
+    return {
+        "error": f"{OUT_OF_TIME} after {counts or 'no test'}" if problem == OUT_OF_TIME else counts or problem
+    }
+
+
+def table(timings: dict[str, dict[str, Any]]) -> list[str]:
+    lines = [
+        "| Work | Ours in ms, NCHW / channels-last | Peer in ms | Peer / ours | Target |",
+        "|---|---|---|---|---|",
+    ]
+    for name, result in timings.items():
+        if "error" in result:
+            lines.append(f"| {name} | FAILED: {result['error']} | | | |")
+            continue
+        ours, peer, target = result["ours"], result["peer"], result["target"]
+        cells = [name, " / ".join(f"{ms:.3f}" for ms in ours), "no torch", "", ""]
+        if peer is not None:
+            ratios = [peer / ms for ms in ours]
+            cells[2:4] = f"{peer:.3f}", " / ".join(f"{ratio:.2f}" for ratio in ratios)
+            if target is not None:
+                cells[4] = f"{target}: " + " / ".join(
+                    "met" if ratio >= target else "MISSED" for ratio in ratios
+                )
+        lines.append(f"| {' | '.join(cells)} |")
+    return lines
+
+
+def machine(simulate: bool) -> str:
+    if simulate:
+        return "SIMULATED at toy sizes, with torch on the CPU. These are not GPU results."
+    gpu = minigrad.get_device("cuda")
+    name = gpu.xp.cuda.runtime.getDeviceProperties(gpu.id)["name"].decode()
+    versions = [f"CuPy {gpu.xp.__version__}"]
+    for peer in ("torch", "torchvision"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{peer} {importlib.metadata.version(peer)}")
+    return f"{name}; {', '.join(versions)}. float32, TF32 off, forward and backward but for NMS and Adam."
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "--simulate", action="store_true", help="try this script on the simulator, at toy sizes"
+    )
+    simulate, started = parser.parse_args(argv).simulate, time.monotonic()
+    try:
+        heading = machine(simulate)
+    except RuntimeError as error:
+        sys.exit(f"error: {error}")
+
+    print(f"{heading}\nTiming...", flush=True)
+    timings = measure(list(CASES), simulate, started + TIMING_ENDS)
+    print("Training...", flush=True)
+    checks = measure([TRAINING], simulate, started + TRAINING_ENDS)
+    print("Testing...", flush=True)
+    checks["tests"] = run_tests(simulate, started + TESTS_END)
+
+    print("", heading, "", *table(timings), "", sep="\n")
+    for name, result in checks.items():
+        print(f"{name}: {result['text'] if 'text' in result else 'FAILED: ' + result['error']}")
+    print(f"took {time.monotonic() - started:.0f} s")
+    return int(any("error" in result for result in (timings | checks).values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

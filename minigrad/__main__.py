@@ -1,0 +1,85 @@
+"""`python -m minigrad`: what is installed, and a quick check that each family of ops works with it."""
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import minigrad
+import minigrad.functions as F
+from minigrad.backends import threads
+from minigrad.backends.dispatch import cpu_kernels
+from minigrad.backends.placement import Device, gpu_count
+from minigrad.gradient_check import check_gradients
+from minigrad.testing import assert_cpu_gpu_equal
+
+
+def families() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
+    """For each family, a function and its inputs. tanh gives the linear ops a second derivative."""
+    rng = np.random.default_rng(0)
+    x, W, gamma = rng.normal(size=(2, 4, 6, 5)), rng.normal(size=(4, 4, 3, 3)) / 6, rng.normal(size=4)
+    boxes, images = np.array([[1, 0, 5, 4], [-1, 2, 3, 7]]), np.array([1, 0])
+    return {
+        "convolution": (lambda x, W: F.tanh(F.convolution_2d(x, W, pad=1)), [x, W]),
+        "transposed convolution": (lambda x, W: F.tanh(F.deconvolution_2d(x, W, stride=2)), [x, W]),
+        "normalization": (lambda x, gamma: F.group_normalization(x, 2, gamma, None), [x, gamma]),
+        "max pooling": (lambda x: F.tanh(F.max_pooling_2d(x, 3, 2)), [x]),
+        "RoIAlign": (
+            lambda x, rois, at: F.tanh(F.roi_average_align_2d(x, rois, at, 3, 0.9)),
+            [x, boxes, images],
+        ),
+        "linear and loss": (
+            lambda x, W, t: F.softmax_cross_entropy(F.linear(x, W), t),
+            [x, x.reshape(2, -1) / 60, images],
+        ),
+    }
+
+
+def describe() -> list[Device]:
+    """Print the versions, the CPU kernels and the devices. Returns the GPUs."""
+    print(f"minigrad {minigrad.__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
+    if cpu_kernels() == "numba":
+        print(f"cpu: Numba {importlib.metadata.version('numba')} kernels on {threads.pool.size} threads")
+    else:
+        print("cpu: NumPy kernels")
+    try:
+        gpus = [Device(i) for i in range(gpu_count())]
+    except RuntimeError as error:
+        print(f"no GPU: {error}")
+        return []
+    for gpu in gpus:
+        name = gpu.xp.cuda.runtime.getDeviceProperties(gpu.id)["name"].decode()
+        print(f"{gpu}: {name}, CuPy {gpu.xp.__version__}")
+    return gpus
+
+
+def passes(title: str, check: Callable[..., None], *arguments: Any, **options: Any) -> bool:
+    try:
+        check(*arguments, **options)
+    except (
+        Exception
+    ) as error:  # A broken install can raise anything, and the other checks still say something.
+        print(f"FAILED  {title}: {type(error).__name__}: {error}", flush=True)
+        return False
+    print(f"ok      {title}", flush=True)
+    return True
+
+
+def main(argv: list[str] | None = None) -> int:
+    argparse.ArgumentParser("python -m minigrad", description=__doc__).parse_args(argv)
+    gpus, results = describe(), []
+    for name, (func, inputs) in families().items():
+        results.append(passes(f"{name}: second derivatives on the CPU", check_gradients, func, inputs))
+        for gpu in gpus:
+            results.append(
+                passes(f"{name}: {gpu} equals the CPU", assert_cpu_gpu_equal, func, inputs, device=gpu)
+            )
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

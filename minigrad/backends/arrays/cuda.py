@@ -1,0 +1,91 @@
+"""Matrix products, sums and changes of layout on a GPU. float16 stays float16: cuBLAS sums it in float32."""
+
+import math
+from typing import Any
+
+import cupy
+
+from minigrad.backends.devices import Array
+from minigrad.backends.launch import BLOCK, WARP, Source, parts
+from minigrad.backends.layout import memory_order, move_channels_last
+from minigrad.configuration import config
+
+TRANSPOSE = Source("backends/arrays/transpose.cu")
+
+# Outputs that a sum needs to keep a GPU busy.
+WIDE = 1 << 16
+
+# The first thread of each run of equal places adds up that run.
+_add_runs = cupy.ElementwiseKernel(
+    "raw int64 places, raw T values, int64 count",
+    "raw T out",
+    """
+    if (i == 0 || places[i - 1] != places[i]) {
+        T total = out[places[i]];
+        for (long long j = i; j < count && places[j] == places[i]; ++j) total += values[j];
+        out[places[i]] = total;
+    }
+    """,
+    "minigrad_add_runs",
+)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    return cupy.matmul(a, b)
+
+
+def swap_last_axes(a: Array) -> Array:
+    """(B, R, S) to a contiguous (B, S, R)."""
+    batch, rows, columns = a.shape
+    if 1 in (rows, columns) or not a.flags.c_contiguous:
+        return cupy.ascontiguousarray(a.transpose(0, 2, 1))
+    out = cupy.empty((batch, columns, rows), a.dtype)
+    tiles = batch * parts(rows, WARP) * parts(columns, WARP)
+    TRANSPOSE.launch("swap_last_axes", a.dtype, tiles * BLOCK, a, out, rows, columns)
+    return out
+
+
+def channels_last(x: Array) -> Array:
+    """(N, C, ...) to a contiguous (N, ..., C). Free if memory is in that order."""
+    if not x.flags.c_contiguous:
+        return cupy.ascontiguousarray(move_channels_last(x))
+    n, channels, *size = x.shape
+    return swap_last_axes(x.reshape(n, channels, math.prod(size))).reshape(n, *size, channels)
+
+
+def channels_first(x: Array) -> Array:
+    """Any array as a contiguous one. Free if it is that already."""
+    if x.flags.c_contiguous:
+        return x
+    if x.ndim < 3 or not move_channels_last(x).flags.c_contiguous:
+        return x.copy()
+    n, channels, *size = x.shape
+    return swap_last_axes(move_channels_last(x).reshape(n, math.prod(size), channels)).reshape(x.shape)
+
+
+def total(x: Array, axes: tuple[int, ...]) -> Array:
+    """The float64 sums over `axes`, in C order but in any shape."""
+    if not axes:
+        return x.astype("float64", order="C")
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    columns = math.prod(x.shape[axis] for axis in kept)
+    matrix = x.transpose([axis for axis in memory_order(x) if axis in axes] + kept)
+    if not (1 < columns < WIDE < x.size and matrix.flags.c_contiguous):
+        return x.sum(axes, "float64")
+    # A bias's gradient. CuPy would give these few columns a few blocks, so lay rows side by side first.
+    flat, width = matrix.reshape(-1), WIDE // columns * columns
+    whole = x.size // width * width
+    sums = flat[:whole].reshape(-1, width).sum(0, "float64")
+    sums[: x.size - whole] += flat[whole:]
+    return sums.reshape(-1, columns).sum(0)
+
+
+def add_at(out: Array, index: Any, values: Array) -> None:
+    """`numpy.add.at` for a contiguous `out`."""
+    if not config.deterministic:
+        cupy.add.at(out, index, values)
+        return
+    places = cupy.arange(out.size, dtype="int64").reshape(out.shape)[index].reshape(-1)
+    order = cupy.argsort(places)  # CuPy's sort is stable.
+    ordered = values.reshape(-1)[order].astype(out.dtype, copy=False)
+    _add_runs(places[order], ordered, places.size, out.reshape(-1), size=places.size)

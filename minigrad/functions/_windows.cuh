@@ -1,0 +1,32 @@
+// Window of _windows.py, for AXES spatial axes. Maps are channels-last, and a *cell* of the large map or a
+// *position* of the small one is a flat index over the batch and those axes.
+struct Window {
+    int64 large[AXES], small[AXES], ksize[AXES], stride[AXES], dilate[AXES], before[AXES];
+};
+
+// Splits a cell or a position into its coordinates, and returns its image.
+__device__ inline Index unravel(Index flat, const int64 (&size)[AXES], Index (&coordinates)[AXES]) {
+#pragma unroll
+    for (int axis = AXES - 1; axis >= 0; --axis) coordinates[axis] = peel(flat, size[axis]);
+    return flat;
+}
+
+// Calls visit(position, tap) for each tap of each window that meets the cell at `place`. Begin with
+// its image for `position` and 0 for `tap`.
+template <int AXIS = 0, class Visit>
+__device__ void for_windows_over(
+    const Window& window, const Index (&place)[AXES], Index position, Index tap, Visit visit
+) {
+    if constexpr (AXIS == AXES) {
+        visit(position, tap);
+    } else {
+        Index ksize = window.ksize[AXIS], stride = window.stride[AXIS], small = window.small[AXIS];
+        Index start = place[AXIS] + Index(window.before[AXIS]);
+        for (Index t = 0; t < ksize && start >= 0; ++t, start -= Index(window.dilate[AXIS])) {
+            Index i = start / stride;
+            if (i * stride == start && i < small) {
+                for_windows_over<AXIS + 1>(window, place, position * small + i, tap * ksize + t, visit);
+            }
+        }
+    }
+}

@@ -1,0 +1,151 @@
+"""Normalization on a GPU, for both orders of an (N, C, S) array in memory.
+
+On a GPU each step of arithmetic on a table costs a launch. So beside the two passes, which give every
+order, the forward and the first backward are here whole.
+"""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from minigrad.backends.arrays.cuda import channels_first, channels_last
+from minigrad.backends.devices import Array
+from minigrad.backends.launch import BLOCK, WARP, Source, parts, record
+
+NORMALIZATION = Source("functions/normalization/passes.cu", "functions/normalization/fused.cu")
+
+# The most values that one thread walks. More would leave a few long rows with too few threads.
+WALK = 32
+
+_stack_tables = cupy.ElementwiseKernel(
+    "T centre, A alpha, S shift, B beta",
+    "T out0, T out1, T out2, T out3",
+    "out0 = centre; out1 = T(alpha); out2 = T(shift); out3 = T(beta);",
+    "minigrad_stack_tables",
+)
+_decay = cupy.ElementwiseKernel(
+    "float64 value, float64 decay",
+    "T running",
+    "running = T(decay * double(running) + (1 - decay) * value)",
+    "minigrad_decay",
+)
+
+
+class _Passes:
+    """Launches over arrays of the shape of `like`, in its order in memory. It must not be empty."""
+
+    def __init__(self, like: Array, width: int = 1, across_batch: bool = False) -> None:
+        self.shape, self.dtype = like.shape, like.dtype
+        batch, channels, length = like.shape
+        self.interleaved = not like.flags.c_contiguous and like.transpose(0, 2, 1).flags.c_contiguous
+        if self.interleaved:
+            self.chunks = parts(length, WALK * BLOCK // WARP)
+            self.threads = batch * self.chunks * parts(channels, WARP) * BLOCK
+        else:
+            self.chunks = parts(length, WALK * WARP)
+            self.threads = batch * channels * self.chunks * WARP
+        samples = batch if across_batch else 1
+        self.sets = batch * channels // (samples * width)
+        self.problem = record((*like.shape, self.chunks, self.interleaved, width, samples))
+
+    def launch(self, name: str, threads: int, *arguments: Any) -> None:
+        NORMALIZATION.launch(name, self.dtype, threads, self.problem, *arguments)
+
+    def arranged(self, a: Array) -> Array:
+        return channels_last(a) if self.interleaved else channels_first(a)
+
+    def tables(self, count: int, dtype: Any = None) -> Array:
+        return cupy.empty((count, *self.shape[:2]), dtype or self.dtype)
+
+    def table(self, values: Array | None) -> Array | None:
+        if values is None or (values.shape == self.shape[:2] and values.flags.c_contiguous):
+            return values
+        return cupy.broadcast_to(values, self.shape[:2]).copy()
+
+    def sums(self, name: str, *arguments: Array | None) -> Array:
+        sums = cupy.empty((2, *self.shape[:2], self.chunks), np.float64)
+        self.launch(name, self.threads, *arguments, sums)
+        return sums
+
+    def combine(self, tables: Array, a: Array, b: Array | None) -> Array:
+        out = cupy.empty(a.shape, self.dtype)
+        self.launch("combine", self.threads, tables, a, b, out)
+        return out.transpose(0, 2, 1) if self.interleaved else out
+
+
+def moments(a: Array, centre_a: Array | None, b: Array, centre_b: Array | None) -> tuple[Array, Array]:
+    if not a.size:
+        return cupy.zeros(a.shape[:2]), cupy.zeros(a.shape[:2])
+    run = _Passes(b)  # The forward's input, whose order the gradients should keep.
+    sums = run.sums("moments", run.arranged(a), run.table(centre_a), run.arranged(b), run.table(centre_b))
+    totals = sums[..., 0] if run.chunks == 1 else sums.sum(3)
+    return totals[0], totals[1]
+
+
+def combine(
+    centre: Array | None,
+    alpha: Array,
+    a: Array,
+    shift: Array,
+    beta: Array | None = None,
+    b: Array | None = None,
+) -> Array:
+    if not a.size:
+        return cupy.empty(a.shape, a.dtype)
+    run = _Passes(a)
+    tables = run.tables(4)
+    _stack_tables(0 if centre is None else centre, alpha, shift, alpha if beta is None else beta, *tables)
+    return run.combine(tables, run.arranged(a), None if b is None else run.arranged(b))
+
+
+def normalize(
+    x: Array, gamma: Array, beta: Array, width: int, across_batch: bool, eps: float
+) -> tuple[Array, Array, Array, Array]:
+    """The result of `Normalize`, and its centre, offset and variance."""
+    if not x.size:
+        return cupy.empty(x.shape, x.dtype), cupy.zeros(x.shape[:2], x.dtype), *cupy.zeros((2, *x.shape[:2]))
+    run, centre = _Passes(x, width, across_batch), None
+    x, gamma, beta = run.arranged(x), _vector(gamma, x), _vector(beta, x)
+    # The first round measures from one of the values. If that is an outlier, the variance loses digits,
+    # which float64 sums can spare for float32 but not for float64.
+    for _ in range(2 if x.dtype == np.float64 else 1):
+        sums, tables, statistics = run.sums("survey", x, centre), run.tables(4), run.tables(2, np.float64)
+        run.launch("forward_tables", run.sets * WARP, x, centre, sums, gamma, beta, eps, tables, statistics)
+        centre = tables[0]
+    return run.combine(tables, x, None), tables[0], statistics[0], statistics[1]
+
+
+def normalize_backward(
+    x: Array,
+    gamma: Array,
+    gy: Array,
+    statistics: tuple[Array, Array, Array],
+    width: int,
+    across_batch: bool,
+    eps: float,
+    wanted: tuple[int, ...],
+) -> dict[int, Array]:
+    """The gradients of x, gamma and beta, by their index. At least those that are wanted."""
+    if not x.size:
+        return {0: cupy.empty(x.shape, x.dtype), 1: cupy.zeros_like(gamma), 2: cupy.zeros_like(gamma)}
+    run, (centre, offset, variance), found = _Passes(x, width, across_batch), statistics, {}
+    x, gy = run.arranged(x), run.arranged(gy)
+    shared = run.sums("moments", gy, None, x, centre), offset, variance, eps
+    if 0 in wanted:
+        tables = run.tables(4)
+        run.launch("backward_tables", run.sets * WARP, *shared, centre, _vector(gamma, x), tables)
+        found[0] = run.combine(tables, x, gy)
+    if wanted != (0,):
+        gradients = cupy.empty((2, *gamma.shape), x.dtype)
+        run.launch("parameter_gradients", gamma.size * WARP, *shared, gradients)
+        found |= {1: gradients[0], 2: gradients[1]}
+    return found
+
+
+def decay_toward(running: Array, value: Array, decay: float) -> None:
+    _decay(value, decay, running)
+
+
+def _vector(values: Array, like: Array) -> Array:
+    return cupy.ascontiguousarray(values, like.dtype)

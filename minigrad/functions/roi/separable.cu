@@ -1,0 +1,196 @@
+// Pooling by per-axis weights, and its transpose. A warp works on one bin or one cell at a time, with its
+// lanes across the channels: values are read coalesced, and weights once for the whole warp. A zero weight
+// is skipped, which keeps NaN where it belongs.
+
+using Box = Tables<const int, const Sum>;
+
+template <class Value>
+struct Maps {
+    Value* data[LEVELS];
+
+    // By selects, since an index that varies would have the compiler copy the array to local memory.
+    __device__ Value* of(int level) const {
+        Value* found = data[0];
+#pragma unroll
+        for (int i = 1; i < LEVELS; ++i) found = level == i ? data[i] : found;
+        return found;
+    }
+};
+
+// A lane's WIDTH channels, which are WARP apart. A warp's are a *run*.
+struct Channels {
+    int64 first, count;
+    Sum sums[WIDTH];
+
+    // Takes the run off the warp's index.
+    __device__ Channels(Index& work, int64 channels) : count(channels), sums() {
+        first = peel(work, (channels + WARP * WIDTH - 1) / (WARP * WIDTH)) * WARP * WIDTH + lane_index();
+    }
+
+    template <class Visit>
+    __device__ void each(Visit visit) {
+#pragma unroll
+        for (int k = 0; k < WIDTH; ++k) {
+            if (first + k * WARP < count) visit(first + k * WARP, sums[k]);
+        }
+    }
+
+    __device__ void add(const T* values, int64 row, Sum weight) {
+        each([&](int64 c, Sum& sum) { sum += weight * Sum(values[row * count + c]); });
+    }
+};
+
+// Adds the cells of a bin. Begin with the image for `cell` and 1 for `weight`.
+template <int AXIS = 0>
+__device__ void add_cells(
+    Channels& channels, const T* map, const int (&size)[AXES], const Box& box, const Span (&spans)[AXES],
+    int64 cell, Sum weight
+) {
+    if constexpr (AXIS == AXES) {
+        channels.add(map, cell, weight);
+    } else {
+        for (int k = spans[AXIS].first; k < spans[AXIS].end; ++k) {
+            Sum share = box.weight(AXIS, spans[AXIS], k);
+            if (share != 0) add_cells<AXIS + 1>(channels, map, size, box, spans, cell * size[AXIS] + k, weight * share);
+        }
+    }
+}
+
+// A warp for each run of each bin of each box.
+extern "C" __global__ void pool(
+    const Regions regions, const int64* images, const int64* levels, const int* all_spans, const Sum* weights,
+    const Maps<const T> maps, T* y
+) {
+    Index work = warp_index(), bin[AXES];
+    Channels channels(work, regions.channels);
+    int64 row = work;
+#pragma unroll
+    for (int axis = AXES - 1; axis >= 0; --axis) bin[axis] = peel(work, regions.bins[axis]);
+    if (work >= regions.boxes) return;
+
+    Box box(regions, all_spans, weights, work);
+    int level = max(levels[work], 0LL), size[AXES];
+    Span spans[AXES];
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis) {
+        size[axis] = regions.size[level][axis];
+        spans[axis] = box.span(axis, bin[axis]);
+    }
+    add_cells(channels, maps.of(level), size, box, spans, images[work], 1);
+    channels.each([&](int64 c, Sum sum) { y[row * regions.channels + c] = T(sum); });
+}
+
+// The bins of one box that hold the cell at `place`.
+struct Holders {
+    int first[AXES], end[AXES];
+
+    __device__ Holders(const Regions& regions, const Box& box, const int (&place)[AXES]) {
+#pragma unroll
+        for (int axis = 0; axis < AXES; ++axis) {
+            first[axis] = regions.bins[axis];
+            end[axis] = 0;
+            for (int bin = 0; bin < regions.bins[axis]; ++bin) {
+                if (box.span(axis, bin).holds(place[axis])) {
+                    first[axis] = min(first[axis], bin);
+                    end[axis] = bin + 1;
+                }
+            }
+        }
+    }
+};
+
+// Adds those bins, and says whether any has a weight. Begin with the box's number for `row` and 1 for `weight`.
+template <int AXIS = 0>
+__device__ bool add_bins(
+    Channels& channels, const T* y, const Regions& regions, const Box& box, const int (&place)[AXES],
+    const Holders& holders, int64 row, Sum weight
+) {
+    bool any = AXIS == AXES;
+    if constexpr (AXIS == AXES) {
+        channels.add(y, row, weight);
+    } else {
+        for (int bin = holders.first[AXIS]; bin < holders.end[AXIS]; ++bin) {
+            Span span = box.span(AXIS, bin);
+            Sum share = span.holds(place[AXIS]) ? box.weight(AXIS, span, place[AXIS]) : 0;
+            if (share == 0) continue;
+            int64 inner = row * regions.bins[AXIS] + bin;
+            any |= add_bins<AXIS + 1>(channels, y, regions, box, place, holders, inner, weight * share);
+        }
+    }
+    return any;
+}
+
+// `crew` warps share the footprint of each run of each box. They sum over the bins first, which leaves
+// one atomic for each cell and channel. The maps start as zeros.
+extern "C" __global__ void spread_by_box(
+    const Regions regions, const int64* images, const int64* levels, const int* spans, const Sum* weights,
+    const T* y, const Maps<Sum> maps, int64 crew
+) {
+    Index work = warp_index();
+    Channels channels(work, regions.channels);
+    Index member = peel(work, crew), cells = 1;
+    if (work >= regions.boxes) return;
+
+    Box box(regions, spans, weights, work);
+    Span footprint[AXES];
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis) {
+        footprint[axis] = box.footprint(axis);
+        cells *= max(footprint[axis].end - footprint[axis].first, 0);
+    }
+    for (Index i = member; i < cells; i += Index(crew)) {
+        int place[AXES];
+        Index rest = i;
+#pragma unroll
+        for (int axis = AXES - 1; axis >= 0; --axis) {
+            place[axis] = footprint[axis].first + peel(rest, footprint[axis].end - footprint[axis].first);
+        }
+        if (!add_bins(channels, y, regions, box, place, Holders(regions, box, place), work, 1)) continue;
+        int64 level = levels[work], cell = images[work];
+#pragma unroll
+        for (int axis = 0; axis < AXES; ++axis) cell = cell * regions.size[level][axis] + place[axis];
+        channels.each([&](int64 c, Sum& sum) {
+            atomicAdd(maps.of(level) + cell * regions.channels + c, sum);
+            sum = 0;
+        });
+    }
+}
+
+// With no atomics: a warp for each run of each cell of each map adds the boxes over it, in order.
+// `order` lists the boxes by level and image, and `starts` says where each of those pairs begins in it.
+extern "C" __global__ void spread_by_cell(
+    const Regions regions, const int64* order, const int64* starts, const int* spans, const Sum* weights,
+    const T* y, const Maps<Sum> maps
+) {
+    Index cell = warp_index();
+    Channels channels(cell, regions.channels);
+    int level = 0, place[AXES];
+    for (;; ++level) {
+        if (level == LEVELS) return;
+        Index cells = regions.batch;
+#pragma unroll
+        for (int axis = 0; axis < AXES; ++axis) cells *= Index(regions.size[level][axis]);
+        if (cell < cells) break;
+        cell -= cells;
+    }
+    Index image = cell;
+#pragma unroll
+    for (int axis = AXES - 1; axis >= 0; --axis) place[axis] = peel(image, regions.size[level][axis]);
+
+    const int64* range = starts + level * regions.batch + image;
+    for (int64 first = range[0]; first < range[1]; first += WARP) {
+        // Each lane tests one box, and then all lanes work on each box that was hit.
+        bool hit = first + lane_index() < range[1];
+        if (hit) {
+            Box box(regions, spans, weights, order[first + lane_index()]);
+#pragma unroll
+            for (int axis = 0; axis < AXES; ++axis) hit &= box.footprint(axis).holds(place[axis]);
+        }
+        for (unsigned hits = __ballot_sync(ALL_LANES, hit); hits; hits &= hits - 1) {
+            int64 number = order[first + __ffs(hits) - 1];
+            Box box(regions, spans, weights, number);
+            add_bins(channels, y, regions, box, place, Holders(regions, box, place), number, 1);
+        }
+    }
+    channels.each([&](int64 c, Sum sum) { maps.of(level)[cell * regions.channels + c] = sum; });
+}

@@ -1,0 +1,65 @@
+// Non-maximum suppression of `count` boxes that are in order. A word has a bit for each of 64 boxes.
+// Both kernels take the `rows` boxes from `first_row` on, which is a multiple of 64, and `overlaps` is
+// (rows, words). It is compiled without fused multiply-adds, so that an IoU rounds as on the CPU.
+
+using Word = unsigned long long;
+constexpr int BITS = 64;
+
+struct Corners {
+    double top, left, bottom, right;
+
+    __device__ Corners(const double* columns, int64 count, int64 i)
+        : top(columns[i]), left(columns[count + i]), bottom(columns[2 * count + i]), right(columns[3 * count + i]) {}
+
+    __device__ double area() const { return max(bottom - top, 0.0) * max(right - left, 0.0); }
+
+    __device__ double iou(const Corners& other) const {
+        double height = max(min(bottom, other.bottom) - max(top, other.top), 0.0);
+        double shared = height * max(min(right, other.right) - max(left, other.left), 0.0);
+        return shared > 0 ? shared / (area() + other.area() - shared) : 0;
+    }
+};
+
+// Which later boxes of its own run each box would suppress. A warp's lanes take neighbouring rows, so
+// they all read the same other box at once.
+extern "C" __global__ void find_overlaps(
+    const double* columns, const int64* run_ends, double threshold, int64 count, int64 first_row, int64 rows,
+    int64 words, Word* overlaps
+) {
+    Index word = thread_index(), row = peel(word, rows);
+    if (word >= words) return;
+    int64 i = first_row + row, first = int64(word) * BITS;
+    Corners box(columns, count, i);
+    Word bits = 0;
+    for (int64 j = max(first, i + 1); j < min(first + BITS, run_ends[i]); ++j) {
+        if (box.iou(Corners(columns, count, j)) > threshold) bits |= Word(1) << (j - first);
+    }
+    overlaps[row * words + word] = bits;
+}
+
+// One block walks the rows in order, a word of them at a time. `removed` carries over between chunks.
+extern "C" __global__ void keep_in_order(
+    const Word* overlaps, int64 first_row, int64 rows, int64 words, Word* removed, bool* kept
+) {
+    __shared__ Word among_themselves[BITS];
+    for (int64 row = 0; row < rows; row += BITS) {
+        int64 word = (first_row + row) / BITS;
+        int count = min(rows - row, int64(BITS)), me = threadIdx.x;
+        if (me < count) among_themselves[me] = overlaps[(row + me) * words + word];
+        __syncthreads();
+
+        Word gone = removed[word];
+        for (int i = 0; i < count; ++i) {
+            if (!(gone >> i & 1)) gone |= among_themselves[i];
+        }
+        if (me < count) kept[first_row + row + me] = !(gone >> me & 1);
+        for (int64 later = word + 1 + me; later < words; later += BLOCK) {
+            Word bits = removed[later];
+            for (int i = 0; i < count; ++i) {
+                if (!(gone >> i & 1)) bits |= overlaps[(row + i) * words + later];
+            }
+            removed[later] = bits;
+        }
+        __syncthreads();
+    }
+}

@@ -1,0 +1,165 @@
+"""Launches, atomics, memory and reads from the device, as the simulator counts them."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import minigrad
+import minigrad.functions as F
+import minigrad.links as L
+from minigrad import Variable, cuda, grad
+from minigrad.optimizers import SGD, Adam, MomentumSGD
+
+from ..op_table.roi import random_boxes
+from ..op_table.row import labels, normal
+
+
+def feature_map(gpu, n, channels, height, width):
+    """A channels-last float32 Variable."""
+    return Variable(gpu.send(normal(n, height, width, channels).astype("f")).transpose(0, 3, 1, 2))
+
+
+def boxes(gpu, count, extent, largest):
+    return gpu.send([random_boxes(count, extent, largest), labels(2, count)])
+
+
+def test_a_pyramid_takes_one_launch_each_way(gpu, machine):
+    xs = [feature_map(gpu, 2, 4, 32 >> i, 32 >> i) for i in range(4)]
+    y = F.roi_pyramid_align_2d(xs, *boxes(gpu, 40, 100, 600), 3, [1 / 4, 1 / 8, 1 / 16, 1 / 32], 2)
+    gradients = grad([y], xs)
+    assert [machine.launches[name] for name in ("build_weights", "pool", "spread_by_box")] == [1, 1, 1]
+    assert all(cuda.to_cpu(g.array).any() for g in gradients)
+
+
+def test_atomics_are_one_a_cell_and_none_when_deterministic(gpu, machine):
+    x = feature_map(gpu, 2, 3, 40, 40)
+    rois = gpu.send([np.tile([3.3, 4.4, 17.3, 18.4], (5, 1)), labels(2, 5)])
+    y = F.roi_average_align_2d(x, *rois, 14, 1, 2)
+    gy = gpu.send(normal(*y.shape).astype("f"))
+    runs = [cuda.to_cpu(grad([y], [x], [gy])[0].array) for _ in range(2)]
+    assert machine.atomics == 2 * 5 * 3 * 16 * 16 < 2 * y.size * 16 / 10
+    assert not np.array_equal(*runs), "the simulator should have added them in another order"
+    machine.reset()
+    with minigrad.using_config("deterministic", True):
+        grad([y], [x])
+    assert machine.atomics == 0
+
+
+def test_the_deterministic_backward_needs_little_scratch(gpu, machine):
+    x = feature_map(gpu, 2, 64, 24, 24)
+    y = F.roi_average_align_2d(x, *boxes(gpu, 200, 20, 20), 2, 1)
+    machine.reset()
+    before = machine.bytes
+    with minigrad.using_config("deterministic", True):
+        grad([y], [x], [y.array])
+    # The gradient, the copy that the caller gets, and a few numbers a box.
+    assert machine.peak_bytes - before <= 2 * x.array.nbytes + 200 * 64
+
+
+@pytest.mark.parametrize(
+    ("op", "ksize", "stride", "expected"),
+    [
+        (F.convolution_2d, 1, 1, {}),
+        (F.deconvolution_2d, 1, 1, {}),
+        (F.convolution_2d, 2, 2, {"lower": 1}),
+        (F.deconvolution_2d, 2, 2, {"lift": 1}),
+    ],
+)
+def test_simple_kernels_take_one_product_and_at_most_one_shuffle(op, ksize, stride, expected, gpu, machine):
+    op(feature_map(gpu, 2, 4, 6, 6), gpu.send(normal(4, 4, ksize, ksize).astype("f")), stride=stride)
+    del machine.launches["swap_last_axes"]  # of the weights
+    assert (machine.own_launches, machine.launches["cupy.matmul"]) == (expected, 1)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_convolution_keeps_to_its_workspace(groups, gpu, machine, monkeypatch):
+    assert cuda.get_max_workspace_size() == 256 << 20
+    monkeypatch.setattr("minigrad.backends.blocks.WORKSPACE", None)  # To have it put back.
+    cuda.set_max_workspace_size(200_000)
+    x, W = feature_map(gpu, 1, 8, 64, 64), Variable(gpu.send(normal(8, 8 // groups, 5, 5).astype("f")))
+    before = machine.bytes
+    y = F.convolution_2d(x, W, pad=2, groups=groups)
+    grad([y], [W], [y.array])
+    F.deconvolution_2d(y, W, pad=2, groups=groups)
+    assert machine.peak_bytes - before <= 2 * x.array.nbytes + 4 * W.array.nbytes + 200_000
+
+
+@pytest.mark.parametrize("link", [L.BatchNormalization(4), L.GroupNormalization(2, 4)])
+def test_a_norm_takes_three_launches_forward_and_four_back(link, gpu, machine):
+    x, link = feature_map(gpu, 2, 4, 5, 5), link.copy("copy").to_device(gpu)
+    y = link(x)
+    del machine.launches["minigrad_decay"]
+    assert machine.own_launches == {"survey": 1, "forward_tables": 1, "combine": 1}
+    machine.reset()
+    grad([y], [x, link.gamma, link.beta], [y.array])
+    del machine.launches["swap_last_axes"]  # The caller's copy.
+    assert machine.own_launches == {
+        "moments": 1,
+        "backward_tables": 1,
+        "combine": 1,
+        "parameter_gradients": 1,
+    }
+    assert machine.launches.total() <= 6
+
+
+@pytest.mark.parametrize("make", [SGD, MomentumSGD, Adam])
+def test_an_update_is_one_launch_a_parameter(make, gpu, machine):
+    link = L.Linear(3, 2).to_device(gpu)
+    optimizer = make().setup(link)
+    F.sum(link(gpu.send(np.ones((1, 3), "f")))).backward()
+    machine.reset()
+    optimizer.update()
+    assert (machine.launches.total(), machine.reads) == (2, 0)
+
+
+def test_a_chain_of_ops_stays_channels_last(gpu, machine):
+    x, W = feature_map(gpu, 2, 4, 6, 6), gpu.send(normal(4, 4, 1, 1).astype("f"))
+    h = F.relu(F.instance_normalization(F.convolution_2d(x, W))) * 2 + x
+    y = F.max_pooling_2d(F.unpooling_2d(F.tanh(h), 2, cover_all=False), 2)
+    grad([y], [x], [y.array])
+    assert y.array.transpose(0, 2, 3, 1).flags.c_contiguous
+    assert machine.launches["swap_last_axes"] == 1  # The caller's copy of the gradient.
+
+
+class Heads(minigrad.Chain):
+    def __init__(self):
+        super().__init__(
+            fc=L.Linear(3),
+            conv=L.Convolution2D(4, 3, pad=1),
+            bn=L.BatchNormalization(),
+            gn=L.GroupNormalization(2),
+            up=L.Deconvolution2D(3, 2, stride=2),
+        )
+
+    def forward(self, xs, rois, images, classes, masks):
+        h = F.roi_pyramid_align_2d(xs, rois, images, 4, [1 / 4, 1 / 8], 2)
+        scores = self.fc(F.max_pooling_2d(h, 2))
+        logits = self.up(F.relu(self.gn(self.bn(self.conv(h)))))[np.arange(len(rois)), classes]
+        box_loss = F.mean(F.huber_loss(scores, F.tanh(scores), 1))
+        return F.softmax_cross_entropy(scores, classes) + box_loss + F.sigmoid_cross_entropy(logits, masks)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("double", [False, True])
+def test_without_value_checks_a_step_reads_nothing_back_and_leaks_nothing(
+    deterministic, double, gpu, machine
+):
+    model, xs = Heads().to_device(gpu), [feature_map(gpu, 2, 4, n, n) for n in (12, 6)]
+    inputs = xs, *boxes(gpu, 6, 40, 200), *gpu.send([labels(3, 6), labels(2, 6, 8, 8)])
+    optimizer, held = Adam().setup(model), []
+
+    def loss():
+        y = model(*inputs)
+        return F.norm(grad([y], xs[:1], enable_double_backprop=True)[0]) if double else y
+
+    gc.collect()
+    with minigrad.using_config("check_values", False), minigrad.using_config("deterministic", deterministic):
+        for _ in range(3):
+            optimizer.update(loss)
+            held.append(machine.bytes)
+    assert machine.reads == 0 and held[1] == held[2]
+    assert cuda.to_cpu(model.conv.W.grad).any()
+    machine.reset()
+    loss()
+    assert machine.reads > 0, "the checks should have been counted"

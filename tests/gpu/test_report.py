@@ -1,0 +1,58 @@
+"""benchmarks/gpu_report.py, tried on the simulator so that its own faults do not wait for a GPU."""
+
+import math
+import os
+import re
+import subprocess
+import sys
+import time
+
+from benchmarks import gpu_report
+
+
+def test_a_whole_report_from_another_folder_and_without_pycocotools(machine, tmp_path):
+    (tmp_path / "pycocotools.py").write_text("raise ImportError('not here')")
+    done = subprocess.run(
+        [sys.executable, gpu_report.__file__, "--simulate"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "These are not GPU results" in done.stdout
+    assert re.findall(r"^\| (.*?) \| \d", done.stdout, re.MULTILINE) == list(gpu_report.CASES)
+    assert re.search(r"training: loss .* in 12 steps .*\ntests: \d+ passed\n", done.stdout)
+
+
+def test_it_goes_on_past_a_crash_and_says_what_missed(machine, monkeypatch, capsys):
+    """The worker is a stand-in that dies on one case, and reports fixed times for the others."""
+    line = gpu_report.RESULT + '{"ours": [2, 1], "peer": 3, "target": 2, "text": "fine"}'
+    worker = f"""if True:
+        import os, sys
+        for job in sys.argv[1:]:
+            job == "batch norm" and os.abort()
+            print({line!r}, flush=True)
+    """
+    run = gpu_report.run
+
+    def stand_in(arguments, deadline):
+        is_pytest = "pytest" in arguments
+        return run(
+            ["-c", "print('1 failed, 7 passed in 1s'); exit(1)" if is_pytest else worker, *arguments[2:-1]],
+            deadline,
+        )
+
+    monkeypatch.setattr(gpu_report, "run", stand_in)
+    assert gpu_report.main(["--simulate"]) == 1
+    out = capsys.readouterr().out
+    assert "| batch norm | FAILED: exit status -6 |" in out
+    assert "| Adam | 2.000 / 1.000 | 3.000 | 1.50 / 3.00 | 2: MISSED / met |" in out
+    assert "training: fine\ntests: FAILED: 1 failed, 7 passed\n" in out
+
+
+def test_a_part_that_hangs_is_stopped(machine):
+    assert gpu_report.run(["-c", "import signal; signal.pause()"], time.monotonic() + 0.5)[1] == "out of time"
+    assert gpu_report.measure(["NMS", "Adam"], True, -math.inf) == {
+        job: {"error": "out of time"} for job in ("NMS", "Adam")
+    }

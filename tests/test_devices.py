@@ -1,0 +1,99 @@
+"""Naming devices, and what is said when there is no GPU. None of this needs one."""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import minigrad
+import minigrad.links as L
+from minigrad import Variable, cuda
+from minigrad.__main__ import main
+from minigrad.testing import assert_cpu_gpu_equal
+
+from .simulator import cupy
+
+ASKING = [
+    lambda: minigrad.get_device("cuda"),
+    lambda: cuda.to_gpu(np.ones(2)),
+    lambda: Variable(np.ones(2)).to_gpu(),
+    lambda: L.Linear(2).to_device("cuda:0"),
+    lambda: assert_cpu_gpu_equal(abs, np.ones(2)),
+]
+
+
+@pytest.mark.parametrize("spec", ["cpu", "@numpy", -1, "-1", np, np.int32(-1)])
+def test_spellings_of_the_cpu(spec):
+    device = minigrad.get_device(spec)
+    assert (str(device), device.name, device.xp) == ("cpu", "@numpy", np)
+    assert device == Variable(np.ones(1)).device == L.Linear(2).device
+
+
+@pytest.mark.parametrize("spec", ["gpu", "cuda:", "cuda:-1", "cuda:1.5", "", None, True, 0.0, (np, 0)])
+def test_a_name_of_no_device(spec):
+    with pytest.raises(ValueError, match="get_device: the device must be 'cpu', 'cuda', 'cuda:N'"):
+        minigrad.get_device(spec)
+
+
+def test_sending_to_the_cpu():
+    array = np.ones(2)
+    sent = cuda.to_cpu((array, None, [np.float32(2)]))
+    assert sent[0] is array and sent[1] is None and type(sent[2][0]) is np.ndarray
+    assert cuda.get_array_module(array, Variable(array), 3) is np
+    with pytest.raises(TypeError, match="a Variable has to_device"):
+        cuda.to_cpu(Variable(array))
+    with pytest.raises(ValueError, match="to_gpu: device must be a GPU"):
+        cuda.to_gpu(array, -1)
+
+
+def failing_cupy(status, driver):
+    def count():
+        if status:
+            raise runtime.CUDARuntimeError(status)
+        return 0
+
+    runtime = types.SimpleNamespace(**vars(cupy.cuda.runtime))
+    runtime.getDeviceCount, runtime.driverGetVersion = count, lambda: driver
+    return types.SimpleNamespace(ndarray=cupy.ndarray, cuda=types.SimpleNamespace(runtime=runtime))
+
+
+@pytest.mark.parametrize(
+    ("module", "pattern"),
+    [
+        (None, r'needs CuPy, which is not installed. Run pip install "cupy-cuda12x\[ctk\]"'),
+        (failing_cupy(35, 0), "needs an NVIDIA driver, and none is loaded"),
+        (failing_cupy(35, 11040), "needs a newer NVIDIA driver: this one supports CUDA 11.4"),
+        (failing_cupy(100, 12000), "needs an NVIDIA card, and none is visible"),
+        (failing_cupy(0, 12000), "needs an NVIDIA card, and none is visible"),
+        (failing_cupy(803, 12000), "does not start: cudaError 803"),
+    ],
+)
+@pytest.mark.parametrize("ask", ASKING)
+def test_asking_for_cuda_says_what_is_missing(module, pattern, ask, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", module)
+    assert cuda.available is False
+    with pytest.raises(RuntimeError, match=pattern):
+        ask()
+
+
+def test_a_cupy_that_does_not_import(tmp_path, monkeypatch):
+    (tmp_path / "cupy.py").write_text("raise ImportError('libcudart.so is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    with pytest.raises(RuntimeError, match=r"CuPy, which does not import \(libcudart.so is missing\)"):
+        minigrad.get_device(0)
+
+
+def test_the_self_check_with_no_gpu_and_with_a_broken_kernel(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with minigrad.using_config("cpu_kernels", "numpy"):
+        assert main([]) == 0
+        out = capsys.readouterr().out
+        assert f"NumPy {np.__version__}\ncpu: NumPy kernels\nno GPU: CUDA needs CuPy" in out
+        assert "ok      RoIAlign: second derivatives on the CPU" in out and "equals the CPU" not in out
+
+        monkeypatch.setattr("minigrad.functions.pooling.cpu.gather", lambda x, winners, _: 0.0 * winners)
+        assert main([]) == 1
+    out = capsys.readouterr().out
+    assert out.count("FAILED") == 1 and "FAILED  max pooling" in out and "ok      RoIAlign" in out

@@ -1,0 +1,135 @@
+"""Every kernel compiles for real GPUs, in every dtype. That takes NVRTC but no driver."""
+
+import ctypes
+import importlib
+import importlib.resources
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import minigrad
+
+cupy = pytest.importorskip("cupy")
+
+from minigrad.backends.launch import Source  # noqa: E402
+
+PACKAGE = Path(minigrad.__file__).parent
+MODULES = [
+    importlib.import_module(".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts))
+    for file in sorted(PACKAGE.rglob("cuda.py"))
+]
+FLOATS = ["float16", "float32", "float64"]
+ARCHITECTURES = ["sm_75", "sm_90"]
+# Between them, these take every branch that a constant decides.
+VARIANTS = [
+    {"large": False, "AXES": 2, "LEVELS": 4, "WIDTH": 4},
+    {"large": True, "AXES": 3, "LEVELS": 1, "WIDTH": 1},
+]
+
+
+def defined(kind):
+    found = {
+        id(v): pytest.param(v, id=name) for m in MODULES for name, v in vars(m).items() if isinstance(v, kind)
+    }
+    return list(found.values())
+
+
+@pytest.fixture(scope="module")
+def compile_for():
+    wheels = {
+        name: importlib.resources.files(pytest.importorskip(f"nvidia.{name}"))
+        for name in ("cuda_nvrtc", "cuda_runtime")
+    }
+    # CuPy 13 does not look for the library in its wheel.
+    ctypes.CDLL(str(wheels["cuda_nvrtc"] / "lib" / "libnvrtc.so.12"), ctypes.RTLD_GLOBAL)
+    nvrtc, core = cupy.cuda.nvrtc, cupy._core.core
+    includes = [f"-I{core._get_header_dir_path()}", f"-I{wheels['cuda_runtime'] / 'include'}"]
+
+    def compile_for(architecture, code, options):
+        """The cubin. The options are those that CuPy adds, and the kernel's own."""
+        program = nvrtc.createProgram(code, "kernel.cu", [], [])
+        try:
+            nvrtc.compileProgram(program, [f"-arch={architecture}", "-ftz=true", *includes, *options])
+            return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program).strip("\0")
+        except nvrtc.NVRTCError:
+            raise AssertionError(nvrtc.getProgramLog(program)) from None
+        finally:
+            nvrtc.destroyProgram(program)
+
+    return compile_for
+
+
+def test_every_cuda_file_is_in_a_source():
+    used = {file for source in defined(Source) for file in source.values[0].files}
+    assert used == {
+        file.relative_to(PACKAGE).as_posix()
+        for file in PACKAGE.rglob("*.cu*")
+        if file.suffix in (".cu", ".cuh")
+    }
+
+
+@pytest.mark.parametrize("source", defined(Source))
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("variant", VARIANTS, ids=["small", "large"])
+def test_a_source_compiles_without_warnings(source, dtype, architecture, variant, compile_for):
+    code = source.code(dtype, **variant)
+    # 177 is for a constant or a function that this source does not need.
+    cubin, log = compile_for(architecture, code, [*source.options, "--diag-suppress=177"])
+    names = re.findall(r"__global__ void (\w+)", code)
+    assert names and all(f".text.{name}\0".encode() in cubin for name in names)
+    assert not log
+
+
+def generated(kernel, dtypes):
+    """What CuPy's own generator makes of an ElementwiseKernel, with `dtypes` for its type letters."""
+    private = cupy._core._kernel
+    arguments = [
+        private._ArgInfo(
+            1,
+            cupy.ndarray,
+            np.dtype(p.dtype or dtypes[p.ctype]) if NEW else np.dtype(p.dtype or dtypes[p.ctype]).type,
+            1,
+            True,
+            True,
+        )
+        for p in kernel.params[:-1]
+    ]
+    arguments.append(private._ArgInfo(2, cupy._core._carray.Indexer, None, 1, True, True))
+    types = private._TypeMap(tuple((letter, np.dtype(dtype)) for letter, dtype in dtypes.items()))
+    code = private._get_elementwise_kernel_code(
+        tuple(arguments), types, kernel.params, kernel.operation, kernel.name, kernel.preamble
+    )
+    headers = ["complex.cuh", "carray.cuh", "atomics.cuh", "math_constants.h"]
+    return "".join(f"#include <cupy/{header}>\n" for header in headers) + code
+
+
+NEW = int(cupy.__version__.split(".")[0]) >= 14
+ELEMENTWISE_OPTIONS = ["--std=c++17", "--device-as-default-execution-space"] if NEW else ["--std=c++11"]
+
+
+@pytest.mark.parametrize("kernel", defined(cupy.ElementwiseKernel))
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_elementwise_kernel_compiles(kernel, architecture, compile_for):
+    letters = sorted({p.ctype for p in kernel.params[:-1] if p.dtype is None})
+    choices = FLOATS + ["uint8", "int32", "int64", "uint64"] * (kernel.name == "minigrad_indices_within")
+    options = [*ELEMENTWISE_OPTIONS, *cupy._core.core._get_cccl_include_options()]
+    # Further letters stand for tables, which are in the first one's dtype or in float64.
+    mixes = {
+        (dtype, *[other] * len(letters[1:]))[::-1][: len(letters)]
+        for dtype in choices
+        for other in (dtype, "float64")
+    }
+    for mix in sorted(mixes):
+        cubin, _ = compile_for(architecture, generated(kernel, dict(zip(letters, mix))), options)
+        assert f".text.{kernel.name}\0".encode() in cubin
+
+
+def test_a_fault_that_only_float16_has_is_found(compile_for):
+    kernel = cupy.ElementwiseKernel("T x", "T y", "y = x > 0 ? x : 0", "faulty")
+    options = [*ELEMENTWISE_OPTIONS, *cupy._core.core._get_cccl_include_options()]
+    compile_for("sm_90", generated(kernel, {"T": "float32"}), options)
+    with pytest.raises(AssertionError, match="error"):
+        compile_for("sm_90", generated(kernel, {"T": "float16"}), options)
