@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SIMULATE ?= $(shell [ "$$(uname)" = Linux ] && command -v "$${CXX:-c++}" > /dev/null && echo yes)
 
 .PHONY: demo test lint
 
@@ -8,7 +9,12 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python -m examples.mask_rcnn train --out runs/demo --overwrite
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+ifeq ($(SIMULATE),yes)
+	$(BIN)/python -m pytest -q --device sim -n auto --maxprocesses 8 $(PYTEST_FLAGS)
+else
+	@echo "The CUDA kernels were not simulated: that needs Linux and a C++ compiler."
+endif
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

@@ -79,8 +79,16 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    report = yield
-    if report.skipped and item.config.option.no_skips:
+    return failed_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failed_if_skipped((yield), collector.config)
+
+
+def failed_if_skipped(report, config):
+    if report.skipped and config.option.no_skips:
         report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[-1]}"
     return report
 

@@ -27,6 +27,11 @@ VARIANTS = [
     {"large": False, "AXES": 2, "LEVELS": 4, "WIDTH": 4},
     {"large": True, "AXES": 3, "LEVELS": 1, "WIDTH": 1},
 ]
+CUPY_13 = cupy.__version__.startswith("13.")
+ELEMENTWISE_OPTIONS = [
+    *(["--std=c++11"] if CUPY_13 else ["--std=c++17", "--device-as-default-execution-space"]),
+    *cupy._core.core._get_cccl_include_options(),
+]
 
 
 def defined(kind):
@@ -86,17 +91,8 @@ def test_a_source_compiles_without_warnings(source, dtype, architecture, variant
 def generated(kernel, dtypes):
     """What CuPy's own generator makes of an ElementwiseKernel, with `dtypes` for its type letters."""
     private = cupy._core._kernel
-    arguments = [
-        private._ArgInfo(
-            1,
-            cupy.ndarray,
-            np.dtype(p.dtype or dtypes[p.ctype]) if NEW else np.dtype(p.dtype or dtypes[p.ctype]).type,
-            1,
-            True,
-            True,
-        )
-        for p in kernel.params[:-1]
-    ]
+    given = [np.dtype(p.dtype or dtypes[p.ctype]) for p in kernel.params[:-1]]
+    arguments = [private._ArgInfo(1, cupy.ndarray, d.type if CUPY_13 else d, 1, True, True) for d in given]
     arguments.append(private._ArgInfo(2, cupy._core._carray.Indexer, None, 1, True, True))
     types = private._TypeMap(tuple((letter, np.dtype(dtype)) for letter, dtype in dtypes.items()))
     code = private._get_elementwise_kernel_code(
@@ -106,30 +102,20 @@ def generated(kernel, dtypes):
     return "".join(f"#include <cupy/{header}>\n" for header in headers) + code
 
 
-NEW = int(cupy.__version__.split(".")[0]) >= 14
-ELEMENTWISE_OPTIONS = ["--std=c++17", "--device-as-default-execution-space"] if NEW else ["--std=c++11"]
-
-
 @pytest.mark.parametrize("kernel", defined(cupy.ElementwiseKernel))
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_an_elementwise_kernel_compiles(kernel, architecture, compile_for):
-    letters = sorted({p.ctype for p in kernel.params[:-1] if p.dtype is None})
+    letters = {p.ctype for p in kernel.params[:-1] if p.dtype is None}
     choices = FLOATS + ["uint8", "int32", "int64", "uint64"] * (kernel.name == "minigrad_indices_within")
-    options = [*ELEMENTWISE_OPTIONS, *cupy._core.core._get_cccl_include_options()]
-    # Further letters stand for tables, which are in the first one's dtype or in float64.
-    mixes = {
-        (dtype, *[other] * len(letters[1:]))[::-1][: len(letters)]
-        for dtype in choices
-        for other in (dtype, "float64")
-    }
-    for mix in sorted(mixes):
-        cubin, _ = compile_for(architecture, generated(kernel, dict(zip(letters, mix))), options)
+    # Letters other than T stand for tables, which are in T's dtype or in float64.
+    for dtype, other in [(d, o) for d in choices for o in sorted({d, "float64" if len(letters) > 1 else d})]:
+        dtypes = {letter: dtype if letter == "T" else other for letter in letters}
+        cubin, _ = compile_for(architecture, generated(kernel, dtypes), ELEMENTWISE_OPTIONS)
         assert f".text.{kernel.name}\0".encode() in cubin
 
 
 def test_a_fault_that_only_float16_has_is_found(compile_for):
     kernel = cupy.ElementwiseKernel("T x", "T y", "y = x > 0 ? x : 0", "faulty")
-    options = [*ELEMENTWISE_OPTIONS, *cupy._core.core._get_cccl_include_options()]
-    compile_for("sm_90", generated(kernel, {"T": "float32"}), options)
+    compile_for("sm_90", generated(kernel, {"T": "float32"}), ELEMENTWISE_OPTIONS)
     with pytest.raises(AssertionError, match="error"):
-        compile_for("sm_90", generated(kernel, {"T": "float16"}), options)
+        compile_for("sm_90", generated(kernel, {"T": "float16"}), ELEMENTWISE_OPTIONS)

@@ -41,6 +41,14 @@ def test_examples_use_public_names_only(file):
 @pytest.mark.parametrize("page", ["README.md", "docs/autograd.md"])
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+def test_the_code_for_gpus_runs(gpu):
+    run_page("docs/gpu.md")
+
+
+def run_page(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert any("assert" in block or "check_gradients(" in block for block in blocks)
     exec("\n".join(blocks), {})
