@@ -19,6 +19,7 @@ endif
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $$(find minigrad tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 	$(BIN)/mypy
 
 $(BIN)/python:

@@ -63,6 +63,15 @@ def align(bins: int, small: bool, deterministic: bool = False) -> Case:
     )
 
 
+def roi_pool(small: bool) -> Case:
+    return dataclasses.replace(
+        align(7, small),
+        ours=lambda x, _, __, rois: minigrad.compat.torchvision.roi_pool(x, rois, 7),
+        peer=lambda x, _, __, rois: _vision().roi_pool(x, rois, 7),
+        target=None,
+    )
+
+
 def pyramid(small: bool) -> Case:
     size, channels, count = ((256, 256), 2, 8) if small else ((800, 1216), 256, 1000)
     strides, boxes = [4, 8, 16, 32], _boxes(count, size, 20, 0.75 * size[0])
@@ -209,6 +218,7 @@ CASES: dict[str, Callable[[bool], Case]] = {
     "RoIAlign 14x14": functools.partial(align, 14),
     "RoIAlign 7x7, deterministic": functools.partial(align, 7, deterministic=True),
     "pyramid align": pyramid,
+    "max RoI pooling": roi_pool,
     "batch norm": functools.partial(norm, "batch"),
     "instance norm": functools.partial(norm, "instance"),
     "group norm": functools.partial(norm, "group"),

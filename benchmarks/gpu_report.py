@@ -117,7 +117,7 @@ def table(timings: dict[str, dict[str, Any]]) -> list[str]:
             lines.append(f"| {name} | FAILED: {result['error']} | | | |")
             continue
         ours, peer, target = result["ours"], result["peer"], result["target"]
-        cells = [name, " / ".join(f"{ms:.3f}" for ms in ours), "no torch", "", ""]
+        cells = [name, " / ".join(f"{ms:.3f}" for ms in ours), "no torch with CUDA", "", ""]
         if peer is not None:
             ratios = [peer / ms for ms in ours]
             cells[2:4] = f"{peer:.3f}", " / ".join(f"{ratio:.2f}" for ratio in ratios)

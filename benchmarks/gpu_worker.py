@@ -28,12 +28,15 @@ LAYOUTS = ("NCHW", "channels-last")
 Step = Callable[[], list[Any]]
 
 
-def import_torch() -> Any:
+def import_torch(simulate: bool) -> Any:
+    """None if it cannot serve as the peer. Our own times are worth having even so."""
     try:
         importlib.import_module("torchvision")
-    except ImportError:
+    except (ImportError, OSError, RuntimeError):  # The last for a torchvision built for another torch.
         return None
     torch = importlib.import_module("torch")
+    if not (simulate or torch.cuda.is_available()):
+        return None
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     return torch
@@ -92,7 +95,7 @@ def milliseconds(step: Callable[[], object], repeats: int) -> float:
 
 
 def time_case(name: str, simulate: bool) -> dict[str, Any]:
-    case, torch = CASES[name](simulate), import_torch()
+    case, torch = CASES[name](simulate), import_torch(simulate)
     layouts = LAYOUTS if case.backward else LAYOUTS[:1]
     ours = {layout: our_step(case, layout) for layout in layouts}
     peers = {}

@@ -1,7 +1,17 @@
 """A small define-by-run autograd framework whose ops can be differentiated to any order."""
 
 from minigrad import backprop as backprop  # For Variable.backward. Not public.
-from minigrad import cuda, functions, gradient_check, initializers, links, optimizers, serializers, testing
+from minigrad import (
+    compat,
+    cuda,
+    functions,
+    gradient_check,
+    initializers,
+    links,
+    optimizers,
+    serializers,
+    testing,
+)
 from minigrad.backends.placement import get_device, using_device
 from minigrad.backprop import grad
 from minigrad.configuration import config, force_backprop_mode, global_config, no_backprop_mode, using_config
@@ -20,6 +30,7 @@ __all__ = [
     "Parameter",
     "Variable",
     "as_variable",
+    "compat",
     "config",
     "cuda",
     "force_backprop_mode",

@@ -11,6 +11,7 @@ import numpy as np
 
 import minigrad
 import minigrad.functions as F
+from minigrad import optimizers
 from minigrad.backends import threads
 from minigrad.backends.dispatch import cpu_kernels
 from minigrad.backends.placement import Device, gpu_count
@@ -32,10 +33,44 @@ def families() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
             lambda x, rois, at: F.tanh(F.roi_average_align_2d(x, rois, at, 3, 0.9)),
             [x, boxes, images],
         ),
+        "max RoI pooling": (
+            lambda x, rois, at: F.tanh(F.roi_max_pooling_2d(x, rois, at, 2, 1, empty=0)),
+            [x, boxes, images],
+        ),
+        "precise RoI pooling": (
+            lambda x, rois, at: F.roi_precise_pooling_2d(x, rois, at, 2, 1),
+            [x, boxes * 0.93 + 0.1, images],
+        ),
+        "RoI-aware pooling": (
+            lambda features, points, rois: F.tanh(F.roi_aware_pooling_3d(features, points, rois, 2)),
+            [x.reshape(-1, 4), rng.integers(-4, 5, (60, 3)), np.array([[0, 0, -3, 7, 5, 6, 1]])],
+        ),
         "linear and loss": (
             lambda x, W, t: F.softmax_cross_entropy(F.linear(x, W), t),
             [x, x.reshape(2, -1) / 60, images],
         ),
+    }
+
+
+def others() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
+    """The kernels that have no derivative."""
+
+    def step(weights: minigrad.Variable, gradient: minigrad.Variable) -> Any:
+        link: Any = minigrad.Link()
+        with link.init_scope():
+            link.W = minigrad.Parameter(weights.array)
+        link.W.grad = gradient.array
+        for make in (optimizers.SGD, optimizers.MomentumSGD, optimizers.Adam):
+            make().setup(link).update()
+        return link.W.array
+
+    values = np.random.default_rng(0).random((2, 100, 2))
+    return {
+        "NMS": (
+            lambda boxes, scores: F.nms(boxes, scores, 0.3),
+            [np.hstack([*values.cumsum(0)]), values[0, :, 0]],
+        ),
+        "optimizers": (step, list(values)),
     }
 
 
@@ -74,7 +109,8 @@ def main(argv: list[str] | None = None) -> int:
     gpus, results = describe(), []
     for name, (func, inputs) in families().items():
         results.append(passes(f"{name}: second derivatives on the CPU", check_gradients, func, inputs))
-        for gpu in gpus:
+    for gpu in gpus:
+        for name, (func, inputs) in (families() | others()).items():
             results.append(
                 passes(f"{name}: {gpu} equals the CPU", assert_cpu_gpu_equal, func, inputs, device=gpu)
             )

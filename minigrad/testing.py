@@ -10,7 +10,8 @@ from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.placement import CPU, Device, get_gpu, using_device
 from minigrad.backprop import grad
 from minigrad.configuration import force_backprop_mode
-from minigrad.gradient_check.values import Function, input_arrays, output_variables
+from minigrad.functions._arguments import variable
+from minigrad.gradient_check.values import Function, input_arrays
 from minigrad.link import Link
 from minigrad.variable import Variable
 
@@ -31,37 +32,42 @@ def assert_cpu_gpu_equal(
     order: int = 2,
     *,
     device: Any = None,
-    tolerance: float | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
     seed: int = 0,
 ) -> None:
     """Assert that `func(*inputs)` and its derivatives up to `order` are the same on the CPU and on a GPU.
 
     `func` gets Variables, and every array that it needs must be among `inputs`. It may be a Link: each
     device then runs a copy, and the parameters are differentiated too. `device` defaults to the current GPU.
-    A difference may be `tolerance` times the largest value of its array, or of 1 if that is more: by default
-    1e-10, 1e-4 or 2e-2, as the narrowest type in use is float64, float32 or float16.
+
+    A difference may be `atol` plus `rtol` times the largest value of its array. `rtol` defaults to 1e-10,
+    1e-4 or 2e-2, as the narrowest type in use is float64, float32 or float16. `atol` is for arrays that are
+    0 but for rounding, and defaults to a tenth of `rtol` times the largest value of that order.
     """
     op = "assert_cpu_gpu_equal"
     arrays, order = CPU.send(input_arrays(op, "inputs", inputs)), integer(op, "order", order, least=0)
     gpu = get_gpu(op, device)
     expected, actual = (_derivatives(func, arrays, order, place, seed) for place in (CPU, gpu))
-    if list(actual) != list(expected):
-        raise AssertionError(f"{op}: the CPU gives {list(expected)}, and {gpu} gives {list(actual)}")
-    if tolerance is None:
-        sizes = [a.itemsize for a in (*arrays, *expected.values()) if a.dtype.kind == "f"]
-        tolerance = _TOLERANCE[min(sizes, default=8)]
+    if rtol is None:
+        sizes = [a.itemsize for a in (*arrays, *expected[0].values()) if a.dtype.kind == "f"]
+        rtol = _TOLERANCE[min(sizes, default=8)]
 
-    for name, want in expected.items():
-        got, what = actual[name], f"{op}: {name} differs between the CPU and {gpu}"
-        if (got.shape, got.dtype) != (want.shape, want.dtype):
-            raise AssertionError(f"{what}: {want.dtype} {want.shape} against {got.dtype} {got.shape}")
-        scale = float(np.abs(want[np.isfinite(want)]).max(initial=1)) if want.dtype.kind == "f" else 0
-        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale, err_msg=what)
+    for wanted, found in zip(expected, actual):
+        if list(found) != list(wanted):
+            raise AssertionError(f"{op}: the CPU gives {list(wanted)}, and {gpu} gives {list(found)}")
+        least = rtol * max(map(_largest, wanted.values()), default=0) / 10 if atol is None else atol
+        for name, want in wanted.items():
+            got, what = found[name], f"{op}: {name} differs between the CPU and {gpu}"
+            if (got.shape, got.dtype) != (want.shape, want.dtype):
+                raise AssertionError(f"{what}: {want.dtype} {want.shape} against {got.dtype} {got.shape}")
+            allowed = least + rtol * _largest(want) if want.dtype.kind == "f" else 0
+            np.testing.assert_allclose(got, want, rtol=0, atol=allowed, err_msg=what)
 
 
 def _derivatives(
     func: Function, arrays: tuple[Array, ...], order: int, device: Device, seed: int
-) -> dict[str, Array]:
+) -> list[dict[str, Array]]:
     """The outputs, their gradients under random cotangents, the gradients of those, and so on."""
     rng = np.random.default_rng(seed)
     leaves = {f"input {i}": Variable(device.send(array.copy())) for i, array in enumerate(arrays)}
@@ -71,26 +77,35 @@ def _derivatives(
         # Parameters that get their shape now must draw the same values on both devices.
         state = np.random.get_state()
         try:
-            level = output_variables(func(*leaves.values()))
+            orders = [_outputs(func(*leaves.values()), device)]
         finally:
             np.random.set_state(state)
-        results = {f"output {i}": y for i, y in enumerate(level)}
-        for name, y in results.items():
-            if y.device != device:
-                raise bad_value("assert_cpu_gpu_equal", name, f"be on {device}, as the inputs are", y.device)
         if isinstance(func, Link):
             leaves |= dict(func.namedparams(include_uninit=False))
 
         for k in range(1, order + 1):
-            level = [y for y in level if y.dtype.kind == "f"]
-            seeds = [Variable(device.send(np.asarray(rng.standard_normal(y.shape), y.dtype))) for y in level]
+            ys = [y for y in orders[-1].values() if y.dtype.kind == "f"]
+            seeds = [Variable(device.send(np.asarray(rng.standard_normal(y.shape), y.dtype))) for y in ys]
             wanted = {name: x for name, x in leaves.items() if x.requires_grad}
-            level = grad(
-                level, list(wanted.values()), seeds, enable_double_backprop=k < order, unused="zeros"
-            )
-            results |= {f"the derivative of order {k} in {name}": g for name, g in zip(wanted, level)}
+            found = grad(ys, list(wanted.values()), seeds, enable_double_backprop=k < order, unused="zeros")
+            orders.append({f"the derivative of order {k} in {name}": g for name, g in zip(wanted, found)})
             leaves |= {f"cotangent {j} of order {k}": seed for j, seed in enumerate(seeds)}
-    return {name: _on_host(y) for name, y in results.items()}
+    return [{name: _on_host(y) for name, y in results.items()} for results in orders]
+
+
+def _outputs(result: Any, device: Device) -> dict[str, Variable]:
+    outputs = {}
+    for i, y in enumerate(result if isinstance(result, tuple | list) else [result]):
+        y = outputs[f"output {i}"] = variable("assert_cpu_gpu_equal", f"output {i}", y)
+        if y.device != device:
+            raise bad_value(
+                "assert_cpu_gpu_equal", f"output {i}", f"be on {device}, as the inputs are", y.device
+            )
+    return outputs
+
+
+def _largest(array: Array) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if array.dtype.kind == "f" else 0
 
 
 def _on_host(value: Any) -> Any:

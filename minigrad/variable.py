@@ -155,12 +155,16 @@ class Variable:
         return device_of(self._array)
 
     def to_device(self, device: Any) -> None:
-        """Move the array and the gradient, in place. The move is not an op: no gradient flows across it."""
+        """Move the array and the gradient, in place. A later backward crosses back to the graph's device."""
         device = get_device(device)
-        array, gradient = device.send([self._array, self.grad])
-        self.array = array
-        if gradient is not self.grad:
-            self._grad_var = Variable(gradient)
+        if self.device == device:
+            return
+        gradient = device.send(self.grad)
+        if self.creator is None:
+            self.array = device.send(self._array)
+        else:
+            minigrad.functions.moves.move_in_place(self, device)
+        self._grad_var = None if gradient is None else Variable(gradient)
 
     def to_cpu(self) -> None:
         self.to_device(CPU)

@@ -54,9 +54,10 @@ def pytest_report_header(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    # The example's own tests import pycocotools, which a machine with a GPU need not have.
-    other = "gpu" if config.option.device == "cpu" else "mask_rcnn"
-    return collection_path == TESTS / other or None
+    # These import pycocotools, torch or the inside of CuPy, and use no device.
+    host_only = ["mask_rcnn", "parity", "test_nvrtc.py", "test_cupy_names.py"]
+    others = ["gpu"] if config.option.device == "cpu" else host_only
+    return collection_path in [TESTS / other for other in others] or None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -132,10 +133,12 @@ def small_blocks(monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """The GPU's other paths: several chunks, 64-bit indices and no atomics."""
+    """The GPU's other paths: several chunks, 64-bit indices and no atomics. The simulator plays CuPy 13."""
+    monkeypatch.setattr(simulator.machine, "promotes_by_value", True)
     monkeypatch.setattr(blocks, "WORKSPACE", 4000)
     monkeypatch.setattr("minigrad.backends.launch.LARGE", 0)
     monkeypatch.setattr("minigrad.functions.normalization.cuda.WALK", 1)
+    monkeypatch.setattr("minigrad.functions.points.cuda.CHUNK", 40)
     with minigrad.using_config("deterministic", True):
         yield
 

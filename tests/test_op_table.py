@@ -79,7 +79,9 @@ def assert_close(actual, expected, tolerance):
 
 
 def test_every_public_op_has_a_row():
-    assert set(F.__all__) - {row.name for row in ROWS} == {"nms"}  # which is not differentiable
+    peers = [getattr(minigrad.compat, peer) for peer in minigrad.compat.__all__]
+    names = {name for module in (F, *peers) for name in module.__all__ if name[0].islower()}
+    assert names - {row.name for row in ROWS} == {"nms", "roiaware_pool3d_grad"}  # which have no derivative
 
 
 @cases("samples")
@@ -178,8 +180,7 @@ def test_empty_inputs(row, case, implementation):
 
 @cases("bad")
 def test_bad_input_is_refused_by_name(row, case):
-    name = "mean" if row.name == "weighted_mean" else row.name
-    with pytest.raises(case.error, match=f"^{name}: .*{case.pattern}"):
+    with pytest.raises(case.error, match=f"^{row.op_name}: .*{case.pattern}"):
         row.op(*variables(case.call.inputs), **case.call.options)
 
 
@@ -201,13 +202,12 @@ def array_arguments(case):
 def test_an_array_left_on_the_host_is_refused_by_name(cpu_row, case, gpu):
     arguments = dict(enumerate(variables(case.inputs))) | case.options
     arrays = array_arguments(case)
-    name = {"weighted_mean": "mean", "matmul_operator": "matmul"}.get(cpu_row.name, cpu_row.name)
     for stray in arrays:
         moved = arguments | {
             k: Variable(gpu.send(as_variable(arguments[k]).array)) for k in arrays if k != stray
         }
         inputs = [moved.pop(i) for i in range(len(case.inputs))]
-        with pytest.raises(ValueError, match=rf"^{name}: .* must be on (cpu.*{gpu}|{gpu}.*cpu)$"):
+        with pytest.raises(ValueError, match=rf"^{cpu_row.op_name}: .* must be on (cpu.*{gpu}|{gpu}.*cpu)$"):
             cpu_row.op(*inputs, **moved)
 
 

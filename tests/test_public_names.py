@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 MODULES = ["minigrad"] + [
     f"minigrad.{name}" for name in minigrad.__all__ if hasattr(getattr(minigrad, name), "__all__")
 ]
+MODULES += [f"minigrad.compat.{name}" for name in minigrad.compat.__all__]
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -38,7 +39,7 @@ def test_examples_use_public_names_only(file):
     ] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/autograd.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/autograd.md", "docs/roi.md"])
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)

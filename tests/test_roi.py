@@ -1,4 +1,4 @@
-"""RoIAlign on hostile boxes and values, and non-maximum suppression."""
+"""The RoI ops on hostile boxes and values."""
 
 import tracemalloc
 
@@ -12,7 +12,9 @@ from minigrad import Variable, grad
 from minigrad.cuda import to_cpu
 from minigrad.testing import assert_allclose
 
-from .op_table.roi import BOXES, IMAGES, X, align, random_boxes
+from .op_table.roi import BOXES, FIVE, IMAGES, SMOOTH, X, align, max_align
+from .op_table.row import normal
+from .transfer import through
 
 FIRST = np.zeros(1, int)
 
@@ -109,60 +111,6 @@ def test_a_second_derivative_through_one_level_of_a_pyramid():
     minigrad.gradient_check.check_gradients(first_level_gradient, np.ones((9, 3, 2, 2)), order=2)
 
 
-def naive_nms(boxes, scores, threshold, groups):
-    def iou(a, b):
-        def area(y1, x1, y2, x2):
-            return max(y2 - y1, 0) * max(x2 - x1, 0)
-
-        shared = area(*map(max, a[:2], b[:2]), *map(min, a[2:], b[2:]))
-        return shared and shared / (area(*a) + area(*b) - shared)
-
-    kept, boxes = [], boxes.tolist()
-    for i in sorted(range(len(boxes)), key=lambda i: -scores[i]):
-        if all(groups[i] != groups[j] or iou(boxes[i], boxes[j]) <= threshold for j in kept):
-            kept.append(i)
-    return kept
-
-
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
-@pytest.mark.parametrize("threshold", [0, 0.3, 0.5, 1])
-@pytest.mark.parametrize("classes", [1, 4])
-def test_nms_matches_a_naive_loop(dtype, threshold, classes, rng, ops):
-    # Areas overflow float16, and scores tie.
-    boxes, scores = random_boxes(150, 900, 700).astype(dtype), rng.integers(40, size=150).astype(dtype)
-    groups = rng.integers(classes, size=150) * 1000 - 5
-    kept = ops.nms(Variable(boxes), scores, threshold, groups=groups if classes > 1 else None)
-    assert (kept.dtype, kept.tolist()) == (np.int64, naive_nms(boxes, scores, threshold, groups))
-
-
-def test_nms_edges(ops):
-    half = np.array([[0, 0, 2, 2], [0, 0, 1, 2]])
-    assert ops.nms(half, np.ones(2), 0.5).tolist() == [0, 1]
-    assert ops.nms(half, np.ones(2), 0.4999).tolist() == [0]
-    assert ops.nms(half, np.array([np.nan, -np.inf]), 0.4).tolist() == [1]
-    assert ops.nms(np.ones((3, 4)), np.arange(3, dtype=np.uint8), 0).tolist() == [2, 1, 0]
-    assert ops.nms(half[:0], np.ones(0), 0.5).tolist() == []
-
-
-@pytest.mark.parametrize(
-    ("changes", "error", "pattern"),
-    [
-        (
-            {"boxes": np.array([[0, 0, 1, 1], [0, np.nan, 1, 1]])},
-            ValueError,
-            "boxes must be finite, got .* in row 1",
-        ),
-        ({"boxes": np.ones((2, 5))}, ValueError, r"boxes must be \(R, 4\)"),
-        ({"scores": np.ones(3)}, ValueError, r"scores must have shape \(2,\), got \(3,\)"),
-        ({"threshold": 50}, ValueError, r"threshold must be finite and in \[0, 1\], got 50"),
-        ({"groups": np.ones(2)}, TypeError, "groups must hold integers, got float64"),
-    ],
-)
-def test_nms_refuses_bad_input(changes, error, pattern):
-    with pytest.raises(error, match=f"nms: {pattern}"):
-        F.nms(**{"boxes": np.ones((2, 4)), "scores": np.ones(2), "threshold": 0.5} | changes)
-
-
 def test_one_huge_box_does_not_raise_the_cost_of_the_others():
     x, rois = np.ones((1, 1, 512, 512), np.float32), np.tile([10.0, 10, 20, 20], (2000, 1))
     rois[7] = 0, 0, 1e6, 1e6
@@ -174,3 +122,119 @@ def test_one_huge_box_does_not_raise_the_cost_of_the_others():
     assert peak < 10 * y.array.nbytes
     assert_allclose(np.delete(y.array, 7, axis=0), 1)
     assert_allclose(y.array[7].sum(), (512.5 / (1e6 / 14)) ** 2, 0, 1e-2)
+
+
+@pytest.fixture(params=["align", "max_align", "precise", "average", "max", "volume"])
+def pool(request, ops):
+    """Each op as a function of a map, y-first boxes, their images and a size. It gives 0 off the map."""
+
+    def volume(x, rois, images, size):
+        rois = F.concat([0 * rois[:, :1], rois[:, :2], 0 * rois[:, :1] + 1, rois[:, 2:]])
+        return ops.roi_average_align_3d(x[:, :, None], rois, images, (1, size, size), 1, box_grad=True)[
+            :, :, 0
+        ]
+
+    return {
+        "align": lambda *arguments: ops.roi_average_align_2d(*arguments, 1, box_grad=True),
+        "max_align": lambda *arguments: ops.roi_max_align_2d(*arguments, 1, empty=0),
+        "precise": lambda *arguments: ops.roi_precise_pooling_2d(*arguments, 1),
+        "average": lambda *arguments: ops.roi_average_pooling_2d(*arguments, 1),
+        "max": lambda *arguments: ops.roi_max_pooling_2d(*arguments, 1, empty=0),
+        "volume": volume,
+    }[request.param]
+
+
+def with_gradients(pool, x, rois, images, size=2):
+    leaves = [Variable(x), Variable(rois)]
+    y = pool(*leaves, images, size)
+    return [v.array for v in (y, *grad([y], leaves, unused="zeros"))]
+
+
+def test_every_op_ignores_bad_rows_without_value_checks(pool):
+    rois, images = np.tile(SMOOTH[0], (6, 1)), np.array([1, 7000, -1, 0, 0, np.nan])
+    rois[3, 2], rois[4, 0] = np.nan, -np.inf
+    with minigrad.using_config("check_values", False), np.errstate(invalid="ignore"):
+        y, gx, g_rois = with_gradients(pool, X, rois, images)
+    assert not y[1:].any() and not g_rois[1:].any()
+    for actual, alone in zip((y[:1], gx, g_rois[:1]), with_gradients(pool, X, rois[:1], images[:1])):
+        assert_allclose(actual, alone, 1e-12, 0)
+
+
+def test_every_op_takes_huge_and_degenerate_boxes_at_the_cost_of_the_map(pool):
+    big = np.finfo(float).max
+    rois = np.array(
+        [
+            [-big, -big, big, big],
+            [big, big, -big, -big],
+            [-1e12, -1e12, 1e12, 1e12],
+            [3, 3, 3, 3],
+            [0, 0, 1e-300, 1e-300],
+        ]
+    )
+    with_gradients(pool, X, rois, IMAGES[:5], 3)
+    tracemalloc.start()
+    results = with_gradients(pool, X, rois, IMAGES[:5], 3)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert all(np.isfinite(result).all() for result in results) and peak < 1_000_000
+
+
+@pytest.mark.parametrize("reach", [1e3, 2.0**40])
+def test_the_values_of_a_box_far_larger_than_the_map(reach, ops):
+    arguments = X, np.array([[-reach, -reach, reach, reach]]), FIRST, 1, 1
+    assert_allclose(ops.roi_precise_pooling_2d(*arguments).array.ravel() * (2 * reach) ** 2, X[0].sum((1, 2)))
+    assert_allclose(ops.roi_average_pooling_2d(*arguments).array.ravel(), X[0].mean((1, 2)))
+    assert_allclose(ops.roi_max_pooling_2d(*arguments).array.ravel(), X[0].max((1, 2)))
+    assert_allclose(
+        ops.roi_max_align_2d(*arguments), max_align(X, np.array([[-20, -20, 20, 20]]), FIRST, 1, 1)
+    )
+
+
+def test_a_nan_pixel_stays_out_of_every_box_that_does_not_touch_it(pool):
+    x, rois = X.copy(), np.array([[3.2, 1.1, 7.7, 5.4], [9.1, 0.3, 16.2, 7.6], [0.2, 5.6, 8.3, 8.1]])
+    clean = with_gradients(pool, x, rois, 0 * IMAGES[:3])
+    x[0, 1, 5, 3] = np.nan
+    y, gx, g_rois = with_gradients(pool, x, rois, 0 * IMAGES[:3])
+    assert np.isnan(y).any(axis=(2, 3)).tolist() == [[False, True, False], [False] * 3, [False] * 3]
+    assert_allclose(y[1:], clean[0][1:], 1e-12, 0)
+    assert_allclose(g_rois[1:], clean[2][1:], 1e-12, 0)
+    assert np.isfinite(gx).all()
+
+
+def test_float16_features_with_float32_boxes_far_from_the_origin(pool):
+    # In float16, these corners would be off by whole cells.
+    x, rois = normal(1, 2, 3, 3010).astype(np.float16), np.array([[0.3, 3002.6, 1.9, 3006.7]], np.float32)
+    narrow, wide = (
+        with_gradients(pool, x, rois, FIRST),
+        with_gradients(pool, x.astype(float), rois.astype(float), FIRST),
+    )
+    assert [result.dtype for result in narrow] == [np.float16, np.float16, np.float32]
+    for actual, expected in zip(narrow, wide):
+        assert_allclose(actual, expected, 2e-3, 2e-3)
+
+
+@pytest.mark.parametrize("name", ["roi_max_align_2d", "roi_max_pooling_2d"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_ties_go_to_the_first_and_a_bin_off_the_map_is_minus_infinity(name, dtype, ops):
+    x = Variable(np.full((1, 2, 8, 8), 0.1, dtype))
+    x.array[0, 1] = -np.inf
+    y = getattr(ops, name)(x, np.array([[0.9, 1.9, 4.5, 5.5], [20, 20, 25, 25]]), np.zeros(2, int), 1, 1)
+    np.testing.assert_array_equal(y.array.ravel(), np.array([0.1, -np.inf, -np.inf, -np.inf], dtype))
+    first = np.zeros((8, 8))
+    # The first cell is (1, 2), and the first sample is at (1.35, 2.35).
+    first[1:3, 2:4] = np.outer(*[[0.65, 0.35] if "align" in name else [1, 0]] * 2)
+    assert_allclose(grad([y], [x])[0], [[first, first]], 1e-3)
+
+
+def test_seven_bins_over_29_cells_reach_past_the_box_in_float64_alone(ops, device):
+    ramp, rois = np.arange(40.0).reshape(1, 1, 1, 40), np.array([[0, 0, 0, 28, 0]])
+    roi_pool = through(device, minigrad.compat.torchvision.roi_pool)
+    for dtype, torchvisions in [("float16", 28), ("float32", 28), ("float64", 29)]:
+        assert ops.roi_pooling_2d(ramp.astype(dtype), rois, 1, 7, 1).array.max() == 29
+        assert roi_pool(ramp.astype(dtype), rois, (1, 7)).array.max() == torchvisions
+
+
+def test_the_older_call_by_position():
+    expected = F.roi_average_align_2d(X, BOXES, IMAGES, (2, 3), 0.5)
+    assert_allclose(F.roi_average_align_2d(X, FIVE, 2, 3, 0.5, 0), expected, 0, 0)
+    assert_allclose(F.roi_average_align_2d(X, FIVE, 2, outw=3, spatial_scale=0.5), expected, 0, 0)

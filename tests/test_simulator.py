@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from .simulator import SimulatorError, cupy, machine
-from .simulator.kernels import find_compiler
+from .simulator.kernels import find_compiler, is_gcc
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not find_compiler(), reason="needs Linux and C++")
 
@@ -32,10 +32,18 @@ def test_barriers_shuffles_votes_and_atomics():
     assert (machine.atomics, machine.own_launches, machine.reads) == (64, {"toy": 1}, 1)
 
 
-def test_a_missing_barrier_fresh_memory_and_a_stray_read_give_nan():
+def test_a_missing_barrier_and_fresh_memory_give_nan():
     assert np.isnan(run(REVERSE.format(""))).any()
     assert np.isnan(run("if (i) y[i] = 1;")).tolist() == [True] + [False] * 63
-    assert np.isnan(run("y[i] = x[i + 1];")).tolist() == [False] * 63 + [True]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_stray_read_is_an_error_or_with_other_compilers_nan(step):
+    if is_gcc():
+        with pytest.raises(SimulatorError, match="a read outside an array"):
+            run(f"y[i] = x[i + {step}];")
+    else:
+        assert np.isnan(run(f"y[i] = x[i + {step}];")).sum() == 1
 
 
 def test_the_order_of_blocks_and_of_threads_varies():
@@ -62,6 +70,7 @@ def test_the_order_of_blocks_and_of_threads_varies():
         (COPY, {"x": cupy.zeros(128, "f")[::2]}, "passed as a pointer"),
         (COPY, {"x": cupy.zeros(64, "d")}, r"parameters are \['\*f4', '\*f4', 'i8'\].*'\*f8'"),
         (COPY, {"n": np.int32(64)}, "but it was given.*'i4'"),
+        (COPY, {"n": None}, "None was passed"),
         (COPY, {"n": 64.0}, "but it was given.*'f8'"),
         ("y[i] = nothing;", {}, "does not compile"),
     ],

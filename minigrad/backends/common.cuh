@@ -20,6 +20,9 @@ __device__ inline Index peel(Index& flat, int64 size) {
     return coordinate;
 }
 
+// The order of every maximum: NaN beats any number, and of equals the first stays.
+__device__ inline bool beats(Sum value, Sum best) { return value > best || (value != value && best == best); }
+
 // Every lane of the warp must call these, and every lane gets the result.
 template <class Value, class Join>
 __device__ Value warp_reduce(Value value, Join join) {

@@ -21,6 +21,8 @@ BLOCK = 256
 # From this size on, indices have 64 bits. Below it they have 32, which a GPU divides several times faster.
 LARGE = 1 << 30
 
+# CuPy 13 passes garbage for None.
+_NULL = np.uintp(0)
 _TYPES = {"float16": ("__half", "float"), "float32": ("float", "float"), "float64": ("double", "double")}
 
 
@@ -51,7 +53,7 @@ class Source:
         if threads:
             sizes = [argument.size for argument in arguments if isinstance(argument, cupy.ndarray)]
             kernel = _kernel(self, name, dtype, max(threads, reach, *sizes) >= LARGE, **constants)
-            kernel((parts(threads, BLOCK),), (BLOCK,), arguments)
+            kernel((parts(threads, BLOCK),), (BLOCK,), tuple([_NULL if a is None else a for a in arguments]))
 
 
 @functools.cache

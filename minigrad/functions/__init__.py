@@ -1,6 +1,7 @@
 """Differentiable ops. Each takes Variables or arrays, and can be differentiated to any order."""
 
 from minigrad.functions import arithmetic as arithmetic  # For Variable's operators. Not public.
+from minigrad.functions import moves as moves  # Likewise.
 from minigrad.functions.activation import log_softmax, relu, sigmoid, softmax, tanh
 from minigrad.functions.broadcasting import broadcast_to, mean, sum, sum_to
 from minigrad.functions.convolution.ops import (
@@ -25,8 +26,20 @@ from minigrad.functions.normalization.ops import (
     instance_normalization,
     layer_normalization,
 )
+from minigrad.functions.points.ops import roi_aware_pooling_3d
 from minigrad.functions.pooling.ops import average_pooling_2d, max_pooling_2d, unpooling_2d
-from minigrad.functions.roi.align import roi_average_align_2d, roi_pyramid_align_2d
+from minigrad.functions.roi.align import (
+    roi_average_align_2d,
+    roi_average_align_3d,
+    roi_max_align_2d,
+    roi_pyramid_align_2d,
+)
+from minigrad.functions.roi.pooling import (
+    roi_average_pooling_2d,
+    roi_max_pooling_2d,
+    roi_pooling_2d,
+    roi_precise_pooling_2d,
+)
 from minigrad.functions.roi.suppression import nms
 from minigrad.functions.shape import cast, concat, reshape, transpose
 
@@ -61,6 +74,13 @@ __all__ = [
     "relu",
     "reshape",
     "roi_average_align_2d",
+    "roi_average_align_3d",
+    "roi_average_pooling_2d",
+    "roi_aware_pooling_3d",
+    "roi_max_align_2d",
+    "roi_max_pooling_2d",
+    "roi_pooling_2d",
+    "roi_precise_pooling_2d",
     "roi_pyramid_align_2d",
     "sigmoid",
     "sigmoid_cross_entropy",

@@ -16,21 +16,23 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def on_device(*names: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def on_device(*names: str, op: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Check that an op's arguments of these names are on one device, and run it with that one current.
 
     A node does as much by itself. This is for ops that also compute outside their nodes, and it lets the
-    error name the argument.
+    error name the argument. `op` is for a method, whose own name would say little.
     """
 
-    def decorate(op: Callable[P, R]) -> Callable[P, R]:
-        @functools.wraps(op)
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
         def placed(*args: P.args, **kwargs: P.kwargs) -> R:
             if "cupy" not in sys.modules:
-                return op(*args, **kwargs)
-            given = dict(zip(op.__code__.co_varnames, args), **kwargs)
-            with one_device(op.__name__, [pair for name in names for pair in _arrays(name, given.get(name))]):
-                return op(*args, **kwargs)
+                return function(*args, **kwargs)
+            given = dict(zip(function.__code__.co_varnames, args), **kwargs)
+            with one_device(
+                op or function.__name__, [pair for name in names for pair in _arrays(name, given.get(name))]
+            ):
+                return function(*args, **kwargs)
 
         return placed
 

@@ -1,12 +1,14 @@
 """What Variable's operators compute. Operands broadcast, and a constant takes the Variable's dtype."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from minigrad._errors import bad_type
-from minigrad.backends.devices import array_module, is_array, is_cuda, widen
+from minigrad.backends.devices import Array, array_module, is_array, is_cuda, widen
+from minigrad.backends.dispatch import kernels
 from minigrad.backends.layout import pointwise
 from minigrad.backends.placement import beside, one_device
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
@@ -62,9 +64,16 @@ class Divide(Binary):
         return -(gy / b) * (a / b) if index else gy / b
 
 
+def _floored(function: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """`a // b` or `a % b`."""
+    if is_cuda(a) and a.dtype.kind == "f":
+        return kernels("minigrad.backends.arrays", a).divmod_floats(a, b)[function is operator.mod]
+    return function(a, b)
+
+
 class FloorDivide(Binary):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0] // inputs[1],)
+        return (_floored(operator.floordiv, *inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
         return Variable(gy.xp.zeros_like(gy.array), requires_grad=False)
@@ -73,11 +82,11 @@ class FloorDivide(Binary):
 class Remainder(Binary):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        return (inputs[0] % inputs[1],)
+        return (_floored(operator.mod, *inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
         a, b = self.get_retained_inputs()
-        return gy * -(a.array // b.array) if index else gy
+        return gy * -_floored(operator.floordiv, a.array, b.array) if index else gy
 
 
 class Power(Binary):
@@ -115,7 +124,7 @@ class RaiseTo(FunctionNode):
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0,))
-        return (inputs[0] ** self.exponent,)
+        return ((inputs[0] ** self.exponent).astype(inputs[0].dtype, copy=False),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,), (gy,) = self.get_retained_inputs(), grads

@@ -85,7 +85,8 @@ class Clip(Unary):
         self.low, self.high = low, high
 
     def value(self, xp: Any, x: Array) -> Array:
-        return xp.clip(x, self.low, self.high)
+        # CuPy 13 widens the result to fit a large bound.
+        return xp.clip(x, self.low, self.high).astype(x.dtype, copy=False)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
         return Gate((x.array >= self.low) & (x.array <= self.high)).apply((gy,))[0]

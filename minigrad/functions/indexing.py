@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type
-from minigrad.backends.devices import Shape, array_module, is_array, is_cuda, sum_dtype
+from minigrad.backends.devices import Array, Shape, array_module, is_array, is_cuda, sum_dtype
 from minigrad.backends.dispatch import kernels
 from minigrad.backends.placement import beside, one_device
 from minigrad.configuration import config
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import broadcast_shape, on_device, same_dtype, variable
 from minigrad.functions.broadcasting import sum_to
-from minigrad.variable import Tensor, Variable
+from minigrad.variable import Tensor, Variable, as_variable
 
 
 class GetItem(FunctionNode):
@@ -60,7 +60,7 @@ def get_item(x: Tensor, slices: Any) -> Variable:
         if is_cuda(x.array):
             with beside(x.array):
                 _check_bounds(index, x.shape)
-            index = tuple(x.device.send(part) if is_array(part) else part for part in index)
+                index = tuple(_sent(part, x) if is_array(part) else part for part in index)
         return GetItem(index).apply((x,))[0]
     except IndexError as error:
         raise IndexError(f"get_item: slices must fit x's shape {x.shape}, got: {error}") from None
@@ -79,8 +79,13 @@ def _frozen(part: Any, x: Variable) -> Any:
     return part.copy() if is_array(part) else part
 
 
+def _sent(part: Array, x: Variable) -> Array:
+    # CuPy 13 wraps a negative index around in its own dtype, which can overflow.
+    return x.device.send(part if part.dtype.kind == "b" else part.astype(np.int64, copy=False))
+
+
 def _check_bounds(index: tuple[Any, ...], shape: Shape) -> None:
-    """CuPy wraps the values of an index array around, however far out of range they are."""
+    """CuPy wraps an index array around, however far out of range it is, and truncates an index of 1.5."""
 
     def axes_taken(part: Any) -> int:
         if is_array(part) and part.dtype.kind == "b":
@@ -91,6 +96,8 @@ def _check_bounds(index: tuple[Any, ...], shape: Shape) -> None:
     if spare < 0:
         raise IndexError(f"too many indices for {len(shape)} axes")
     for part in index:
+        if not (is_array(part) or isinstance(part, slice | int | np.integer) or not axes_taken(part)):
+            raise IndexError(f"{part!r}, which is no integer, slice or array")
         if is_array(part) and part.dtype.kind not in "biu":
             raise IndexError(f"an index array of {part.dtype}, where integers or booleans are needed")
         if (
@@ -122,6 +129,12 @@ class Where(FunctionNode):
 @on_device("condition", "x", "y")
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Variable:
     """`x` where `condition` holds and `y` elsewhere, with broadcasting."""
+    # A NumPy scalar belongs to no device.
+    placed = next((as_variable(v) for v in (condition, x, y) if isinstance(v, Variable) or is_array(v)), None)
+    if placed is not None:
+        condition, x, y = (
+            placed.device.send(v) if isinstance(v, np.generic) else v for v in (condition, x, y)
+        )
     condition = variable("where", "condition", condition)
     x, y = variable("where", "x", x), variable("where", "y", y)
     if condition.dtype != bool:

@@ -38,8 +38,6 @@ def softmax_cross_entropy(
         raise bad_value(op, "x", "have a batch axis and a class axis", f"shape {x.shape}")
     xp, classes = x.xp, x.shape[1]
     labels = index_array(op, "t", t, x.shape[:1] + x.shape[2:])
-    if labels.dtype.kind == "u" and labels.itemsize < 8:
-        labels = labels.astype("int64")  # CuPy may refuse to compare them with -1.
     if ignore_label is None:
         counted = xp.ones(labels.shape, bool)
     else:

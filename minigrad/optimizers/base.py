@@ -92,7 +92,7 @@ class Optimizer:
             xp.zeros_like(weights) if param.grad is None else xp.ascontiguousarray(param.grad, weights.dtype)
         )
         if param._loss_scale is not None:
-            gradient = gradient / param._loss_scale
+            gradient = gradient / weights.dtype.type(param._loss_scale)
         for name in self._state_names:
             state = rule.state[name] if name in rule.state else xp.zeros(param.shape, weights.dtype)
             rule.state[name] = param.device.send(state).astype(weights.dtype, order="C", copy=False)

@@ -39,7 +39,12 @@ def test_a_small_difference_is_found_at_its_order_and_not_before(order, dtype, g
     what = f"the derivative of order {order} in input 0" if order else "output 0"
     with pytest.raises(AssertionError, match=f"{what} differs between the CPU and {gpu}"):
         assert_cpu_gpu_equal(lambda x: Exp(order).apply((x,)), x, 3, device=gpu)
-    assert_cpu_gpu_equal(lambda x: Exp(order).apply((x,)), x, 3, device=gpu, tolerance=0.01)
+    assert_cpu_gpu_equal(lambda x: Exp(order).apply((x,)), x, 3, device=gpu, rtol=0.01)
+
+
+def test_a_wrong_sign_is_found_however_small_the_values(gpu):
+    with pytest.raises(AssertionError, match="output 0 differs"):
+        assert_cpu_gpu_equal(lambda x: x * (1e-9 if x.xp is np else -1e-9), np.ones(2, "f"), device=gpu)
 
 
 def test_a_links_parameters_are_compared_and_the_link_is_left_alone(gpu):

@@ -1,10 +1,13 @@
 """The kernels at sizes, and on paths, that the op table's samples do not reach."""
 
+import operator
+
 import numpy as np
 import pytest
 
 import minigrad
 import minigrad.functions as F
+import minigrad.links as L
 from minigrad import Variable, cuda, grad
 from minigrad.backends import blocks
 from minigrad.testing import assert_allclose, assert_cpu_gpu_equal
@@ -26,7 +29,7 @@ def test_align_with_more_channels_bins_and_boxes_than_a_warp_has_lanes(
         [x, rois, images],
         1,
         device=gpu,
-        tolerance=1e-12,
+        rtol=1e-12,
     )
 
 
@@ -120,7 +123,10 @@ def test_a_stride_and_a_padding_beyond_32_bits(gpu):
 def test_a_map_of_more_elements_than_32_bits_count(gpu):
     shape = (3, 16384, 8192, 8)
     with minigrad.using_device(gpu):
-        memory = gpu.xp.zeros(shape, "float16")
+        try:
+            memory = gpu.xp.zeros(shape, "float16")
+        except MemoryError:
+            pytest.skip("needs 6.5 GB")
         memory[2, -2:, -2:] = gpu.send(np.arange(32, dtype="float16").reshape(2, 2, 8))
     x, expected = memory.transpose(0, 3, 1, 2), 12.0 + np.arange(8)
     rois, images = gpu.send([np.array([[16382, 8190, 16383, 8191]]), np.array([2])])
@@ -150,3 +156,32 @@ def test_the_fused_backward_of_many_rows_and_of_some_inputs(layout, frozen, impl
     for norm in (F.batch_normalization, lambda x, *affine: F.group_normalization(x, 1, *affine)):
         for actual, expected in zip(gradients(gpu, norm), gradients(minigrad.get_device("cpu"), norm)):
             assert_allclose(actual, expected, 1e-11, 0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("op", [operator.floordiv, operator.mod])
+def test_floored_division_is_pythons(op, dtype, gpu):
+    values = np.array([1, -1, 0.1, -0.1, 2, 0, 7.5, np.inf, -np.inf, np.nan], dtype)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(
+            through(gpu, op)(Variable(values[:, None]), values).array, op(values[:, None], values)
+        )
+
+
+def test_large_numbers_do_not_widen_a_dtype(implementation, gpu):
+    link = L.Linear(1, 1, initialW=1).to_device(gpu)
+    optimizer, x = minigrad.optimizers.SGD(0.25).setup(link), gpu.send(np.ones((1, 1), "f"))
+    link(x).backward(loss_scale=65536)
+    optimizer.update()
+    assert link.W.item() == 0.75
+    half = F.cast(x, "float16")
+    assert F.clip(half, -65504, 65504).dtype == (half**65504).dtype == np.float16
+
+
+def test_odd_indices_and_scalars_mean_what_they_do_on_the_cpu(gpu):
+    def picked(x):
+        return F.where(x.array > 0, x, np.float64(2))[x.device.send(np.array([-1, -1], np.int8))]
+
+    assert_cpu_gpu_equal(picked, np.arange(200.0), device=gpu)
+    with pytest.raises(IndexError, match=r"get_item: .*1\.5, which is no integer"):
+        Variable(gpu.send(np.ones(3)))[1.5]

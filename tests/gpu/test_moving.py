@@ -69,6 +69,19 @@ def test_a_variable_takes_its_gradient_along(gpu):
     assert type(x.grad) is np.ndarray and x.grad.tolist() == [12, 14]
 
 
+def test_a_backward_crosses_a_move(gpu):
+    x = Variable(gpu.send(np.array([1.0, 2])))
+    y = x * x
+    y.to_cpu()
+    F.sum(y * y).backward(retain_grad=True)
+    assert (y.grad.tolist(), type(y.grad), x.grad.tolist(), x.grad_var.device) == (
+        [2, 8],
+        np.ndarray,
+        [4, 32],
+        gpu,
+    )
+
+
 def test_a_node_of_your_own_is_checked_and_runs_on_its_inputs_device(gpu):
     class Product(minigrad.FunctionNode):
         def forward_gpu(self, inputs):

@@ -1,5 +1,6 @@
 """One row for each differentiable op. test_op_table.py derives every generic test from it."""
 
-from . import convolution, light, losses, normalization, pooling, roi
+from . import convolution, light, losses, normalization, peers, points, pooling, roi, roi_pooling
 
-ROWS = [*light.ROWS, *losses.ROWS, *convolution.ROWS, *pooling.ROWS, *normalization.ROWS, *roi.ROWS]
+_MODULES = light, losses, convolution, pooling, normalization, roi, roi_pooling, points, peers
+ROWS = [row for module in _MODULES for row in module.ROWS]

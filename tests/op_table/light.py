@@ -123,7 +123,7 @@ ROWS = [
     reduction("mean", np.mean),
     reduction("norm", lambda x, **options: np.sqrt(np.sum(x * x, **options)), Call(normal(0, 3))),
     Row(
-        "weighted_mean",
+        "mean:weighted",
         lambda x, weights, **options: F.mean(x, weights=weights, **options),
         lambda x, weights, **options: np.average(x, weights=weights, **options),
         [Call(normal(2, 3, 4), positive(3), axis=1), Call(normal(2, 3), positive(2, 3), keepdims=True)],
@@ -258,7 +258,7 @@ ROWS = [
         ],
         large=[Call(normal(600, 200), normal(200, 600)), Call(normal(6, 150, 100), normal(100, 150))],
     ),
-    Row("matmul_operator", operator.matmul, operator.matmul, [Call(normal(3, 4), normal(4, 2))], [], []),
+    Row("matmul:operator", operator.matmul, operator.matmul, [Call(normal(3, 4), normal(4, 2))], [], []),
     Row(
         "linear",
         F.linear,

@@ -1,12 +1,14 @@
 """RoIAlign, against a loop over every sample of every bin."""
 
+import functools
+import itertools
 import math
 
 import numpy as np
 
 import minigrad.functions as F
 
-from .row import Bad, Call, Row, labels, normal
+from .row import Bad, Call, Row, labels, normal, positive
 
 
 def bilinear(image, y, x):
@@ -21,6 +23,15 @@ def bilinear(image, y, x):
     return upper * (1 - (y - top)) + lower * (y - top)
 
 
+def trilinear(volume, z, y, x):
+    depth = volume.shape[1]
+    if not -1 <= z <= depth:
+        return 0
+    z = min(max(z, 0), depth - 1)
+    front, back = (bilinear(volume[:, k], y, x) for k in (int(z), min(int(z) + 1, depth - 1)))
+    return front * (1 - z % 1) + back * (z % 1)
+
+
 def samples(start, end, bins, ratio, aligned):
     """For each bin of one axis, where it is sampled."""
     length = end - start if aligned else max(end - start, 1)
@@ -28,7 +39,7 @@ def samples(start, end, bins, ratio, aligned):
     return [[start + (i + (j + 0.5) / count) * length / bins for j in range(count)] for i in range(bins)]
 
 
-def align(x, rois, roi_indices, outsize, spatial_scale, sampling_ratio=None, aligned=False):
+def align(x, rois, roi_indices, outsize, spatial_scale, sampling_ratio=None, aligned=False, box_grad=False):
     bins, ratios = (v if isinstance(v, tuple) else (v, v) for v in (outsize, sampling_ratio))
     out = np.zeros((len(rois), x.shape[1], *bins))
     for r, (box, image) in enumerate(zip(rois.astype(float), roi_indices)):
@@ -38,6 +49,42 @@ def align(x, rois, roi_indices, outsize, spatial_scale, sampling_ratio=None, ali
                 total = sum(bilinear(x[int(image)], p, q) for p in ys for q in xs)
                 out[r, :, i, j] = total / max(len(ys) * len(xs), 1)
     return out
+
+
+def align_3d(
+    x, rois, roi_indices, outsize, spatial_scale, sampling_ratio=None, aligned=False, box_grad=False
+):
+    bins, ratios = (v if isinstance(v, tuple) else (v,) * 3 for v in (outsize, sampling_ratio))
+    out = np.zeros((len(rois), x.shape[1], *bins))
+    for r, box in enumerate(rois.astype(float) * spatial_scale - 0.5 * aligned):
+        axes = [samples(box[a], box[a + 3], bins[a], ratios[a], aligned) for a in range(3)]
+        for place in np.ndindex(bins):
+            points = list(itertools.product(*(axis[i] for axis, i in zip(axes, place))))
+            out[r, :, *place] = sum(trilinear(x[roi_indices[r]], *p) for p in points) / max(len(points), 1)
+    return out
+
+
+def max_align(
+    x, rois, roi_indices, outsize, spatial_scale, sampling_ratio=None, aligned=False, empty=-np.inf
+):
+    bins, ratios = (v if isinstance(v, tuple) else (v, v) for v in (outsize, sampling_ratio))
+    out, (height, width) = np.full((len(rois), x.shape[1], *bins), float(empty)), x.shape[2:]
+    for r, (y1, x1, y2, x2) in enumerate(rois.astype(float) * spatial_scale - 0.5 * aligned):
+        for i, ys in enumerate(samples(y1, y2, bins[0], ratios[0], aligned)):
+            for j, xs in enumerate(samples(x1, x2, bins[1], ratios[1], aligned)):
+                live = [(p, q) for p in ys for q in xs if -1 <= p <= height and -1 <= q <= width]
+                if live:
+                    out[r, :, i, j] = np.max([bilinear(x[roi_indices[r]], *place) for place in live], axis=0)
+    return out
+
+
+def five(rois, images):
+    """From y-first boxes and their images to (batch, x1, y1, x2, y2)."""
+    return np.column_stack([images, rois[:, [1, 0, 3, 2]]])
+
+
+def four(rois):
+    return rois[:, [2, 1, 4, 3]], rois[:, 0].astype(int)
 
 
 def pyramid(*xs, rois, roi_indices, outsize, scales, levels=None, **options):
@@ -94,6 +141,74 @@ def with_row(array, row, value):
     return changed
 
 
+BAD = [
+    Bad(
+        on_map(rois=with_row(BOXES, (2, 1), np.nan)),
+        ValueError,
+        "rois must be finite, got .*nan.* in row 2",
+    ),
+    Bad(
+        on_map(rois=with_row(BOXES, (5, 3), np.inf)),
+        ValueError,
+        "rois must be finite, got .*inf.* in row 5",
+    ),
+    *(
+        Bad(on_map(roi_indices=with_row(IMAGES, 3, i)), ValueError, rf"in \[0, 2\), got {i} in row 3")
+        for i in (7000, -1, 2, 0.5)
+    ),
+    Bad(
+        on_map(rois=np.zeros((9, 5))),
+        ValueError,
+        r"\(y1, x1, y2, x2\).*\(batch, x1, y1, x2, y2\).*\(9, 5\)",
+    ),
+    Bad(on_map(roi_indices=IMAGES[:2]), ValueError, r"roi_indices must have shape \(9,\), got \(2,\)"),
+    Bad(on_map(outsize=0), ValueError, "outsize must be at least 1, got 0"),
+    Bad(on_map(spatial_scale=0), ValueError, "spatial_scale must be positive, got 0"),
+    Bad(on_map(X[0]), ValueError, "x must be 4-dimensional"),
+    Bad(on_map(X[:, :, :0]), ValueError, "x must have no empty spatial axis"),
+]
+ZERO_RATIO = Bad(on_map(sampling_ratio=0), ValueError, r"\(None is automatic\) must be at least 1, got 0")
+EMPTY = [
+    on_map(rois=BOXES[:0], roi_indices=IMAGES[:0]),
+    on_map(X[:0], BOXES[:0], IMAGES[:0]),
+    on_map(X[:, :0]),
+]
+# No sample and no bin edge of these is near a kink, in any dtype.
+SMOOTH = BOXES.astype(float) + np.array([0.0137, 0.0411, 0.0723, 0.0291])
+FIVE = five(BOXES, IMAGES)
+BAD_FIVE = [
+    (BOXES, r"\(batch, x1, y1, x2, y2\).*, x2.*\).*got shape \(9, 4\)"),
+    (with_row(FIVE, (4, 2), np.nan), "must be finite, got .*nan.* in row 4"),
+    *(
+        (with_row(FIVE, (1, 0), i), rf"the first column of .* in \[0, 2\), got {i} in row 1")
+        for i in (7000.0, -1.0, 0.5)
+    ),
+]
+VOLUME = normal(2, 2, 4, 6, 5)
+CUBOIDS = np.array(
+    [
+        [0.31, 0.63, 0.27, 2.93, 4.71, 3.89],
+        [-2.13, 3.37, -1.71, 1.57, 9.11, 7.23],
+        [2.61, 4.43, 3.13, 1.19, 1.07, 3.33],
+        [9, 0, 0, 12, 4, 4],
+    ]
+)
+
+
+def in_volume(x=VOLUME, rois=CUBOIDS, **options):
+    return on_map(x, rois, labels(2, len(rois)), **options)
+
+
+def moving(call):
+    """The same call, with the boxes as its last differentiable input."""
+    options = dict(call.options)
+    return Call(*call.inputs, options.pop("rois").astype(float), **options)
+
+
+def large_map(**options):
+    return on_map(normal(2, 40, 50, 60), random_boxes(200, 55, 25), labels(2, 200), outsize=7, **options)
+
+
 ROWS = [
     Row(
         "roi_average_align_2d",
@@ -115,45 +230,9 @@ ROWS = [
             ),
             on_map(normal(2, 2, 1, 1)),
         ],
-        [
-            on_map(rois=BOXES[:0], roi_indices=IMAGES[:0]),
-            on_map(X[:0], BOXES[:0], IMAGES[:0]),
-            on_map(X[:, :0]),
-        ],
-        [
-            Bad(
-                on_map(rois=with_row(BOXES, (2, 1), np.nan)),
-                ValueError,
-                "rois must be finite, got .*nan.* in row 2",
-            ),
-            Bad(
-                on_map(rois=with_row(BOXES, (5, 3), np.inf)),
-                ValueError,
-                "rois must be finite, got .*inf.* in row 5",
-            ),
-            *(
-                Bad(on_map(roi_indices=with_row(IMAGES, 3, i)), ValueError, rf"in \[0, 2\), got {i} in row 3")
-                for i in (7000, -1, 2, 0.5)
-            ),
-            Bad(
-                on_map(rois=np.zeros((9, 5))),
-                ValueError,
-                r"\(y1, x1, y2, x2\).*\(batch, x1, y1, x2, y2\).*\(9, 5\)",
-            ),
-            Bad(
-                on_map(roi_indices=IMAGES[:2]), ValueError, r"roi_indices must have shape \(9,\), got \(2,\)"
-            ),
-            Bad(on_map(outsize=0), ValueError, "outsize must be at least 1, got 0"),
-            Bad(on_map(spatial_scale=0), ValueError, "spatial_scale must be positive, got 0"),
-            Bad(on_map(sampling_ratio=0), ValueError, r"\(None is automatic\) must be at least 1, got 0"),
-            Bad(on_map(X[0]), ValueError, "x must be 4-dimensional"),
-            Bad(on_map(X[:, :, :0]), ValueError, "x must have no empty spatial axis"),
-        ],
-        large=[
-            on_map(
-                normal(2, 40, 50, 60), random_boxes(200, 55, 25), labels(2, 200), outsize=7, sampling_ratio=2
-            )
-        ],
+        EMPTY,
+        [*BAD, ZERO_RATIO],
+        large=[large_map(sampling_ratio=2)],
     ),
     Row(
         "roi_pyramid_align_2d",
@@ -185,5 +264,103 @@ ROWS = [
                 [normal(2, 40, 96 >> i, 96 >> i) for i in range(3)], random_boxes(400, 380, 300), outsize=7
             )
         ],
+    ),
+    Row(
+        "roi_average_align_2d:box_grad",
+        functools.partial(F.roi_average_align_2d, box_grad=True),
+        align,
+        [
+            moving(on_map(rois=SMOOTH, outsize=(3, 2))),
+            moving(on_map(rois=SMOOTH, spatial_scale=0.7, sampling_ratio=2, aligned=True)),
+        ],
+        [moving(call) for call in EMPTY],
+        [],
+        large=[moving(large_map(sampling_ratio=2))],
+    ),
+    Row(
+        "roi_average_align_2d:five_columns",
+        F.roi_average_align_2d,
+        lambda x, rois, outh, outw, spatial_scale, sampling_ratio=0: align(
+            x, *four(rois), (outh, outw), spatial_scale, sampling_ratio
+        ),
+        [
+            Call(X, rois=FIVE, outh=2, outw=3, spatial_scale=0.6, **ratio)
+            for ratio in ({}, {"sampling_ratio": 0}, {"sampling_ratio": (1, 2)})
+        ],
+        [Call(X, rois=FIVE[:0], outh=2, outw=3, spatial_scale=1)],
+        [
+            *(
+                Bad(Call(X, rois=rois, outh=2, outw=3, spatial_scale=1), ValueError, text)
+                for rois, text in BAD_FIVE
+            ),
+            Bad(
+                Call(X, rois=FIVE, outh=2, spatial_scale=1),
+                TypeError,
+                "outh and outw must be an integer, got None",
+            ),
+            Bad(
+                on_map(outh=2, outw=2),
+                TypeError,
+                "either roi_indices and outsize, or outh and outw, got both",
+            ),
+        ],
+    ),
+    Row(
+        "roi_pyramid_align_2d:box_grad",
+        lambda *inputs, **options: F.roi_pyramid_align_2d(inputs[:-1], inputs[-1], box_grad=True, **options),
+        lambda *inputs, **options: pyramid(*inputs[:-1], rois=inputs[-1], **options),
+        [moving(on_pyramid(rois=SMOOTH * 4, levels=np.arange(9) % 2 * 2, sampling_ratio=(None, 2)))],
+        [moving(on_pyramid(rois=SQUARES[:0]))],
+        [],
+    ),
+    Row(
+        "roi_average_align_3d",
+        F.roi_average_align_3d,
+        align_3d,
+        [
+            in_volume(outsize=(2, 3, 2)),
+            in_volume(spatial_scale=0.8, sampling_ratio=(1, None, 2), aligned=True),
+        ],
+        [in_volume(rois=CUBOIDS[:0]), in_volume(VOLUME[:, :0])],
+        [
+            Bad(in_volume(rois=BOXES), ValueError, r"rois must be \(R, 6\) as \(z1, y1, x1, z2, y2, x2\)"),
+            Bad(
+                in_volume(rois=with_row(CUBOIDS, (1, 5), np.inf)),
+                ValueError,
+                "must be finite, got .* in row 1",
+            ),
+            Bad(in_volume(X), ValueError, "x must be 5-dimensional"),
+            Bad(in_volume(outsize=(2, 2)), ValueError, "outsize must be an integer or 3 of them"),
+            Bad(
+                in_volume(sampling_ratio=(2, 2)),
+                ValueError,
+                "sampling_ratio must be None, an integer or 3 of",
+            ),
+        ],
+        large=[
+            in_volume(normal(2, 40, 12, 14, 16), np.tile(CUBOIDS, (15, 1)) * positive(60, 6) * 2, outsize=4)
+        ],
+    ),
+    Row(
+        "roi_average_align_3d:box_grad",
+        functools.partial(F.roi_average_align_3d, box_grad=True),
+        align_3d,
+        [moving(in_volume(rois=CUBOIDS + 0.0137, outsize=(2, 1, 3), sampling_ratio=(2, None, 1)))],
+        [moving(in_volume(rois=CUBOIDS[:0]))],
+        [],
+    ),
+    Row(
+        "roi_max_align_2d",
+        F.roi_max_align_2d,
+        max_align,
+        [
+            on_map(outsize=(3, 2), empty=0),
+            on_map(outsize=4, spatial_scale=0.6, sampling_ratio=(2, 3), empty=-2),
+            on_map(sampling_ratio=(None, 2), aligned=True, empty=1),
+            on_map(normal(2, 2, 1, 1), empty=0),
+        ],
+        EMPTY,
+        [*BAD, ZERO_RATIO, Bad(on_map(empty="0"), TypeError, "empty must be a real number, got '0'")],
+        large=[large_map(sampling_ratio=2, empty=0)],
     ),
 ]

@@ -28,7 +28,7 @@ class Bad:
 
 @dataclasses.dataclass
 class Row:
-    name: str
+    name: str  # The op's, and after a colon what tells its rows apart.
     op: Callable
     # Takes float64 arrays and shares no code with minigrad.
     reference: Callable
@@ -38,6 +38,10 @@ class Row:
     # For ops with kernels of their own: inputs that are cut into several blocks at the real block sizes.
     # They are too large for the reference, and are compared between the implementations.
     large: list[Call] = dataclasses.field(default_factory=list)
+
+    @property
+    def op_name(self):
+        return self.name.partition(":")[0]
 
 
 def _rng(shape, salt):

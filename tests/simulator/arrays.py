@@ -47,10 +47,32 @@ def operand(value):
     raise TypeError(f"Unsupported type {type(value)}")
 
 
+def _promoted(operands):
+    """CuPy 13 widens floating arrays until the values of the scalars beside them fit."""
+    if not machine.promotes_by_value:
+        return operands
+    smallest = [np.min_scalar_type(x) for x in operands if not isinstance(x, np.ndarray)]
+    return [
+        x.astype(np.result_type(x.dtype, *smallest), copy=False)
+        if isinstance(x, np.ndarray) and x.dtype.kind == "f"
+        else x
+        for x in operands
+    ]
+
+
+def floor_divide(a, b):
+    """CuPy's formula."""
+    return np.floor(a / b) if np.result_type(a, b).kind == "f" else a // b
+
+
+def remainder(a, b):
+    return a - floor_divide(a, b) * b
+
+
 def compute(function, *arrays, out=None, **options):
     """One of CuPy's own kernels."""
     with np.errstate(all="ignore"):
-        result = function(*map(operand, arrays), **options)
+        result = function(*_promoted([operand(array) for array in arrays]), **options)
         machine.launches[f"cupy.{function.__name__}"] += bool(np.size(result))
         if out is None:
             return upload(result)
@@ -64,8 +86,6 @@ def _operator(function, reflected=False, in_place=False):
     def method(self, other):
         if getattr(other, "__array_priority__", 0) > self.__array_priority__:
             return NotImplemented
-        if type(other) is int and self.dtype.kind in "iu":
-            self.dtype.type(other)  # Raises if it is out of range, which NumPy forgives in comparisons.
         return compute(
             function, *((other, self) if reflected else (self, other)), out=self if in_place else None
         )
@@ -184,6 +204,10 @@ class ndarray:
             if isinstance(part, ndarray):
                 parts[i] = operand(part)
                 machine.reads += part.dtype == bool  # The size of the result is read back.
+                if part.dtype.kind == "i" and part.itemsize < 4:
+                    raise SimulatorError(f"an index of {part.dtype}, which overflows in CuPy 13's scatter")
+            elif isinstance(part, float):
+                parts[i] = int(part)
         if not any(part is Ellipsis for part in parts):
             parts.append(Ellipsis)  # A single element is a view too.
         return tuple(parts), any(isinstance(part, np.ndarray | list | bool | np.bool_) for part in parts)
@@ -229,8 +253,8 @@ for _name, _function in {
     "sub": np.subtract,
     "mul": np.multiply,
     "truediv": np.true_divide,
-    "floordiv": np.floor_divide,
-    "mod": np.remainder,
+    "floordiv": floor_divide,
+    "mod": remainder,
     "pow": np.power,
     "and": np.bitwise_and,
     "or": np.bitwise_or,

@@ -91,6 +91,15 @@ def searchsorted(a, v, side="left"):
     return _compute(_np.searchsorted, a, v, side=side)
 
 
+def cumsum(a):
+    return _compute(_np.cumsum, a)
+
+
+def flatnonzero(a):
+    _machine.reads += 1
+    return _compute(_np.flatnonzero, a)
+
+
 def argwhere(a):
     _machine.reads += 1
     return _compute(_np.argwhere, a)
@@ -125,6 +134,9 @@ abs, exp, log, log1p, sqrt, tanh, sign = map(
 add, maximum, minimum, isfinite, isnan = map(
     _ufunc, (_np.add, _np.maximum, _np.minimum, _np.isfinite, _np.isnan)
 )
+
+
+floor, ceil = map(_ufunc, (_np.floor, _np.ceil))
 
 
 def _add_at(a, indices, b):

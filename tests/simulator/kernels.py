@@ -37,6 +37,11 @@ def _has_fma():
 
 
 @functools.cache
+def is_gcc():
+    return b"Free Software Foundation" in subprocess.check_output([find_compiler(), "--version"])
+
+
+@functools.cache
 def _build(code, options):
     names = re.findall(r'extern "C" __global__ void (\w+)', code)
     source = "\n".join(['#include "cuda.h"', code, *(f"SIMULATE({name})" for name in names)])
@@ -49,6 +54,9 @@ def _build(code, options):
         "-Wno-unknown-pragmas",
     ]
     flags += ["-Wno-unused", "-Wno-uninitialized", "-Wno-array-bounds"]
+    if is_gcc():
+        # Every load calls runtime.h, which looks whether it is from a guard zone.
+        flags += ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
     # A GPU fuses multiply-adds unless it is told not to.
     flags += (
         ["-ffp-contract=off"]
@@ -76,6 +84,8 @@ def _build(code, options):
 def _packed(argument):
     """An argument's type as cuda.h would name it, and its bytes as CuPy would pass them."""
     if argument is None:
+        raise SimulatorError("None was passed, for which CuPy 13 gives garbage: a null pointer is uintp(0)")
+    if isinstance(argument, np.uintp) and argument == 0:
         return "*", bytes(8)
     if isinstance(argument, ndarray):
         if not operand(argument).flags.c_contiguous:
@@ -114,6 +124,8 @@ class RawKernel:
         touched = list(machine.exposed)
         machine.exposed.clear()
 
+        edges = [edge for memory in touched for edge in memory.guards()]
+        library.set_guards(guards := (ctypes.c_size_t * len(edges))(*edges), len(guards))
         machine.seed += 1
         machine.launches[self.name] += 1
         atomics, sizes = ctypes.c_longlong(), (ctypes.c_uint * 6)(*grid, *block)

@@ -8,8 +8,7 @@ import numpy as np
 
 GUARD = 512
 # NaN in every floating type. For integers that would be -1, which can mean something, so they get huge.
-POISON = {"f": 0xFF, "b": 0x01}
-OTHER_POISON = 0x7F
+FLOAT_POISON, OTHER_POISON = 0xFF, 0x7F
 
 
 class SimulatorError(Exception):
@@ -23,6 +22,7 @@ class _Current(threading.local):
 
 class Machine:
     devices = 2
+    promotes_by_value = False  # as CuPy 13 does
 
     def __init__(self):
         self.current = _Current()
@@ -52,7 +52,7 @@ class Memory:
 
     def __init__(self, size, dtype, zeroed=False):
         self.device, self.size = machine.current.stack[-1], size
-        self.poison = POISON.get(dtype.kind, OTHER_POISON)
+        self.poison = FLOAT_POISON if dtype.kind == "f" else OTHER_POISON
         machine.bytes += size
         machine.peak_bytes = max(machine.peak_bytes, machine.bytes)
         # Untouched zeros cost no memory, which lets tests have arrays of over 2**31 elements.
@@ -65,6 +65,11 @@ class Memory:
 
     def __del__(self):
         machine.bytes -= self.size
+
+    def guards(self):
+        """The addresses at which each guard zone starts and ends."""
+        base = self.buffer.__array_interface__["data"][0]
+        return base, base + self.start, base + self.start + self.size, base + len(self.buffer)
 
     def is_intact(self):
         guards = self.buffer[: self.start].tobytes() + self.buffer[self.start + self.size :].tobytes()

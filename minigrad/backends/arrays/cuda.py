@@ -20,13 +20,25 @@ _add_runs = cupy.ElementwiseKernel(
     "raw int64 places, raw T values, int64 count",
     "raw T out",
     """
-    if (i == 0 || places[i - 1] != places[i]) {
+    if (places[i] >= 0 && (i == 0 || places[i - 1] != places[i])) {
         T total = out[places[i]];
         for (long long j = i; j < count && places[j] == places[i]; ++j) total += values[j];
         out[places[i]] = total;
     }
     """,
     "minigrad_add_runs",
+)
+# As Python divides. CuPy's own takes the floor of a rounded quotient, so that 1 // 0.1 is 10 and not 9.
+divmod_floats = cupy.ElementwiseKernel(
+    "T a, T b",
+    "T quotient, T remainder",
+    """
+    double x = a, y = b, rest = fmod(x, y), times = y == 0 ? x / y : round((x - rest) / y);
+    bool opposite = rest != 0 && y != 0 && (rest < 0) != (y < 0);
+    quotient = T(opposite ? times - 1 : times);
+    remainder = T(opposite ? rest + y : rest);
+    """,
+    "minigrad_divmod",
 )
 
 
@@ -86,6 +98,10 @@ def add_at(out: Array, index: Any, values: Array) -> None:
         cupy.add.at(out, index, values)
         return
     places = cupy.arange(out.size, dtype="int64").reshape(out.shape)[index].reshape(-1)
+    add_in_order(out, places, values.reshape(-1).astype(out.dtype, copy=False))
+
+
+def add_in_order(out: Array, places: Array, values: Array) -> None:
+    """Add values at flat places of a contiguous array, with no atomics. A place of -1 is nowhere."""
     order = cupy.argsort(places)  # CuPy's sort is stable.
-    ordered = values.reshape(-1)[order].astype(out.dtype, copy=False)
-    _add_runs(places[order], ordered, places.size, out.reshape(-1), size=places.size)
+    _add_runs(places[order], values[order], places.size, out.reshape(-1), size=places.size)

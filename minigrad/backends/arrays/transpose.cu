@@ -10,10 +10,12 @@ extern "C" __global__ void swap_last_axes(const T* a, T* out, int64 rows, int64 
     int lane = lane_index();
 
     for (int i = threadIdx.x / WARP; i < WARP; i += WARPS) {
-        if (top + i < rows && left + lane < columns) tile[i][lane] = a[start + (top + i) * columns + left + lane];
+        if (top + i < rows && left + lane < columns)
+            tile[i][lane] = a[start + (top + i) * columns + left + lane];
     }
     __syncthreads();
     for (int i = threadIdx.x / WARP; i < WARP; i += WARPS) {
-        if (left + i < columns && top + lane < rows) out[start + (left + i) * rows + top + lane] = tile[lane][i];
+        if (left + i < columns && top + lane < rows)
+            out[start + (left + i) * rows + top + lane] = tile[lane][i];
     }
 }

@@ -120,7 +120,7 @@ def deconvolution_2d(
     With "same", it is any size that a "same" convolution takes to n.
     """
     x = floats("deconvolution_2d", "x", x, ndim=4)
-    return _deconvolve("deconvolution_2d", x, W, b, stride, pad, outsize, dilate, groups)
+    return deconvolve("deconvolution_2d", x, W, b, stride, pad, outsize, dilate, groups)
 
 
 @on_device("x", "W", "b")
@@ -135,7 +135,7 @@ def deconvolution_nd(
     groups: int = 1,
 ) -> Variable:
     """`deconvolution_2d` for any number of spatial axes."""
-    return _deconvolve("deconvolution_nd", x, W, b, stride, pad, outsize, dilate, groups)
+    return deconvolve("deconvolution_nd", x, W, b, stride, pad, outsize, dilate, groups)
 
 
 def _convolve(
@@ -147,9 +147,10 @@ def _convolve(
     return Convolution(window, groups).apply((x, W, *_bias(op, b, x, W.shape[0])))[0]
 
 
-def _deconvolve(
+def deconvolve(
     op: str, x: Any, W: Any, b: Any, stride: Any, pad: Any, outsize: Any, dilate: Any, groups: int
 ) -> Variable:
+    """`deconvolution_nd`, with errors in the name of `op`."""
     x, W, groups = _operands(op, x, W, groups)
     _check_channels(op, x, W, groups, W.shape[0])
     window = spreading(op, x.shape[2:], W.shape[2:], stride, pad, dilate, outsize)

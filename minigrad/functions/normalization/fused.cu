@@ -21,7 +21,9 @@ extern "C" __global__ void survey(const Problem p, const Sum* x, const Sum* cent
 // The lanes of a warp share out some rows: `width` in a run from `first`, in each of `samples` samples.
 // Calls visit(row, part) for each of their `chunks` parts.
 template <class Visit>
-__device__ void for_parts(const Problem& p, int64 first, int64 samples, int64 width, int64 chunks, Visit visit) {
+__device__ void for_parts(
+    const Problem& p, int64 first, int64 samples, int64 width, int64 chunks, Visit visit
+) {
     for (Index i = lane_index(); i < samples * width * chunks; i += WARP) {
         Index sample = i, chunk = peel(sample, chunks), channel = peel(sample, width);
         int64 row = first + sample * p.channels + channel;

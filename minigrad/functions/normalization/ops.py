@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, integer, real
-from minigrad.backends.devices import Array, Shape, is_writable, sum_dtype
-from minigrad.backends.dispatch import kernels
+from minigrad._errors import bad_value, integer, real
+from minigrad.backends.devices import Array, Shape, sum_dtype
 from minigrad.backends.layout import inverse_permutation
 from minigrad.functions._arguments import feature_map, floats, on_device, shaped, some_axes
 from minigrad.functions.normalization.nodes import FixedNormalize, Normalize
-from minigrad.functions.normalization.primitives import FAMILY
+from minigrad.functions.normalization.running import Running
 from minigrad.functions.shape import cast, reshape, transpose
 from minigrad.variable import Tensor, Variable
 
@@ -39,22 +38,7 @@ def batch_normalization(
     """
     op = "batch_normalization"
     x, eps, decay = floats(op, "x", x), real(op, "eps", eps, low=0), real(op, "decay", decay, 0, 1)
-    view = _BatchView(op, x, axis, [gamma, beta, running_mean, running_var])
-    tables = _affine(op, x, gamma, beta, view.kept_shape)
-    running = [
-        None if array is None else _running(op, name, array, view.kept_shape)
-        for name, array in (("running_mean", running_mean), ("running_var", running_var))
-    ]
-
-    node = Normalize(width=1, across_batch=True, eps=eps)
-    (y,) = node.apply((view.flatten(x), *tables))
-    _warn_of_one_value(op, x, node, stacklevel=4)
-    if x.size and (running_mean is not None or running_var is not None):
-        unbiased = node.variance[0] * (node.count / max(node.count - 1, 1))
-        for array, value in zip(running, (node.centre[0] + node.offset[0], unbiased)):
-            if array is not None:
-                kernels(FAMILY, array).decay_toward(array, value.reshape(array.shape), decay)
-    return view.restore(y)
+    return by_batch(op, x, gamma, beta, eps, axis, Running(running_mean, running_var, decay, unbiased=True))
 
 
 @on_device("x", "gamma", "beta", "mean", "var")
@@ -87,7 +71,7 @@ def group_normalization(
     x = feature_map(op, "x", x)
     if x.shape[1] % integer(op, "groups", groups, least=1):
         raise bad_value(op, "groups", f"divide x's {x.shape[1]} channels", groups)
-    return _by_sample(op, x, max(x.shape[1] // int(groups), 1), gamma, beta, eps)
+    return by_sample(op, x, max(x.shape[1] // int(groups), 1), gamma, beta, eps)
 
 
 @on_device("x", "gamma", "beta")
@@ -96,7 +80,7 @@ def instance_normalization(
 ) -> Variable:
     """Normalize each channel of each sample over its spatial axes."""
     op = "instance_normalization"
-    return _by_sample(op, feature_map(op, "x", x), 1, gamma, beta, eps)
+    return by_sample(op, feature_map(op, "x", x), 1, gamma, beta, eps)
 
 
 @on_device("x", "gamma", "beta")
@@ -107,7 +91,7 @@ def layer_normalization(
     op = "layer_normalization"
     x = floats(op, "x", x, ndim=2)
     rows, columns = x.shape
-    y = _by_sample(op, reshape(cast(x, sum_dtype(x.dtype)), (rows, 1, columns)), 1, None, None, eps)
+    y = by_sample(op, reshape(cast(x, sum_dtype(x.dtype)), (rows, 1, columns)), 1, None, None, eps)
     y = reshape(y, x.shape)
     if gamma is not None:
         y = y * cast(_table(op, "gamma", gamma, (columns,)), y.dtype)
@@ -145,18 +129,38 @@ class _BatchView:
         return cast(transpose(reshape(y, self.permuted), inverse_permutation(self.order)), self.dtype)
 
 
-def _by_sample(op: str, x: Variable, width: int, gamma: Any, beta: Any, eps: float) -> Variable:
+def by_batch(
+    op: str, x: Variable, gamma: Any, beta: Any, eps: float, axis: Any, running: Running
+) -> Variable:
+    view = _BatchView(op, x, axis, [gamma, beta, running.mean, running.var])
+    tables = _affine(op, x, gamma, beta, view.kept_shape)
+    running.check(op, view.kept_shape)
+    node = Normalize(width=1, across_batch=True, eps=eps)
+    (y,) = node.apply((view.flatten(x), *tables))
+    _warn_of_one_value(op, x, node)
+    if x.size:
+        running.follow(node)
+    return view.restore(y)
+
+
+def by_sample(
+    op: str, x: Variable, width: int, gamma: Any, beta: Any, eps: float, running: Running | None = None
+) -> Variable:
     flat = reshape(cast(x, sum_dtype(x.dtype)), (*x.shape[:2], math.prod(x.shape[2:])))
     node = Normalize(width, across_batch=False, eps=real(op, "eps", eps, low=0))
+    if running is not None:
+        running.check(op, x.shape[1:2])
     (y,) = node.apply((flat, *_affine(op, x, gamma, beta, x.shape[1:2])))
-    _warn_of_one_value(op, x, node, stacklevel=5)
+    _warn_of_one_value(op, x, node)
+    if x.size and running is not None:
+        running.follow(node)
     return cast(reshape(y, x.shape), x.dtype)
 
 
-def _warn_of_one_value(op: str, x: Variable, node: Normalize, stacklevel: int) -> None:
+def _warn_of_one_value(op: str, x: Variable, node: Normalize) -> None:
     if x.size and node.count == 1:
         message = f"{op}: x of shape {x.shape} has one value a channel, so the output is just beta"
-        warnings.warn(message, stacklevel=stacklevel)
+        warnings.warn(message, stacklevel=5)  # The caller of the op, past on_device.
 
 
 def _affine(op: str, x: Variable, gamma: Any, beta: Any, shape: Shape) -> tuple[Variable, Variable]:
@@ -168,12 +172,3 @@ def _affine(op: str, x: Variable, gamma: Any, beta: Any, shape: Shape) -> tuple[
 def _table(op: str, name: str, values: Any, shape: Shape) -> Variable:
     checked = shaped(op, name, floats(op, name, values), shape)
     return reshape(checked, (1, checked.size))
-
-
-def _running(op: str, name: str, array: Any, shape: Shape) -> Array:
-    if isinstance(array, Variable):
-        raise bad_type(op, name, "be an array, as it is updated in place", "a Variable")
-    shaped(op, name, floats(op, name, array), shape)
-    if not is_writable(array):
-        raise bad_value(op, name, "be writable, as it is updated in place", "a read-only array")
-    return array

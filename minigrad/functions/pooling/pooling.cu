@@ -17,7 +17,7 @@ extern "C" __global__ void max_pool(
         for (int64 column = max(left, 0LL); column < min(left + window.ksize[1], width); ++column) {
             int64 cell = row * width + column;
             Sum value = Sum(x[(image * height * width + cell) * channels + c]);
-            if (winner < 0 || value > best || (value != value && best == best)) {
+            if (winner < 0 || beats(value, best)) {
                 best = value;
                 winner = cell;
             }

@@ -1,47 +1,64 @@
-"""RoIAlign, on one map or on a pyramid. It is linear, so it and its transpose give every order."""
+"""RoIAlign: the mean or the maximum of bilinear samples, on one map, on a pyramid or in a volume."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from minigrad._errors import bad_type, bad_value, integer, integers, is_sequence, positive
-from minigrad.backends.devices import Array, array_module
+from minigrad._errors import bad_type, bad_value, integers, is_sequence, positive
 from minigrad.backends.dispatch import kernels
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
-from minigrad.functions._arguments import floats, on_device, same_dtype
-from minigrad.functions.roi.arguments import FAMILY, box_array, row_indices
+from minigrad.functions._arguments import on_device, same_dtype
+from minigrad.functions.roi.arguments import five_columns, roi_map, row_indices, sampling, with_indices
 from minigrad.functions.roi.geometry import Regions
+from minigrad.functions.roi.maxima.nodes import maximum_of_bins
+from minigrad.functions.roi.separable import FAMILY
 from minigrad.variable import Tensor, Variable
-
-
-class RoIAlign(FunctionNode):
-    def __init__(self, regions: Regions) -> None:
-        self.regions = regions
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        return (kernels(FAMILY, inputs[0]).pool(inputs, self.regions),)
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return RoIAlignTranspose(self.regions).apply(grads)
-
-
-class RoIAlignTranspose(FunctionNode):
-    def __init__(self, regions: Regions) -> None:
-        self.regions = regions
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        return tuple(kernels(FAMILY, inputs[0]).spread(inputs[0], self.regions))
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        xp, dtype = array_module(self.regions.boxes), self.inputs[0].dtype
-        maps = [xp.zeros(shape, dtype) if g is None else g for g, shape in zip(grads, self.regions.shapes)]
-        return RoIAlign(self.regions).apply(maps)
 
 
 @on_device("x", "rois", "roi_indices")
 def roi_average_align_2d(
+    x: Tensor,
+    rois: Tensor,
+    roi_indices: "Tensor | int | None" = None,
+    outsize: Any = None,
+    spatial_scale: float | None = None,
+    sampling_ratio: Any = None,
+    *,
+    aligned: bool = False,
+    box_grad: bool = False,
+    outh: int | None = None,
+    outw: int | None = None,
+) -> Variable:
+    """Pool each box of `x`, (N, C, H, W), to (C, *outsize) by averaging bilinear samples.
+
+    `rois` is (R, 4) as (y1, x1, y2, x2), which `spatial_scale` takes to cells of `x`, and `roi_indices`
+    says which image each box is in. `sampling_ratio` is the number of samples along a bin, or an (h, w)
+    pair; None takes `ceil(bin size)`. `aligned` shifts boxes by half a cell, so that cell k covers
+    [k, k + 1], and lifts their minimum size of one cell.
+
+    The boxes get a gradient only with `box_grad`. The output has kinks where a sample is on a cell and at
+    the minimum size. It jumps where a sample leaves the map and where the automatic ratio steps.
+
+    The older call, `(x, rois, outh, outw, spatial_scale, sampling_ratio)`, has `rois` of (R, 5) as
+    (batch, x1, y1, x2, y2), and a ratio of 0 is automatic too.
+    """
+    op = "roi_average_align_2d"
+    x, by_name = roi_map(op, "x", x), outh is not None or outw is not None
+    if by_name or isinstance(roi_indices, numbers.Integral):
+        if (outh is not None and roi_indices is not None) or (by_name and outsize is not None):
+            raise bad_type(op, "a call", "have either roi_indices and outsize, or outh and outw", "both")
+        size = (outh if roi_indices is None else roi_indices, outw if by_name else outsize)
+        boxes, rule = (
+            five_columns(op, x, "rois", rois),
+            sampling(op, sampling_ratio, aligned, zero_is_automatic=True),
+        )
+        return boxes.pool(boxes.regions(rule, size, spatial_scale, "outh and outw"), box_grad)
+    boxes = with_indices(op, [x], rois, roi_indices)
+    return boxes.pool(boxes.regions(sampling(op, sampling_ratio, aligned), outsize, spatial_scale), box_grad)
+
+
+@on_device("x", "rois", "roi_indices")
+def roi_average_align_3d(
     x: Tensor,
     rois: Tensor,
     roi_indices: Tensor,
@@ -50,17 +67,39 @@ def roi_average_align_2d(
     sampling_ratio: Any = None,
     *,
     aligned: bool = False,
+    box_grad: bool = False,
 ) -> Variable:
-    """Pool each box of `x`, (N, C, H, W), to (C, *outsize) by averaging bilinear samples.
+    """`roi_average_align_2d` for `x` of (N, C, D, H, W) and `rois` of (R, 6) as (z1, y1, x1, z2, y2, x2)."""
+    op = "roi_average_align_3d"
+    boxes, rule = (
+        with_indices(op, [roi_map(op, "x", x, 3)], rois, roi_indices),
+        sampling(op, sampling_ratio, aligned, 3),
+    )
+    return boxes.pool(boxes.regions(rule, outsize, spatial_scale), box_grad)
 
-    `rois` is (R, 4) as (y1, x1, y2, x2), which `spatial_scale` takes to cells of `x`, and `roi_indices`
-    says which image each box is in. The boxes get no gradient. `sampling_ratio` is the number of samples
-    along a bin, or an (h, w) pair; None takes `ceil(bin size)`. `aligned` shifts boxes by half a cell, so
-    that cell k covers [k, k + 1], and lifts their minimum size of one cell.
+
+@on_device("x", "rois", "roi_indices")
+def roi_max_align_2d(
+    x: Tensor,
+    rois: Tensor,
+    roi_indices: Tensor,
+    outsize: Any,
+    spatial_scale: float,
+    sampling_ratio: Any = None,
+    *,
+    aligned: bool = False,
+    empty: float = -math.inf,
+) -> Variable:
+    """`roi_average_align_2d` with the largest sample of each bin, or `empty` if none is on the map.
+
+    The first of equal samples wins, and NaN beats any number. The boxes get no gradient.
     """
-    op = "roi_average_align_2d"
-    maps, scales = [_map(op, "x", x)], (positive(op, "spatial_scale", spatial_scale),)
-    return _align(op, maps, rois, roi_indices, outsize, scales, sampling_ratio, aligned, None)
+    op = "roi_max_align_2d"
+    x = roi_map(op, "x", x)
+    regions = with_indices(op, [x], rois, roi_indices).regions(
+        sampling(op, sampling_ratio, aligned), outsize, spatial_scale
+    )
+    return maximum_of_bins(op, x, regions, empty)
 
 
 @on_device("xs", "rois", "roi_indices", "levels")
@@ -73,6 +112,7 @@ def roi_pyramid_align_2d(
     sampling_ratio: Any = None,
     *,
     aligned: bool = False,
+    box_grad: bool = False,
     levels: "Tensor | None" = None,
 ) -> Variable:
     """`roi_average_align_2d`, with each box pooled from the one map of `xs` that suits its size.
@@ -81,61 +121,30 @@ def roi_pyramid_align_2d(
     it is `floor(4 + log2(sqrt(h * w) / 224) + 1e-6) + log2(scales[0])`, held within the pyramid.
     """
     op = "roi_pyramid_align_2d"
+    maps = _pyramid(op, xs)
+    if not is_sequence(scales) or len(scales) != len(maps):
+        raise bad_value(op, "scales", f"have one value for each of the {len(maps)} maps", scales)
+    scales = tuple(positive(op, "scales", scale) for scale in scales)
+    boxes = with_indices(op, maps, rois, roi_indices)
+    if levels is None:
+        chosen = kernels(FAMILY, boxes.array).levels_by_size(
+            boxes.array, round(math.log2(scales[0])), len(maps)
+        )
+    else:
+        chosen = row_indices(op, "levels", levels, len(boxes.array), len(maps))
+    bins, rule = integers(op, "outsize", outsize, 2, least=1), sampling(op, sampling_ratio, aligned)
+    shapes = tuple(x.shape for x in maps)
+    return boxes.pool(Regions(boxes.array, boxes.images, chosen, shapes, scales, bins, rule), box_grad)
+
+
+def _pyramid(op: str, xs: Any) -> list[Variable]:
     if not isinstance(xs, tuple | list):
         raise bad_type(op, "xs", "be a tuple or list of maps", type(xs).__name__)
     if not xs:
         raise bad_value(op, "xs", "hold at least one map", "none")
-    maps = [_map(op, f"xs[{i}]", x) for i, x in enumerate(xs)]
+    maps = [roi_map(op, f"xs[{i}]", x) for i, x in enumerate(xs)]
     for i, x in enumerate(maps):
         same_dtype(op, f"xs[{i}]", x, maps[0])
         if x.shape[:2] != maps[0].shape[:2]:
             raise bad_value(op, f"xs[{i}]", f"have xs[0]'s batch and channels, {maps[0].shape[:2]}", x.shape)
-    if not is_sequence(scales) or len(scales) != len(maps):
-        raise bad_value(op, "scales", f"have one value for each of the {len(maps)} maps", scales)
-    checked = tuple(positive(op, "scales", scale) for scale in scales)
-    return _align(op, maps, rois, roi_indices, outsize, checked, sampling_ratio, aligned, levels)
-
-
-def _align(
-    op: str,
-    maps: list[Variable],
-    rois: Any,
-    roi_indices: Any,
-    outsize: Any,
-    scales: tuple[float, ...],
-    sampling_ratio: Any,
-    aligned: bool,
-    levels: Any,
-) -> Variable:
-    boxes = box_array(op, "rois", rois)
-    images = row_indices(op, "roi_indices", roi_indices, len(boxes), len(maps[0]))
-    if levels is None:
-        levels = _default_levels(boxes, scales)
-    else:
-        levels = row_indices(op, "levels", levels, len(boxes), len(maps))
-    bins, ratios = integers(op, "outsize", outsize, 2, least=1), _ratios(op, sampling_ratio)
-    regions = Regions(
-        boxes, images, levels, tuple(x.shape for x in maps), scales, bins, ratios, bool(aligned)
-    )
-    return RoIAlign(regions).apply(maps)[0]
-
-
-def _map(op: str, name: str, x: Any) -> Variable:
-    x = floats(op, name, x, ndim=4)
-    if 0 in x.shape[2:]:
-        raise bad_value(op, name, "have no empty spatial axis", f"shape {x.shape}")
-    return x
-
-
-def _ratios(op: str, ratio: Any) -> tuple[int | None, ...]:
-    pair = list(ratio) if is_sequence(ratio) else [ratio] * 2
-    if len(pair) != 2:
-        raise bad_value(op, "sampling_ratio", "be None, an integer or a pair of those", ratio)
-    name = "sampling_ratio (None is automatic)"
-    return tuple(None if item is None else integer(op, name, item, least=1) for item in pair)
-
-
-def _default_levels(boxes: Array, scales: tuple[float, ...]) -> Array:
-    if len(scales) == 1:
-        return array_module(boxes).zeros(len(boxes), np.int64)
-    return kernels(FAMILY, boxes).levels_by_size(boxes, round(math.log2(scales[0])), len(scales))
+    return maps

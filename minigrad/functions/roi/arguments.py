@@ -1,28 +1,92 @@
-"""Checks of boxes and of the index that each box carries. Both return a copy, for the backward to keep."""
+"""Checks of maps, of boxes and of the index that each box carries. Arrays are copied, for the backward."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value
+from minigrad._errors import bad_type, bad_value, integer, integers, is_sequence, positive
 from minigrad.backends.devices import Array
 from minigrad.backends.dispatch import kernels
 from minigrad.configuration import config
-from minigrad.functions._arguments import every_row, shaped, variable
+from minigrad.functions._arguments import every_row, floats, shaped, variable
+from minigrad.functions.roi.geometry import Regions
+from minigrad.functions.roi.rules import Rule, Sampling
+from minigrad.functions.roi.separable import FAMILY, Pool
+from minigrad.functions.shape import cast, concat
+from minigrad.variable import Variable
 
-FAMILY = "minigrad.functions.roi"
+FOUR = "(R, 4) as (y1, x1, y2, x2)"
+FIVE = "(R, 5) as (batch, x1, y1, x2, y2)"
+_LAYOUTS = {4: f"{FOUR}, not {FIVE}", 5: f"{FIVE}, not {FOUR}", 6: "(R, 6) as (z1, y1, x1, z2, y2, x2)"}
 
 
-def box_array(op: str, name: str, boxes: Any) -> Array:
+@dataclasses.dataclass
+class Boxes:
+    """The checked boxes of one call to `op`, in `maps`. Corners come slowest axis first."""
+
+    op: str
+    maps: Sequence[Variable]
+    corners: Variable
+    array: Array  # of the corners, in float64
+    images: Array
+
+    def regions(self, rule: Rule, outsize: Any, scale: Any, name: str = "outsize") -> Regions:
+        """For one map. `name` is what the op calls its `outsize`."""
+        bins = integers(self.op, name, outsize, self.maps[0].ndim - 2, least=1)
+        levels = self.corners.xp.zeros(len(self.array), np.int64)
+        scales, shapes = (positive(self.op, "spatial_scale", scale),), (self.maps[0].shape,)
+        return Regions(self.array, self.images, levels, shapes, scales, bins, rule)
+
+    def pool(self, regions: Regions, box_grad: bool = False) -> Variable:
+        if not (box_grad and self.corners.requires_grad):
+            return Pool(regions).apply(list(self.maps))[0]
+        # Multiplying copies them, as the caller may refill its array before the backward.
+        return Pool(regions).apply([*self.maps, cast(self.corners, np.float64) * 1])[0]
+
+
+def with_indices(op: str, maps: Sequence[Variable], rois: Any, roi_indices: Any) -> Boxes:
+    corners = box_variable(op, "rois", rois, 2 * (maps[0].ndim - 2))
+    array = finite_rows(op, "rois", corners)
+    return Boxes(
+        op, maps, corners, array, row_indices(op, "roi_indices", roi_indices, len(array), len(maps[0]))
+    )
+
+
+def five_columns(op: str, x: Variable, name: str, rois: Any) -> Boxes:
+    columns = box_variable(op, name, rois, 5)
+    array = finite_rows(op, name, columns)
+    images = row_indices(op, f"the first column of {name}", array[:, 0], len(array), len(x))
+    order = [(slice(None), slice(i, i - 2, -1)) for i in (2, 4)]
+    corners = (
+        concat([columns[index] for index in order])
+        if columns.requires_grad
+        else Variable(array, requires_grad=False)
+    )
+    return Boxes(op, [x], corners, x.xp.concatenate([array[index] for index in order], 1), images)
+
+
+def roi_map(op: str, name: str, x: Any, axes: int = 2) -> Variable:
+    x = floats(op, name, x, ndim=2 + axes)
+    if 0 in x.shape[2:]:
+        raise bad_value(op, name, "have no empty spatial axis", f"shape {x.shape}")
+    return x
+
+
+def box_variable(op: str, name: str, boxes: Any, columns: int = 4, layout: str | None = None) -> Variable:
     checked = variable(op, name, boxes)
-    if checked.ndim != 2 or checked.shape[1] != 4:
-        rule = "be (R, 4) as (y1, x1, y2, x2), not (R, 5) as (batch, x1, y1, x2, y2)"
-        raise bad_value(op, name, rule, f"shape {checked.shape}")
+    if checked.ndim != 2 or checked.shape[1] != columns:
+        raise bad_value(op, name, f"be {layout or _LAYOUTS[columns]}", f"shape {checked.shape}")
     if checked.dtype.kind not in "iuf":
         raise bad_type(op, name, "hold real numbers", checked.dtype)
-    array = checked.array.astype(np.float64, order="C")
+    return checked
+
+
+def finite_rows(op: str, name: str, boxes: Variable) -> Array:
+    array = boxes.array.astype(np.float64, order="C")
     if config.check_values:
-        every_row(op, name, "be finite", checked.xp.isfinite(array).all(axis=1), array)
+        every_row(op, name, "be finite", boxes.xp.isfinite(array).all(axis=1), array)
     return array
 
 
@@ -35,3 +99,13 @@ def row_indices(op: str, name: str, indices: Any, rows: int, limit: int) -> Arra
     if config.check_values:
         every_row(op, name, f"be whole numbers in [0, {limit})", valid >= 0, checked.array)
     return valid
+
+
+def sampling(op: str, ratio: Any, aligned: bool, axes: int = 2, zero_is_automatic: bool = False) -> Sampling:
+    each = list(ratio) if is_sequence(ratio) else [ratio] * axes
+    if len(each) != axes:
+        raise bad_value(op, "sampling_ratio", f"be None, an integer or {axes} of those", ratio)
+    name, least = ("sampling_ratio", 0) if zero_is_automatic else ("sampling_ratio (None is automatic)", 1)
+    return Sampling(
+        tuple(None if r is None else integer(op, name, r, least) or None for r in each), bool(aligned)
+    )

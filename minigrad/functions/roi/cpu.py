@@ -1,5 +1,6 @@
-"""RoI kernels in NumPy: two small matrix products a box."""
+"""RoI kernels in NumPy: a small matrix product for each axis of each box."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,8 +34,8 @@ def pool(xs: Sequence[Array], regions: Regions) -> Array:
     for x, groups in zip(xs, regions.by_level):
         if groups:
             source = channels_last(x)
-            for row, cells, Ay, Ax in _boxes(groups, out.dtype):
-                out[row] = _sandwich(Ay, source[cells], Ax)
+            for row, cells, matrices in _boxes(groups, out.dtype):
+                out[row] = _products(source[cells], dict(enumerate(matrices)))
     return move_channels_first(out).astype(dtype, copy=False)
 
 
@@ -42,10 +43,25 @@ def spread(y: Array, regions: Regions) -> list[Array]:
     source, maps = channels_last(y), []
     for (batch, channels, *size), groups in zip(regions.shapes, regions.by_level):
         out = np.zeros((batch, *size, channels), source.dtype)
-        for row, cells, Ay, Ax in _boxes(groups, out.dtype):
-            out[cells] += _sandwich(Ay.T, source[row], Ax.T)
+        for row, cells, matrices in _boxes(groups, out.dtype):
+            out[cells] += _products(source[row], {axis: A.T for axis, A in enumerate(matrices)})
         maps.append(move_channels_first(out).astype(y.dtype, copy=False))
     return maps
+
+
+def weight_gradient(xs: Sequence[Array], y: Array, regions: Regions, axis: int) -> Array:
+    """The gradient of `sum(y * pool(xs))` in the given weights of one axis, which must all be nonzero."""
+    entries, gy = regions.given[axis].cells, channels_last(y)
+    gradient, others = np.zeros(entries.shape), [a for a in range(y.ndim - 1) if a != axis]
+    for x, groups in zip(xs, regions.by_level):
+        source = channels_last(x)
+        for row, cells, matrices in _boxes(groups, gy.dtype):
+            pooled = _products(source[cells], {a: A for a, A in enumerate(matrices) if a != axis})
+            with np.errstate(invalid="ignore"):
+                by_cell = np.tensordot(gy[row], pooled, (others, others))
+            picked = np.take_along_axis(by_cell, np.maximum(entries[row] - cells[1 + axis].start, 0), axis=1)
+            gradient[row] = np.where(entries[row] >= 0, picked, 0)
+    return gradient
 
 
 def suppress(columns: Array, run_ends: Array, threshold: float) -> Array:
@@ -64,27 +80,29 @@ def suppress(columns: Array, run_ends: Array, threshold: float) -> Array:
     return kept
 
 
-def _boxes(groups: list[Group], dtype: Any) -> Iterator[tuple[int, Any, Array, Array]]:
-    """For each box that touches the map: its row, the index of its cells, and its two matrices."""
-    for rows, images, y, x in groups:
-        Ay, Ax = y.table.astype(dtype), x.table.astype(dtype)
-        numbers = np.stack([rows, images, y.first, y.cells, x.first, x.cells], axis=1)
-        for i, (row, image, top, height, left, width) in enumerate(numbers.tolist()):
-            if height and width:
-                cells = image, slice(top, top + height), slice(left, left + width)
-                yield row, cells, Ay[i, :, :height], Ax[i, :, :width]
+def _boxes(groups: list[Group], dtype: Any) -> Iterator[tuple[int, Any, list[Array]]]:
+    """For each box that touches the map: its row, the index of its cells, and its matrices."""
+    for rows, images, axes in groups:
+        tables = [axis.table.astype(dtype) for axis in axes]
+        extents = np.stack([np.stack([axis.first, axis.cells], 1) for axis in axes], 1).tolist()
+        for i, (row, image, extent) in enumerate(zip(rows.tolist(), images.tolist(), extents)):
+            if all(count for _, count in extent):
+                cells = image, *(slice(first, first + count) for first, count in extent)
+                yield row, cells, [table[i, :, :count] for table, (_, count) in zip(tables, extent)]
 
 
-def _sandwich(Ay: Array, values: Array, Ax: Array) -> Array:
-    """`Ay @ values @ Ax.T` for each channel of `values`, (h, w, C)."""
-    height, width, channels = values.shape
+def _products(values: Array, matrices: dict[int, Array]) -> Array:
+    """`values`, (..., C), multiplied along each of some axes by its matrix."""
     with np.errstate(invalid="ignore"):
-        out = Ax @ (Ay @ values.reshape(height, width * channels)).reshape(len(Ay), width, channels)
+        out = values
+        for axis, A in matrices.items():
+            before, after = out.shape[:axis], out.shape[axis + 1 :]
+            out = (A @ out.reshape(*before, A.shape[1], math.prod(after))).reshape(*before, len(A), *after)
         if np.isfinite(out).all():
             return out
         # Zero times NaN or inf is NaN, which would reach cells that have no share in that value.
-        return _skipping_zeros(Ax, _skipping_zeros(Ay, values).transpose(1, 0, 2)).transpose(1, 0, 2)
-
-
-def _skipping_zeros(A: Array, values: Array) -> Array:
-    return np.stack([np.tensordot(row[row != 0], values[row != 0], axes=1) for row in A])
+        for axis, A in matrices.items():
+            values = np.stack(
+                [np.tensordot(row[row != 0], values.compress(row != 0, axis), (0, axis)) for row in A], axis
+            )
+        return values

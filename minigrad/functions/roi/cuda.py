@@ -15,11 +15,17 @@ from minigrad.backends.launch import BLOCK, WARP, Source, address, parts, record
 from minigrad.backends.layout import move_channels_first
 from minigrad.configuration import config
 from minigrad.functions.roi.geometry import FAR, Regions
+from minigrad.functions.roi.rules import Integration, Rounding, Sampling
 
-WEIGHTS = Source("functions/roi/tables.cuh", "functions/roi/weights.cu", exact=True)
-SEPARABLE = Source("functions/roi/tables.cuh", "functions/roi/separable.cu")
+WEIGHTS = Source(
+    "functions/roi/regions.cuh", "functions/roi/rules.cuh", "functions/roi/weights.cu", exact=True
+)
+SEPARABLE = Source("functions/roi/regions.cuh", "functions/roi/separable.cu")
+WEIGHT_GRADIENT = Source("functions/roi/regions.cuh", "functions/roi/weight_gradient.cu")
 SUPPRESSION = Source("functions/roi/suppression.cu", exact=True)
 
+# In the order of regions.cuh.
+_RULES = (Sampling, Integration, Rounding)
 # Warps that keep a large GPU busy.
 _BUSY = 1 << 14
 # Boxes to a word of suppression.cu.
@@ -50,45 +56,61 @@ def levels_by_size(boxes: Array, shift: int, count: int) -> Array:
     return _levels(*boxes.T, FAR, shift, count)
 
 
-class _Tables:
-    """The weights of tables.cuh, and launches of the kernels that read them."""
+def launch(
+    source: Source, name: str, dtype: Any, warps: int, regions: Regions, *arguments: Any, by_run: bool = True
+) -> None:
+    """Run a kernel that takes `regions` first. `by_run` gives it that many warps for each run of channels."""
+    batch, channels = regions.shapes[0][:2]
+    sizes, rule = [shape[2:] for shape in regions.shapes], regions.rule
+    flags = [getattr(rule, flag, False) for flag in ("aligned", "inclusive", "single")]
+    ratios = [ratio or 0 for ratio in getattr(rule, "ratios", [None] * len(regions.outsize))]
+    numbers = len(regions.boxes), batch, channels, *_table_lengths(regions), _RULES.index(type(rule)), *flags
+    packed = record((*numbers, *ratios, *regions.outsize, *itertools.chain(*sizes), *regions.scales))
 
-    def __init__(self, regions: Regions, dtype: Any) -> None:
-        count, axes, (batch, channels) = len(regions.boxes), len(regions.outsize), regions.shapes[0][:2]
-        sizes = [shape[2:] for shape in regions.shapes]
-        most_bins = max(regions.outsize)
-        slots = max(map(max, sizes)) + 3 * most_bins
-        numbers = count, batch, channels, regions.aligned, most_bins, slots, *regions.outsize
-        ratios = [ratio or 0 for ratio in regions.ratios]
-        self.regions = record((*numbers, *ratios, *itertools.chain(*sizes), *regions.scales))
-        self.dtype, self.constants = dtype, {"AXES": axes, "LEVELS": len(sizes)}
-        self.cells = [batch * math.prod(size) for size in sizes]
-        self.width = 8 if channels > 4 * WARP else 4 if channels > WARP else 1
-        self.runs = parts(channels, WARP * self.width)
-
-        spans = cupy.empty((count, axes, most_bins + 1, 4), np.int32)
-        self.arrays = spans, cupy.empty((count, axes, slots), sum_dtype(dtype))
-        arguments = self.regions, regions.boxes, regions.images, regions.levels, *self.arrays
-        WEIGHTS.launch("build_weights", sum_dtype(dtype), count * axes * WARP, *arguments, **self.constants)
-
-    def launch(self, name: str, warps: int, indices: tuple[Array, Array], *arguments: Any) -> None:
-        """`warps` for each run of channels."""
-        threads, shared = warps * self.runs * WARP, (self.regions, *indices, *self.arrays)
-        constants = {"reach": sum(self.cells), "WIDTH": self.width, **self.constants}
-        SEPARABLE.launch(name, self.dtype, threads, *shared, *arguments, **constants)
+    width = 1 if channels <= WARP or not by_run else 4 if channels <= 4 * WARP else 8
+    threads = warps * (parts(channels, WARP * width) if by_run else 1) * WARP
+    constants = {"AXES": len(regions.outsize), "LEVELS": len(sizes), "WIDTH": width}
+    source.launch(name, dtype, threads, packed, *arguments, reach=sum(_cells(regions)), **constants)
 
 
-def _tables(regions: Regions, dtype: Any) -> _Tables:
+def _table_lengths(regions: Regions) -> tuple[int, int]:
+    most_bins = max(regions.outsize)
+    return most_bins, max(max(shape[2:]) for shape in regions.shapes) + 3 * most_bins
+
+
+def _cells(regions: Regions) -> list[int]:
+    return [shape[0] * math.prod(shape[2:]) for shape in regions.shapes]
+
+
+def _tables(regions: Regions, dtype: Any) -> tuple[Array, Array]:
+    """The spans and weights of regions.cuh."""
+    dtype = sum_dtype(dtype)
     if dtype not in regions.gpu_tables:
-        regions.gpu_tables[dtype] = _Tables(regions, dtype)
+        shape, (most_bins, slots) = (len(regions.boxes), len(regions.outsize)), _table_lengths(regions)
+        tables = cupy.empty((*shape, most_bins + 1, 4), np.int32), cupy.empty((*shape, slots), dtype)
+        arrays = _given_arrays(regions)
+        arguments = regions.boxes, regions.images, regions.levels, _given(regions, arrays), *tables
+        launch(WEIGHTS, "build_weights", dtype, math.prod(shape), regions, *arguments, by_run=False)
+        regions.gpu_tables[dtype] = tables
     return regions.gpu_tables[dtype]
+
+
+def _given_arrays(regions: Regions) -> list[Array]:
+    """The caller must hold these until it has launched, as the struct has only their addresses."""
+    return [cupy.ascontiguousarray(array) for arrays in zip(*regions.given) for array in arrays]
+
+
+def _given(regions: Regions, arrays: list[Array]) -> Array:
+    lengths = [entries.cells.shape[2] for entries in regions.given]
+    return record([*map(address, arrays), *lengths] or [0] * 3 * len(regions.outsize))
 
 
 def pool(xs: Sequence[Array], regions: Regions) -> Array:
     y = cupy.empty((len(regions.boxes), *regions.outsize, xs[0].shape[1]), xs[0].dtype)
     if y.size:
-        maps, warps = [channels_last(x) for x in xs], math.prod(y.shape[:-1])
-        _tables(regions, y.dtype).launch("pool", warps, (regions.images, regions.levels), _pointers(maps), y)
+        maps, tables = [channels_last(x) for x in xs], _tables(regions, y.dtype)
+        arguments = regions.images, regions.levels, *tables, _pointers(maps), y
+        launch(SEPARABLE, "pool", y.dtype, math.prod(y.shape[:-1]), regions, *arguments)
     return move_channels_first(y)
 
 
@@ -97,14 +119,40 @@ def spread(y: Array, regions: Regions) -> list[Array]:
     allocate = cupy.empty if config.deterministic and y.size else cupy.zeros
     maps = [allocate((n, *size, channels), sum_dtype(y.dtype)) for n, channels, *size in regions.shapes]
     if y.size:
-        tables, arguments = _tables(regions, y.dtype), (channels_last(y), _pointers(maps))
+        shared = *_tables(regions, y.dtype), channels_last(y), _pointers(maps)
         if config.deterministic:
-            tables.launch("spread_by_cell", sum(tables.cells), _sorted_by_map(regions), *arguments)
+            launch(
+                SEPARABLE,
+                "spread_by_cell",
+                y.dtype,
+                sum(_cells(regions)),
+                regions,
+                *_sorted_by_map(regions),
+                *shared,
+            )
         else:
             # A few large boxes need more warps each, but no more than they have cells to share.
-            crew = min(max(_BUSY // len(y), 8), parts(max(tables.cells), 16))
-            tables.launch("spread_by_box", len(y) * crew, (regions.images, regions.levels), *arguments, crew)
+            crew = min(max(_BUSY // len(y), 8), parts(max(_cells(regions)), 16))
+            arguments = regions.images, regions.levels, *shared, crew
+            launch(SEPARABLE, "spread_by_box", y.dtype, len(y) * crew, regions, *arguments)
     return [move_channels_first(x.astype(y.dtype, copy=False)) for x in maps]
+
+
+def weight_gradient(xs: Sequence[Array], y: Array, regions: Regions, axis: int) -> Array:
+    gradient = cupy.zeros(regions.given[axis].cells.shape)
+    if y.size:
+        maps, gy, arrays = [channels_last(x) for x in xs], channels_last(y), _given_arrays(regions)
+        arguments = (
+            regions.images,
+            regions.levels,
+            _given(regions, arrays),
+            _pointers(maps),
+            gy,
+            axis,
+            gradient,
+        )
+        launch(WEIGHT_GRADIENT, "weight_gradient", y.dtype, gradient.size, regions, *arguments, by_run=False)
+    return gradient
 
 
 def _sorted_by_map(regions: Regions) -> tuple[Array, Array]:

@@ -1,4 +1,7 @@
-"""RoI kernels in Numba. A zero weight is skipped, which saves work and keeps NaN where it belongs."""
+"""RoI kernels in Numba. A zero weight is skipped, which saves work and keeps NaN where it belongs.
+
+They work on volumes, and take a plane as a volume of depth 1.
+"""
 
 import functools
 import math
@@ -15,9 +18,9 @@ from minigrad.backends.layout import move_channels_first
 from minigrad.backends.threads import run
 from minigrad.function import Arrays
 from minigrad.functions.roi.cpu import indices_within, levels_by_size
-from minigrad.functions.roi.geometry import Group, Regions
+from minigrad.functions.roi.geometry import Group, Regions, Weights
 
-__all__ = ["indices_within", "levels_by_size", "pool", "spread", "suppress"]
+__all__ = ["indices_within", "levels_by_size", "pool", "spread", "suppress", "weight_gradient"]
 
 
 def pool(xs: Sequence[Array], regions: Regions) -> Array:
@@ -27,9 +30,9 @@ def pool(xs: Sequence[Array], regions: Regions) -> Array:
     for x, groups in zip(xs, regions.by_level):
         if not groups:
             continue
-        source = channels_last(x)
+        source = _volume(channels_last(x))
         for group in groups:
-            arguments = source, _unpacked(group, out.dtype), out
+            arguments = source, _unpacked(group, out.dtype), _volume(out)
             spans = blocks.stream(len(group.rows), 4 * math.prod(out.shape[1:]))
             tasks += [functools.partial(_pool, *arguments, *span) for span in spans]
     run(lambda task: task(), tasks)
@@ -37,29 +40,54 @@ def pool(xs: Sequence[Array], regions: Regions) -> Array:
 
 
 def spread(y: Array, regions: Regions) -> list[Array]:
-    source, maps, tasks = channels_last(y), [], []
+    source, maps, tasks = _volume(channels_last(y)), [], []
 
-    def fill_band(task: tuple[list[Arrays], Array, blocks.Span]) -> None:
+    def fill_band(task: tuple[list[Any], Array, blocks.Span]) -> None:
         groups, out, band = task
         for group in groups:
             _spread(source, group, out, *band)
 
-    for (batch, channels, height, width), groups in zip(regions.shapes, regions.by_level):
-        maps.append(np.zeros((batch, height, width, channels), source.dtype))
-        # A task owns a band of rows and adds the boxes to it in order, so no two threads write one
+    for (batch, channels, *size), groups in zip(regions.shapes, regions.by_level):
+        maps.append(np.zeros((batch, *size, channels), source.dtype))
+        # A task owns a band of lines and adds the boxes to it in order, so no two threads write one
         # cell. Boxes that cross bands are started twice, which is why bands are not made thin.
         wanted = blocks.stream(sum(len(group.rows) for group in groups), 4 * math.prod(y.shape[1:]))
-        bands = blocks.split(batch * height, min(len(wanted), -(-batch * height // 8)))
+        lines = batch * math.prod(size[:-1])
         unpacked = [_unpacked(group, source.dtype) for group in groups]
-        tasks += [(unpacked, maps[-1], band) for band in bands]
+        tasks += [
+            (unpacked, _volume(maps[-1]), band)
+            for band in blocks.split(lines, min(len(wanted), -(-lines // 8)))
+        ]
     run(fill_band, tasks)
     return [move_channels_first(x).astype(y.dtype, copy=False) for x in maps]
 
 
-def _unpacked(group: Group, dtype: Any) -> Arrays:
-    """A plain tuple, since Numba's cache pickles the class of a named one and breaks if that is renamed."""
-    rows, images, y, x = group
-    return rows, images, y.first, y.cells, y.table.astype(dtype), x.first, x.cells, x.table.astype(dtype)
+def weight_gradient(xs: Sequence[Array], y: Array, regions: Regions, axis: int) -> Array:
+    count, flat = len(y), 3 - len(regions.given)
+    cells = (np.zeros((count, 1, 1), np.int64),) * flat + tuple(
+        np.array(e.cells, order="C") for e in regions.given
+    )
+    weights = (np.ones((count, 1, 1)),) * flat + tuple(np.array(e.weights, order="C") for e in regions.given)
+    gy, gradient, tasks = _volume(channels_last(y)), np.zeros(cells[flat + axis].shape), []
+    for level, x in enumerate(xs):
+        rows = np.flatnonzero(regions.levels == level)
+        arguments = _volume(channels_last(x)), gy, rows, regions.images, cells, weights, flat + axis, gradient
+        spans = blocks.stream(len(rows), 4 * math.prod(y.shape[1:]))
+        tasks += [functools.partial(_weight_gradient, *arguments, *span) for span in spans]
+    run(lambda task: task(), tasks)
+    return gradient
+
+
+def _volume(array: Array) -> Array:
+    return array.reshape(len(array), *[1] * (5 - array.ndim), *array.shape[1:])
+
+
+def _unpacked(group: Group, dtype: Any) -> Any:
+    """Plain tuples, since Numba's cache pickles the class of a named one and breaks if that is renamed."""
+    count = len(group.rows)
+    flat = Weights(np.zeros(count, np.int64), np.ones(count, np.int64), np.ones((count, 1, 1)))
+    axes = [flat] * (3 - len(group.axes)) + group.axes
+    return group.rows, group.images, *((axis.first, axis.cells, axis.table.astype(dtype)) for axis in axes)
 
 
 @kernel
@@ -69,54 +97,89 @@ def _add_scaled(target: Array, weight: float, source: Array) -> None:
 
 
 @kernel
-def _pool(x: Array, group: Arrays, out: Array, start: int, stop: int) -> None:
-    rows, images, tops, heights, Ay, lefts, widths, Ax = group
-    _, bins_y, bins_x, channels = out.shape
-    lines = x.reshape(x.shape[0], x.shape[1], x.shape[2] * channels)
+def _pool(x: Array, group: Any, out: Array, start: int, stop: int) -> None:
+    rows, images, (fronts, depths, Az), (tops, heights, Ay), (lefts, widths, Ax) = group
+    _, bins_z, bins_y, bins_x, channels = out.shape
+    lines = x.reshape(x.shape[0] * x.shape[1], x.shape[2], x.shape[3] * channels)
     scratch = np.empty(Ax.shape[2] * channels, out.dtype)
     for box in range(start, stop):
-        top, left, width = tops[box], lefts[box] * channels, widths[box]
-        line = scratch[: width * channels]
-        for i in range(bins_y):
-            # First down the rows, which leaves one line as wide as the box. Then along that line.
+        front, top, left = images[box] * x.shape[1] + fronts[box], tops[box], lefts[box] * channels
+        line = scratch[: widths[box] * channels]
+        for h, i in np.ndindex(bins_z, bins_y):
+            # First over the other axes, which leaves one line as wide as the box. Then along that line.
             line[:] = 0
-            for k in range(heights[box]):
-                weight = Ay[box, i, k]
-                if weight != 0:
-                    _add_scaled(line, weight, lines[images[box], top + k, left:])
+            for d in range(depths[box]):
+                for k in range(heights[box] if Az[box, h, d] != 0 else 0):
+                    if Ay[box, i, k] != 0:
+                        _add_scaled(line, Az[box, h, d] * Ay[box, i, k], lines[front + d, top + k, left:])
             for j in range(bins_x):
-                target = out[rows[box], i, j]
-                for k in range(width):
+                target = out[rows[box], h, i, j]
+                for k in range(widths[box]):
                     weight = Ax[box, j, k]
                     if weight != 0:
                         _add_scaled(target, weight, line[k * channels :])
 
 
 @kernel
-def _spread(y: Array, group: Arrays, out: Array, start: int, stop: int) -> None:
-    rows, images, tops, heights, Ay, lefts, widths, Ax = group
-    _, bins_y, bins_x, channels = y.shape
-    lines = out.reshape(out.shape[0] * out.shape[1], out.shape[2] * channels)
+def _spread(y: Array, group: Any, out: Array, start: int, stop: int) -> None:
+    rows, images, (fronts, depths, Az), (tops, heights, Ay), (lefts, widths, Ax) = group
+    (_, bins_z, bins_y, _, channels), (batch, depth, height, width, _) = y.shape, out.shape
+    lines = out.reshape(batch * depth * height, width * channels)
     scratch = np.empty(Ax.shape[2] * channels, out.dtype)
     for box in range(len(rows)):
-        top = images[box] * out.shape[1] + tops[box]
-        left, width = lefts[box] * channels, widths[box]
-        line = scratch[: width * channels]
-        for i in range(bins_y):
+        left, line = lefts[box] * channels, scratch[: widths[box] * channels]
+        for h, i in np.ndindex(bins_z, bins_y):
             ready = False
-            for k in range(max(start - top, 0), min(stop - top, heights[box])):
-                if Ay[box, i, k] == 0:
+            for d in range(depths[box]):
+                top = (images[box] * depth + fronts[box] + d) * height + tops[box]
+                for k in range(
+                    max(start - top, 0), min(stop - top, heights[box] if Az[box, h, d] != 0 else 0)
+                ):
+                    if Ay[box, i, k] == 0:
+                        continue
+                    if not ready:
+                        ready = True
+                        _spread_along(line, Ax[box], widths[box], y[rows[box], h, i])
+                    _add_scaled(lines[top + k, left : left + line.size], Az[box, h, d] * Ay[box, i, k], line)
+
+
+@kernel
+def _spread_along(line: Array, A: Array, width: int, values: Array) -> None:
+    bins, channels = values.shape
+    line[:] = 0
+    for j in range(bins):
+        for m in range(width):
+            if A[j, m] != 0:
+                _add_scaled(line[m * channels : (m + 1) * channels], A[j, m], values[j])
+
+
+@kernel
+def _weight_gradient(
+    x: Array,
+    y: Array,
+    rows: Array,
+    images: Array,
+    cells: Arrays,
+    weights: Arrays,
+    axis: int,
+    out: Array,
+    start: int,
+    stop: int,
+) -> None:
+    (cz, cy, cx), (wz, wy, wx) = cells, weights
+    for box in rows[start:stop]:
+        for h, d, i, k in np.ndindex(cz.shape[1], cz.shape[2], cy.shape[1], cy.shape[2]):
+            if cz[box, h, d] < 0 or cy[box, i, k] < 0 or wz[box, h, d] == 0 or wy[box, i, k] == 0:
+                continue
+            line, pooled = x[images[box], cz[box, h, d], cy[box, i, k]], y[box, h, i]
+            for j, m in np.ndindex(cx.shape[1], cx.shape[2]):
+                if cx[box, j, m] < 0 or wx[box, j, m] == 0:
                     continue
-                if not ready:
-                    ready = True
-                    line[:] = 0
-                    for j in range(bins_x):
-                        for m in range(width):
-                            weight = Ax[box, j, m]
-                            if weight != 0:
-                                cell = line[m * channels : (m + 1) * channels]
-                                _add_scaled(cell, weight, y[rows[box], i, j])
-                _add_scaled(lines[top + k, left : left + line.size], Ay[box, i, k], line)
+                product, a, b = x.dtype.type(0), line[cx[box, j, m]], pooled[j]
+                for c in range(len(a)):
+                    product += a[c] * b[c]
+                bin_, entry = (h, d) if axis == 0 else (i, k) if axis == 1 else (j, m)
+                out[box, bin_, entry] += product * wz[box, h, d] * wy[box, i, k] * wx[box, j, m]
 
 
 @exact_kernel

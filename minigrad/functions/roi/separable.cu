@@ -4,54 +4,29 @@
 
 using Box = Tables<const int, const Sum>;
 
-template <class Value>
-struct Maps {
-    Value* data[LEVELS];
+struct Sums : Channels {
+    Sum values[WIDTH] = {};
 
-    // By selects, since an index that varies would have the compiler copy the array to local memory.
-    __device__ Value* of(int level) const {
-        Value* found = data[0];
-#pragma unroll
-        for (int i = 1; i < LEVELS; ++i) found = level == i ? data[i] : found;
-        return found;
-    }
-};
+    __device__ Sums(Index& work, int64 channels) : Channels(work, channels) {}
 
-// A lane's WIDTH channels, which are WARP apart. A warp's are a *run*.
-struct Channels {
-    int64 first, count;
-    Sum sums[WIDTH];
-
-    // Takes the run off the warp's index.
-    __device__ Channels(Index& work, int64 channels) : count(channels), sums() {
-        first = peel(work, (channels + WARP * WIDTH - 1) / (WARP * WIDTH)) * WARP * WIDTH + lane_index();
-    }
-
-    template <class Visit>
-    __device__ void each(Visit visit) {
-#pragma unroll
-        for (int k = 0; k < WIDTH; ++k) {
-            if (first + k * WARP < count) visit(first + k * WARP, sums[k]);
-        }
-    }
-
-    __device__ void add(const T* values, int64 row, Sum weight) {
-        each([&](int64 c, Sum& sum) { sum += weight * Sum(values[row * count + c]); });
+    __device__ void add(const T* array, int64 row, Sum weight) {
+        each([&](int64 c, int k) { values[k] += weight * Sum(array[row * count + c]); });
     }
 };
 
 // Adds the cells of a bin. Begin with the image for `cell` and 1 for `weight`.
 template <int AXIS = 0>
 __device__ void add_cells(
-    Channels& channels, const T* map, const int (&size)[AXES], const Box& box, const Span (&spans)[AXES],
-    int64 cell, Sum weight
+    Sums& sums, const T* map, const int (&size)[AXES], const Box& box, const Span (&spans)[AXES], int64 cell,
+    Sum weight
 ) {
     if constexpr (AXIS == AXES) {
-        channels.add(map, cell, weight);
+        sums.add(map, cell, weight);
     } else {
         for (int k = spans[AXIS].first; k < spans[AXIS].end; ++k) {
             Sum share = box.weight(AXIS, spans[AXIS], k);
-            if (share != 0) add_cells<AXIS + 1>(channels, map, size, box, spans, cell * size[AXIS] + k, weight * share);
+            if (share != 0)
+                add_cells<AXIS + 1>(sums, map, size, box, spans, cell * size[AXIS] + k, weight * share);
         }
     }
 }
@@ -62,7 +37,7 @@ extern "C" __global__ void pool(
     const Maps<const T> maps, T* y
 ) {
     Index work = warp_index(), bin[AXES];
-    Channels channels(work, regions.channels);
+    Sums sums(work, regions.channels);
     int64 row = work;
 #pragma unroll
     for (int axis = AXES - 1; axis >= 0; --axis) bin[axis] = peel(work, regions.bins[axis]);
@@ -76,8 +51,8 @@ extern "C" __global__ void pool(
         size[axis] = regions.size[level][axis];
         spans[axis] = box.span(axis, bin[axis]);
     }
-    add_cells(channels, maps.of(level), size, box, spans, images[work], 1);
-    channels.each([&](int64 c, Sum sum) { y[row * regions.channels + c] = T(sum); });
+    add_cells(sums, maps.of(level), size, box, spans, images[work], 1);
+    sums.each([&](int64 c, int k) { y[row * regions.channels + c] = T(sums.values[k]); });
 }
 
 // The bins of one box that hold the cell at `place`.
@@ -99,22 +74,23 @@ struct Holders {
     }
 };
 
-// Adds those bins, and says whether any has a weight. Begin with the box's number for `row` and 1 for `weight`.
+// Adds those bins, and says whether any has a weight. Begin with the box's number for `row` and 1 for
+// `weight`.
 template <int AXIS = 0>
 __device__ bool add_bins(
-    Channels& channels, const T* y, const Regions& regions, const Box& box, const int (&place)[AXES],
+    Sums& sums, const T* y, const Regions& regions, const Box& box, const int (&place)[AXES],
     const Holders& holders, int64 row, Sum weight
 ) {
     bool any = AXIS == AXES;
     if constexpr (AXIS == AXES) {
-        channels.add(y, row, weight);
+        sums.add(y, row, weight);
     } else {
         for (int bin = holders.first[AXIS]; bin < holders.end[AXIS]; ++bin) {
             Span span = box.span(AXIS, bin);
             Sum share = span.holds(place[AXIS]) ? box.weight(AXIS, span, place[AXIS]) : 0;
             if (share == 0) continue;
             int64 inner = row * regions.bins[AXIS] + bin;
-            any |= add_bins<AXIS + 1>(channels, y, regions, box, place, holders, inner, weight * share);
+            any |= add_bins<AXIS + 1>(sums, y, regions, box, place, holders, inner, weight * share);
         }
     }
     return any;
@@ -127,7 +103,7 @@ extern "C" __global__ void spread_by_box(
     const T* y, const Maps<Sum> maps, int64 crew
 ) {
     Index work = warp_index();
-    Channels channels(work, regions.channels);
+    Sums sums(work, regions.channels);
     Index member = peel(work, crew), cells = 1;
     if (work >= regions.boxes) return;
 
@@ -145,13 +121,13 @@ extern "C" __global__ void spread_by_box(
         for (int axis = AXES - 1; axis >= 0; --axis) {
             place[axis] = footprint[axis].first + peel(rest, footprint[axis].end - footprint[axis].first);
         }
-        if (!add_bins(channels, y, regions, box, place, Holders(regions, box, place), work, 1)) continue;
+        if (!add_bins(sums, y, regions, box, place, Holders(regions, box, place), work, 1)) continue;
         int64 level = levels[work], cell = images[work];
 #pragma unroll
         for (int axis = 0; axis < AXES; ++axis) cell = cell * regions.size[level][axis] + place[axis];
-        channels.each([&](int64 c, Sum& sum) {
-            atomicAdd(maps.of(level) + cell * regions.channels + c, sum);
-            sum = 0;
+        sums.each([&](int64 c, int k) {
+            atomicAdd(maps.of(level) + cell * regions.channels + c, sums.values[k]);
+            sums.values[k] = 0;
         });
     }
 }
@@ -163,7 +139,7 @@ extern "C" __global__ void spread_by_cell(
     const T* y, const Maps<Sum> maps
 ) {
     Index cell = warp_index();
-    Channels channels(cell, regions.channels);
+    Sums sums(cell, regions.channels);
     int level = 0, place[AXES];
     for (;; ++level) {
         if (level == LEVELS) return;
@@ -189,8 +165,8 @@ extern "C" __global__ void spread_by_cell(
         for (unsigned hits = __ballot_sync(ALL_LANES, hit); hits; hits &= hits - 1) {
             int64 number = order[first + __ffs(hits) - 1];
             Box box(regions, spans, weights, number);
-            add_bins(channels, y, regions, box, place, Holders(regions, box, place), number, 1);
+            add_bins(sums, y, regions, box, place, Holders(regions, box, place), number, 1);
         }
     }
-    channels.each([&](int64 c, Sum sum) { maps.of(level)[cell * regions.channels + c] = sum; });
+    sums.each([&](int64 c, int k) { maps.of(level)[cell * regions.channels + c] = sums.values[k]; });
 }

@@ -9,7 +9,10 @@ struct Corners {
     double top, left, bottom, right;
 
     __device__ Corners(const double* columns, int64 count, int64 i)
-        : top(columns[i]), left(columns[count + i]), bottom(columns[2 * count + i]), right(columns[3 * count + i]) {}
+        : top(columns[i]),
+          left(columns[count + i]),
+          bottom(columns[2 * count + i]),
+          right(columns[3 * count + i]) {}
 
     __device__ double area() const { return max(bottom - top, 0.0) * max(right - left, 0.0); }
 

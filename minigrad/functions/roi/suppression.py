@@ -1,14 +1,17 @@
 """Non-maximum suppression."""
 
+from typing import Any
+
 import numpy as np
 
 from minigrad._errors import bad_type, real
 from minigrad.backends.devices import Array
 from minigrad.backends.dispatch import kernels
 from minigrad.functions._arguments import index_array, on_device, shaped, variable
-from minigrad.functions.roi.arguments import FAMILY, box_array
+from minigrad.functions.roi.arguments import box_variable, finite_rows
 from minigrad.functions.roi.geometry import FAR
-from minigrad.variable import Tensor
+from minigrad.functions.roi.separable import FAMILY
+from minigrad.variable import Tensor, Variable
 
 
 @on_device("boxes", "scores", "groups")
@@ -19,7 +22,12 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, *, groups: "Tensor | No
     last. Boxes with different `groups` (classes, say) never suppress each other, and a box with no area
     overlaps nothing.
     """
-    corners, threshold = box_array("nms", "boxes", boxes), real("nms", "threshold", threshold, 0, 1)
+    corners, threshold = box_variable("nms", "boxes", boxes), real("nms", "threshold", threshold, 0, 1)
+    return suppress(corners, scores, threshold, groups)
+
+
+def suppress(boxes: Variable, scores: Any, threshold: float, groups: Any = None) -> Array:
+    corners = finite_rows("nms", "boxes", boxes)
     scores = shaped("nms", "scores", variable("nms", "scores", scores), (len(corners),))
     if scores.dtype.kind not in "iuf":
         raise bad_type("nms", "scores", "hold real numbers", scores.dtype)

@@ -19,11 +19,16 @@ V max(V a, V b) {
     return a > b || b != b ? a : b;
 }
 
-#define MATH(name)                                           \
+#define MATH(name)                                                \
     inline float name(float x) { return __builtin_##name##f(x); } \
     inline double name(double x) { return __builtin_##name(x); }
+// clang-format off
 MATH(sqrt) MATH(floor) MATH(ceil) MATH(round) MATH(fabs) MATH(exp) MATH(log) MATH(log2) MATH(sin) MATH(cos)
+// clang-format on
 
+inline double fmod(double x, double y) {
+    return __builtin_fmod(x, y);
+}
 inline bool isfinite(double x) { return __builtin_isfinite(x); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
@@ -52,14 +57,22 @@ const unsigned long long* exchange(unsigned mask, V value) {
 }
 
 // NumPy's kind for a type: V for a struct.
-template <class V> constexpr char KIND = __is_class(V) ? 'V' : 'i';
-template <> constexpr char KIND<bool> = 'b';
-template <> constexpr char KIND<float> = 'f';
-template <> constexpr char KIND<double> = 'f';
-template <> constexpr char KIND<unsigned char> = 'u';
-template <> constexpr char KIND<unsigned short> = 'u';
-template <> constexpr char KIND<unsigned> = 'u';
-template <> constexpr char KIND<unsigned long long> = 'u';
+template <class V>
+constexpr char KIND = __is_class(V) ? 'V' : 'i';
+template <>
+constexpr char KIND<bool> = 'b';
+template <>
+constexpr char KIND<float> = 'f';
+template <>
+constexpr char KIND<double> = 'f';
+template <>
+constexpr char KIND<unsigned char> = 'u';
+template <>
+constexpr char KIND<unsigned short> = 'u';
+template <>
+constexpr char KIND<unsigned> = 'u';
+template <>
+constexpr char KIND<unsigned long long> = 'u';
 
 template <class V>
 struct Name {
@@ -108,9 +121,11 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
     return bits;
 }
 
-#define SIMULATE(kernel)                                                                                   \
-    EXPORT const char* parameters_##kernel() { return simulator::describe(kernel); }                        \
-    EXPORT const char* launch_##kernel(const unsigned* sizes, char** arguments, int seed, long long* atomics) { \
-        simulator::arguments = arguments;                                                                  \
-        return simulator::run_grid(sizes, [] { simulator::call(kernel); }, seed, atomics);                 \
+#define SIMULATE(kernel)                                                                   \
+    EXPORT const char* parameters_##kernel() { return simulator::describe(kernel); }       \
+    EXPORT const char* launch_##kernel(                                                    \
+        const unsigned* sizes, char** arguments, int seed, long long* atomics              \
+    ) {                                                                                    \
+        simulator::arguments = arguments;                                                  \
+        return simulator::run_grid(sizes, [] { simulator::call(kernel); }, seed, atomics); \
     }

@@ -9,7 +9,8 @@ struct __half {
         int exponent = size < 0x1p-14 ? -14 : __builtin_ilogb(size < 65536 ? size : 65536);
         // Rounding up to 2048 units carries into the exponent, and from the largest one into infinity.
         int units = __builtin_nearbyint(__builtin_ldexp(size < 65536 ? size : 65536, 10 - exponent));
-        bits = (value != value ? 0x7e00 : ((exponent + 14) << 10) + units) | (__builtin_signbit(value) ? 0x8000 : 0);
+        bits = (value != value ? 0x7e00 : ((exponent + 14) << 10) + units) |
+               (__builtin_signbit(value) ? 0x8000 : 0);
     }
 
     operator float() const {
@@ -26,4 +27,5 @@ struct __half {
 
 using float16 = __half;  // CuPy's name in an ElementwiseKernel
 
-template <> constexpr char simulator::KIND<__half> = 'f';
+template <>
+constexpr char simulator::KIND<__half> = 'f';

@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
+#define UNCHECKED __attribute__((no_sanitize_address))
 
 struct dim3 {
     unsigned x, y, z;
@@ -57,12 +58,12 @@ static void find_shared() {
     );
 }
 
-static unsigned long long random_below(unsigned long long limit) {
+UNCHECKED static unsigned long long random_below(unsigned long long limit) {
     random_state = random_state * 6364136223846793005ULL + 1442695040888963407ULL;
     return (random_state >> 33) % limit;
 }
 
-static void shuffle(unsigned* order, unsigned count) {
+UNCHECKED static void shuffle(unsigned* order, unsigned count) {
     for (unsigned i = 0; i < count; ++i) {
         unsigned j = random_below(i + 1);
         order[i] = order[j];
@@ -70,7 +71,7 @@ static void shuffle(unsigned* order, unsigned count) {
     }
 }
 
-static void wait(State state) {
+UNCHECKED static void wait(State state) {
     states[current] = state;
     if (!_setjmp(fibres[current].context)) _longjmp(scheduler, 1);
 }
@@ -81,7 +82,7 @@ static void wait(State state) {
     _longjmp(scheduler, 1);
 }
 
-static void fibre_main() {
+UNCHECKED static void fibre_main() {
     if (!_setjmp(fibres[current].start)) _longjmp(scheduler, 1);
     kernel_call();
     states[current] = DONE;
@@ -100,19 +101,19 @@ static void create(unsigned thread) {
     if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-static void resume(unsigned thread, bool from_start) {
+UNCHECKED static void resume(unsigned thread, bool from_start) {
     current = thread;
     threadIdx = {thread % blockDim.x, thread / blockDim.x % blockDim.y, thread / (blockDim.x * blockDim.y)};
     if (!_setjmp(scheduler)) _longjmp(from_start ? fibres[thread].start : fibres[thread].context, 1);
 }
 
-static unsigned count_in(State state, unsigned first, unsigned count) {
+UNCHECKED static unsigned count_in(State state, unsigned first, unsigned count) {
     unsigned found = 0;
     for (unsigned i = 0; i < count; ++i) found += states[first + i] == state;
     return found;
 }
 
-static void run_warp(unsigned first, unsigned lanes, bool from_start) {
+UNCHECKED static void run_warp(unsigned first, unsigned lanes, bool from_start) {
     unsigned order[32];
     for (shuffle(order, lanes); !problem; from_start = false) {
         for (unsigned i = 0; i < lanes && !problem; ++i) resume(first + order[i], from_start);
@@ -150,7 +151,9 @@ static const char* run_grid(const unsigned* sizes, void (*call)(), int seed, lon
     unsigned* order = (unsigned*)calloc(blocks, sizeof(unsigned));
     shuffle(order, blocks);
     for (unsigned i = 0; i < blocks && !problem; ++i) {
-        blockIdx = {order[i] % gridDim.x, order[i] / gridDim.x % gridDim.y, order[i] / (gridDim.x * gridDim.y)};
+        blockIdx = {
+            order[i] % gridDim.x, order[i] / gridDim.x % gridDim.y, order[i] / (gridDim.x * gridDim.y)
+        };
         run_block(threads);
     }
     free(order);
@@ -168,10 +171,39 @@ EXPORT int shared_bytes() {
 // What the compiler's -fsanitize checks call.
 extern "C" {
 void __ubsan_handle_type_mismatch_v1(void*, void*) { simulator::fail("a misaligned load or store"); }
-void __ubsan_handle_out_of_bounds(void*, void*) { simulator::fail("an index outside a local or shared array"); }
+void __ubsan_handle_out_of_bounds(void*, void*) {
+    simulator::fail("an index outside a local or shared array");
+}
 void __ubsan_handle_negate_overflow(void*, void*) { simulator::fail("an integer overflow"); }
 void __ubsan_handle_add_overflow(void*, void*, void*) { simulator::fail("an integer overflow"); }
 void __ubsan_handle_sub_overflow(void*, void*, void*) { simulator::fail("an integer overflow"); }
 void __ubsan_handle_mul_overflow(void*, void*, void*) { simulator::fail("an integer overflow"); }
 void __ubsan_handle_divrem_overflow(void*, void*, void*) { simulator::fail("an integer overflow"); }
 }
+
+static const size_t* guard_edges;
+static int guard_edge_count;
+
+EXPORT void set_guards(const size_t* edges, int count) { guard_edges = edges, guard_edge_count = count; }
+
+UNCHECKED static inline void check_load(const unsigned char* place) {
+    if ((*place | 0x80) != 0xff) return;  // Guard zones hold only 0xff or 0x7f.
+    for (int i = 0; i < guard_edge_count; i += 2) {
+        if (guard_edges[i] <= size_t(place) && size_t(place) < guard_edges[i + 1]) {
+            simulator::fail("a read outside an array");
+        }
+    }
+}
+
+// Stores need no check: what they do to a guard zone is seen after the launch.
+#define ACCESS(size)                                                     \
+    extern "C" UNCHECKED void __asan_load##size##_noabort(void* place) { \
+        check_load((unsigned char*)place);                               \
+    }                                                                    \
+    extern "C" UNCHECKED void __asan_store##size##_noabort(void*) {}
+ACCESS(1) ACCESS(2) ACCESS(4) ACCESS(8) ACCESS(16)
+extern "C" UNCHECKED void __asan_loadN_noabort(void* place, long) {
+    check_load((unsigned char*)place);
+}
+extern "C" UNCHECKED void __asan_storeN_noabort(void*, long) {}
+extern "C" UNCHECKED void __asan_handle_no_return() {}

@@ -1,0 +1,1 @@
+"""RoI-aware pooling of point clouds."""

@@ -1,0 +1,26 @@
+"""Which points are in which voxel, in NumPy."""
+
+import numpy as np
+
+from minigrad.backends.devices import Array, Shape
+
+
+def find_members(frames: Array, ranges: Array, columns: Array, grid: Shape) -> tuple[Array, Array]:
+    """The flat voxel and the point of each member, by box and then by point.
+
+    `columns` is (3, P), of which box r tries those from `ranges[0, r]` to `ranges[1, r]`.
+    """
+    voxels, members = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for box, ((cx, cy, floor, sx, sy, sz, cos, sin), (first, end)) in enumerate(zip(frames, ranges.T)):
+        with np.errstate(invalid="ignore", over="ignore"):
+            # Most points are far away, and one test turns those down.
+            near = first + np.flatnonzero(np.abs(columns[0, first:end] - cx) < sx + sy)
+            dx, dy, z = columns[0, near] - cx, columns[1, near] - cy, columns[2, near]
+            u, v = dx * cos + dy * sin, dy * cos - dx * sin
+            inside = (np.abs(u) < sx / 2) & (np.abs(v) < sy / 2) & (np.abs(z - (floor + sz / 2)) <= sz / 2)
+            voxel = np.full(inside.sum(), box)
+            for offset, side, n in zip((u + sx / 2, v + sy / 2, z - floor), (sx, sy, sz), grid):
+                voxel = voxel * n + np.fmin(np.fmax(offset[inside] / (side / n), 0), n - 1).astype(np.int64)
+        voxels.append(voxel)
+        members.append(near[inside])
+    return np.concatenate(voxels), np.concatenate(members)

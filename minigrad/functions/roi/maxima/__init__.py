@@ -1,0 +1,1 @@
+"""The largest cell or sample of each bin of a box."""

@@ -1,0 +1,75 @@
+"""The maxima of bins in NumPy, a row of bins at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from minigrad.backends.arrays.cpu import channels_last
+from minigrad.backends.devices import Array
+from minigrad.backends.layout import move_channels_first
+from minigrad.functions.roi.geometry import Regions
+from minigrad.functions.roi.rules import Integration, Probes, Sampling
+
+
+def bin_maxima(x: Array, regions: Regions, empty: float) -> tuple[Array, Array, Array | None]:
+    """The maxima, and the `cells` and `fractions` of their Picks."""
+    source = channels_last(x)
+    y, cells, fractions = unfilled(source, regions, empty)
+    for rows, down, across in probes_of(regions, source.dtype):
+        for box, row in enumerate(rows.tolist()):
+            columns = np.flatnonzero(across.counts[box])
+            for i in np.flatnonzero(down.counts[box]) if len(columns) else ():
+                places = _of_bins(down, box, i), _of_bins(across, box, columns)
+                y[row, i, columns], *winners = _best(source[regions.images[row]], *places)
+                cells[row, i, columns] = winners[0]
+                if fractions is not None:
+                    fractions[0, row, i, columns], fractions[1, row, i, columns] = winners[1:]
+    return move_channels_first(y).astype(x.dtype, copy=False), cells, fractions
+
+
+def unfilled(source: Array, regions: Regions, empty: float) -> tuple[Array, Array, Array | None]:
+    """The results of boxes that are all off the map."""
+    shape = (len(regions.boxes), *regions.outsize, source.shape[-1])
+    fractions = np.zeros((2, *shape), source.dtype) if isinstance(regions.rule, Sampling) else None
+    return np.full(shape, empty, source.dtype), np.full(shape, -1, np.int32), fractions
+
+
+def probes_of(regions: Regions, dtype: Any) -> Iterator[tuple[Array, Probes, Probes]]:
+    assert not isinstance(regions.rule, Integration)
+    for rows, sides in regions.alike(0):
+        both = (regions.rule.probes(side) for side in sides)
+        down, across = (
+            p if p.fractions is None else p._replace(fractions=p.fractions.astype(dtype)) for p in both
+        )
+        yield rows, down, across
+
+
+def _of_bins(probes: Probes, box: int, bins: Any) -> tuple[Array, Array | None]:
+    used = (box, bins, slice(probes.counts[box, bins].max()))
+    return probes.cells[used], None if probes.fractions is None else probes.fractions[used]
+
+
+def _best(image: Array, down: tuple[Array, Array | None], across: tuple[Array, Array | None]) -> list[Array]:
+    """For one row of bins: the maxima, their cells, and their two fractions if there are any."""
+    (rows, fy), (columns, fx) = down, across
+    # Axes: bin, probe down, probe across, channel.
+    top, left = rows[:, None], columns[:, None, :]
+    values = image[top, left]
+    if fy is not None and fx is not None:
+        bottom, right = top + (fy[:, None] > 0), left + (fx[:, None, :] > 0)
+        upper = _between(values, image[top, right], fx[:, None, :, None])
+        lower = _between(image[bottom, left], image[bottom, right], fx[:, None, :, None])
+        values = _between(upper, lower, fy[:, None, None])
+    values = values.reshape(len(columns), len(rows) * columns.shape[1], image.shape[2])
+    winners = values.argmax(axis=1)  # The first of equals, or the first NaN.
+    i, j = np.divmod(winners, columns.shape[1])
+    found = [np.take_along_axis(values, winners[:, None], 1)[:, 0]]
+    found.append(rows[i] * image.shape[1] + np.take_along_axis(columns, j, 1))
+    return found if fy is None or fx is None else [*found, fy[i], np.take_along_axis(fx, j, 1)]
+
+
+def _between(a: Array, b: Array, fraction: Array) -> Array:
+    """Equal ends give exactly their value, so that rounding breaks no ties."""
+    with np.errstate(invalid="ignore"):
+        return np.where(a == b, a, a * (1 - fraction) + b * fraction)

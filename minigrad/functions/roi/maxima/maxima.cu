@@ -1,0 +1,54 @@
+// The largest cell or sample of each bin. It is compiled without fused multiply-adds, so that the same
+// sample wins as on the CPU.
+
+// Equal ends give exactly their value, so that rounding breaks no ties.
+__device__ Sum between(Sum a, Sum b, Sum fraction) { return a == b ? a : a * (1 - fraction) + b * fraction; }
+
+// A warp for each run of each bin of each box. `fractions` is (2, as many as y), or null for whole cells.
+extern "C" __global__ void bin_maxima(
+    const Regions regions, const double* boxes, const int64* images, const int64* levels, const T* x,
+    double empty, T* y, int* cells, Sum* fractions
+) {
+    Index box = warp_index();
+    Channels channels(box, regions.channels);
+    int64 row = box;
+    int j = peel(box, regions.bins[1]), i = peel(box, regions.bins[0]);
+    if (box >= regions.boxes) return;
+    Side down(regions, boxes, images, levels, box, 0), across(regions, boxes, images, levels, box, 1);
+
+    Sum best[WIDTH], best_fy[WIDTH] = {}, best_fx[WIDTH] = {};
+    int winner[WIDTH];
+    channels.each([&](int64, int k) {
+        best[k] = Sum(empty);
+        winner[k] = -1;
+    });
+    down.for_probes(i, [&](int top, Sum fy) {
+        across.for_probes(j, [&](int left, Sum fx) {
+            const T* near = x + ((images[box] * down.size + top) * across.size + left) * regions.channels;
+            int64 right = fx > 0 ? regions.channels : 0, below = fy > 0 ? across.size * regions.channels : 0;
+            channels.each([&](int64 c, int k) {
+                Sum value = Sum(near[c]);
+                if (fractions) {
+                    Sum lower = between(Sum(near[c + below]), Sum(near[c + below + right]), fx);
+                    value = between(between(value, Sum(near[c + right]), fx), lower, fy);
+                }
+                if (winner[k] < 0 || beats(value, best[k])) {
+                    best[k] = value;
+                    winner[k] = top * across.size + left;
+                    best_fy[k] = fy;
+                    best_fx[k] = fx;
+                }
+            });
+        });
+    });
+    int64 count = regions.boxes * regions.bins[0] * regions.bins[1] * regions.channels;
+    channels.each([&](int64 c, int k) {
+        int64 at = row * regions.channels + c;
+        y[at] = T(best[k]);
+        cells[at] = winner[k];
+        if (fractions) {
+            fractions[at] = best_fy[k];
+            fractions[count + at] = best_fx[k];
+        }
+    });
+}

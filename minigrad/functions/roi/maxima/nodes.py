@@ -1,0 +1,37 @@
+"""Once the winners are known this is a Gather, so that and Scatter give every derivative."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_type
+from minigrad.backends.dispatch import kernels
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.functions.roi.geometry import Regions
+from minigrad.functions.sparse.nodes import Scatter
+from minigrad.functions.sparse.patterns import Picks
+from minigrad.variable import Variable
+
+FAMILY = "minigrad.functions.roi.maxima"
+
+
+class BinMaximum(FunctionNode):
+    def __init__(self, regions: Regions, empty: float) -> None:
+        self.regions, self.empty = regions, empty
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,), regions = inputs, self.regions
+        y, cells, fractions = kernels(FAMILY, x).bin_maxima(x, regions, self.empty)
+        self.picks = Picks(x.shape, regions.images, cells, fractions)
+        return (y,)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return Scatter(self.picks).apply(grads)
+
+
+def maximum_of_bins(op: str, x: Variable, regions: Regions, empty: Any) -> Variable:
+    if not isinstance(empty, numbers.Real):
+        raise bad_type(op, "empty", "be a real number", repr(empty))
+    with np.errstate(over="ignore"):
+        return BinMaximum(regions, float(x.dtype.type(empty))).apply((x,))[0]

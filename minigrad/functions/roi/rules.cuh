@@ -1,0 +1,98 @@
+// How one side of a box becomes weights, in float64. This follows rules.py operation by operation, and is
+// compiled without fused multiply-adds, so that a sample or an edge falls on the same side as on the CPU.
+
+constexpr double FAR = 1e150;
+
+__device__ inline double clip(double value, double low, double high) { return min(max(value, low), high); }
+
+struct Side {
+    double start, width;  // of the box, and of one bin
+    int size, bins, rule;
+    int64 ratio;
+    bool single;
+    // With check_values off, bad rows get this far. They are pooled from nowhere.
+    bool usable;
+
+    __device__ Side(
+        const Regions& regions, const double* boxes, const int64* images, const int64* levels, int64 box,
+        int axis
+    )
+        : bins(regions.bins[axis]), rule(regions.rule), ratio(regions.ratio[axis]), single(regions.single) {
+        const double* corners = boxes + box * 2 * AXES;
+        usable = images[box] >= 0 && levels[box] >= 0;
+        for (int i = 0; i < 2 * AXES; ++i) usable &= bool(isfinite(corners[i]));
+        int level = usable ? levels[box] : 0;
+        size = regions.size[level][axis];
+        double scale = regions.scale[level];
+        auto on_map = [&](double corner) { return clip(corner, -FAR / scale, FAR / scale) * scale; };
+        start = on_map(corners[axis]);
+        double end = on_map(corners[AXES + axis]);
+
+        if (rule == SAMPLING) {
+            start -= 0.5 * regions.aligned;
+            double length = end - 0.5 * regions.aligned - start;
+            width = (regions.aligned ? length : max(length, 1.0)) / bins;
+        } else if (rule == INTEGRATION) {
+            width = (end - start) / bins;
+        } else {
+            start = round(narrow(start));
+            width = narrow(narrow(max(round(narrow(end)) - start + regions.inclusive, 1.0)) / bins);
+        }
+    }
+
+    __device__ double narrow(double value) const { return single ? float(clip(value, -1e38, 1e38)) : value; }
+    __device__ double samples() const { return ratio ? double(ratio) : max(ceil(width), 0.0); }
+
+    // Calls visit(cell, fraction) for each live sample of a bin, or under ROUNDING for each of its cells.
+    template <class Visit>
+    __device__ void for_probes(int bin, Visit visit) const {
+        if (!usable) return;
+        if (rule == ROUNDING) {
+            Span cells = whole_cells(bin);
+            for (int cell = cells.first; cell < cells.end; ++cell) visit(cell, 0.0);
+            return;
+        }
+        double edge = start + bin * width, count = samples(), skipped = 0, tries = count;
+        if (!ratio) {
+            // A huge box has any number of samples, but they are over half a cell apart.
+            if (count > 2) skipped = max(floor((-1 - edge) * count / max(width, 1.0)) - 1, 0.0);
+            tries = min(count, 2.0 * size + 6);
+        }
+        for (double i = 0; i < tries && skipped + i < count; ++i) {
+            double place = edge + (skipped + i + 0.5) * width / count;
+            if (place < -1 || place > size) continue;
+            place = clip(place, 0, size - 1);
+            visit(int(place), place - int(place));
+        }
+    }
+
+    // Calls visit(cell, weight) for the terms of a bin's mean. A cell may come more than once.
+    template <class Visit>
+    __device__ void for_weights(int bin, Visit visit) const {
+        if (rule == INTEGRATION) {
+            if (!usable || width <= 0) return;
+            double low = start + bin * width, high = start + (bin + 1) * width;
+            int end = clip(floor(high) + 2, 0, size);
+            for (int cell = clip(floor(low), 0, size); cell < end; ++cell) {
+                visit(cell, flank(low - cell, high - cell, -1, 1) + flank(low - cell, high - cell, 0, -1));
+            }
+            return;
+        }
+        double count = rule == ROUNDING ? whole_cells(bin).end - whole_cells(bin).first : samples();
+        for_probes(bin, [&](int cell, double fraction) {
+            visit(cell, (1 - fraction) / count);
+            if (fraction > 0) visit(cell + 1, fraction / count);
+        });
+    }
+
+    __device__ Span whole_cells(int bin) const {
+        double first = start + floor(narrow(bin * width)), end = start + ceil(narrow((bin + 1) * width));
+        return {int(clip(first, 0, size)), int(clip(end, 0, size)), 0, 0};
+    }
+
+    // The part of a bin under one flank of a cell's tent, times the height at the middle of that part.
+    __device__ double flank(double low, double high, double foot, double slope) const {
+        double a = clip(low, foot, foot + 1), b = clip(high, foot, foot + 1);
+        return (low >= foot && high < foot + 1 ? 1 : (b - a) / width) * (1 + (a + b) * (slope / 2));
+    }
+};

@@ -1,0 +1,170 @@
+"""How one side of a box becomes weights on the cells of a map. The RoI ops differ only in this.
+
+rules.cuh does the same on a GPU, operation by operation. Here the corners may also be Variables, on
+any device, and the weights are then differentiable in them.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.backends.devices import Array, array_module
+from minigrad.functions.indexing import where
+from minigrad.functions.shape import concat
+from minigrad.variable import Variable
+
+
+class Side(NamedTuple):
+    """One axis of some boxes, in cells. Arrays are (boxes, 1, 1), and float64."""
+
+    axis: int
+    start: Any
+    end: Any
+    size: Any  # of each box's map
+    bins: int
+
+    @property
+    def xp(self) -> Any:
+        return array_module(_values(self.start))
+
+
+class Entries(NamedTuple):
+    """For each bin, some cells and their weights, as (boxes, bins, entries). A cell of -1 is none."""
+
+    cells: Array
+    weights: Any
+
+
+class Probes(NamedTuple):
+    """For each bin, the `counts` places that a maximum is taken over: `cells` plus `fractions`, if any."""
+
+    counts: Array  # (boxes, bins)
+    cells: Array  # (boxes, bins, the largest count), with the last place repeated to fill a row
+    fractions: Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """Align: linear interpolations at evenly spaced samples. A ratio of None is `ceil(bin size)`."""
+
+    ratios: tuple[int | None, ...]
+    aligned: bool
+
+    def entries(self, side: Side) -> Entries:
+        places, live, divisor = self._samples(side)
+        xp, low = side.xp, side.xp.floor(_values(places))
+        fraction, cells = places - low, low.astype(np.int64)
+        neighbours = [xp.where(live, cells, -1), xp.where(live & (low < side.size - 1), cells + 1, -1)]
+        shares = [(1 - fraction) / divisor, fraction / divisor]
+        weights = concat(shares, 2) if isinstance(places, Variable) else xp.concatenate(shares, 2)
+        return Entries(xp.concatenate(neighbours, 2), weights)
+
+    def probes(self, side: Side) -> Probes:
+        places, live, _ = self._samples(side)
+        count = live.sum(axis=2)
+        places = np.take_along_axis(places, _runs(live.argmax(axis=2), count), axis=2)
+        return Probes(count, places.astype(np.int64), places % 1)
+
+    def _samples(self, side: Side) -> tuple[Any, Array, Array]:
+        """The places, held on the map; which of them count; and how many samples a bin has in all."""
+        xp, ratio = side.xp, self.ratios[side.axis]
+        start = side.start - 0.5 * self.aligned
+        length = side.end - 0.5 * self.aligned - start
+        width = (length if self.aligned else _choose(_values(length) >= 1, length, 1.0)) / side.bins
+        edges = start + xp.arange(side.bins)[:, None] * width
+        if ratio is None:
+            # A huge box has any number of samples, but they are over half a cell apart. So start at the
+            # last one before the map, and take no more than can fall on it.
+            samples = xp.maximum(xp.ceil(_values(width)), 0)
+            before = xp.floor((-1 - _values(edges)) * samples / xp.maximum(_values(width), 1)) - 1
+            numbers = xp.where(samples > 2, xp.maximum(before, 0), 0)
+            numbers = numbers + xp.arange(_most(xp.minimum(samples, 2 * side.size + 6)))
+        else:
+            samples, numbers = xp.full_like(_values(width), ratio), xp.arange(ratio)
+        divisor = xp.maximum(samples, 1)
+        places = edges + (numbers + 0.5) * width / divisor
+        live = (numbers < samples) & (_values(places) >= -1) & (_values(places) <= side.size)
+        return _held(places, 0, side.size - 1), live, divisor
+
+
+@dataclasses.dataclass(frozen=True)
+class Integration:
+    """Precise pooling: the mean over a bin of each cell's tent, `max(0, 1 - |distance|)`."""
+
+    def entries(self, side: Side) -> Entries:
+        xp, width = side.xp, (side.end - side.start) / side.bins
+        proper = _values(width) > 0
+        width = _choose(proper, width, 1.0)
+        low, high = (side.start + (xp.arange(side.bins)[:, None] + i) * width for i in (0, 1))
+        first = xp.clip(xp.floor(_values(low)), 0, side.size)
+        end = xp.where(proper, xp.clip(xp.floor(_values(high)) + 2, 0, side.size), first)
+        cells = first + xp.arange(_most(end - first))
+        low, high, weights = low - cells, high - cells, 0
+        for foot, slope in ((-1, 1), (0, -1)):
+            # The part of the bin under one flank of the tent, times the height at the middle of that part.
+            a, b = _held(low, foot, foot + 1), _held(high, foot, foot + 1)
+            # For a bin that is all under it, the quotient is 1 but would lose the digits of a thin box.
+            whole = (_values(low) >= foot) & (_values(high) < foot + 1)
+            weights = _choose(~whole, (b - a) / width, 1.0) * (1 + (a + b) * (slope / 2)) + weights
+        return Entries(xp.where(cells < end, cells, -1).astype(np.int64), weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """Plain pooling: the corners are rounded to whole cells, and a bin is every cell that it touches."""
+
+    inclusive: bool  # the far corner's cell is in the box
+    single: bool = False  # each step rounds to float32, as torchvision's do for float32 input
+
+    def entries(self, side: Side) -> Entries:
+        count, cells, _ = self.probes(side)
+        used = np.arange(cells.shape[2]) < count[..., None]
+        return Entries(np.where(used, cells, -1), used / np.maximum(count, 1)[..., None])
+
+    def probes(self, side: Side) -> Probes:
+        start, end = (_round(self._narrow(corner[..., 0])) for corner in (side.start, side.end))
+        width = self._narrow(self._narrow(np.maximum(end - start + self.inclusive, 1)) / side.bins)
+        edges = self._narrow(np.arange(side.bins + 1) * width)
+        first = np.clip(start + np.floor(edges[:, :-1]), 0, side.size).astype(np.int64)
+        count = np.clip(start + np.ceil(edges[:, 1:]), 0, side.size).astype(np.int64) - first
+        return Probes(count, _runs(first, count), None)
+
+    def _narrow(self, values: Array) -> Array:
+        return np.clip(values, -1e38, 1e38).astype(np.float32).astype(np.float64) if self.single else values
+
+
+Rule = Sampling | Integration | Rounding
+
+
+def _values(x: Any) -> Array:
+    return x.array if isinstance(x, Variable) else x
+
+
+def _choose(condition: Array, x: Any, constant: Any) -> Any:
+    xp = array_module(condition)
+    return (
+        where(condition, x, xp.asarray(constant))
+        if isinstance(x, Variable)
+        else xp.where(condition, x, constant)
+    )
+
+
+def _held(x: Any, low: Any, high: Any) -> Any:
+    """`clip`, with the derivative from above at either bound, so that adjacent ranges never both pass it."""
+    clipped = array_module(_values(x)).clip(_values(x), low, high)
+    return _choose((x.array >= low) & (x.array < high), x, clipped) if isinstance(x, Variable) else clipped
+
+
+def _most(counts: Array) -> int:
+    return max(int(counts.max()), 1) if counts.size else 1
+
+
+def _runs(first: Array, count: Array) -> Array:
+    return first[..., None] + np.minimum(np.arange(_most(count)), np.maximum(count - 1, 0)[..., None])
+
+
+def _round(values: Array) -> Array:
+    """Halves go away from zero."""
+    whole = np.trunc(values)
+    return whole + np.sign(values) * (np.abs(values - whole) >= 0.5)

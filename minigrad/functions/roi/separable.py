@@ -1,0 +1,143 @@
+"""Pooling by per-axis weights, and all its derivatives.
+
+`sum(y * pool(maps))` is linear in the maps, in y and in each axis's weights. Pool and Spread are its
+gradients in y and in the maps, with weights that the kernels build. Only a gradient in the boxes needs
+the weights as Variables, and Face is any gradient of that form.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.backends.devices import Array, array_module
+from minigrad.backends.dispatch import kernels
+from minigrad.backprop import grad
+from minigrad.configuration import config, force_backprop_mode
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.functions.indexing import where
+from minigrad.functions.roi.geometry import FAR, Regions
+from minigrad.functions.roi.rules import Entries, Side
+from minigrad.variable import Variable
+
+FAMILY = "minigrad.functions.roi"
+
+
+class Pool(FunctionNode):
+    """Inputs: the maps, and then the boxes in float64 if they are to get a gradient."""
+
+    def __init__(self, regions: Regions) -> None:
+        self.regions, self.levels = regions, len(regions.shapes)
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        if len(inputs) > self.levels:
+            self.retain_inputs(range(len(inputs)))
+        return (kernels(FAMILY, inputs[0]).pool(inputs[: self.levels], self.regions),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        kept, found = self.get_retained_inputs(), {}
+        maps, boxes = kept[: self.levels], kept[self.levels :]
+        if indexes[0] < self.levels:
+            found = dict(enumerate(Spread(self.regions).apply((*grads, *boxes))))
+        if self.levels in indexes:
+            found[self.levels] = _box_gradient(self.regions, boxes[0], maps, grads[0])
+        return [found[i] for i in indexes]
+
+
+class Spread(FunctionNode):
+    """Inputs: the pooled values, and then the boxes as in Pool."""
+
+    def __init__(self, regions: Regions) -> None:
+        self.regions = regions
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        if len(inputs) > 1:
+            self.retain_inputs((0, 1))
+        return tuple(kernels(FAMILY, inputs[0]).spread(inputs[0], self.regions))
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        kept, maps = self.get_retained_inputs(), _with_zeros(grads, self.regions)
+        return [
+            _box_gradient(self.regions, kept[1], maps, kept[0])
+            if i
+            else Pool(self.regions).apply((*maps, *kept[1:]))[0]
+            for i in indexes
+        ]
+
+
+# The operands of the form, each a list of Variables: the maps, y, and then the weights of each axis.
+MAPS, Y, WEIGHTS = range(3)
+
+
+class Face(FunctionNode):
+    """The gradient of the form in one operand. Its inputs are the others, in order."""
+
+    def __init__(self, regions: Regions, cells: list[Array], operand: int) -> None:
+        self.regions, self.cells, self.operand = regions, cells, operand
+        counts = [len(regions.shapes)] + [1] * (1 + len(cells))
+        # For each input, the operand that it belongs to.
+        self.owners = [k for k, count in enumerate(counts) if k != operand for _ in range(count)]
+
+    def of(self, operands: Sequence[Sequence[Variable]]) -> Variables:
+        return self.apply([x for k, xs in enumerate(operands) if k != self.operand for x in xs])
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs(range(len(inputs)))
+        xp, family = array_module(inputs[0]), kernels(FAMILY, inputs[0])
+        maps, y, *weights = self._operands(inputs)
+        given = [Entries(c, w[0] if w else xp.ones(c.shape)) for c, w in zip(self.cells, weights)]
+        regions = dataclasses.replace(self.regions, given=tuple(given))
+        if self.operand == MAPS:
+            return tuple(family.spread(y[0], regions))
+        if self.operand == Y:
+            return (family.pool(maps, regions),)
+        return (family.weight_gradient(maps, y[0], regions, self.operand - WEIGHTS),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        operands = self._operands(self.get_retained_inputs())
+        found: dict[int, Variable] = {}
+        operands[self.operand] = _with_zeros(grads, self.regions) if self.operand == MAPS else list(grads)
+        for k in sorted({self.owners[i] for i in indexes}):
+            found |= dict(enumerate(Face(self.regions, self.cells, k).of(operands), self.owners.index(k)))
+        return [found[i] for i in indexes]
+
+    def _operands(self, inputs: Sequence[Any]) -> list[list[Any]]:
+        return [
+            [x for x, owner in zip(inputs, self.owners) if owner == k]
+            for k in range(WEIGHTS + len(self.cells))
+        ]
+
+
+def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
+    with force_backprop_mode():
+        entries = _entries(regions, boxes)
+    cells, weights = [e.cells for e in entries], [e.weights for e in entries]
+    operands = [maps, [y], *([w] for w in weights)]
+    gradients = [Face(regions, cells, WEIGHTS + axis).of(operands)[0] for axis in range(len(cells))]
+    return grad(weights, [boxes], gradients, enable_double_backprop=config.enable_backprop)[0]
+
+
+def _entries(regions: Regions, boxes: Variable) -> list[Entries]:
+    """The weights of all levels at once, by differentiable ops."""
+    xp, axes = boxes.xp, len(regions.outsize)
+    usable = (xp.isfinite(boxes.array).all(axis=1) & (regions.images >= 0) & (regions.levels >= 0))[:, None]
+    by_level = [(scale, FAR / scale, *shape[2:]) for scale, shape in zip(regions.scales, regions.shapes)]
+    scale, reach, *sizes = xp.asarray(by_level, np.float64)[xp.maximum(regions.levels, 0)].T[..., None]
+    held = xp.clip(xp.where(usable, boxes.array, 0), -reach, reach)
+    corners = (where(held == boxes.array, boxes, held) * scale)[..., None, None]
+    entries = []
+    for a, bins in enumerate(regions.outsize):
+        cells, weights = regions.rule.entries(
+            Side(a, corners[:, a], corners[:, axes + a], sizes[a][..., None], bins)
+        )
+        entries.append(Entries(xp.where(usable[..., None], cells, -1), weights))
+    return entries
+
+
+def _with_zeros(grads: Sequence[Variable | None], regions: Regions) -> list[Variable]:
+    like = next(g for g in grads if g is not None)
+    return [
+        Variable(like.xp.zeros(shape, like.dtype), requires_grad=False) if g is None else g
+        for g, shape in zip(grads, regions.shapes)
+    ]

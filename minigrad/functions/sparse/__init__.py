@@ -1,0 +1,1 @@
+"""Fixed sparse linear maps and their transposes, which every op with winners or members comes down to."""
