@@ -1,5 +1,8 @@
 """Precise pooling's published values, and derivatives in the boxes where they are hardest."""
 
+import functools
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -114,3 +117,39 @@ def test_boxes_may_be_refilled_before_the_backward_and_are_not_kept_unless_they_
     with minigrad.no_backprop_mode():
         assert_allclose(grad([y], [rois])[0], expected, 0, 0)
     assert F.roi_precise_pooling_2d(x, SMOOTH, IMAGES, 2, 1).creator.get_retained_inputs() == ()
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(2.0**-22, "float32"), (2.0**-27, "float64"), (2.0**-40, "float64")]
+)
+@pytest.mark.parametrize(("before", "after", "expected"), [(1, 0, [-1, -1]), (1, 1, [-0.375, 0.875])])
+def test_a_thin_box_on_a_cell(width, dtype, before, after, expected, ops):
+    # The map falls by 2 into column 3 and rises by 3 out of it. Expected: the derivatives of the exact mean.
+    x = np.tile(np.array([5, 3, 8, 6, 9, 4, 7, 5], dtype), (1, 1, 6, 1))
+    rois = Variable(np.array([[2, 3 - before * width, 4, 3 + after * width]], dtype))
+    (gradient,) = grad([F.mean(ops.roi_precise_pooling_2d(x, rois, FIRST, (1, 7), 1))], [rois])
+    assert_allclose(gradient[0, 1::2], expected, 1e-3, 0)
+
+
+def test_a_nan_just_past_a_whole_box_does_not_reach_its_gradient(ops):
+    x, rois = normal(1, 1, 6, 6), np.array([[1.0, 1, 3, 3]])
+    expected = box_derivatives(ops.roi_precise_pooling_2d, x, rois, 1)
+    x[0, 0, 2, 4] = x[0, 0, 4, 1] = np.nan
+    for actual, clean in zip(box_derivatives(ops.roi_precise_pooling_2d, x, rois, 1), expected):
+        assert_allclose(actual, clean, 1e-12, 0)
+
+
+@pytest.mark.parametrize(
+    "op", [F.roi_precise_pooling_2d, functools.partial(F.roi_average_align_2d, box_grad=True)]
+)
+def test_one_huge_box_does_not_raise_the_cost_of_the_others_gradients(op):
+    def peak(last):
+        rois = Variable(np.vstack([np.tile([3.3, 4.4, 17.5, 18.6], (500, 1)), [last]]))
+        tracemalloc.start()
+        with minigrad.using_config("cpu_kernels", "numpy"):
+            grad([op(normal(1, 2, 200, 336), rois, np.zeros(501, int), 7, 1)], [rois])
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak([0, 0, 5000, 5000]) < 2 * peak([0, 0, 14, 14])

@@ -90,7 +90,9 @@ def test_when_the_running_statistics_move_and_that_the_variance_is_biased(train,
 def test_state_has_paddles_names():
     assert sorted(contents(paddle.BatchNorm3D(2))) == ["_mean.npy", "_variance.npy", "bias.npy", "weight.npy"]
     assert sorted(contents(paddle.InstanceNorm2D(2))) == ["bias.npy", "scale.npy"]
-    with pytest.raises(ValueError, match=r"BatchNorm3D: x must be 5-dimensional, got shape \(1, 2, 3, 4\)"):
+    with pytest.raises(
+        ValueError, match=r"BatchNorm3D: input must be 5-dimensional, got shape \(1, 2, 3, 4\)"
+    ):
         paddle.BatchNorm3D(2)(normal(1, 2, 3, 4))
 
 

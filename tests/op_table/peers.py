@@ -180,6 +180,16 @@ ROWS = [
                 "output_padding must be 0 if output_size is given", output_padding=1, output_size=(8, 12)
             ),
             refused(r"output_size must be within \[7, 8\] x \[11, 12\], got \(6, 11\)", output_size=(6, 11)),
+            Bad(
+                Call(normal(2, 4, 3, 5), normal(4, 1, 1, 1), data_format="NHWC", means={}),
+                ValueError,
+                r"x must have 4 channels in NHWC.*\(2, 4, 3, 5\)",
+            ),
+            Bad(
+                Call(normal(2, 4, 3, 5), normal(4, 1, 1, 1), normal(2), means={}),
+                ValueError,
+                r"bias must have shape \(1,\)",
+            ),
             refused("dilation must be at least 1, got 0", dilation=0),
             refused("data_format must be one of", data_format="NCL"),
         ],

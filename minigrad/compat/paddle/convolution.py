@@ -4,7 +4,7 @@ from typing import Any
 
 from minigrad._errors import bad_value, integer, integers, is_sequence, one_of
 from minigrad.backends.devices import Shape
-from minigrad.functions._arguments import floats, on_device
+from minigrad.functions._arguments import floats, on_device, shaped
 from minigrad.functions._windows import Pads
 from minigrad.functions.convolution.ops import deconvolve
 from minigrad.variable import Tensor, Variable
@@ -35,6 +35,16 @@ def conv2d_transpose(
     """
     x, weight = floats(_OP, "x", x, ndim=4), floats(_OP, "weight", weight, ndim=4)
     channels_last = one_of(_OP, "data_format", data_format, ("NCHW", "NHWC")) == "NHWC"
+    if x.shape[3 if channels_last else 1] != len(weight):
+        rule = f"have {len(weight)} channels in {data_format}, as weight is {weight.shape}"
+        raise bad_value(_OP, "x", rule, f"shape {x.shape}")
+    if bias is not None:
+        shaped(
+            _OP,
+            "bias",
+            floats(_OP, "bias", bias),
+            (weight.shape[1] * integer(_OP, "groups", groups, least=1),),
+        )
     if channels_last:
         x = x.transpose(0, 3, 1, 2)
     strides, dilations = integers(_OP, "stride", stride, 2, 1), integers(_OP, "dilation", dilation, 2, 1)

@@ -139,8 +139,8 @@ class BatchNorm2D(Link):
         for key, fill in (("_mean", initializers.Zero()), ("_variance", initializers.One())):
             self.add_persistent(key, initializers.generate_array(fill, size, dtype=sum_dtype(config.dtype)))
 
-    def forward(self, x: Tensor) -> Variable:
-        x = floats(type(self).__name__, "x", x, ndim=self._axes)
+    def forward(self, input: Tensor) -> Variable:
+        x = floats(type(self).__name__, "input", input, ndim=self._axes)
         settings = config.train, self.momentum, self.epsilon, self.data_format, self.use_global_stats
         return batch_norm(x, self._mean, self._variance, self.weight, self.bias, *settings)
 
@@ -150,6 +150,21 @@ class BatchNorm3D(BatchNorm2D):
 
     _axes = 5
     _formats = ("NCDHW", "NDHWC", "NCHW", "NHWC")
+
+    def __init__(
+        self,
+        num_features: int,
+        momentum: float = 0.9,
+        epsilon: float = 1e-5,
+        weight_attr: Any = None,
+        bias_attr: Any = None,
+        data_format: str = "NCDHW",
+        use_global_stats: bool | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            num_features, momentum, epsilon, weight_attr, bias_attr, data_format, use_global_stats
+        )
 
 
 class InstanceNorm2D(Link):
@@ -172,8 +187,8 @@ class InstanceNorm2D(Link):
         with self.init_scope():
             self.scale, self.bias = _parameter(weight_attr, 1, size), _parameter(bias_attr, 0, size)
 
-    def forward(self, x: Tensor) -> Variable:
-        x = floats("InstanceNorm2D", "x", x, ndim=4)
+    def forward(self, input: Tensor) -> Variable:
+        x = floats("InstanceNorm2D", "input", input, ndim=4)
         return instance_norm(
             x, None, None, self.scale, self.bias, True, self.momentum, self.epsilon, self.data_format
         )

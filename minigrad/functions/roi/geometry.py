@@ -9,6 +9,7 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.devices import Array, Shape
+from minigrad.backends.placement import CPU
 from minigrad.functions.roi.rules import Entries, Rule, Side
 
 # Coordinates are held within this, so that their differences and products stay finite in float64.
@@ -64,6 +65,15 @@ class Regions:
             for level in range(len(self.shapes))
         ]
 
+    def size_classes(self) -> Array:
+        """On the host, each box's longest side in cells, rounded up to a power of 4 of at least 64."""
+        boxes, levels = CPU.send([self.boxes, self.levels])
+        near, far = np.hsplit(np.clip(np.nan_to_num(boxes), -FAR, FAR), 2)
+        sides = np.abs(far - near).max(axis=1) * np.array(self.scales)[levels]
+        # Far past the map's size, more costs nothing more.
+        most = 64 * np.array([max(shape[2:]) for shape in self.shapes])[levels]
+        return 4 ** np.ceil(np.log2(np.clip(sides, 64, most)) / 2)
+
     def alike(self, level: int) -> Iterator[tuple[Array, list[Side]]]:
         """The good rows of one level, a few of about one size at a time, and their sides."""
         rows = np.flatnonzero(
@@ -71,8 +81,7 @@ class Regions:
         )
         size, scale = self.shapes[level][2:], self.scales[level]
         near, far = np.hsplit(np.clip(self.boxes[rows], -FAR / scale, FAR / scale) * scale, 2)
-        # The longest side rounded up to a power of 4. Past the map's size, more costs nothing more.
-        spans = 4 ** np.ceil(np.log2(np.clip(np.abs(far - near).max(axis=1), 64, 64 * max(size))) / 2)
+        spans = self.size_classes()[rows]
         for span in np.unique(spans):
             alike = np.flatnonzero(spans == span)
             scratch = len(alike) * max(self.outsize) * int(min(span, 2 * max(size)))

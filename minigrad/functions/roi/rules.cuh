@@ -93,6 +93,7 @@ struct Side {
     // The part of a bin under one flank of a cell's tent, times the height at the middle of that part.
     __device__ double flank(double low, double high, double foot, double slope) const {
         double a = clip(low, foot, foot + 1), b = clip(high, foot, foot + 1);
-        return (low >= foot && high < foot + 1 ? 1 : (b - a) / width) * (1 + (a + b) * (slope / 2));
+        double share = low >= foot && high < foot + 1 ? 1 : high > low ? (b - a) / (high - low) : 0;
+        return share * (1 + (a + b) * (slope / 2));
     }
 };

@@ -101,12 +101,13 @@ class Integration:
         end = xp.where(proper, xp.clip(xp.floor(_values(high)) + 2, 0, side.size), first)
         cells = first + xp.arange(_most(end - first))
         low, high, weights = low - cells, high - cells, 0
+        # From the edges as they were rounded. Dividing by `width` would cost a thin box its digits.
+        span = _choose(_values(high) > _values(low), high - low, 1.0)
         for foot, slope in ((-1, 1), (0, -1)):
             # The part of the bin under one flank of the tent, times the height at the middle of that part.
             a, b = _held(low, foot, foot + 1), _held(high, foot, foot + 1)
-            # For a bin that is all under it, the quotient is 1 but would lose the digits of a thin box.
             whole = (_values(low) >= foot) & (_values(high) < foot + 1)
-            weights = _choose(~whole, (b - a) / width, 1.0) * (1 + (a + b) * (slope / 2)) + weights
+            weights = _choose(~whole, (b - a) / span, 1.0) * (1 + (a + b) * (slope / 2)) + weights
         return Entries(xp.where(cells < end, cells, -1).astype(np.int64), weights)
 
 

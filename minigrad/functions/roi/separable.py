@@ -18,7 +18,8 @@ from minigrad.configuration import config, force_backprop_mode
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions.indexing import where
 from minigrad.functions.roi.geometry import FAR, Regions
-from minigrad.functions.roi.rules import Entries, Side
+from minigrad.functions.roi.rules import Entries, Integration, Sampling, Side
+from minigrad.functions.shape import concat
 from minigrad.variable import Variable
 
 FAMILY = "minigrad.functions.roi"
@@ -110,11 +111,36 @@ class Face(FunctionNode):
 
 
 def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
+    """Entries are as long as those of their largest box, so boxes of very different sizes are taken apart."""
+    if isinstance(regions.rule, Sampling) and None not in regions.rule.ratios:
+        return _gradient_of_alike(regions, boxes, maps, y)
+    classes = regions.size_classes()
+    groups = [np.flatnonzero(classes == size) for size in np.unique(classes)]
+    if len(groups) < 2:
+        return _gradient_of_alike(regions, boxes, maps, y)
+    parts = []
+    for rows in groups:
+        some = {
+            name: getattr(regions, name)[boxes.device.send(rows)] for name in ("boxes", "images", "levels")
+        }
+        with force_backprop_mode():
+            corners = boxes[rows]
+        parts.append(_gradient_of_alike(dataclasses.replace(regions, **some), corners, maps, y[rows]))
+    return concat(parts, 0)[np.argsort(np.concatenate(groups))]
+
+
+def _gradient_of_alike(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
     with force_backprop_mode():
         entries = _entries(regions, boxes)
     cells, weights = [e.cells for e in entries], [e.weights for e in entries]
     operands = [maps, [y], *([w] for w in weights)]
     gradients = [Face(regions, cells, WEIGHTS + axis).of(operands)[0] for axis in range(len(cells))]
+    if isinstance(regions.rule, Integration):
+        # A cell at the very foot of its tent has no weight and no slope. Its NaN must not get through.
+        xp = boxes.xp
+        gradients = [
+            where((w.array != 0) | xp.isfinite(g.array), g, xp.zeros(())) for w, g in zip(weights, gradients)
+        ]
     return grad(weights, [boxes], gradients, enable_double_backprop=config.enable_backprop)[0]
 
 
