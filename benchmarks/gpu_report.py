@@ -26,8 +26,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # So that a checkout works with nothing installed.
 
 import minigrad  # noqa: E402
-from benchmarks.gpu_cases import CASES  # noqa: E402
-from benchmarks.gpu_worker import RESULT, TRAINING  # noqa: E402
+from benchmarks.gpu_worker import CASES, RESULT, TRAINING  # noqa: E402
 
 # When each part must have ended, in seconds from the start. One that ends early leaves its time to the next.
 TIMING_ENDS, TRAINING_ENDS, TESTS_END = 150, 240, 460

@@ -5,6 +5,7 @@ Each job prints one line that starts with RESULT. The first error ends the proce
 
 import argparse
 import dataclasses
+import functools
 import importlib
 import json
 import statistics
@@ -19,13 +20,32 @@ from examples.mask_rcnn.recipes import RECIPES
 from examples.mask_rcnn.shapes import Shapes
 from examples.mask_rcnn.training import train
 
-from .gpu_cases import CASES, Case
+from . import cases
+from .cases import Case
+from .steps import LAYOUTS, difference, on_host, our_step, peer_step
 
 RESULT = "result: "
 TRAINING = "training"
-LAYOUTS = ("NCHW", "channels-last")
-
-Step = Callable[[], list[Any]]
+CASES: dict[str, Callable[[bool], Case]] = {
+    "RoIAlign 7x7": functools.partial(cases.align, 7),
+    "RoIAlign 14x14": functools.partial(cases.align, 14),
+    "RoIAlign 7x7, deterministic": functools.partial(cases.align, 7, deterministic=True),
+    "pyramid align": cases.pyramid,
+    "max RoI pooling": cases.roi_pool,
+    "batch norm": functools.partial(cases.norm, "batch"),
+    "instance norm": functools.partial(cases.norm, "instance"),
+    "group norm": functools.partial(cases.norm, "group"),
+    "mask head step": cases.mask_head,
+    "convolution 3x3": cases.convolution,
+    "transposed convolution 2x2": functools.partial(cases.deconvolution, 2),
+    "transposed convolution 4x4": functools.partial(cases.deconvolution, 4),
+    "max pooling": cases.max_pooling,
+    "NMS": cases.nms,
+    "Adam": cases.adam,
+}
+# The least that the peer's time over ours should be.
+TARGETS = {"RoIAlign 7x7": 2, "RoIAlign 14x14": 2, "pyramid align": 2, "mask head step": 0.5}
+TARGETS |= {f"{kind} norm": 0.8 for kind in ("batch", "instance", "group")}
 
 
 def import_torch(simulate: bool) -> Any:
@@ -40,45 +60,6 @@ def import_torch(simulate: bool) -> Any:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     return torch
-
-
-def cotangent(shape: tuple[int, ...]) -> Any:
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
-def our_step(case: Case, layout: str) -> Step:
-    def send(array: Any) -> Any:
-        if layout == "NCHW" or array.ndim != 4:
-            return minigrad.cuda.to_gpu(array)
-        return minigrad.cuda.to_gpu(np.ascontiguousarray(array.transpose(0, 2, 3, 1))).transpose(0, 3, 1, 2)
-
-    inputs, constants = [minigrad.Variable(send(x)) for x in case.inputs], [send(x) for x in case.constants]
-    if not case.backward:
-        return lambda: [case.ours(*constants)]
-    gy = send(cotangent(case.ours(*inputs, *constants).shape))
-
-    def step() -> list[Any]:
-        y = case.ours(*inputs, *constants)
-        return [v.array for v in (y, *minigrad.grad([y], inputs, [gy]))]
-
-    return step
-
-
-def peer_step(case: Case, layout: str, torch: Any, device: str) -> Step:
-    def send(array: Any) -> Any:
-        tensor = torch.tensor(array, device=device)
-        return tensor if layout == "NCHW" or array.ndim != 4 else tensor.to(memory_format=torch.channels_last)
-
-    inputs, constants = [send(x).requires_grad_() for x in case.inputs], [send(x) for x in case.constants]
-    if not case.backward:
-        return lambda: [case.peer(*constants)]
-    gy = send(cotangent(tuple(case.peer(*inputs, *constants).shape)))
-
-    def step() -> list[Any]:
-        y = case.peer(*inputs, *constants)
-        return [y, *torch.autograd.grad([y], inputs, [gy], allow_unused=True, materialize_grads=True)]
-
-    return step
 
 
 def milliseconds(step: Callable[[], object], repeats: int) -> float:
@@ -96,8 +77,8 @@ def milliseconds(step: Callable[[], object], repeats: int) -> float:
 
 def time_case(name: str, simulate: bool) -> dict[str, Any]:
     case, torch = CASES[name](simulate), import_torch(simulate)
-    layouts = LAYOUTS if case.backward else LAYOUTS[:1]
-    ours = {layout: our_step(case, layout) for layout in layouts}
+    layouts = LAYOUTS if case.order else LAYOUTS[:1]
+    ours = {layout: our_step(case, layout, "cuda") for layout in layouts}
     peers = {}
     if torch is not None:
         peers = {
@@ -105,19 +86,15 @@ def time_case(name: str, simulate: bool) -> dict[str, Any]:
             for layout in layouts
         }
         for our, peer in zip(ours.values(), peers.values()):
-            for i, (actual, tensor) in enumerate(zip(minigrad.cuda.to_cpu(our()), peer(), strict=True)):
-                expected = tensor.detach().cpu().numpy()
-                if actual.shape != expected.shape or not np.linalg.norm(
-                    actual - expected
-                ) <= case.tolerance * np.linalg.norm(expected):
-                    raise AssertionError(f"result {i} differs from the peer's")
+            if (gap := difference(on_host(our()), on_host(peer()))) > max(case.tolerance, 1e-4):
+                raise AssertionError(f"results differ from the peer's by {gap:.1e}")
 
     # The sides take turns. The first round compiles and warms up, and is dropped.
     steps, (rounds, repeats) = ours | peers, (2, 1) if simulate else (8, 10)
     times = [{side: milliseconds(step, repeats) for side, step in steps.items()} for _ in range(rounds)]
     median = {side: statistics.median(each[side] for each in times[1:]) for side in steps}
     peer_time = min((median[side] for side in peers), default=None)
-    return {"ours": [median[layout] for layout in layouts], "peer": peer_time, "target": case.target}
+    return {"ours": [median[layout] for layout in layouts], "peer": peer_time, "target": TARGETS.get(name)}
 
 
 def short_training(simulate: bool) -> dict[str, Any]:

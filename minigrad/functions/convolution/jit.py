@@ -1,4 +1,4 @@
-"""Convolution with a compiled lowering, on the thread pool."""
+"""Convolution on the thread pool: by Winograd's method where that pays, and else with a compiled lowering."""
 
 import numpy as np
 
@@ -6,6 +6,8 @@ from minigrad.backends.arrays import jit
 from minigrad.backends.blocks import Span
 from minigrad.backends.compiler import kernel
 from minigrad.backends.devices import Array
+from minigrad.functions._windows import Window
+from minigrad.functions.convolution import winograd
 from minigrad.functions.convolution.lowered import Lowered
 from minigrad.functions.convolution.stencils import Stencil
 
@@ -44,5 +46,31 @@ def _copy_taps(cells: Array, axes: Array, offsets: Array, first_row: int, out: A
                         out[row, group, tap, c] = 0
 
 
-_lowered = Lowered(jit, _lower)
-convolve, deconvolve, weight_gradient = _lowered.convolve, _lowered.deconvolve, _lowered.weight_gradient
+_direct = Lowered(jit, _lower)
+
+
+def convolve(window: Window, groups: int, x: Array, W: Array, b: Array | None = None) -> Array:
+    y = (
+        winograd.convolve(window, x, W, b)
+        if winograd.pays(window, groups, len(x), W.shape[1], len(W))
+        else None
+    )
+    return _direct.convolve(window, groups, x, W, b) if y is None else y
+
+
+def deconvolve(window: Window, groups: int, y: Array, W: Array, b: Array | None = None) -> Array:
+    x = (
+        winograd.deconvolve(window, y, W, b)
+        if winograd.pays(window, groups, len(y), len(W), W.shape[1])
+        else None
+    )
+    return _direct.deconvolve(window, groups, y, W, b) if x is None else x
+
+
+def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
+    gW = (
+        winograd.weight_gradient(window, x, y)
+        if winograd.pays(window, groups, len(x), x.shape[1], y.shape[1])
+        else None
+    )
+    return _direct.weight_gradient(window, groups, x, y) if gW is None else gW

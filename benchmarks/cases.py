@@ -1,4 +1,4 @@
-"""The work that gpu_report.py times: each case once in minigrad and once in torch or torchvision."""
+"""The work that is timed, on the CPU and on a GPU: each case in minigrad and in torch or torchvision."""
 
 import dataclasses
 import functools
@@ -14,17 +14,21 @@ import minigrad.functions as F
 
 @dataclasses.dataclass
 class Case:
-    """Both sides take the inputs and then the constants. If `backward`, the inputs get gradients."""
+    """Both sides take the inputs, the weights and then the constants. The first two get gradients."""
 
     ours: Callable[..., Any]
     peer: Callable[..., Any]
-    inputs: Sequence[Any]
+    inputs: Sequence[Any] = ()
     constants: Sequence[Any] = ()
-    backward: bool = True
-    # The least that the peer's time over ours should be.
-    target: float | None = None
+    weights: Sequence[Any] = ()
+    order: int = 1  # of the derivatives that a step takes
     # For the norm of the difference between the sides, as a share of the peer's norm.
     tolerance: float = 1e-4
+    # Where the peer computes something else: what to hold our results against, from the same arguments.
+    reference: Callable[..., Any] | None = None
+    # The operations of the direct method, or else the bytes that must be read and written.
+    flops: float = 0
+    traffic: float = 0
 
 
 def _nn() -> Any:
@@ -48,18 +52,18 @@ def _boxes(count: int, size: tuple[int, int], smallest: float, largest: float) -
     return [rois, images, np.column_stack([images, rois[:, [1, 0, 3, 2]]]).astype(np.float32)]
 
 
-def align(bins: int, small: bool, deterministic: bool = False) -> Case:
+def align(bins: int, small: bool, deterministic: bool = False, count: int | None = None) -> Case:
     def ours(x: Any, rois: Any, images: Any, _: Any) -> Any:
         with minigrad.using_config("deterministic", deterministic):
             return F.roi_average_align_2d(x, rois, images, bins, 1, 2)
 
-    x, count = (_normal(2, 4, 30, 32), 6) if small else (_normal(2, 256, 100, 152), 512)
+    x, count = _normal(2, 4, 30, 32) if small else _normal(2, 256, 100, 152), count or (6 if small else 512)
     return Case(
         ours,
         lambda x, _, __, rois: _vision().roi_align(x, rois, bins, 1, 2),
         [x],
         _boxes(count, x.shape[2:], 7, 28),
-        target=None if deterministic else 2,
+        traffic=2 * (x.nbytes + 4 * count * x.shape[1] * bins**2),
     )
 
 
@@ -68,8 +72,35 @@ def roi_pool(small: bool) -> Case:
         align(7, small),
         ours=lambda x, _, __, rois: minigrad.compat.torchvision.roi_pool(x, rois, 7),
         peer=lambda x, _, __, rois: _vision().roi_pool(x, rois, 7),
-        target=None,
     )
+
+
+def precise(box_grad: bool, small: bool) -> Case:
+    """No peer has it on a CPU, so it is timed against RoIAlign, and checked against a closed form."""
+
+    def reference(x: Any, rois: Any, images: Any, _: Any) -> Any:
+        torch = importlib.import_module("torch")
+
+        def weights(axis: int) -> Any:
+            start, end = rois.double()[:, axis, None, None], rois.double()[:, axis + 2, None, None]
+            edges = start + (end - start) * torch.arange(8)[:, None] / 7
+            u = (edges - torch.arange(x.shape[2 + axis])).clamp(-1, 1)
+            return ((u - u * u.abs() / 2).diff(dim=1) * 7 / (end - start)).float()
+
+        parts, down, across = [], weights(0), weights(1)
+        for i, image in enumerate(x):  # The boxes are in order of image.
+            rows = torch.einsum("rih,chw->rciw", down[images == i], image)
+            parts.append(torch.einsum("rciw,rjw->rcij", rows, across[images == i]))
+        return torch.cat(parts)
+
+    case = align(7, small)
+    case.ours, case.reference = (
+        lambda x, rois, images, _: F.roi_precise_pooling_2d(x, rois, images, 7, 1),
+        reference,
+    )
+    if box_grad:
+        case.inputs, case.constants = [*case.inputs, case.constants[0]], case.constants[1:]
+    return case
 
 
 def pyramid(small: bool) -> Case:
@@ -87,41 +118,80 @@ def pyramid(small: bool) -> Case:
             arguments[:4], arguments[4], arguments[5], 7, [1 / s for s in strides], 2
         )
 
+    maps = [_normal(2, channels, size[0] // s, size[1] // s) for s in strides]
     return Case(
-        ours, peer, [_normal(2, channels, size[0] // s, size[1] // s) for s in strides], boxes, target=2
+        ours, peer, maps, boxes, traffic=2 * (sum(x.nbytes for x in maps) + 4 * count * channels * 49)
     )
 
 
-def _head_inputs(small: bool, ksize: int) -> list[Any]:
-    count, channels = (2, 4) if small else (64, 256)
-    return [
-        _normal(count, channels, 14, 14),
-        _normal(channels, channels, ksize, ksize, scale=0.02),
-        _normal(channels),
-    ]
+def _convolution_case(ours: Any, peer: Any, x: Any, ksize: int) -> Case:
+    channels = x.shape[1]
+    weights = [_normal(channels, channels, ksize, ksize, scale=0.02), _normal(channels)]
+    return Case(ours, peer, [x], weights=weights, tolerance=1e-5, flops=6 * x.size * channels * ksize**2)
 
 
-def convolution(small: bool) -> Case:
-    return Case(
+def convolution(small: bool, batch: int = 64, size: int = 14) -> Case:
+    return _convolution_case(
         lambda x, W, b: F.convolution_2d(x, W, b, pad=1),
         lambda x, W, b: _nn().conv2d(x, W, b, padding=1),
-        _head_inputs(small, 3),
+        _normal(min(batch, 20), 4, 6, 6) if small else _normal(batch, 256, size, size),
+        3,
     )
 
 
 def deconvolution(ksize: int, small: bool) -> Case:
-    return Case(
+    return _convolution_case(
         lambda x, W, b: F.deconvolution_2d(x, W, b, 2, ksize // 4),
         lambda x, W, b: _nn().conv_transpose2d(x, W, b, 2, ksize // 4),
-        _head_inputs(small, ksize),
+        _normal(2, 4, 6, 6) if small else _normal(64, 256, 14, 14),
+        ksize,
     )
 
 
-def _map(small: bool) -> Any:
-    return _normal(2, 32, 5, 5) if small else _normal(32, 256, 28, 28)
+def resnet_convolutions(small: bool) -> Case:
+    """Each of the 20 on an input of its own. The images get no gradient, as in training."""
+    size, width = (32, 4) if small else (256, 64)
+    # Inputs, outputs, the input's size, the kernel's, and the stride.
+    layers = [(3, width, size, 7, 2), *[(width, width, size // 4, 3, 1)] * 4]
+    for stage in range(3):
+        wide, side = width << stage, size >> stage + 2
+        layers += [(wide, 2 * wide, side, k, 2) for k in (3, 1)] + [(2 * wide, 2 * wide, side // 2, 3, 1)] * 3
+    xs = [_normal(2, inputs, n, n) for inputs, _, n, _, _ in layers]
+
+    def each(convolve: Callable[..., Any]) -> Callable[..., Any]:
+        def side(*arguments: Any) -> list[Any]:
+            maps, weights = (arguments[-1], *arguments[:19]), arguments[19:-1]
+            return [convolve(x, W, None, s, k // 2) for x, W, (*_, k, s) in zip(maps, weights, layers)]
+
+        return side
+
+    weights = [_normal(outputs, inputs, k, k, scale=0.05) for inputs, outputs, _, k, _ in layers]
+    flops = [4 * W.size * (n // s) ** 2 for W, (_, _, n, _, s) in zip(weights, layers)]
+    peer = each(lambda *arguments: _nn().conv2d(*arguments))
+    return Case(
+        each(F.convolution_2d), peer, xs[1:], xs[:1], weights, tolerance=1e-5, flops=3 * sum(flops) - flops[0]
+    )
 
 
-def norm(kind: str, small: bool) -> Case:
+def chain(small: bool) -> Case:
+    def side(tanh: Callable[[Any], Any], h: Any, w: Any, b: Any) -> Any:
+        for _ in range(5 if small else 500):
+            h = tanh(h * w + b) * 0.99
+        return h
+
+    inputs = list(
+        np.array([[0.3, -0.2, 0.1, 0.5], [1.0, 1.01, 1.02, 0.99], [0.01, 0.02, -0.01, 0.005]], np.float32)
+    )
+    return Case(
+        functools.partial(side, F.tanh), functools.partial(side, lambda h: h.tanh()), inputs, tolerance=1e-3
+    )
+
+
+def _map(small: bool, batch: int | None = None) -> Any:
+    return _normal(batch or 2, 32, 5, 5) if small else _normal(batch or 32, 256, 28, 28)
+
+
+def norm(kind: str, small: bool, batch: int | None = None) -> Case:
     sides: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
         "batch": (
             lambda x, *affine: F.batch_normalization(x, *affine, eps=1e-5),
@@ -136,8 +206,8 @@ def norm(kind: str, small: bool) -> Case:
             lambda x, *affine: _nn().group_norm(x, 32, *affine),
         ),
     }
-    x = _map(small)
-    return Case(*sides[kind], [x, *_normal(2, x.shape[1])], target=0.8)
+    x = _map(small, batch)
+    return Case(*sides[kind], [x, *_normal(2, x.shape[1])], traffic=5 * x.nbytes)
 
 
 def max_pooling(small: bool) -> Case:
@@ -153,7 +223,7 @@ def nms(small: bool) -> Case:
     boxes = _boxes(70 if small else 5000, (800, 1216), 20, 300)[0].round()
     scores = np.random.default_rng(0).permutation(len(boxes)).astype(np.float32)
     return Case(
-        lambda b, s: F.nms(b, s, 0.5), lambda b, s: _vision().nms(b, s, 0.5), [], [boxes, scores], False
+        lambda b, s: F.nms(b, s, 0.5), lambda b, s: _vision().nms(b, s, 0.5), [], [boxes, scores], order=0
     )
 
 
@@ -176,7 +246,7 @@ def adam(small: bool) -> Case:
         optimizers["peer"].step()
         return weights
 
-    return Case(ours, peer, [], list(_normal(2, 100 if small else 1 << 24)), False)
+    return Case(ours, peer, [], list(_normal(2, 100 if small else 1 << 24)), order=0)
 
 
 def mask_head(small: bool) -> Case:
@@ -208,25 +278,6 @@ def mask_head(small: bool) -> Case:
 
     masks = (_normal(count, 1, 28, 28) > 0).astype(np.float32)
     # A ReLU near 0 may fall either way, which moves these gradients by half a percent even on a CPU.
-    return Case(
-        ours, peer, [x, *weights], [*_boxes(count, x.shape[2:], 7, 28), masks], target=0.5, tolerance=3e-2
-    )
-
-
-CASES: dict[str, Callable[[bool], Case]] = {
-    "RoIAlign 7x7": functools.partial(align, 7),
-    "RoIAlign 14x14": functools.partial(align, 14),
-    "RoIAlign 7x7, deterministic": functools.partial(align, 7, deterministic=True),
-    "pyramid align": pyramid,
-    "max RoI pooling": roi_pool,
-    "batch norm": functools.partial(norm, "batch"),
-    "instance norm": functools.partial(norm, "instance"),
-    "group norm": functools.partial(norm, "group"),
-    "mask head step": mask_head,
-    "convolution 3x3": convolution,
-    "transposed convolution 2x2": functools.partial(deconvolution, 2),
-    "transposed convolution 4x4": functools.partial(deconvolution, 4),
-    "max pooling": max_pooling,
-    "NMS": nms,
-    "Adam": adam,
-}
+    constants = [*_boxes(count, x.shape[2:], 7, 28), masks]
+    flops = 6 * count * 14 * 14 * channels**2 * (4 * 9 + 4)
+    return Case(ours, peer, [x], constants, weights, tolerance=3e-2, flops=flops)

@@ -1,0 +1,136 @@
+"""Time minigrad beside torch and torchvision on the CPU. docs/performance.md has the method and results."""
+
+import argparse
+import dataclasses
+import importlib.util
+import math
+import statistics
+import sys
+from pathlib import Path
+
+from . import chart, limits
+from .sides import Side
+from .steps import LAYOUTS, difference, on_host, peer_step
+from .suite import ROWS
+
+COLUMNS = [
+    "Work",
+    "Peer (ms)",
+    "Ours (ms)",
+    "Peer / ours",
+    "Target",
+    "NumPy only",
+    "MB, ours / peer",
+    "Share",
+]
+
+
+@dataclasses.dataclass
+class Result:
+    peer: float  # seconds, in its faster layout
+    ours: list[float]  # in each layout
+    numpy: list[float]
+    our_bytes: float
+    peer_bytes: float
+    difference: float
+    flops: float
+    traffic: float
+
+    def ratios(self, seconds: list[float]) -> list[float]:
+        return [self.peer / each for each in seconds]
+
+
+def measure(name: str, args: argparse.Namespace) -> Result:
+    case = ROWS[name].build(args.small, args.data)
+    # Layout means nothing without a map, and our whole model chooses its own.
+    has_layout = any(x.ndim == 4 for x in (*case.inputs, *case.constants))
+    ours = LAYOUTS[: 1 + any(x.ndim == 4 for x in case.inputs)]
+    wanted = [("torch", layout) for layout in LAYOUTS[: 1 + has_layout]]
+    wanted += [(library, layout) for library in ("numba", "numpy") for layout in ours]
+    sides = {key: Side(*key, name, args.small, args.data) for key in wanted}
+    try:
+        found = {key: side.first_results() for key, side in sides.items()}
+        expected = found["torch", LAYOUTS[0]]
+        if case.reference is not None:
+            twin = dataclasses.replace(case, peer=case.reference)
+            expected = on_host(peer_step(twin, LAYOUTS[0], importlib.import_module("torch"), "cpu")())
+        worst = max(difference(results, expected) for key, results in found.items() if key[0] != "torch")
+        if worst > case.tolerance:
+            raise AssertionError(f"{name}: results differ by {worst:.1e}, which is over {case.tolerance:.0e}")
+        for side in sides.values():
+            side.seconds(least=0)  # A warm-up, with nothing else running.
+        rounds = [{key: side.seconds() for key, side in sides.items()} for _ in range(args.rounds)]
+        peaks = {key: side.peak_bytes() for key, side in sides.items()}
+    finally:
+        for side in sides.values():
+            side.close()
+
+    median = {key: statistics.median(each[key] for each in rounds) for key in sides}
+    peer = min((key for key in sides if key[0] == "torch"), key=median.__getitem__)
+    times = [[median[library, layout] for layout in ours] for library in ("numba", "numpy")]
+    our_bytes = max(peaks["numba", layout] for layout in ours)
+    return Result(median[peer], times[0], times[1], our_bytes, peaks[peer], worst, case.flops, case.traffic)
+
+
+def line(name: str, result: Result, rates: limits.Rates) -> str:
+    def ratios(seconds: list[float], target: float | None) -> str:
+        return " / ".join(
+            f"**{r:.2f}**" if target and r < target else f"{r:.2f}" for r in result.ratios(seconds)
+        )
+
+    row, best = ROWS[name], min(result.ours)
+    share = f"{result.traffic / best / rates.copy:.0%} of copy" if result.traffic else ""
+    cells = [
+        name,
+        f"{1e3 * result.peer:.1f}",
+        " / ".join(f"{1e3 * seconds:.1f}" for seconds in result.ours),
+        ratios(result.ours, row.target),
+        f"{row.target:g}" + (f" ({row.numpy_target:g})" if row.numpy_target else ""),
+        ratios(result.numpy, row.numpy_target),
+        ""
+        if math.isnan(result.our_bytes)
+        else f"{result.our_bytes / 1e6:.0f} / {result.peer_bytes / 1e6:.0f}",
+        f"{result.flops / best / rates.sgemm:.0%} of sgemm" if result.flops else share,
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("words", nargs="*", help="run only the rows whose names hold one of these, or 'limits'")
+    add("--data", type=Path, metavar="DIR", help="a COCO-format folder, for the rows of the whole model")
+    add("--rounds", type=int, default=5, metavar="N", help="turns of each side (default: 5)")
+    add("--chart", type=Path, metavar="FILE", help="draw the ratios there")
+    add("--small", action="store_true", help="toy sizes, to try the benchmark itself")
+    args = parser.parse_args(argv)
+    if missing := [name for name in ("torch", "torchvision", "numba") if not importlib.util.find_spec(name)]:
+        sys.exit(f"error: the benchmark needs more packages. Run: pip install {' '.join(missing)}")
+
+    def chosen(name: str) -> bool:
+        return not args.words or any(word.lower() in name.lower() for word in args.words)
+
+    rates, results = limits.machine_rates(), {}
+    print(f"{limits.machine()}\nsgemm {rates.sgemm / 1e9:.0f} GFLOP/s, copy {rates.copy / 1e9:.0f} GB/s\n")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    for name in filter(chosen, ROWS):
+        if ROWS[name].needs_data and args.data is None:
+            print(f"| {name} | needs --data | | | | | | |")
+            continue
+        results[name] = measure(name, args)
+        print(line(name, results[name], rates), flush=True)
+    if gaps := [result.difference for name, result in results.items() if name.startswith("convolution")]:
+        print(f"\nThe 3x3 convolutions differ from the peer's by at most {max(gaps):.1e}.")
+    if args.chart:
+        chart.draw(
+            args.chart,
+            {name: (r.ratios(r.ours), r.ratios(r.numpy), ROWS[name].target) for name, r in results.items()},
+        )
+    if chosen("limits"):
+        print("\n| Measure | Result | Limit |\n|---|---|---|")
+        for cells in limits.measures(args.small):
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+"""Measures that have no peer: the machine's own rates, growth, threads, and the cost of starting."""
+
+import functools
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import minigrad.functions as F
+from minigrad.backends import threads
+
+from . import cases
+from .steps import Step, our_step
+
+ROOT = Path(__file__).parents[1]
+Cells = tuple[str, str, str]
+
+
+class Rates(NamedTuple):
+    sgemm: float  # operations a second
+    copy: float  # bytes read and written a second
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    versions = [
+        f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "numba", "torch", "torchvision")
+    ]
+    processor = found[1] if found else platform.machine()
+    return f"{processor}, {threads.thread_count()} threads. {', '.join(versions)}"
+
+
+def machine_rates() -> Rates:
+    square, source = np.ones((2048, 2048), np.float32), np.ones((threads.thread_count(), 1 << 25), np.float32)
+    target = np.zeros_like(source)
+    copying = median_seconds(
+        lambda: threads.run(lambda i: np.copyto(target[i], source[i]), range(len(source)))
+    )
+    return Rates(2 * 2048**3 / median_seconds(lambda: square @ square), 2 * source.nbytes / copying)
+
+
+def median_seconds(step: Callable[[], object], repeats: int = 7) -> float:
+    return alternating([step], repeats)[0]
+
+
+def alternating(steps: list[Callable[[], object]], repeats: int = 7) -> list[float]:
+    """The median time of each, after a round of warm-up."""
+
+    def seconds(step: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        step()
+        return time.perf_counter() - started
+
+    rounds = [[seconds(step) for step in steps] for _ in range(1 + repeats)]
+    return [statistics.median(times[1:]) for times in zip(*rounds)]
+
+
+def measures(small: bool) -> Iterator[Cells]:
+    for part in (point_pooling, growth, sharing, starting):
+        yield from part(small)
+
+
+def _cloud(points: int) -> tuple[Any, Any, Any]:
+    """Features, points and 128 boxes of a car's size, in a street scene."""
+    rng = np.random.default_rng(0)
+    centres = rng.uniform([0, -40, -2], [70, 40, -1], (128, 3))
+    rois = np.column_stack([centres, np.tile([4.5, 2, 1.8], (128, 1)), rng.uniform(-3, 3, 128)])
+    places = rng.uniform([0, -40, -3], [70, 40, 1], (points, 3))
+    return rng.standard_normal((points, 16), np.float32), places.astype(np.float32), rois
+
+
+def point_pooling(small: bool) -> Iterator[Cells]:
+    features, points, rois = _cloud(500 if small else 120_000)
+
+    def fill_and_read() -> None:
+        np.full((len(rois), 14, 14, 14, 16), 1, np.float32)
+        for _ in rois:
+            points.max()
+
+    for mode in ("max", "avg"):
+        pool = functools.partial(F.roi_aware_pooling_3d, features, points, rois, 14, mode=mode)
+        ours, least = alternating([pool, fill_and_read])
+        name = f"RoI-aware pooling ({mode}), over filling its output and reading its points once a box"
+        yield name, f"{ours / least:.2f} ({1e3 * ours:.1f} ms)", "3"
+
+
+def growth(small: bool) -> Iterator[Cells]:
+    def pooling(points: int) -> Step:
+        features, *constants = _cloud(points)
+        case = cases.Case(
+            lambda x, at, rois: F.roi_aware_pooling_3d(x, at, rois, 14), print, [features], constants
+        )
+        return our_step(case, "NCHW", "cpu")
+
+    def step(make: Callable[..., cases.Case], name: str) -> Callable[[int], Step]:
+        return lambda n: our_step(make(small, **{name: n}), "channels-last", "cpu")
+
+    convolution = step(cases.convolution, "batch")
+    for name, make, size in [
+        ("boxes in RoIAlign", step(functools.partial(cases.align, 7), "count"), 512),
+        ("batch in convolution", convolution, 32),
+        ("batch in batch norm", step(functools.partial(cases.norm, "batch"), "batch"), 32),
+        ("points in RoI-aware pooling", pooling, 120_000),
+    ]:
+        size = 2 if small else size
+        few, many = alternating([make(size), make(10 * size)], 5)
+        yield f"Time for ten times the {name} ({size:,} to {10 * size:,})", f"{many / few:.1f}", "12"
+
+    scratch = []
+    for batch in (2, 20) if small else (32, 320):
+        run = convolution(batch)
+        tracemalloc.start()
+        results = run()
+        scratch.append((tracemalloc.get_traced_memory()[1] - sum(y.array.nbytes for y in results)) / 1e6)
+        tracemalloc.stop()
+    yield (
+        "Scratch memory of convolution at those two batches",
+        "{:.0f} and {:.0f} MB".format(*scratch),
+        "bounded",
+    )
+
+
+def sharing(small: bool) -> Iterator[Cells]:
+    step, pool = our_step(cases.convolution(small), "channels-last", "cpu"), threads.pool
+
+    def on(size: int) -> Callable[[], object]:
+        some = threads.Pool(size)
+
+        def run() -> None:
+            threads.pool = some
+            step()
+            threads.pool = pool
+
+        return run
+
+    one, two = alternating([on(1), on(2)])
+    yield "Speed of convolution on two threads over one", f"{one / two:.2f}", "at least 1.6"
+
+    step = our_step(cases.mask_head(small), "channels-last", "cpu")
+    alone = median_seconds(step)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            shared = median_seconds(step)
+        finally:
+            busy.kill()
+    yield "Time of the mask head's step beside a busy process, over alone", f"{shared / alone:.2f}", "2.5"
+
+
+_IMPORT = "import time, numpy; t = time.perf_counter(); import minigrad; print(time.perf_counter() - t)"
+# Importing Numba is counted, as is all the time inside its compiler, which also loads from the cache.
+_COMPILE = """if True:
+    import dataclasses, time
+    from examples.mask_rcnn import inference, run, training
+    from examples.mask_rcnn.recipes import RECIPES
+    started = time.perf_counter()
+    from numba.core import event
+    seconds = [time.perf_counter() - started]
+    with event.install_timer("numba:compiler_lock", seconds.append):
+        shapes, _ = run.open_data(None)
+        model = run.new_model(dataclasses.replace(RECIPES["small"], steps=5), shapes.class_names, 0, None)
+        list(training.train(model, shapes, 0))
+        inference.detect(model, shapes[0].image)
+    print(sum(seconds))
+"""
+
+
+def _printed(code: str, **environment: str) -> float:
+    return json.loads(
+        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=os.environ | environment)
+    )
+
+
+def starting(small: bool) -> Iterator[Cells]:
+    seconds = statistics.median(_printed(_IMPORT) for _ in range(7))
+    yield "`import minigrad`, after NumPy", f"{1e3 * seconds:.0f} ms", "100 ms"
+    if not small:
+        with tempfile.TemporaryDirectory() as cache:
+            first, second = (_printed(_COMPILE, NUMBA_CACHE_DIR=cache) for _ in range(2))
+        yield "Numba's compilation for the demo, the first time", f"{first:.1f} s", "30 s"
+        yield "The same from its cache", f"{second:.1f} s", "2 s"

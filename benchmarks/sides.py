@@ -1,0 +1,92 @@
+"""One side of a comparison, in a process of its own, which works only when it is its turn."""
+
+import concurrent.futures
+import gc
+import importlib
+import multiprocessing
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import minigrad
+from minigrad.backends import threads
+
+from .steps import Step, on_host, our_step, peer_step
+from .suite import ROWS
+
+# A turn repeats a fast step for about this long.
+TURN_SECONDS = 0.25
+# Lets the threads of the side before stop spinning.
+PAUSE_SECONDS = 0.1
+
+_steps: list[Step] = []
+_start_bytes = [0.0]
+
+
+class Side:
+    """`library` is "numba", "numpy" or "torch"."""
+
+    def __init__(self, library: str, layout: str, row: str, small: bool, data: Path | None) -> None:
+        self._process = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._first = self._process.submit(_set_up, library, layout, row, small, data)
+
+    def first_results(self) -> list[Any]:
+        return self._first.result()
+
+    def seconds(self, least: float = TURN_SECONDS) -> float:
+        time.sleep(PAUSE_SECONDS if least else 0)
+        return self._process.submit(_turn, least).result()
+
+    def peak_bytes(self) -> float:
+        """The most memory that the process has had beyond its imports, inputs included. NaN but on Linux."""
+        return self._process.submit(_peak).result()
+
+    def close(self) -> None:
+        self._process.shutdown()
+
+
+def _set_up(library: str, layout: str, row: str, small: bool, data: Path | None) -> list[Any]:
+    if library == "torch":
+        torch = importlib.import_module("torch")
+        importlib.import_module("torchvision")
+        torch.set_num_threads(threads.thread_count())
+    else:
+        minigrad.config.cpu_kernels = library
+        if library == "numba":
+            importlib.import_module("numba")
+    _start_bytes[0] = _memory("VmRSS")
+    case = ROWS[row].build(small, data)
+    _steps.append(
+        peer_step(case, layout, torch, "cpu") if library == "torch" else our_step(case, layout, "cpu")
+    )
+    results = on_host(_steps[0]())
+    del case
+    gc.collect()
+    return results
+
+
+def _turn(least: float) -> float:
+    if not least:
+        _forget_peak()
+    started, count = time.perf_counter(), 0
+    while not count or time.perf_counter() - started < least:
+        _steps[0]()
+        count += 1
+    return (time.perf_counter() - started) / count
+
+
+def _forget_peak() -> None:
+    """Compiling, and sending the first results, are no part of the work."""
+    if (file := Path("/proc/self/clear_refs")).exists():
+        file.write_text("5")
+
+
+def _peak() -> float:
+    return _memory("VmHWM") - _start_bytes[0]
+
+
+def _memory(field: str) -> float:
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * float(found[1]) if found else float("nan")

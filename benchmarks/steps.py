@@ -1,0 +1,97 @@
+"""A Case as a function that each side can call again and again, and the comparison of their results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import minigrad
+
+from .cases import Case
+
+LAYOUTS = ("NCHW", "channels-last")
+
+Step = Callable[[], list[Any]]
+
+
+def our_step(case: Case, layout: str, device: str) -> Step:
+    def send(array: Any) -> Any:
+        place = minigrad.get_device(device)
+        if layout == "NCHW" or array.ndim != 4:
+            return place.send(array.copy())
+        return place.send(np.ascontiguousarray(array.transpose(0, 2, 3, 1))).transpose(0, 3, 1, 2)
+
+    # Weights are always contiguous, as a link's are.
+    inputs = [minigrad.Variable(send(x)) for x in case.inputs]
+    inputs += [minigrad.Variable(minigrad.get_device(device).send(W)) for W in case.weights]
+
+    def grad(ys: list[Any], xs: list[Any], gys: list[Any], record: bool) -> Any:
+        return minigrad.grad(ys, xs, gys, enable_double_backprop=record)
+
+    return _step(case, case.ours, inputs, send, grad)
+
+
+def peer_step(case: Case, layout: str, torch: Any, device: str) -> Step:
+    def send(array: Any) -> Any:
+        tensor = torch.tensor(array, device=device)
+        return tensor if layout == "NCHW" or array.ndim != 4 else tensor.to(memory_format=torch.channels_last)
+
+    def grad(ys: list[Any], xs: list[Any], gys: list[Any], record: bool) -> Any:
+        return torch.autograd.grad(ys, xs, gys, create_graph=record, allow_unused=True)
+
+    return _step(
+        case, case.peer, [send(x).requires_grad_() for x in (*case.inputs, *case.weights)], send, grad
+    )
+
+
+def _step(
+    case: Case,
+    op: Callable[..., Any],
+    inputs: list[Any],
+    send: Callable[[Any], Any],
+    grad: Callable[..., Any],
+) -> Step:
+    constants = [send(x) for x in case.constants]
+
+    def forward() -> list[Any]:
+        result = op(*inputs, *constants)
+        return result if isinstance(result, list) else [result]
+
+    if case.order == 0:
+        return forward
+    rng = np.random.default_rng(0)
+    gys = [send(rng.standard_normal(tuple(y.shape), np.float32)) for y in forward()]
+    ggx = send(rng.standard_normal(tuple(inputs[0].shape), np.float32)) if case.order == 2 else None
+
+    def step() -> list[Any]:
+        ys = forward()
+        if case.order == 1:
+            return [*ys, *grad(ys, inputs, gys, False)]
+        # As in a gradient penalty: the gradient of the first input, differentiated in all of them.
+        first = list(grad(ys, inputs[:1], gys, True))
+        return [*ys, *first, *grad(first, inputs, [ggx], False)]
+
+    return step
+
+
+def on_host(results: Sequence[Any]) -> list[Any]:
+    """Either side's results as NumPy arrays. None is the gradient of an input that was not used."""
+
+    def array(value: Any) -> Any:
+        if hasattr(value, "detach"):
+            return value.detach().cpu().numpy()
+        return minigrad.cuda.to_cpu(value.array if isinstance(value, minigrad.Variable) else value)
+
+    return [array(value) for value in results]
+
+
+def difference(ours: Sequence[Any], peers: Sequence[Any]) -> float:
+    """The largest norm of a difference between two results, as a share of the norm of the peer's."""
+    worst = 0.0
+    for our, peer in zip(ours, peers, strict=True):
+        if our is not None and peer is not None and our.shape != peer.shape:
+            return np.inf
+        our, peer = (np.zeros(()) if x is None else x.astype(np.float64) for x in (our, peer))
+        gap, size = np.sqrt(np.square(our - peer).sum()), np.sqrt(np.square(peer).sum())
+        worst = max(worst, 0 if gap == 0 else gap / size if size and gap == gap else np.inf)
+    return worst

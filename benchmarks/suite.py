@@ -1,0 +1,48 @@
+"""The rows of the CPU table, and the least that the peer's time over ours should be in each."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from . import cases, models
+from .cases import Case
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    case: Callable[..., Case]
+    target: float
+    numpy_target: float | None = None
+    # These take the folder of the data, and time whole models.
+    needs_data: bool = False
+
+    def build(self, small: bool, data: Path | None) -> Case:
+        return self.case(small, data) if self.needs_data else self.case(small)
+
+
+def _second_order(kind: str, small: bool) -> Case:
+    case = cases.norm(kind, small)
+    return dataclasses.replace(case, order=2, traffic=2 * case.traffic)
+
+
+NORMS = ("batch", "instance", "group")
+ROWS = {
+    "RoIAlign 7x7": Row(functools.partial(cases.align, 7), 15, 4),
+    "RoIAlign 14x14": Row(functools.partial(cases.align, 14), 15, 4),
+    "pyramid align": Row(cases.pyramid, 10),
+    "precise pooling": Row(functools.partial(cases.precise, False), 10),
+    "precise pooling, box gradient": Row(functools.partial(cases.precise, True), 10),
+    "max RoI pooling": Row(cases.roi_pool, 3),
+    "convolution 64x256x14x14": Row(cases.convolution, 1.5),
+    "convolution 1x256x100x100": Row(functools.partial(cases.convolution, batch=1, size=100), 1.5),
+    "ResNet-18 convolutions": Row(cases.resnet_convolutions, 1),
+    "transposed convolution 2x2": Row(functools.partial(cases.deconvolution, 2), 0.9),
+    "transposed convolution 4x4": Row(functools.partial(cases.deconvolution, 4), 0.9),
+    **{f"{kind} norm": Row(functools.partial(cases.norm, kind), 1.2) for kind in NORMS},
+    **{f"{kind} norm, double backward": Row(functools.partial(_second_order, kind), 2) for kind in NORMS},
+    "chain of 2,000 ops": Row(cases.chain, 0.4),
+    "mask head step": Row(cases.mask_head, 1.75),
+    "training step": Row(models.training_step, 1.6, needs_data=True),
+    "inference": Row(models.inference, 1.5, needs_data=True),
+}

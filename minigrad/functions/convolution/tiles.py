@@ -1,0 +1,122 @@
+"""Winograd's transforms, between a channels-last map and planes of (36, tiles, channels).
+
+Tiles are numbered by image, row and column. Each transform mixes rows first, for a whole *strip* of
+neighbouring tiles at once, and then columns. Arrays are indexed flat, as views would cost more than the sums.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.backends.blocks import Span
+from minigrad.backends.compiler import kernel
+from minigrad.backends.devices import Array, Shape
+
+TILE, SIDE = 4, 6
+# The most tiles in a strip, whose mixed rows should stay in the first or second cache.
+_STRIP = 8
+
+
+def to_planes(x: Array, matrix: Array, grid: Shape, before: Shape, tiles: Span) -> Array:
+    """`matrix @ patch @ matrix.T` for the 6x6 patch at each tile. The map is 0 beyond its edges."""
+    planes = np.empty((SIDE * SIDE, tiles.size, x.shape[3]), x.dtype)
+    _to_planes(x.reshape(-1), x.shape, matrix, grid, before, tiles.start, tiles.size, planes.reshape(-1))
+    return planes
+
+
+def from_planes(
+    planes: Array, matrix: Array, bias: Array, grid: Shape, first: int, channel: int, y: Array
+) -> bool:
+    """Write `matrix @ patch @ matrix.T + bias` to `y`, from that tile and channel on. Is all finite?"""
+    return _from_planes(
+        planes.reshape(-1), planes.shape, matrix, bias, grid, first, channel, y.reshape(-1), y.shape
+    )
+
+
+@kernel
+def _term(weight: float, index: int, count: int, start: int, step: int) -> Any:
+    """The weight and place of line `index` of `count`. One that does not exist has a weight of 0."""
+    exists = 0 <= index < count
+    return weight * np.float32(exists), np.uint64(start + index * step if exists else start)
+
+
+@kernel
+def _mix(
+    target: Array,
+    at: int,
+    size: int,
+    matrix: Array,
+    row: int,
+    source: Array,
+    lines: tuple[int, int, int, int],
+) -> None:
+    """Six lines of `source`, weighted by a row of `matrix`. Written out, so that the loop vectorises."""
+    first, count, start, step = lines
+    w0, s0 = _term(matrix[row, 0], first, count, start, step)
+    w1, s1 = _term(matrix[row, 1], first + 1, count, start, step)
+    w2, s2 = _term(matrix[row, 2], first + 2, count, start, step)
+    w3, s3 = _term(matrix[row, 3], first + 3, count, start, step)
+    w4, s4 = _term(matrix[row, 4], first + 4, count, start, step)
+    w5, s5 = _term(matrix[row, 5], first + 5, count, start, step)
+    for i in range(np.uint64(size)):
+        near = w0 * source[s0 + i] + w1 * source[s1 + i] + w2 * source[s2 + i]
+        target[np.uint64(at) + i] = near + w3 * source[s3 + i] + w4 * source[s4 + i] + w5 * source[s5 + i]
+
+
+@kernel
+def _strip(tile: int, left: int, grid: Shape) -> tuple[int, int, int, int]:
+    """The image, top and left cell of a tile, and how many of the `left` tiles from it on form a strip."""
+    band, column = divmod(tile, grid[1])
+    return band // grid[0], band % grid[0] * TILE, column * TILE, min(grid[1] - column, left, _STRIP)
+
+
+@kernel
+def _to_planes(
+    x: Array, shape: Shape, matrix: Array, grid: Shape, before: Shape, first: int, tiles: int, planes: Array
+) -> None:
+    _, height, width, channels = shape
+    line, done = np.zeros((_STRIP * TILE + 2) * channels, x.dtype), 0
+    while done < tiles:
+        image, top, left, count = _strip(first + done, tiles - done, grid)
+        top, left = top - before[0], left - before[1]
+        start = min(max(left, 0), width)
+        cells = max(min(left + count * TILE + 2, width) - start, 0)
+        rows = (top, height, (image * height * width + start) * channels, width * channels)
+        for a in range(SIDE):
+            _mix(line, 0, cells * channels, matrix, a, x, rows)
+            for b in range(SIDE):
+                for t in range(count):
+                    at = ((a * SIDE + b) * tiles + done + t) * channels
+                    _mix(planes, at, channels, matrix, b, line, (left + t * TILE - start, cells, 0, channels))
+        done += count
+
+
+@kernel
+def _from_planes(
+    planes: Array,
+    sizes: Shape,
+    matrix: Array,
+    bias: Array,
+    grid: Shape,
+    first: int,
+    channel: int,
+    y: Array,
+    shape: Shape,
+) -> bool:
+    (_, tiles, channels), (_, height, width, outputs) = sizes, shape
+    plane, step = tiles * channels, _STRIP * channels
+    lines, done, zeros = np.empty(SIDE * step, y.dtype), 0, np.zeros(channels, y.dtype)
+    while done < tiles:
+        image, top, left, count = _strip(first + done, tiles - done, grid)
+        for i in range(min(TILE, height - top)):
+            for b in range(SIDE):
+                rows = (0, SIDE, b * plane + done * channels, SIDE * plane)
+                _mix(lines, b * step, count * channels, matrix, i, planes, rows)
+            for j in range(min(count * TILE, width - left)):
+                at = ((image * height + top + i) * width + left + j) * outputs + channel
+                _mix(y, at, channels, matrix, j % TILE, lines, (0, SIDE, j // TILE * channels, step))
+                for c in range(np.uint64(channels)):
+                    zeros[c] += y[np.uint64(at) + c] * np.float32(0)
+                    y[np.uint64(at) + c] += bias[np.uint64(channel) + c]
+        done += count
+    return zeros.sum() == 0
