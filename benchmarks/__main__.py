@@ -100,7 +100,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("words", nargs="*", help="run only the rows whose names hold one of these, or 'limits'")
     add("--data", type=Path, metavar="DIR", help="a COCO-format folder, for the rows of the whole model")
-    add("--rounds", type=int, default=5, metavar="N", help="turns of each side (default: 5)")
+    add("--rounds", type=int, default=3, metavar="N", help="turns of each side (default: 3)")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios there")
     add("--small", action="store_true", help="toy sizes, to try the benchmark itself")
     args = parser.parse_args(argv)

@@ -47,6 +47,9 @@ def _boxes(count: int, size: tuple[int, int], smallest: float, largest: float) -
     """Boxes in two images: as (y1, x1, y2, x2), their images, and as torchvision's five columns."""
     rng = np.random.default_rng(count)
     sides = rng.uniform(smallest, largest, (count, 2))
+    if largest > 8 * smallest:
+        # As many of each order of size, so that every level of a pyramid has its share.
+        sides = smallest * (largest / smallest) ** rng.random((count, 1)) * rng.uniform(0.7, 1, (count, 2))
     starts, images = rng.uniform(0, size - sides), np.sort(rng.integers(2, size=count))
     rois = np.hstack([starts, starts + sides]).astype(np.float32)
     return [rois, images, np.column_stack([images, rois[:, [1, 0, 3, 2]]]).astype(np.float32)]
@@ -105,7 +108,7 @@ def precise(box_grad: bool, small: bool) -> Case:
 
 def pyramid(small: bool) -> Case:
     size, channels, count = ((256, 256), 2, 8) if small else ((800, 1216), 256, 1000)
-    strides, boxes = [4, 8, 16, 32], _boxes(count, size, 20, 0.75 * size[0])
+    strides, boxes = [4, 8, 16, 32], _boxes(count, size, size[0] / 14, size[0])
     first = int((boxes[1] == 0).sum())
     pooler = functools.cache(lambda: _vision().MultiScaleRoIAlign(list("0123"), 7, 2))
 

@@ -184,7 +184,10 @@ def _printed(code: str, **environment: str) -> float:
 
 
 def starting(small: bool) -> Iterator[Cells]:
-    seconds = statistics.median(_printed(_IMPORT) for _ in range(7))
+    with tempfile.TemporaryDirectory() as cache:
+        # With bytecode, as an installed package has, whatever this shell says of writing it.
+        runs = [_printed(_IMPORT, PYTHONPYCACHEPREFIX=cache, PYTHONDONTWRITEBYTECODE="") for _ in range(8)]
+    seconds = statistics.median(runs[1:])
     yield "`import minigrad`, after NumPy", f"{1e3 * seconds:.0f} ms", "100 ms"
     if not small:
         with tempfile.TemporaryDirectory() as cache:

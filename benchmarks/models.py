@@ -10,12 +10,12 @@ import numpy as np
 from .cases import Case
 
 
-def _setup(small: bool, data: Path | None) -> tuple[Any, Any]:
+def _setup(data: Path | None) -> tuple[Any, Any]:
     from examples.mask_rcnn import run  # It needs pycocotools, which the other cases do not.
     from examples.mask_rcnn.recipes import RECIPES
 
     dataset, _ = run.open_data(data)
-    return dataset, run.new_model(RECIPES["small" if small else "reference"], dataset.class_names, 0, None)
+    return dataset, run.new_model(RECIPES["reference"], dataset.class_names, 0, None)
 
 
 def _peer() -> Any:
@@ -30,17 +30,17 @@ def _is_channels_last(marker: Any) -> bool:
 _MARKER = np.zeros((2, 2, 2, 2), np.float32)
 
 
-def training_step(small: bool, data: Path | None) -> Case:
+def training_step(data: Path | None) -> Case:
     from examples.mask_rcnn.training import train
 
     @functools.cache
     def ours() -> Any:
-        dataset, model = _setup(small, data)
+        dataset, model = _setup(data)
         return train(model, dataset, 0)
 
     @functools.cache
     def peer(channels_last: bool) -> Any:
-        dataset, model = _setup(small, data)
+        dataset, model = _setup(data)
         return _peer().train(_peer().build(model, channels_last), model.recipe, dataset, 0)
 
     # Each side draws its own samples of anchors and boxes, so the first losses are only close.
@@ -53,12 +53,12 @@ def training_step(small: bool, data: Path | None) -> Case:
     )
 
 
-def inference(small: bool, data: Path | None) -> Case:
+def inference(data: Path | None) -> Case:
     """The heads are untrained and turn no box down, so both sides make the recipe's most detections."""
     from examples.mask_rcnn.inference import detect
 
-    dataset, model = _setup(small, data)
-    size, scene = 64 if small else 512, dataset[0].image
+    dataset, model = _setup(data)
+    size, scene = 512, dataset[0].image
     image = np.tile(scene, (-(-size // scene.shape[0]), -(-size // scene.shape[1]), 1))[:size, :size]
     twin = functools.cache(
         lambda channels_last: _peer().build(model, channels_last).eval().requires_grad_(False)

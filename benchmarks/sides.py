@@ -1,7 +1,6 @@
 """One side of a comparison, in a process of its own, which works only when it is its turn."""
 
 import concurrent.futures
-import gc
 import importlib
 import multiprocessing
 import re
@@ -12,6 +11,7 @@ from typing import Any
 import minigrad
 from minigrad.backends import threads
 
+from .cases import Case, mask_head
 from .steps import Step, on_host, our_step, peer_step
 from .suite import ROWS
 
@@ -39,7 +39,7 @@ class Side:
         return self._process.submit(_turn, least).result()
 
     def peak_bytes(self) -> float:
-        """The most memory that the process has had beyond its imports, inputs included. NaN but on Linux."""
+        """The most memory that the process has had beyond its libraries. NaN but on Linux."""
         return self._process.submit(_peak).result()
 
     def close(self) -> None:
@@ -49,20 +49,17 @@ class Side:
 def _set_up(library: str, layout: str, row: str, small: bool, data: Path | None) -> list[Any]:
     if library == "torch":
         torch = importlib.import_module("torch")
-        importlib.import_module("torchvision")
         torch.set_num_threads(threads.thread_count())
     else:
         minigrad.config.cpu_kernels = library
-        if library == "numba":
-            importlib.import_module("numba")
+
+    def step_of(case: Case) -> Step:
+        return peer_step(case, layout, torch, "cpu") if library == "torch" else our_step(case, layout, "cpu")
+
+    step_of(mask_head(small=True))()  # Loads the side's libraries, whose size is no part of the work's.
     _start_bytes[0] = _memory("VmRSS")
-    case = ROWS[row].build(small, data)
-    _steps.append(
-        peer_step(case, layout, torch, "cpu") if library == "torch" else our_step(case, layout, "cpu")
-    )
+    _steps.append(step_of(ROWS[row].build(small, data)))
     results = on_host(_steps[0]())
-    del case
-    gc.collect()
     return results
 
 

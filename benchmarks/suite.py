@@ -18,7 +18,7 @@ class Row:
     needs_data: bool = False
 
     def build(self, small: bool, data: Path | None) -> Case:
-        return self.case(small, data) if self.needs_data else self.case(small)
+        return self.case(data) if self.needs_data else self.case(small)
 
 
 def _second_order(kind: str, small: bool) -> Case:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
+from numpy import ndarray
+
 from minigrad._errors import bad_type, bad_value, one_of, positive
-from minigrad.backends.devices import is_cuda
-from minigrad.backends.dispatch import kernels
+from minigrad._ownership import add_in_place, copy, take
 from minigrad.backends.placement import beside
 from minigrad.configuration import config, using_config
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables, stop_at_nan
+from minigrad.function import FunctionNode, Indexes, Variables, stop_at_nan
 from minigrad.variable import Tensor, Variable, VariableNode, as_variable, check_gradient, check_gradient_of
 
 __all__ = ["grad"]
@@ -33,13 +34,12 @@ def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, loss_
     with using_config("enable_backprop", enable_double_backprop):
         found = _walk({y._node: seed}, is_target, lowest_rank=0)
         found.pop(y._node, None)
-        while found:
-            node, gradient = found.popitem()
+        for node in list(found):
             if (x := node.variable()) is not None:
                 earlier = x.grad_var if node.creator is None else None
                 if earlier is not None and x._loss_scale != loss_scale:
                     earlier = earlier * ((loss_scale or 1) / (x._loss_scale or 1))
-                x.grad_var = _own(gradient) if earlier is None else earlier + gradient
+                x.grad_var = take(found, node, x) if earlier is None else earlier + found.pop(node)
                 x._loss_scale = loss_scale
     y.grad_var = seed if retain_grad else None
 
@@ -80,18 +80,19 @@ def grad(
                 _add(seeds, x._node, extra)
         found = _walk(seeds, is_target, min((node.rank for node in wanted), default=0))
 
-        results = []
+        results: list[Variable | None] = []
+        places = {x._node: i for i, x in enumerate(inputs)}  # The last, if an input comes twice.
         for i, x in enumerate(inputs):
-            gradient = found.get(x._node)
-            if gradient is None and unused == "raise":
+            if x._node in found:
+                results.append(take(found, x._node, x) if places[x._node] == i else copy(found[x._node], x))
+            elif unused == "raise":
                 raise bad_value("grad", f"inputs[{i}]", "lead to the outputs", "one that has no gradient")
-            if gradient is None and unused == "zeros":
-                gradient = Variable(_filled(x, 0))
-            results.append(None if gradient is None else _own(gradient))
+            else:
+                results.append(Variable(_filled(x, 0)) if unused == "zeros" else None)
 
-        for node, gradient in found.items():
-            if node not in wanted and (between := node.variable()) is not None:
-                between.grad_var = _own(gradient)
+        for node in list(found):
+            if (between := node.variable()) is not None:
+                between.grad_var = take(found, node, between)
     if set_grad:
         for x, result in zip(inputs, results):
             x.grad_var = result
@@ -104,19 +105,20 @@ def _walk(pending: Table, is_target: IsTarget, lowest_rank: int) -> Table:
     found: Table = {}
     for function, indexes in reversed(_plan(pending, is_target, lowest_rank).items()):
         grad_outputs: list[Any] = []
+        reached = None
         for reference in function.outputs:
             node = reference()
             if node is None or node.creator is not function or node not in pending:
                 grad_outputs.append(None)
                 continue
-            grad_outputs.append(pending.pop(node))
+            reached = pending.pop(node)
+            grad_outputs.append(reached)
             if is_target(node):
-                found[node] = grad_outputs[-1]
-        if any(gradient is not None for gradient in grad_outputs):
-            for i, gradient in zip(indexes, _differentiate(function, indexes, tuple(grad_outputs))):
-                if gradient is not None:
-                    _add(pending, function.inputs[i], gradient)
+                found[node] = reached
+        if reached is not None:
+            _pass_on(pending, function, indexes, tuple(grad_outputs), reached._array)
     found.update((node, gradient) for node, gradient in pending.items() if is_target(node))
+    pending.clear()  # So that `found` alone holds them.
     return found
 
 
@@ -147,23 +149,26 @@ def _plan(
     return plan
 
 
-def _differentiate(function: FunctionNode, indexes: Indexes, grad_outputs: Variables) -> Gradients:
-    """Call one backward, on the device and in the mode of its forward, and check what it returns."""
-    array = next(gradient._array for gradient in grad_outputs if gradient is not None)
-    if function._train == config.train and not is_cuda(array):
+def _pass_on(
+    pending: Table, function: FunctionNode, indexes: Indexes, grad_outputs: Variables, array: Any
+) -> None:
+    """Call one backward, where `array` is and in the mode of its forward, and add up what it returns."""
+    if function._train == config.train and type(array) is ndarray:
         gradients = function.backward(indexes, grad_outputs)
     else:
         deterministic = using_config("deterministic", function._deterministic or config.deterministic)
         with beside(array), using_config("train", function._train), deterministic:
             gradients = function.backward(indexes, grad_outputs)
 
-    if not isinstance(gradients, tuple | list):
+    if not isinstance(gradients, (tuple, list)):
         raise bad_type(function.label, "backward", "return a tuple or list", type(gradients).__name__)
-    if len(gradients) == len(function.inputs):
+    if len(gradients) != len(indexes):
+        if len(gradients) != len(function.inputs):
+            rule = (
+                f"return a gradient for each input ({len(function.inputs)}) or each target ({len(indexes)})"
+            )
+            raise bad_value(function.label, "backward", rule, len(gradients))
         gradients = [gradients[i] for i in indexes]
-    elif len(gradients) != len(indexes):
-        rule = f"return a gradient for each input ({len(function.inputs)}) or each target ({len(indexes)})"
-        raise bad_value(function.label, "backward", rule, len(gradients))
 
     for i, gradient in zip(indexes, gradients):
         if gradient is None:
@@ -173,13 +178,16 @@ def _differentiate(function: FunctionNode, indexes: Indexes, grad_outputs: Varia
         node, got = function.inputs[i], gradient._node
         if got.shape != node.shape or got.dtype != node.dtype:
             check_gradient(function.label, f"the gradient of input {i}", gradient, node.shape, node.dtype)
+        _add(pending, node, gradient)
     if config.debug:
         stop_at_nan(f"the backward of {function.label}", gradients)
-    return gradients
 
 
 def _add(table: Table, node: VariableNode, gradient: Variable) -> None:
-    table[node] = table[node] + gradient if node in table else gradient
+    if node not in table:
+        table[node] = gradient
+    elif not add_in_place(table, node, gradient):
+        table[node] = table[node] + gradient
 
 
 def _ones(op: str, y: Variable, loss_scale: float | None) -> Variable:
@@ -209,22 +217,3 @@ def _paired(name: str, variables: Any, gradients: Any) -> list[Variable | None]:
         if gradient is not None:
             check_gradient_of("grad", f"grad_{name}[{i}]", gradient, x)
     return checked
-
-
-def _own(gradient: Variable) -> Variable:
-    """A backward may hand one array to several inputs, or a view of the caller's. Users get their own."""
-    return _Copy().apply((gradient,))[0]
-
-
-class _Copy(FunctionNode):
-    def forward_cpu(self, inputs: Arrays) -> Arrays:
-        return (inputs[0].copy(order="C"),)
-
-    def forward_gpu(self, inputs: Arrays) -> Arrays:
-        (array,) = inputs
-        if array.flags.c_contiguous:
-            return (array.copy(),)
-        return (kernels("minigrad.backends.arrays", array).channels_first(array),)
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return grads

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from numpy import ndarray
+
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.placement import beside, one_device
@@ -46,34 +48,46 @@ class FunctionNode:
 
     def apply(self, inputs: Sequence[Tensor]) -> Variables:
         """Run the forward and record it in the graph. Raw arrays count as constants."""
-        if not isinstance(inputs, tuple | list):
+        # Every op passes through here, so it is written for speed: one loop, and few calls.
+        if not isinstance(inputs, (tuple, list)):
             raise bad_type(self.label, "inputs", "be a tuple or list", type(inputs).__name__)
         if self._applied:
             raise bad_value(self.label, "a node", "be applied once (make a new one)", "a second apply")
-        variables = [as_variable(x) for x in inputs]
-        arrays = tuple([x._value() for x in variables])
-        if any(map(is_cuda, arrays)):
-            with one_device(self.label, [(f"input {i}", array) for i, array in enumerate(arrays)]):
-                results = self.forward(arrays)
+        nodes, arrays, requires_grad, on_host, rank = [], [], False, True, 0
+        for given in inputs:
+            x = given if isinstance(given, Variable) else as_variable(given)
+            node, array = x._node, x._array
+            if type(array) is not ndarray:
+                array, on_host = x._value(), False
+            if node.rank > rank:
+                rank = node.rank
+            requires_grad = requires_grad or node.requires_grad
+            nodes.append(node)
+            arrays.append(array)
+
+        if on_host:
+            results = self.forward(tuple(arrays))
         else:
-            results = self.forward(arrays)
+            with one_device(self.label, [(f"input {i}", array) for i, array in enumerate(arrays)]):
+                results = self.forward(tuple(arrays))
         if not isinstance(results, tuple):
             raise bad_type(self.label, "forward", "return a tuple of arrays", type(results).__name__)
         self._applied = True
 
-        nodes = tuple([x._node for x in variables])
-        requires_grad = any(node.requires_grad for node in nodes)
-        outputs = tuple([Variable(y, requires_grad=requires_grad) for y in results])
+        outputs = (
+            (Variable._of(results[0], requires_grad),)
+            if len(results) == 1
+            else tuple(Variable._of(y, requires_grad) for y in results)
+        )
         if config.debug:
             stop_at_nan(self.label, outputs)
         if requires_grad and config.enable_backprop:
-            self._record(nodes, arrays, outputs)
+            self.inputs, self.rank = tuple(nodes), rank
+            self._record(arrays, outputs)
         return outputs
 
-    def _record(self, nodes: tuple[VariableNode, ...], arrays: Arrays, outputs: Variables) -> None:
-        self.inputs = nodes
-        self.rank = max([node.rank for node in nodes])
-        self.outputs = [self._adopt(y) for y in outputs]
+    def _record(self, arrays: list[Array], outputs: Variables) -> None:
+        self.outputs = list(map(self._adopt, outputs))
         self._train, self._deterministic = config.train, config.deterministic
         if self._input_indexes:
             self._input_arrays = [arrays[i] for i in self._input_indexes]

@@ -67,6 +67,16 @@ class Variable:
             self.grad = grad
 
     @classmethod
+    def _of(cls, array: Any, requires_grad: bool) -> Variable:
+        """The constructor's work for an op's result, in a third of its time."""
+        if type(array) is not np.ndarray:
+            return cls(array, requires_grad=requires_grad)
+        variable, dtype = object.__new__(cls), array.dtype
+        node = variable._node = VariableNode(variable, requires_grad and dtype.kind == "f")
+        variable._array, node.shape, node.dtype = array, array.shape, dtype
+        return variable
+
+    @classmethod
     def _at(cls, node: VariableNode, array: Array) -> Variable:
         """A stand-in at an existing node, whose own Variable may be gone."""
         variable = cls.__new__(cls)

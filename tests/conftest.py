@@ -129,6 +129,8 @@ def small_blocks(monkeypatch):
     for name, value in {"STREAM": 16, "PRODUCT": 16, "SCRATCH": 64, "PANEL": 2}.items():
         monkeypatch.setattr(blocks, name, value)
     monkeypatch.setattr(threads, "pool", threads.Pool(3))
+    # Free transforms make Winograd's method pay wherever it applies.
+    monkeypatch.setattr("minigrad.functions.convolution.winograd.TRANSFORM", 0)
 
 
 @pytest.fixture

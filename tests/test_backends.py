@@ -1,6 +1,7 @@
 """The thread pool, the cutting of blocks and the choice of implementation."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -180,3 +181,24 @@ def test_a_finished_run_keeps_nothing_of_its_task(monkeypatch):
     freed = alive() is None
     release.set()
     assert freed
+
+
+@pytest.mark.parametrize("shape", [(2, 300, 530), (3, 9, 600), (1, 513, 16), (2, 17, 17)])
+def test_transposing_tiles_and_strips_with_ragged_ends(shape, rng):
+    a = rng.standard_normal(shape, np.float32)
+    np.testing.assert_array_equal(
+        kernels("minigrad.backends.arrays", a).swap_last_axes(a), a.transpose(0, 2, 1)
+    )
+
+
+def test_an_install_that_cannot_be_written_still_compiles(tmp_path):
+    # Files stand where Numba's caches would go, which stops even a user whom permissions do not.
+    package = shutil.copytree(
+        Path(minigrad.__file__).parent, tmp_path / "minigrad", ignore=lambda *_: ["__pycache__"]
+    )
+    for folder in [tmp_path, package, *(path for path in package.rglob("*") if path.is_dir())]:
+        (folder / "__pycache__").touch()
+    code = f"\n    import sys; sys.path.insert(0, {str(tmp_path)!r})" + USE + "    print(minigrad.__file__)"
+    home = str(tmp_path / "__pycache__")
+    out = python(code, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR=home)
+    assert out.split() == ["False", "4.0", "True", "False", str(package / "__init__.py")]

@@ -109,3 +109,9 @@ def test_long_float32_sums_over_channels_last_memory():
     y = F.convolution_2d(np.full((1, 1, 1024, 1024), 0.1, np.float32), np.ones((4, 1, 1, 1), np.float32), b)
     assert_allclose(F.mean(y, axis=(2, 3)), 0.1, 0, 1e-6)
     assert_allclose(grad([y], [b], [y.array])[0], 0.1 * 1024**2, 0, 1e-6)
+
+
+def test_relu_keeps_nan_on_every_path(ops):
+    value, first = derivatives(ops.relu, np.tile([np.nan, -np.inf, np.inf, 0, -1, 2], 9), 1)
+    np.testing.assert_array_equal(value, np.tile([np.nan, 0, np.inf, 0, 0, 2], 9))
+    assert first.tolist() == [0, 0, 1, 0, 0, 1] * 9

@@ -1,8 +1,8 @@
 """The order of an array's axes in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from minigrad.backends.devices import Array, is_cuda
+from minigrad.backends.devices import Array
 
 
 def inverse_permutation(axes: Sequence[int]) -> tuple[int, ...]:
@@ -14,25 +14,13 @@ def memory_order(array: Array) -> list[int]:
     return sorted(range(array.ndim), key=[-abs(stride) for stride in array.strides].__getitem__)
 
 
-def pointwise(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function(*arrays)`, for a function of one element at a time, in the order that memory is in.
-
-    NumPy does that by itself. CuPy walks and writes in C order, so on channels-last maps its reads would
-    be scattered, and the next convolution would have to transpose the result back.
-    """
-    if not is_cuda(arrays[0]):
-        return function(*arrays)
-    lead = max(arrays, key=lambda array: (array.ndim, array.size, 0 not in array.strides))
-    if lead.flags.c_contiguous or 0 in lead.strides:
-        return function(*arrays)
-    order = memory_order(lead)
-    views = [array[(None,) * (lead.ndim - array.ndim)].transpose(order) for array in arrays]
-    return function(*views).transpose(inverse_permutation(order))
-
-
 def move_channels_last(x: Array) -> Array:
     return x.transpose(0, *range(2, x.ndim), 1)
 
 
 def move_channels_first(x: Array) -> Array:
     return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+def is_channels_last(x: Array) -> bool:
+    return x.ndim > 2 and not x.flags.c_contiguous and move_channels_last(x).flags.c_contiguous

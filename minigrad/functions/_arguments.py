@@ -59,6 +59,13 @@ def variable(op: str, name: str, x: Any, ndim: int | None = None) -> Variable:
 
 
 def floats(op: str, name: str, x: Any, ndim: int | None = None) -> Variable:
+    if (
+        isinstance(x, Variable)
+        and x._array is not None
+        and x._array.dtype in FLOATS
+        and ndim in (None, x._array.ndim)
+    ):
+        return x
     checked = variable(op, name, x, ndim)
     if checked.dtype not in FLOATS:
         raise bad_type(op, name, "be float16, float32 or float64", checked.dtype)

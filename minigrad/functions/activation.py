@@ -3,26 +3,36 @@
 from typing import Any
 
 from minigrad.backends.devices import Array, array_module, widen
-from minigrad.backends.layout import pointwise
-from minigrad.function import Arrays
+from minigrad.backends.pointwise import pointwise, rectified, where_positive
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import floats, one_axis
-from minigrad.functions.elementwise import Gate, Unary, exp
+from minigrad.functions.elementwise import Unary, exp
 from minigrad.variable import Tensor, Variable
 
 
-class ReLU(Unary):
-    keeps_output = True
+class ReLU(FunctionNode):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_outputs((0,))
+        return (pointwise(rectified, *inputs),)
 
-    def value(self, xp: Any, x: Array) -> Array:
-        return xp.maximum(x, 0)
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return WherePositive(self.get_retained_outputs()[0].array).apply(grads)
 
-    def gradient(self, y: Variable, gy: Variable) -> Variable:
-        return Gate(pointwise(lambda y: y > 0, y.array)).apply((gy,))[0]
+
+class WherePositive(FunctionNode):
+    def __init__(self, signs: Array) -> None:
+        self.signs = signs
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (pointwise(where_positive, inputs[0], self.signs),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return WherePositive(self.signs).apply(grads)
 
 
 class Tanh(Unary):
-    keeps_output = True
+    keeps_output = only_operators = True
 
     def value(self, xp: Any, x: Array) -> Array:
         return xp.tanh(x)
@@ -32,7 +42,7 @@ class Tanh(Unary):
 
 
 class Sigmoid(Unary):
-    keeps_output = True
+    keeps_output = only_operators = True
 
     def value(self, xp: Any, x: Array) -> Array:
         # Neither exponent is positive, so nothing overflows and tiny results keep their digits.

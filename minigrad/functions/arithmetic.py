@@ -9,8 +9,8 @@ import numpy as np
 from minigrad._errors import bad_type
 from minigrad.backends.devices import Array, array_module, is_array, is_cuda, widen
 from minigrad.backends.dispatch import kernels
-from minigrad.backends.layout import pointwise
 from minigrad.backends.placement import beside, one_device
+from minigrad.backends.pointwise import pointwise
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, variable
 from minigrad.functions.broadcasting import sum_to
@@ -26,7 +26,11 @@ class Binary(FunctionNode):
         raise NotImplementedError
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return [sum_to(self.partial(i, grads[0]), self.inputs[i].shape) for i in indexes]
+        gradients = []
+        for i in indexes:
+            gradient, shape = self.partial(i, grads[0]), self.inputs[i].shape
+            gradients.append(gradient if gradient._node.shape == shape else sum_to(gradient, shape))
+        return gradients
 
 
 class Add(Binary):
@@ -51,7 +55,8 @@ class Multiply(Binary):
         return (pointwise(operator.mul, *inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
-        return gy * self.get_retained_inputs()[1 - index]
+        other = Variable._at(self.inputs[1 - index], self._input_arrays[1 - index])
+        return Multiply().apply((gy, other))[0]
 
 
 class Divide(Binary):
@@ -154,7 +159,7 @@ def subtract(a: Operand, b: Operand) -> Variable:
 
 
 def multiply(a: Operand, b: Operand) -> Variable:
-    if _is_float(a) and isinstance(b, _NUMBERS):
+    if isinstance(b, _NUMBERS) and _is_float(a):
         return Scale(float(b)).apply((a,))[0]
     return Multiply().apply(_operands("multiply", a, b))[0]
 
@@ -196,6 +201,11 @@ def matched(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
 
 
 def _operands(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
+    if isinstance(a, Variable) and isinstance(b, Variable):
+        # The usual case, which needs none of the checks below.
+        x, y = a._array, b._array
+        if type(x) is type(y) is np.ndarray and x.dtype == y.dtype and x.shape == y.shape:
+            return a, b
     a, b = matched(op, a, b)
     if a.shape != b.shape and a.shape and b.shape:
         broadcast_shape(op, "the operands", a.shape, b.shape)

@@ -1,11 +1,12 @@
 """Functions of one element at a time."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, array_module
-from minigrad.backends.layout import pointwise
+from minigrad.backends.pointwise import pointwise
+from minigrad.configuration import config
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import floats
 from minigrad.variable import Tensor, Variable
@@ -15,6 +16,8 @@ class Unary(FunctionNode):
     """Keeps the one array that its derivative is written in: the input, or else the output."""
 
     keeps_output = False
+    # `gradient` uses nothing but operators, so with no graph to record it can run on bare arrays.
+    only_operators = False
 
     def value(self, xp: Any, x: Array) -> Array:
         raise NotImplementedError
@@ -27,6 +30,9 @@ class Unary(FunctionNode):
         return (pointwise(lambda x: self.value(array_module(x), x), inputs[0]),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        if self.only_operators and not (config.enable_backprop or config.debug):
+            (array,), formula = self._output_arrays or self._input_arrays, cast(Any, self.gradient)
+            return (Variable._of(pointwise(formula, array, grads[0]._array), True),)
         (kept,) = self.get_retained_outputs() if self.keeps_output else self.get_retained_inputs()
         return (self.gradient(kept, grads[0]),)
 
@@ -45,7 +51,7 @@ class Gate(FunctionNode):
 
 
 class Exp(Unary):
-    keeps_output = True
+    keeps_output = only_operators = True
 
     def value(self, xp: Any, x: Array) -> Array:
         return xp.exp(x)
@@ -55,6 +61,8 @@ class Exp(Unary):
 
 
 class Log(Unary):
+    only_operators = True
+
     def value(self, xp: Any, x: Array) -> Array:
         return xp.log(x)
 
@@ -63,7 +71,7 @@ class Log(Unary):
 
 
 class Sqrt(Unary):
-    keeps_output = True
+    keeps_output = only_operators = True
 
     def value(self, xp: Any, x: Array) -> Array:
         return xp.sqrt(x)

@@ -9,7 +9,8 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer, is_sequence
 from minigrad.backends.devices import Shape, array_module
-from minigrad.backends.layout import inverse_permutation, pointwise
+from minigrad.backends.layout import inverse_permutation
+from minigrad.backends.pointwise import pointwise
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import on_device, one_axis, same_dtype, some_axes, variable
 from minigrad.variable import Tensor, Variable

@@ -98,6 +98,7 @@ ROWS = [
         [
             Call(X, normal(5, 4, 3, 3), normal(5), pad=1),
             Call(X, normal(9, 4, 1, 1), normal(9)),
+            Call(normal(1, 2, 3, 41), normal(3, 2, 3, 3), pad=((0, 3), (4, 1))),
             Call(X, normal(3, 4, 1, 1), stride=2),
             Call(X, normal(3, 4, 1, 1), pad=((0, 1), (0, 0))),
             Call(X, W, stride=(2, 3), pad=(0, 1), cover_all=True),

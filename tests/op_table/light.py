@@ -46,7 +46,10 @@ def with_constant(name, op, values=normal):
 
 def unary(name, reference, values=normal):
     samples = [Call(values(2, 3, 4)), Call(values())]
-    return Row(name, getattr(F, name), reference, samples, [Call(values(0, 3))], [NOT_FLOAT, NOT_ARRAY])
+    large = [Call(values(3, 20, 70, 80))] * (name == "relu")
+    return Row(
+        name, getattr(F, name), reference, samples, [Call(values(0, 3))], [NOT_FLOAT, NOT_ARRAY], large
+    )
 
 
 def reduction(name, reference, *more):

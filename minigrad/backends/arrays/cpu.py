@@ -1,6 +1,6 @@
 """Matrix products and changes of layout in NumPy. BLAS brings its own threads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -18,6 +18,15 @@ def run_products(task: Callable[[T], object], items: Iterable[T]) -> None:
 
 def matmul(a: Array, b: Array) -> Array:
     return np.matmul(widen(a), widen(b)).astype(a.dtype, copy=False)
+
+
+def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
+    return function(*arrays)
+
+
+def channels_first(x: Array) -> Array:
+    """Any array as a contiguous one. Free if it is that already."""
+    return np.asarray(x, order="C")
 
 
 def swap_last_axes(a: Array) -> Array:

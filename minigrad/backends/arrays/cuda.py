@@ -7,7 +7,7 @@ import cupy
 
 from minigrad.backends.devices import Array
 from minigrad.backends.launch import BLOCK, WARP, Source, parts
-from minigrad.backends.layout import memory_order, move_channels_last
+from minigrad.backends.layout import is_channels_last, memory_order, move_channels_last
 from minigrad.configuration import config
 
 TRANSPOSE = Source("backends/arrays/transpose.cu")
@@ -69,7 +69,7 @@ def channels_first(x: Array) -> Array:
     """Any array as a contiguous one. Free if it is that already."""
     if x.flags.c_contiguous:
         return x
-    if x.ndim < 3 or not move_channels_last(x).flags.c_contiguous:
+    if not is_channels_last(x):
         return x.copy()
     n, channels, *size = x.shape
     return swap_last_axes(move_channels_last(x).reshape(n, math.prod(size), channels)).reshape(x.shape)

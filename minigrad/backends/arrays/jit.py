@@ -1,6 +1,9 @@
 """Matrix products and changes of layout on the thread pool."""
 
 import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +13,14 @@ from minigrad.backends.blas import run_products
 from minigrad.backends.blocks import Span
 from minigrad.backends.compiler import kernel
 from minigrad.backends.devices import Array, widen
+from minigrad.backends.layout import is_channels_last, move_channels_last
+from minigrad.backends.pointwise import rectified, where_positive
 from minigrad.backends.threads import run
 
-__all__ = ["channels_last", "matmul", "run_products", "swap_last_axes"]
+__all__ = ["channels_first", "channels_last", "matmul", "run_products", "streamed", "swap_last_axes"]
 
-_TILE = 64
+_TILE = 256
+_WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -47,8 +53,11 @@ def swap_last_axes(a: Array) -> Array:
     a = widen(a)
     batch, rows, columns = a.shape
     out = np.empty((batch, columns, rows), a.dtype)
-    strips = batch * -(-rows // _TILE)
-    run(lambda span: _swap(a, out, *span), blocks.stream(strips, a.size // strips))
+    tiles, swap = (
+        batch * -(-rows // _TILE) * -(-columns // _TILE),
+        _swap if min(rows, columns) > 16 else _swap_thin,
+    )
+    run(lambda span: swap(a, out, *span), blocks.stream(tiles, a.size // tiles))
     return out
 
 
@@ -59,15 +68,87 @@ def channels_last(x: Array) -> Array:
     return swap_last_axes(x.reshape(n, channels, math.prod(size))).reshape(n, *size, channels)
 
 
+def channels_first(x: Array) -> Array:
+    if x.dtype not in _WIDE or not is_channels_last(x):
+        return cpu.channels_first(x)
+    return swap_last_axes(move_channels_last(x).reshape(len(x), -1, x.shape[1])).reshape(x.shape)
+
+
+def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
+    """The commonest functions of arrays that lie alike in memory go to the pool."""
+    first, into = arrays[0], _INTO.get(function)
+    alike = all((a.shape, a.strides, a.dtype) == (first.shape, first.strides, first.dtype) for a in arrays)
+    if (
+        into is None
+        or not alike
+        or first.dtype not in _WIDE
+        or not (first.flags.c_contiguous or is_channels_last(first))
+    ):
+        return function(*arrays)
+    out = first if function is operator.iadd else np.empty_like(first)
+    flat = [array.ravel("K") for array in (*arrays, out)]
+    run(
+        lambda span: into(*(array[span.slice] for array in flat)),
+        blocks.split(out.size, min(len(blocks.stream(out.size, 1)), 8)),
+    )
+    return out
+
+
+@kernel
+def _rectified(x: Array, out: Array) -> None:
+    for i in range(len(x)):
+        out[i] = 0 if x[i] <= 0 else x[i]
+
+
+@kernel
+def _where_positive(values: Array, signs: Array, out: Array) -> None:
+    for i in range(len(values)):
+        out[i] = values[i] * np.float32(signs[i] > 0)
+
+
+# The same functions, with a last argument for the result.
+_INTO: dict[Any, Callable[..., Any]] = {
+    operator.add: np.add,
+    operator.iadd: np.add,
+    operator.sub: np.subtract,
+    operator.mul: np.multiply,
+    rectified: _rectified,
+    where_positive: _where_positive,
+}
+
+
 @kernel
 def _swap(a: Array, out: Array, start: int, stop: int) -> None:
-    """Transpose strips of rows that are few enough for their cache lines to stay loaded."""
+    """Transpose tiles by way of a copy. Memory is then read and written in long runs, and the strided reads
+    are of the copy, which is in the cache, with rows of an odd number of cache lines so that they all stay.
+    """
     _, rows, columns = a.shape
-    strips = (rows + _TILE - 1) // _TILE
+    down, across = -(-rows // _TILE), -(-columns // _TILE)
+    tile = np.empty((min(rows, _TILE), min(columns, _TILE) // 32 * 32 + 48), a.dtype)
+    for item in range(start, stop):
+        b, top, left = item // (down * across), item // across % down * _TILE, item % across * _TILE
+        height, width = min(rows - top, _TILE), min(columns - left, _TILE)
+        for r in range(np.uint64(height)):
+            for c in range(np.uint64(width)):
+                tile[r, c] = a[b, np.uint64(top) + r, np.uint64(left) + c]
+        for c in range(np.uint64(width)):
+            for r in range(np.uint64(height)):
+                out[b, np.uint64(left) + c, np.uint64(top) + r] = tile[r, c]
+
+
+@kernel
+def _swap_thin(a: Array, out: Array, start: int, stop: int) -> None:
+    """For matrices with a side as short as a kernel's taps, of which a strip fits the cache as it is."""
+    _, rows, columns = a.shape
+    strips = -(-max(rows, columns) // _TILE)
     for item in range(start, stop):
         b, first = item // strips, item % strips * _TILE
-        source = a[b, first : first + _TILE]
-        for column in range(columns):
-            target = out[b, column, first : first + _TILE]
-            for row in range(target.size):
-                target[row] = source[row, column]
+        along = range(np.uint64(first), np.uint64(min(first + _TILE, max(rows, columns))))
+        if rows >= columns:
+            for c in range(columns):
+                for r in along:
+                    out[b, c, r] = a[b, r, c]
+        else:
+            for r in range(rows):
+                for c in along:
+                    out[b, c, r] = a[b, r, c]

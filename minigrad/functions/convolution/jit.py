@@ -1,5 +1,7 @@
 """Convolution on the thread pool: by Winograd's method where that pays, and else with a compiled lowering."""
 
+import math
+
 import numpy as np
 
 from minigrad.backends.arrays import jit
@@ -16,28 +18,32 @@ def _lower(cells: Array, stencil: Stencil, rows: Span) -> Array:
     _, groups, channels = cells.shape
     out = np.empty((rows.size, groups, len(stencil.offsets), channels), cells.dtype)
     # An array, where tuples would have the kernel compiled again for each number of axes.
-    axes = np.array([stencil.size, stencil.grid, stencil.step])
-    _copy_taps(cells, axes, stencil.offsets, rows.start, out)
+    offsets = stencil.offsets
+    axes = np.array([stencil.size, stencil.grid, stencil.step, offsets.min(axis=0), offsets.max(axis=0)])
+    jumps = offsets @ [math.prod(stencil.size[axis + 1 :]) for axis in range(len(stencil.size))]
+    _copy_taps(cells, axes, offsets, jumps, rows.start, out)
     return out
 
 
 @kernel
-def _copy_taps(cells: Array, axes: Array, offsets: Array, first_row: int, out: Array) -> None:
-    size, grid, step = axes[0], axes[1], axes[2]
+def _copy_taps(cells: Array, axes: Array, offsets: Array, jumps: Array, first_row: int, out: Array) -> None:
+    """`jumps` are the offsets as flat cells. Only a window at an edge has to test its taps one by one."""
+    size, grid, step, lowest, highest = axes[0], axes[1], axes[2], axes[3], axes[4]
     rows, groups, taps, channels = out.shape
     origin = np.empty(len(size), np.int64)
     for row in range(rows):
-        image = first_row + row
+        start, at_edge = first_row + row, False
         for axis in range(len(size) - 1, -1, -1):
-            origin[axis] = image % grid[axis] * step[axis]
-            image //= grid[axis]
-        for tap in range(taps):
-            cell, inside = image, True
-            for axis in range(len(size)):
-                place = origin[axis] + offsets[tap, axis]
-                inside &= 0 <= place < size[axis]
-                cell = cell * size[axis] + place
-            for group in range(groups):
+            origin[axis] = start % grid[axis] * step[axis]
+            start //= grid[axis]
+        for axis in range(len(size)):
+            start = start * size[axis] + origin[axis]
+            at_edge |= origin[axis] + lowest[axis] < 0 or origin[axis] + highest[axis] >= size[axis]
+        for group in range(groups):
+            for tap in range(taps):
+                inside, cell = True, np.uint64(start + jumps[tap])
+                for axis in range(len(size) if at_edge else 0):
+                    inside &= 0 <= origin[axis] + offsets[tap, axis] < size[axis]
                 if inside:
                     for c in range(channels):
                         out[row, group, tap, c] = cells[cell, group, c]

@@ -26,7 +26,7 @@ TRANSFORM = 40
 
 def _matrices() -> tuple[Array, Array, Array]:
     """B.T, G and A, which evaluate polynomials at five points and at infinity, and interpolate them."""
-    # These points give a third of the rounding error of the usual 0, 1, -1, 2 and -2.
+    # These points give two thirds of the rounding error of the usual 0, 1, -1, 2 and -2.
     points = [0, 1, -1, 0.5, -2]
     V, G, A = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (SIDE, 3, TILE))
     # Scaling leaves B with numbers that are exact in binary, and G with the awkward ones.

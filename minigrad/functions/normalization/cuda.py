@@ -12,6 +12,7 @@ import numpy as np
 from minigrad.backends.arrays.cuda import channels_first, channels_last
 from minigrad.backends.devices import Array
 from minigrad.backends.launch import BLOCK, WARP, Source, parts, record
+from minigrad.backends.layout import is_channels_last
 
 NORMALIZATION = Source("functions/normalization/passes.cu", "functions/normalization/fused.cu")
 
@@ -38,7 +39,7 @@ class _Passes:
     def __init__(self, like: Array, width: int = 1, across_batch: bool = False) -> None:
         self.shape, self.dtype = like.shape, like.dtype
         batch, channels, length = like.shape
-        self.interleaved = not like.flags.c_contiguous and like.transpose(0, 2, 1).flags.c_contiguous
+        self.interleaved = is_channels_last(like)
         if self.interleaved:
             self.chunks = parts(length, WALK * BLOCK // WARP)
             self.threads = batch * self.chunks * parts(channels, WARP) * BLOCK

@@ -30,6 +30,9 @@ class Moments(FunctionNode):
         a, b = self.get_retained_inputs()
         zero = a.xp.zeros((1, 1))
         g_sum, g_product = (zero if g is None else g for g in grads)
+        if indexes == (0, 1) and a._node is b._node and self.centres[0] is self.centres[1]:
+            # A sum of squares. Both gradients go to one input, so one pass gives their total.
+            return Combine(self.centres[0]).apply((g_product * 2, a, g_sum))[0], None
         operands = [(g_product, b, g_sum), (g_product, a, zero)]
         return [Combine(self.centres[1 - i]).apply(operands[i])[0] for i in indexes]
 

@@ -6,7 +6,7 @@ from minigrad.backends.devices import Array, Shape
 
 
 def find_members(frames: Array, ranges: Array, columns: Array, grid: Shape) -> tuple[Array, Array]:
-    """The flat voxel and the point of each member, by box and then by point.
+    """The flat voxel and the point of each member. Those of one voxel come in order.
 
     `columns` is (3, P), of which box r tries those from `ranges[0, r]` to `ranges[1, r]`.
     """

@@ -1,5 +1,7 @@
 """Which points are in which voxel, in Numba."""
 
+import itertools
+
 import numpy as np
 
 from minigrad.backends import blocks
@@ -9,36 +11,56 @@ from minigrad.backends.threads import run
 
 
 def find_members(frames: Array, ranges: Array, columns: Array, grid: Shape) -> tuple[Array, Array]:
-    found = [np.empty((2, 0), np.int64)] * (len(frames) + 1)
+    # A task tries all the boxes on a chunk of points that stays in the cache.
+    chunks = blocks.split(columns.shape[1], -(-columns.shape[1] * 32 // blocks.STREAM))
+    found: list[list[Array]] = [[] for _ in chunks]
 
-    def task(span: blocks.Span) -> None:
-        scratch = np.empty((2, columns.shape[1]), np.int64)
-        for box in range(*span):
-            found[box] = scratch[:, : _find(frames[box], box, *ranges[:, box], columns, grid, scratch)].copy()
+    def task(i: int) -> None:
+        box, scratch = 0, np.empty((2, 2 * chunks[i].size), np.int64)
+        while box < len(frames):
+            box, count = _find_until_full(frames, ranges, box, *chunks[i], columns, grid, scratch)
+            found[i].append(scratch[:, :count].copy())
 
-    run(task, blocks.stream(len(frames), columns.shape[1]))
-    voxels, members = np.concatenate(found, axis=1)
+    run(task, range(len(chunks)))
+    voxels, members = np.concatenate([np.empty((2, 0), np.int64), *itertools.chain(*found)], axis=1)
     return voxels, members
 
 
 @exact_kernel
-def _find(frame: Array, box: int, first: int, end: int, columns: Array, grid: Shape, out: Array) -> int:
+def _find_until_full(
+    frames: Array, ranges: Array, box: int, start: int, stop: int, columns: Array, grid: Shape, out: Array
+) -> tuple[int, int]:
+    """From `box` on, while `out` has room for any box. Returns the next box and the count of members."""
+    words, count = np.empty((stop - start) // 8 + 1, np.uint64), 0
+    while box < len(frames) and count + stop - start <= out.shape[1]:
+        first, end = max(ranges[0, box], start), min(ranges[1, box], stop)
+        if first < end:
+            count += _find(frames[box], box, first, end, columns, grid, words, out[:, count:])
+        box += 1
+    return box, count
+
+
+@exact_kernel
+def _find(
+    frame: Array, box: int, first: int, end: int, columns: Array, grid: Shape, words: Array, out: Array
+) -> int:
     cx, cy, floor, sx, sy, sz, cos, sin = frame
-    xs, ys, zs = columns[0], columns[1], columns[2]
-    # First a pass with no branch, as few points are near and nothing predicts which.
-    near, tries, reach = out[1], 0, (sx + sy) * 0.501
-    for p in range(np.uint64(first), np.uint64(end)):
-        near[np.uint64(tries)] = p
-        tries += (abs(xs[p] - cx) < reach) & (abs(ys[p] - cy) < reach)
-    count = 0
-    for p in near[:tries]:
-        dx, dy = xs[p] - cx, ys[p] - cy
-        u, v = dx * cos + dy * sin, dy * cos - dx * sin
-        if abs(u) < sx / 2 and abs(v) < sy / 2 and abs(zs[p] - (floor + sz / 2)) <= sz / 2:
-            voxel = box * grid[0] + _slot(u + sx / 2, sx, grid[0])
-            voxel = voxel * grid[1] + _slot(v + sy / 2, sy, grid[1])
-            out[0, count], out[1, count] = voxel * grid[2] + _slot(zs[p] - floor, sz, grid[2]), p
-            count += 1
+    xs, ys, zs = columns[0, first:end], columns[1, first:end], columns[2, first:end]
+    # Few points are near. A loop that vectorises flags them, and the flags are then read eight at a time.
+    near, reach, count = words.view(np.uint8), 0.501 * np.hypot(sx, sy), 0
+    for p in range(len(xs)):
+        near[p] = (abs(xs[p] - cx) < reach) & (abs(ys[p] - cy) < reach)
+    for word in range((len(xs) + 7) // 8):
+        if words[word] == 0:
+            continue
+        for p in range(8 * word, min(8 * word + 8, len(xs))):
+            dx, dy = xs[p] - cx, ys[p] - cy
+            u, v = dx * cos + dy * sin, dy * cos - dx * sin
+            if near[p] and abs(u) < sx / 2 and abs(v) < sy / 2 and abs(zs[p] - (floor + sz / 2)) <= sz / 2:
+                voxel = box * grid[0] + _slot(u + sx / 2, sx, grid[0])
+                voxel = voxel * grid[1] + _slot(v + sy / 2, sy, grid[1])
+                out[0, count], out[1, count] = voxel * grid[2] + _slot(zs[p] - floor, sz, grid[2]), first + p
+                count += 1
     return count
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from minigrad._errors import integers
 from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.backends.dispatch import kernels
-from minigrad.backends.layout import pointwise
+from minigrad.backends.pointwise import pointwise
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import floats
 from minigrad.functions._windows import Window, sliding, spreading

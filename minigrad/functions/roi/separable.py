@@ -13,6 +13,7 @@ import numpy as np
 
 from minigrad.backends.devices import Array, array_module
 from minigrad.backends.dispatch import kernels
+from minigrad.backends.layout import move_channels_first
 from minigrad.backprop import grad
 from minigrad.configuration import config, force_backprop_mode
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
@@ -110,6 +111,17 @@ class Face(FunctionNode):
         ]
 
 
+class _ChannelsLast(FunctionNode):
+    """The same values, transposed in memory once for all the Faces that will read them."""
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        arrange = kernels("minigrad.backends.arrays", inputs[0]).channels_last
+        return tuple(move_channels_first(arrange(x)).astype(x.dtype, copy=False) for x in inputs)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return grads
+
+
 def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
     """Entries are as long as those of their largest box, so boxes of very different sizes are taken apart."""
     if isinstance(regions.rule, Sampling) and None not in regions.rule.ratios:
@@ -133,7 +145,7 @@ def _gradient_of_alike(regions: Regions, boxes: Variable, maps: Sequence[Variabl
     with force_backprop_mode():
         entries = _entries(regions, boxes)
     cells, weights = [e.cells for e in entries], [e.weights for e in entries]
-    operands = [maps, [y], *([w] for w in weights)]
+    operands = [list(_ChannelsLast().apply(list(maps))), _ChannelsLast().apply([y]), *([w] for w in weights)]
     gradients = [Face(regions, cells, WEIGHTS + axis).of(operands)[0] for axis in range(len(cells))]
     if isinstance(regions.rule, Integration):
         # A cell at the very foot of its tent has no weight and no slope. Its NaN must not get through.
