@@ -58,8 +58,11 @@ def measure(name: str, args: argparse.Namespace) -> Result:
         if worst > case.tolerance:
             raise AssertionError(f"{name}: results differ by {worst:.1e}, which is over {case.tolerance:.0e}")
         for side in sides.values():
-            side.seconds(least=0)  # A warm-up, with nothing else running.
-        rounds = [{key: side.seconds() for key, side in sides.items()} for _ in range(args.rounds)]
+            side.warm_up()
+        rounds = [
+            {key: side.seconds(ROWS[name].least_steps) for key, side in sides.items()}
+            for _ in range(args.rounds)
+        ]
         peaks = {key: side.peak_bytes() for key, side in sides.items()}
     finally:
         for side in sides.values():

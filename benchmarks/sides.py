@@ -16,7 +16,7 @@ from .steps import Step, on_host, our_step, peer_step
 from .suite import ROWS
 
 # A turn repeats a fast step for about this long.
-TURN_SECONDS = 0.25
+TURN_SECONDS = 0.5
 # Lets the threads of the side before stop spinning.
 PAUSE_SECONDS = 0.1
 
@@ -34,9 +34,12 @@ class Side:
     def first_results(self) -> list[Any]:
         return self._first.result()
 
-    def seconds(self, least: float = TURN_SECONDS) -> float:
-        time.sleep(PAUSE_SECONDS if least else 0)
-        return self._process.submit(_turn, least).result()
+    def warm_up(self) -> None:
+        self._process.submit(_warm_up).result()
+
+    def seconds(self, least_steps: int) -> float:
+        time.sleep(PAUSE_SECONDS)
+        return self._process.submit(_turn, least_steps).result()
 
     def peak_bytes(self) -> float:
         """The most memory that the process has had beyond its libraries. NaN but on Linux."""
@@ -63,20 +66,19 @@ def _set_up(library: str, layout: str, row: str, small: bool, data: Path | None)
     return results
 
 
-def _turn(least: float) -> float:
-    if not least:
-        _forget_peak()
+def _warm_up() -> None:
+    # Compiling, and sending the first results, are no part of the work's memory.
+    if (file := Path("/proc/self/clear_refs")).exists():
+        file.write_text("5")
+    _steps[0]()
+
+
+def _turn(least_steps: int) -> float:
     started, count = time.perf_counter(), 0
-    while not count or time.perf_counter() - started < least:
+    while count < least_steps or time.perf_counter() - started < TURN_SECONDS:
         _steps[0]()
         count += 1
     return (time.perf_counter() - started) / count
-
-
-def _forget_peak() -> None:
-    """Compiling, and sending the first results, are no part of the work."""
-    if (file := Path("/proc/self/clear_refs")).exists():
-        file.write_text("5")
 
 
 def _peak() -> float:

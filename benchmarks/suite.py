@@ -16,6 +16,8 @@ class Row:
     numpy_target: float | None = None
     # These take the folder of the data, and time whole models.
     needs_data: bool = False
+    # In a turn. Training steps differ with their crops.
+    least_steps: int = 1
 
     def build(self, small: bool, data: Path | None) -> Case:
         return self.case(data) if self.needs_data else self.case(small)
@@ -43,6 +45,6 @@ ROWS = {
     **{f"{kind} norm, double backward": Row(functools.partial(_second_order, kind), 2) for kind in NORMS},
     "chain of 2,000 ops": Row(cases.chain, 0.4),
     "mask head step": Row(cases.mask_head, 1.75),
-    "training step": Row(models.training_step, 1.6, needs_data=True),
+    "training step": Row(models.training_step, 1.6, needs_data=True, least_steps=7),
     "inference": Row(models.inference, 1.5, needs_data=True),
 }

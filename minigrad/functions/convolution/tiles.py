@@ -48,9 +48,13 @@ def _mix(
     matrix: Array,
     row: int,
     source: Array,
-    lines: tuple[int, int, int, int],
+    lines: Shape,
+    again: Shape = (1, 0, 0),
 ) -> None:
-    """Six lines of `source`, weighted by a row of `matrix`. Written out, so that the loop vectorises."""
+    """Six lines of `source`, weighted by a row of `matrix`. Written out, so that the loop vectorises.
+
+    `again` is how often to do so, and the steps in `target` and in `source` from one time to the next.
+    """
     first, count, start, step = lines
     w0, s0 = _term(matrix[row, 0], first, count, start, step)
     w1, s1 = _term(matrix[row, 1], first + 1, count, start, step)
@@ -58,9 +62,12 @@ def _mix(
     w3, s3 = _term(matrix[row, 3], first + 3, count, start, step)
     w4, s4 = _term(matrix[row, 4], first + 4, count, start, step)
     w5, s5 = _term(matrix[row, 5], first + 5, count, start, step)
-    for i in range(np.uint64(size)):
-        near = w0 * source[s0 + i] + w1 * source[s1 + i] + w2 * source[s2 + i]
-        target[np.uint64(at) + i] = near + w3 * source[s3 + i] + w4 * source[s4 + i] + w5 * source[s5 + i]
+    for time in range(again[0]):
+        to, shift = np.uint64(at + time * again[1]), np.uint64(time * again[2])
+        for i in range(np.uint64(size)):
+            j = shift + i
+            near = w0 * source[s0 + j] + w1 * source[s1 + j] + w2 * source[s2 + j]
+            target[to + i] = near + w3 * source[s3 + j] + w4 * source[s4 + j] + w5 * source[s5 + j]
 
 
 @kernel
@@ -75,19 +82,22 @@ def _to_planes(
     x: Array, shape: Shape, matrix: Array, grid: Shape, before: Shape, first: int, tiles: int, planes: Array
 ) -> None:
     _, height, width, channels = shape
-    line, done = np.zeros((_STRIP * TILE + 2) * channels, x.dtype), 0
+    line, done = np.empty((_STRIP * TILE + 2) * channels, x.dtype), 0
     while done < tiles:
         image, top, left, count = _strip(first + done, tiles - done, grid)
         top, left = top - before[0], left - before[1]
         start = min(max(left, 0), width)
         cells = max(min(left + count * TILE + 2, width) - start, 0)
         rows = (top, height, (image * height * width + start) * channels, width * channels)
+        # The line is the strip's whole width, with zeros where that is off the map.
+        padding = min(max(-left, 0), count * TILE + 2) * channels
+        line[:padding] = 0
+        line[padding + cells * channels : (count * TILE + 2) * channels] = 0
         for a in range(SIDE):
-            _mix(line, 0, cells * channels, matrix, a, x, rows)
+            _mix(line, padding, cells * channels, matrix, a, x, rows)
             for b in range(SIDE):
-                for t in range(count):
-                    at = ((a * SIDE + b) * tiles + done + t) * channels
-                    _mix(planes, at, channels, matrix, b, line, (left + t * TILE - start, cells, 0, channels))
+                at, each_tile = ((a * SIDE + b) * tiles + done) * channels, (count, channels, TILE * channels)
+                _mix(planes, at, channels, matrix, b, line, (0, SIDE, 0, channels), each_tile)
         done += count
 
 

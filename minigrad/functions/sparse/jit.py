@@ -61,11 +61,11 @@ def _gather(
 ) -> None:
     for row, i in np.ndindex(y.shape[:2]):
         image, values, winners = x[images[row]], y[row, i], cells[row, i]
-        for c in range(start, stop):
+        for c in range(np.uint64(start), np.uint64(stop)):
             if winners[c] < 0:
                 continue
             if fractions is None:
-                values[c] = image[winners[c], c]
+                values[c] = image[np.uint64(winners[c]), c]
             else:
                 for step, weight in _neighbours(fractions[0, row, i, c], fractions[1, row, i, c], width):
                     if weight != 0:
@@ -85,11 +85,11 @@ def _scatter(
 ) -> None:
     for row, i in np.ndindex(y.shape[:2]):
         image, values, winners = x[images[row]], y[row, i], cells[row, i]
-        for c in range(start, stop):
+        for c in range(np.uint64(start), np.uint64(stop)):
             if winners[c] < 0:
                 continue
             if fractions is None:
-                image[winners[c], c] += values[c]
+                image[np.uint64(winners[c]), c] += values[c]
             else:
                 for step, weight in _neighbours(fractions[0, row, i, c], fractions[1, row, i, c], width):
                     if weight != 0:

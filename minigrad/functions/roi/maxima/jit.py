@@ -61,10 +61,17 @@ def _maxima(
                             values = _interpolate(image, top, left, fy, fx, samples)
                             _keep(between[2][0, row, i, j], fy, values, best, first)
                             _keep(between[2][1, row, i, j], fx, values, best, first)
-                        for c in range(channels):
-                            better = first | _beats(values[c], best[c])
-                            winner[c] = cell if better else winner[c]
-                            best[c] = values[c] if better else best[c]
+                        _take_better(best, winner, values, cell, first)
+
+
+@exact_kernel
+def _take_better(best: Array, winner: Array, values: Array, cell: int, first: bool) -> None:
+    for c in range(len(best)):
+        # `max` changes nothing that is kept. Without it the compiler emits a masked store, which is slow.
+        value, so_far, holder = values[c], best[c], max(winner[c], np.int32(0))
+        better = first | _beats(value, so_far)
+        winner[c] = cell if better else holder
+        best[c] = value if better else so_far
 
 
 @exact_kernel
@@ -76,7 +83,8 @@ def _beats(value: float, best: float) -> bool:
 @exact_kernel
 def _keep(kept: Array, new: float, values: Array, best: Array, first: bool) -> None:
     for c in range(len(kept)):
-        kept[c] = new if first | _beats(values[c], best[c]) else kept[c]
+        old = abs(kept[c])  # Likewise.
+        kept[c] = new if first | _beats(values[c], best[c]) else old
 
 
 @exact_kernel
