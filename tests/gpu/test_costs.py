@@ -93,14 +93,13 @@ def test_a_norm_takes_three_launches_forward_and_four_back(link, gpu, machine):
     assert machine.own_launches == {"survey": 1, "forward_tables": 1, "combine": 1}
     machine.reset()
     grad([y], [x, link.gamma, link.beta], [y.array])
-    del machine.launches["swap_last_axes"]  # The caller's copy.
     assert machine.own_launches == {
         "moments": 1,
         "backward_tables": 1,
         "combine": 1,
         "parameter_gradients": 1,
     }
-    assert machine.launches.total() <= 6
+    assert machine.launches.total() == 4 + 3  # The caller's copy of each gradient.
 
 
 @pytest.mark.parametrize("make", [SGD, MomentumSGD, Adam])
@@ -119,7 +118,7 @@ def test_a_chain_of_ops_stays_channels_last(gpu, machine):
     y = F.max_pooling_2d(F.unpooling_2d(F.tanh(h), 2, cover_all=False), 2)
     grad([y], [x], [y.array])
     assert y.array.transpose(0, 2, 3, 1).flags.c_contiguous
-    assert machine.launches["swap_last_axes"] == 1  # The caller's copy of the gradient.
+    assert machine.launches["swap_last_axes"] == 0
 
 
 class Heads(minigrad.Chain):

@@ -124,6 +124,8 @@ class _ChannelsLast(FunctionNode):
 
 def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
     """Entries are as long as those of their largest box, so boxes of very different sizes are taken apart."""
+    if not y.size:
+        return Variable(boxes.xp.zeros_like(boxes.array), requires_grad=False)
     if isinstance(regions.rule, Sampling) and None not in regions.rule.ratios:
         return _gradient_of_alike(regions, boxes, maps, y)
     classes = regions.size_classes()
