@@ -17,7 +17,7 @@ def test_both_sides_of_a_row_compute_the_same(name, layout):
     case.peer = case.reference or case.peer
     ours, peers = on_host(our_step(case, layout, "cpu")()), on_host(peer_step(case, layout, torch, "cpu")())
     assert difference(ours, peers) <= case.tolerance
-    assert difference([*ours[:-1], ours[-1] + 1], peers) > case.tolerance
+    assert difference([ours[0] + 1, *ours[1:]], peers) > case.tolerance
     assert difference([ours[0] * np.nan, *ours[1:]], peers) > case.tolerance
 
 
