@@ -153,7 +153,8 @@ def deconvolution(ksize: int, small: bool) -> Case:
 
 def resnet_convolutions(small: bool) -> Case:
     """Each of the 20 on an input of its own. The images get no gradient, as in training."""
-    size, width = (32, 4) if small else (256, 64)
+    # With only 4 channels, torch 2.14 gives a strided channels-last 1x1 kernel a wrong gradient.
+    size, width = (32, 32) if small else (256, 64)
     # Inputs, outputs, the input's size, the kernel's, and the stride.
     layers = [(3, width, size, 7, 2), *[(width, width, size // 4, 3, 1)] * 4]
     for stage in range(3):
