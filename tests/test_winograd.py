@@ -53,6 +53,7 @@ def test_the_op_tables_samples_reach_all_three_faces(used, request):
 sides = st.tuples(st.integers(0, 7), st.integers(0, 7))
 
 
+@pytest.mark.parametrize("method", winograd.METHODS, ids=["F(4, 3)", "F(5, 3)"])
 @given(
     st.integers(1, 3),
     st.integers(1, 3),
@@ -62,7 +63,10 @@ sides = st.tuples(st.integers(0, 7), st.integers(0, 7))
     sides,
     sides,
 )
-def test_any_size_and_padding(small_blocks, used, batch, inputs, outputs, height, width, down, across):
+def test_any_size_and_padding(
+    small_blocks, used, monkeypatch, method, batch, inputs, outputs, height, width, down, across
+):
+    monkeypatch.setattr(winograd, "METHODS", (method, method))
     size = max(height, 3 - sum(down)), max(width, 3 - sum(across))
     x, W, before = normal(batch, inputs, *size), normal(outputs, inputs, 3, 3), len(used)
     for actual, expected in zip(

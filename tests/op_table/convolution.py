@@ -116,6 +116,7 @@ ROWS = [
         ],
         large=[
             Call(normal(3, 32, 40, 36), normal(48, 32, 3, 3), normal(48), pad=1),
+            Call(normal(20, 64, 14, 14), normal(48, 64, 3, 3), normal(48), pad=1),
             Call(normal(2, 256, 6, 6), normal(520, 256, 3, 3), pad=1),
             Call(normal(2, 64, 48, 48), normal(64, 64, 1, 1)),
         ],

@@ -56,27 +56,18 @@ _direct = Lowered(jit, _lower)
 
 
 def convolve(window: Window, groups: int, x: Array, W: Array, b: Array | None = None) -> Array:
-    y = (
-        winograd.convolve(window, x, W, b)
-        if winograd.pays(window, groups, len(x), W.shape[1], len(W))
-        else None
-    )
+    method = winograd.choose(window, groups, len(x), W.shape[1], len(W))
+    y = winograd.convolve(method, window, x, W, b) if method else None
     return _direct.convolve(window, groups, x, W, b) if y is None else y
 
 
 def deconvolve(window: Window, groups: int, y: Array, W: Array, b: Array | None = None) -> Array:
-    x = (
-        winograd.deconvolve(window, y, W, b)
-        if winograd.pays(window, groups, len(y), len(W), W.shape[1])
-        else None
-    )
+    method = winograd.choose(window, groups, len(y), len(W), W.shape[1])
+    x = winograd.deconvolve(method, window, y, W, b) if method else None
     return _direct.deconvolve(window, groups, y, W, b) if x is None else x
 
 
 def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
-    gW = (
-        winograd.weight_gradient(window, x, y)
-        if winograd.pays(window, groups, len(x), x.shape[1], y.shape[1])
-        else None
-    )
+    method = winograd.choose(window, groups, len(x), x.shape[1], y.shape[1])
+    gW = winograd.weight_gradient(method, window, x, y) if method else None
     return _direct.weight_gradient(window, groups, x, y) if gW is None else gW

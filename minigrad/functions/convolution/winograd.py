@@ -1,7 +1,8 @@
-"""3x3 convolution at stride 1 by Winograd's F(4, 3), which takes 36 multiplications a tile in place of 144.
+"""3x3 convolution at stride 1 by Winograd's F(4, 3) or F(5, 3).
 
-A tile of 4x4 outputs is `A.T @ ((G @ W @ G.T) * (B.T @ x @ B)) @ A`, from 6x6 inputs. Summed over channels,
-the elementwise product is 36 matrix products, one for each *plane*.
+A tile of 4x4 outputs is `A.T @ ((G @ W @ G.T) * (B.T @ x @ B)) @ A`, from 6x6 inputs, which takes 36
+multiplications in place of 144. One of 5x5 takes 49 in place of 225. Summed over channels, the elementwise
+product is that many matrix products, one for each *plane*.
 
 A tile's outputs share their rounding, and would share a NaN or an infinity. So each function returns None
 if its result is not finite, and the caller then uses the direct method.
@@ -17,51 +18,74 @@ from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, widen
 from minigrad.backends.layout import move_channels_first
 from minigrad.functions._windows import Window
-from minigrad.functions.convolution.tiles import SIDE, TILE, from_planes, to_planes
+from minigrad.functions.convolution.tiles import from_planes, to_planes
 
-PLANES = SIDE * SIDE
 # What a transform costs for one value of a plane, in multiply-adds of a matrix product.
 TRANSFORM = 40
 
 
-def _matrices() -> tuple[Array, Array, Array]:
-    """B.T, G and A, which evaluate polynomials at five points and at infinity, and interpolate them."""
-    # These points give two thirds of the rounding error of the usual 0, 1, -1, 2 and -2.
-    points = [0, 1, -1, 0.5, -2]
-    V, G, A = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (SIDE, 3, TILE))
-    # Scaling leaves B with numbers that are exact in binary, and G with the awkward ones.
-    scales = np.array([math.prod(p - q for q in points if q != p) for p in points] + [1])[:, None]
-    return np.round(np.linalg.inv(V).T * scales, 6), G / scales, A
+class Method:
+    """F(tile, 3), which evaluates polynomials at `points` and at infinity, and interpolates their product."""
+
+    def __init__(self, points: list[float]) -> None:
+        side = len(points) + 1
+        self.tile, self.planes = side - 2, side * side
+        G, self.A = (
+            np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (3, self.tile)
+        )
+        # Lagrange's numerators are exact in binary, and go to B. His awkward denominators go to G.
+        roots = [[q for q in points if q != p] for p in [*points, math.inf]]
+        self.BT = np.array([np.pad(np.poly(row)[::-1], (0, len(points) - len(row))) for row in roots])
+        G[:-1] /= np.array([math.prod(p - q for q in row) for p, row in zip(points, roots)])[:, None]
+        self.GG = np.kron(G, G)
+
+    def grid(self, size: Shape) -> Shape:
+        return tuple(-(-n // self.tile) for n in size)
+
+    def cost(self, batch: int, size: Shape, inputs: int, outputs: int) -> int:
+        tiles, pairs = batch * math.prod(self.grid(size)), inputs * outputs
+        return self.planes * (tiles * pairs + TRANSFORM * (tiles * (inputs + outputs) + pairs))
+
+    def chunks(self, tiles: int, channels: int) -> list[Span]:
+        """Tiles that are transformed and multiplied together: a panel, or what fits the scratch memory."""
+        most = max(min(blocks.PANEL, 8 * blocks.SCRATCH // (self.planes * channels)), 1)
+        return blocks.split(tiles, 1 if tiles <= most // 2 else max(blocks.even(-(-tiles // most)), 2))
 
 
-_BT, _G, _A = _matrices()
-_GG = np.kron(_G, _G)
-_A_WIDE = np.pad(_A, [(0, 0), (0, SIDE - TILE)])
+# Of all small binary fractions, these points amplify rounding errors least.
+METHODS = Method([0, 0.625, -0.625, 1.5, -1.5]), Method([0, 0.375, -0.75, 1, -1.5, 2.5])
 
 
-def pays(window: Window, groups: int, batch: int, inputs: int, outputs: int) -> bool:
-    """Whether the method applies, and saves more than the transforms of maps and weights cost."""
+def choose(window: Window, groups: int, batch: int, inputs: int, outputs: int) -> Method | None:
+    """The cheaper method, if it applies and saves more than the transforms of maps and weights cost."""
     if groups != 1 or window.ksize != (3, 3) or {*window.stride, *window.dilate} != {1} or not batch:
-        return False
-    tiles, pairs = batch * math.prod(_grid(window.small)), inputs * outputs
-    cost = PLANES * (tiles * pairs + TRANSFORM * (tiles * (inputs + outputs) + pairs))
-    return not TRANSFORM or cost < 9 * batch * math.prod(window.small) * (pairs + TRANSFORM * inputs // 2)
+        return None
+    work = batch, window.small, inputs, outputs
+    # The larger tile has over twice the rounding error, so it has to be clearly cheaper.
+    small, large = METHODS
+    best = large if large.cost(*work) < 0.85 * small.cost(*work) else small
+    direct = 9 * batch * math.prod(window.small) * (inputs * outputs + TRANSFORM * inputs // 2)
+    return best if not TRANSFORM or best.cost(*work) < direct else None
 
 
-def convolve(window: Window, x: Array, W: Array, b: Array | None) -> Array | None:
-    return _correlate(x, _transformed(W, _GG).transpose(0, 2, 1), b, window.small, window.before)
+def convolve(method: Method, window: Window, x: Array, W: Array, b: Array | None) -> Array | None:
+    weights = _transformed(W, method.GG).transpose(0, 2, 1)
+    return _correlate(method, x, weights, b, window.small, window.before)
 
 
-def deconvolve(window: Window, y: Array, W: Array, b: Array | None) -> Array | None:
+def deconvolve(method: Method, window: Window, y: Array, W: Array, b: Array | None) -> Array | None:
     """At stride 1, it is a convolution by the flipped kernel."""
-    return _correlate(y, _transformed(W, _GG[:, ::-1]), b, window.large, tuple(2 - n for n in window.before))
+    weights = _transformed(W, method.GG[:, ::-1])
+    return _correlate(method, y, weights, b, window.large, tuple(2 - n for n in window.before))
 
 
-def weight_gradient(window: Window, x: Array, y: Array) -> Array | None:
-    source, gy, grid = channels_last(x), channels_last(y), _grid(window.small)
+def weight_gradient(method: Method, window: Window, x: Array, y: Array) -> Array | None:
+    source, gy, grid = channels_last(x), channels_last(y), method.grid(window.small)
     inputs, outputs, dtype = x.shape[1], y.shape[1], source.dtype
-    BT, A, GG = (matrix.astype(dtype) for matrix in (_BT, _A_WIDE, _GG))
-    chunks = _chunks(len(x) * math.prod(grid), inputs + outputs)
+    BT, A, GG = (
+        matrix.astype(dtype) for matrix in (method.BT, np.pad(method.A, [(0, 0), (0, 2)]), method.GG)
+    )
+    chunks = method.chunks(len(x) * math.prod(grid), inputs + outputs)
     # Each slab of chunks needs a copy of the result, so there are few.
     slabs = blocks.split(len(chunks), 8)
     columns = blocks.split(outputs, 2 if len(slabs) == 1 else 1)
@@ -72,7 +96,7 @@ def weight_gradient(window: Window, x: Array, y: Array) -> Array | None:
         part = parts[slab, some.slice].reshape(-1, 9)
         for i, chunk in enumerate(chunks[slabs[slab].slice]):
             planes = to_planes(gy, A, grid, (0, 0), chunk)[:, :, some.slice].transpose(0, 2, 1)
-            products = (planes @ to_planes(source, BT, grid, window.before, chunk)).reshape(PLANES, -1)
+            products = (planes @ to_planes(source, BT, grid, window.before, chunk)).reshape(len(GG), -1)
             if i == 0:
                 np.matmul(products.T, GG, out=part)
             else:
@@ -86,19 +110,21 @@ def weight_gradient(window: Window, x: Array, y: Array) -> Array | None:
     )
 
 
-def _correlate(x: Array, weights: Array, b: Array | None, size: Shape, before: Shape) -> Array | None:
+def _correlate(
+    method: Method, x: Array, weights: Array, b: Array | None, size: Shape, before: Shape
+) -> Array | None:
     """`weights` is (planes, inputs, outputs)."""
-    source, grid, (_, inputs, outputs) = channels_last(x), _grid(size), weights.shape
+    source, grid, (_, inputs, outputs) = channels_last(x), method.grid(size), weights.shape
     y = np.empty((len(x), *size, outputs), source.dtype)
     bias = np.zeros(outputs, y.dtype) if b is None else widen(b).copy()
-    BT, AT, finite = _BT.astype(y.dtype), _A.T.astype(y.dtype, order="C"), []
+    BT, AT, finite = method.BT.astype(y.dtype), method.A.T.astype(y.dtype, order="C"), []
 
     def task(item: tuple[Span, Span]) -> None:
         chunk, some = item
         products = to_planes(source, BT, grid, before, chunk) @ weights[:, :, some.slice]
         finite.append(from_planes(products, AT, bias, grid, chunk.start, some.start, y))
 
-    chunks = _chunks(len(x) * math.prod(grid), inputs + outputs)
+    chunks = method.chunks(len(x) * math.prod(grid), inputs + outputs)
     columns = blocks.split(outputs, 2 if len(chunks) == 1 else 1)
     with np.errstate(all="ignore"):
         run_products(task, [(chunk, some) for chunk in chunks for some in columns])
@@ -109,14 +135,4 @@ def _transformed(W: Array, GG: Array) -> Array:
     """(A, B, 3, 3) to (planes, A, B)."""
     taps = widen(W).reshape(-1, 9).T
     with np.errstate(all="ignore"):
-        return matmul(GG.astype(taps.dtype), taps).reshape(PLANES, *W.shape[:2])
-
-
-def _grid(size: Shape) -> Shape:
-    return tuple(-(-n // TILE) for n in size)
-
-
-def _chunks(tiles: int, channels: int) -> list[Span]:
-    """Tiles that are transformed and multiplied together: a panel, or as many as fit the scratch memory."""
-    most = max(min(blocks.PANEL, 8 * blocks.SCRATCH // (PLANES * channels)), 1)
-    return blocks.split(tiles, 1 if tiles <= most // 2 else max(blocks.even(-(-tiles // most)), 2))
+        return matmul(GG.astype(taps.dtype), taps).reshape(len(GG), *W.shape[:2])
