@@ -78,13 +78,15 @@ def _moments_interleaved(a: Array, b: Array, centres: Array, parts: Array, start
         total, products = np.zeros(channels), np.zeros(channels)
         first, end = length * chunk // chunks, length * (chunk + 1) // chunks
         # Four positions at a time, as the sums' own loads and stores would otherwise be most of the work.
-        for s in range(first, end - 3, 4):
+        # They are far apart: within one page, the prefetcher follows only one.
+        quarter = (end - first) // 4
+        for s in range(first, first + quarter):
             for c in range(channels):
                 some = some_products = 0.0
                 for k in range(4):
-                    u = _centred(a[n, np.uint64(s + k), c], centre_a[c])
+                    u = _centred(a[n, np.uint64(s + k * quarter), c], centre_a[c])
                     some += u
-                    some_products += u * _centred(b[n, np.uint64(s + k), c], centre_b[c])
+                    some_products += u * _centred(b[n, np.uint64(s + k * quarter), c], centre_b[c])
                 total[c] += some
                 products[c] += some_products
         for s in range(end - (end - first) % 4, end):
