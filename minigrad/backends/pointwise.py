@@ -1,10 +1,11 @@
-"""Functions of one element at a time, on whole arrays."""
+"""Single passes over whole arrays: functions of one element at a time, and sums."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from minigrad.backends import blocks
+from minigrad.backends.arrays import cpu
 from minigrad.backends.devices import Array, array_module, is_cuda
 from minigrad.backends.dispatch import kernels
 from minigrad.backends.layout import inverse_permutation, memory_order
@@ -27,6 +28,13 @@ def pointwise(function: Callable[..., Array], *arrays: Array) -> Array:
     order = memory_order(lead)
     views = [array[(None,) * (lead.ndim - array.ndim)].transpose(order) for array in arrays]
     return function(*views).transpose(inverse_permutation(order))
+
+
+def summed(x: Array, axes: tuple[int, ...]) -> Array:
+    """The float64 sums over `axes`, in C order but in any shape."""
+    if type(x) is np.ndarray and x.size < blocks.STREAM:
+        return cpu.total(x, axes)
+    return kernels("minigrad.backends.arrays", x).total(x, axes)
 
 
 def rectified(x: Array) -> Array:

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from minigrad._errors import bad_value, integer, is_sequence
-from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
-from minigrad.backends.dispatch import kernels
+from minigrad.backends.devices import Shape, array_module, sum_dtype
+from minigrad.backends.pointwise import summed
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import floats, on_device, shaped, some_axes, variable
 from minigrad.functions.shape import cast, reshape
@@ -18,17 +18,9 @@ class Sum(FunctionNode):
     def __init__(self, axes: tuple[int, ...], shape: Shape, count: int = 1) -> None:
         self.axes, self.shape, self.count = axes, shape, count
 
-    def forward_cpu(self, inputs: Arrays) -> Arrays:
-        # NumPy sums pairwise only along the axis that is innermost in memory. In float32, a sum over a
-        # large channels-last map would be off by a percent.
-        return self._finish(inputs[0].sum(self.axes, dtype="float64", keepdims=True), inputs[0])
-
-    def forward_gpu(self, inputs: Arrays) -> Arrays:
-        return self._finish(
-            kernels("minigrad.backends.arrays", inputs[0]).total(inputs[0], self.axes), inputs[0]
-        )
-
-    def _finish(self, total: Array, x: Array) -> Arrays:
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        total = summed(x, self.axes)
         if self.count != 1:
             total = total / self.count
         return (total.astype(x.dtype, copy=False).reshape(self.shape),)

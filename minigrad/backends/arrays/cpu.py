@@ -24,6 +24,12 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     return function(*arrays)
 
 
+def total(x: Array, axes: tuple[int, ...]) -> Array:
+    # NumPy sums pairwise only along the axis that is innermost in memory. In float32, a sum over a large
+    # channels-last map would be off by a percent.
+    return x.sum(axes, dtype="float64", keepdims=True)
+
+
 def channels_first(x: Array) -> Array:
     """Any array as a contiguous one. Free if it is that already."""
     return np.asarray(x, order="C")

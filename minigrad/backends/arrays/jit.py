@@ -13,11 +13,11 @@ from minigrad.backends.blas import run_products
 from minigrad.backends.blocks import Span
 from minigrad.backends.compiler import kernel
 from minigrad.backends.devices import Array, widen
-from minigrad.backends.layout import is_channels_last, move_channels_last
+from minigrad.backends.layout import is_channels_last, memory_order, move_channels_last
 from minigrad.backends.pointwise import rectified, where_positive
 from minigrad.backends.threads import run
 
-__all__ = ["channels_first", "channels_last", "matmul", "run_products", "streamed", "swap_last_axes"]
+__all__ = ["channels_first", "channels_last", "matmul", "run_products", "streamed", "swap_last_axes", "total"]
 
 _TILE = 256
 _WIDE = (np.dtype(np.float32), np.dtype(np.float64))
@@ -92,6 +92,31 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
         blocks.split(out.size, min(len(blocks.stream(out.size, 1)), 8)),
     )
     return out
+
+
+def total(x: Array, axes: tuple[int, ...]) -> Array:
+    """Sums over the axes that are outermost in memory, as for a bias's gradient, go to the pool."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    columns = math.prod(x.shape[axis] for axis in kept)
+    matrix = x.transpose([axis for axis in memory_order(x) if axis in axes] + kept)
+    if x.dtype not in _WIDE or not matrix.flags.c_contiguous or not 8 <= columns <= x.size // 64:
+        return cpu.total(x, axes)
+    matrix = matrix.reshape(-1, columns)
+    spans = blocks.split(len(matrix), min(len(blocks.stream(*matrix.shape)), 8))
+    parts = np.empty((len(spans), columns))
+    run(lambda i: _column_sums(matrix[spans[i].slice], parts[i]), range(len(spans)))
+    return parts.sum(axis=0)
+
+
+@kernel
+def _column_sums(matrix: Array, out: Array) -> None:
+    # Apart from `out`, whose ends share cache lines with other threads' sums.
+    sums = np.zeros(len(out))
+    for row in range(len(matrix)):
+        for column in range(len(sums)):
+            sums[column] += matrix[row, column]
+    for column in range(len(sums)):
+        out[column] = sums[column]
 
 
 @kernel
