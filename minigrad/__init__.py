@@ -4,6 +4,7 @@ from minigrad import backprop as backprop  # For Variable.backward. Not public.
 from minigrad import (
     compat,
     cuda,
+    distributed,
     functions,
     gradient_check,
     initializers,
@@ -33,6 +34,7 @@ __all__ = [
     "compat",
     "config",
     "cuda",
+    "distributed",
     "force_backprop_mode",
     "functions",
     "get_device",

@@ -1,0 +1,302 @@
+"""Data-parallel training over MPI, under ChainerMN's names. Importing this module does not import mpi4py."""
+
+import atexit
+import collections
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+
+from minigrad._errors import bad_type, bad_value, integer, one_of
+from minigrad._state import Slot
+from minigrad.backends import threads
+from minigrad.backends.devices import is_array, sum_dtype
+from minigrad.backends.placement import CPU
+from minigrad.link import Link
+from minigrad.optimizers.base import Optimizer
+from minigrad.parameter import Parameter
+from minigrad.variable import Variable
+
+__all__ = ["Communicator", "create_communicator", "create_multi_node_optimizer"]
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+_NAMES = ("naive", "flat", "non_cuda_aware", "pure_nccl")
+# What a rank can be about to do. Ranks compare these first, because MPI waits for ever if they differ.
+_CALLS = ("exit", "update", "bcast_data", "bcast_obj", "gather_obj", "allreduce_obj")
+# Elements in one flat buffer of gradients.
+_BUFFER = 1 << 22
+
+_communicators: list["Communicator"] = []
+
+
+def create_communicator(communicator_name: str = "naive", mpi_comm: Any = None) -> "Communicator":
+    """Join the processes that `mpiexec` started, or those of `mpi_comm`. Without `mpiexec` there is one.
+
+    With several, an uncaught exception in one ends them all, and those on one machine divide its cores
+    among them, unless `MINIGRAD_NUM_THREADS` or `OMP_NUM_THREADS` is set. ChainerMN's names for
+    communicators all give the same one, which sends GPU arrays through the host.
+    """
+    one_of("create_communicator", "communicator_name", communicator_name, _NAMES)
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            "create_communicator needs mpi4py and an MPI library. Run pip install mpi4py threadpoolctl, "
+            f"and pip install mpich if this machine has no MPI ({error})"
+        ) from None
+    if not isinstance(mpi_comm, MPI.Intracomm | None):
+        raise bad_type("create_communicator", "mpi_comm", "be an MPI.Intracomm", type(mpi_comm).__name__)
+    return Communicator(MPI.COMM_WORLD if mpi_comm is None else mpi_comm)
+
+
+class Communicator:
+    """The processes of one job. Get one from `create_communicator`.
+
+    This process is number `rank` of `size`, and number `intra_rank` of the `intra_size` on its machine.
+    `mpi_comm` is mpi4py's communicator. All ranks must call the same methods in the same order. If one
+    calls another method, or has exited, the call is a RuntimeError.
+    """
+
+    def __init__(self, mpi_comm: Any) -> None:
+        from mpi4py import MPI
+        from mpi4py.util import pkl5
+
+        self.mpi_comm = mpi_comm
+        self.rank: int = mpi_comm.rank
+        self.size: int = mpi_comm.size
+        # A duplicate, so that our messages never meet the user's. pkl5 lifts the 2 GB limit on objects.
+        self._comm: Any = pkl5.Intracomm(mpi_comm.Dup())
+        self._calls = np.full(self.size, -1, np.int8)
+
+        machine = mpi_comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank)
+        self.intra_rank: int = machine.rank
+        self.intra_size: int = machine.size
+        if self.intra_size > 1:
+            _divide_cores(machine)
+        machine.Free()
+        if self.size > 1:
+            if not _communicators:
+                _end_together()
+            _communicators.append(self)
+
+    def bcast_data(self, model: Link) -> None:
+        """Give every rank the parameters and persistent values of rank 0's `model`, in place.
+
+        One that has no shape yet on rank 0 comes from the first rank on which it has.
+        """
+        if not isinstance(model, Link):
+            raise bad_type("bcast_data", "model", "be a Link", type(model).__name__)
+        self._share("bcast_data", model._slots())
+
+    def bcast_obj(self, obj: Any, *, root: int = 0) -> Any:
+        """The `obj` of rank `root`, which must pickle, on every rank."""
+        self._meet("bcast_obj", root)
+        return self._comm.bcast(obj, root)
+
+    def gather_obj(self, obj: Any, root: int = 0) -> list[Any] | None:
+        """Every rank's `obj` in order on rank `root`, and None on the others."""
+        self._meet("gather_obj", root)
+        return self._comm.gather(obj, root)
+
+    def allreduce_obj(self, obj: Any) -> Any:
+        """The sum, by `+`, of every rank's `obj`, on every rank."""
+        self._meet("allreduce_obj")
+        return self._comm.allreduce(obj)
+
+    def _meet(self, call: str, root: int = 0) -> None:
+        if integer(call, "root", root, least=0) >= self.size:
+            raise bad_value(call, "root", f"be a rank, below {self.size}", root)
+        _wait(self._announce(call))
+        for rank, theirs in enumerate(_CALLS[code] for code in self._calls):
+            if theirs != call:
+                doing = "has exited" if theirs == "exit" else f"called {theirs}"
+                raise RuntimeError(f"{call}: every rank must make this call, but rank {rank} {doing}")
+
+    def _announce(self, call: str) -> list[Any]:
+        if _CALLS.index("exit") in self._calls:
+            return []  # That rank will not answer again.
+        self._calls[self.rank] = _CALLS.index(call)
+        return [self._comm.Iallgather(_mpi().IN_PLACE, self._calls)]
+
+    def _share(self, call: str, slots: dict[str, Slot]) -> dict[str, bool]:
+        """Copy each value from the first rank that has it. For each, whether it replaced another here."""
+        self._meet(call)
+        kinds = self._comm.allgather({key: _kind(slot.value) for key, slot in slots.items()})
+        sources = collections.defaultdict(list)
+        for key in sorted(set().union(*kinds)):
+            found = [kind.get(key, "absent") for kind in kinds]
+            if "absent" in found or len(set(found) - {None}) > 1:
+                got = ", ".join(f"{kind or 'no shape'} on rank {rank}" for rank, kind in enumerate(found))
+                raise bad_value(call, key, "be alike on every rank", got)
+            if any(found):
+                sources[next(rank for rank, kind in enumerate(found) if kind)].append(key)
+
+        replaced = {}
+        for source, keys in sources.items():
+            own = [_on_host(slots[key].value) for key in keys]
+            arrays = self._comm.bcast(own if source == self.rank else None, source)
+            for key, mine, array in zip(keys, own, arrays):
+                replaced[key] = mine is not None and mine.tobytes() != array.tobytes()
+                if mine is None or replaced[key]:
+                    slots[key].restore(array)
+        return replaced
+
+    def _average_gradients(self, params: list[Parameter]) -> None:
+        # Gradients stay multiplied by their loss scale, or float16 would lose them. 0 stands for no gradient.
+        own = np.array([0 if param.grad is None else param._loss_scale or 1 for param in params], np.float64)
+        common = own.copy()
+        self._comm.Allreduce(_mpi().IN_PLACE, common, _mpi().MAX)
+        scales = {param: float(scale) for param, scale in zip(params, common) if scale}
+
+        for group in _groups(list(scales)):
+            ends = np.cumsum([param.size for param in group])
+            flat = np.empty(ends[-1], sum_dtype(group[0].dtype))
+            parts = [part.reshape(param.shape) for param, part in zip(group, np.split(flat, ends[:-1]))]
+            for param, part in zip(group, parts):
+                gradient = 0 if param.grad is None else CPU.send(param.grad)
+                factor = scales[param] / (param._loss_scale or 1) / self.size
+                np.multiply(gradient, factor, out=part, dtype=flat.dtype)
+            self._comm.Allreduce(_mpi().IN_PLACE, flat)
+            for param, part in zip(group, parts):
+                param.grad = param.device.send(part.astype(param.dtype, copy=False))
+                param._loss_scale = None if scales[param] == 1 else scales[param]
+
+
+def create_multi_node_optimizer(actual_optimizer: AnyOptimizer, communicator: Communicator) -> AnyOptimizer:
+    """Wrap an optimizer, so that `update` first replaces each gradient by its mean over the ranks.
+
+    A gradient of None counts as zeros. The first `update` also gives every rank the weights and the
+    optimizer's state of rank 0, and a parameter that gets its shape later is shared when it does. All else,
+    such as hyperparameters, hooks, `save_npz` and `load_npz`, goes to `actual_optimizer`.
+    """
+    op = "create_multi_node_optimizer"
+    if not isinstance(actual_optimizer, Optimizer):
+        raise bad_type(op, "actual_optimizer", "be a plain optimizer", type(actual_optimizer).__name__)
+    if not isinstance(communicator, Communicator):
+        raise bad_type(op, "communicator", "come from create_communicator", type(communicator).__name__)
+    return cast(AnyOptimizer, _MultiNodeOptimizer(actual_optimizer, communicator))
+
+
+class _MultiNodeOptimizer:
+    actual_optimizer: Optimizer
+    communicator: Communicator
+    # The keys that all ranks agree on, each with its Parameter: a link may be replaced by a new one.
+    _shared: dict[str, Parameter | None]
+
+    def __init__(self, actual_optimizer: Optimizer, communicator: Communicator) -> None:
+        vars(self).update(actual_optimizer=actual_optimizer, communicator=communicator, _shared={})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "actual_optimizer"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.actual_optimizer, name, value)
+
+    def setup(self, link: Link) -> Self:
+        self.actual_optimizer.setup(link)
+        self._shared.clear()
+        return self
+
+    def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwargs: Any) -> None:
+        optimizer, link = self.actual_optimizer, self.actual_optimizer._link()
+        if not self._shared:
+            self._share_new_values(link)
+            self.communicator._share("update", optimizer._slots())
+
+        def compute_gradients() -> None:
+            if lossfun is not None:
+                loss = lossfun(*args, **kwargs)
+                link.cleargrads()
+                loss.backward()
+
+        compute_gradients()
+        if self._share_new_values(link):
+            compute_gradients()  # The first ones belong to weights that are gone.
+        self.communicator._average_gradients(list(dict.fromkeys(link.params(include_uninit=False))))
+        optimizer.update()
+
+    def _share_new_values(self, link: Link) -> bool:
+        """Whether that replaced a parameter's values on any rank."""
+        params = {path[1:]: param for path, param in link.namedparams()}
+        new = {
+            key: slot
+            for key, slot in link._slots().items()
+            if key not in self._shared or self._shared[key] is not params.get(key)
+        }
+        replaced = self.communicator._share("update", new)
+        self._shared.update({key: params.get(key) for key in replaced})
+        here = any(replaced[key] for key in replaced if key in params)
+        return bool(replaced and self.communicator.allreduce_obj(here))
+
+
+def _mpi() -> Any:
+    return sys.modules["mpi4py.MPI"]
+
+
+def _on_host(value: Any) -> Any:
+    return None if value is None else np.asarray(CPU.send(value) if is_array(value) else value)
+
+
+def _kind(value: Any) -> str | None:
+    """What must agree between ranks, for one's value to replace another's."""
+    if value is None:
+        return None
+    return f"{value.dtype} {value.shape}" if is_array(value) and value.dtype.kind not in "US" else "a value"
+
+
+def _groups(params: list[Parameter]) -> Iterator[list[Parameter]]:
+    """Parameters that can share a flat buffer. Every rank finds the same groups."""
+    for dtype in dict.fromkeys(sum_dtype(param.dtype) for param in params):
+        group, size = [], 0
+        for param in params:
+            if sum_dtype(param.dtype) == dtype:
+                group.append(param)
+                size += param.size
+            if size >= _BUFFER:
+                yield group
+                group, size = [], 0
+        if group:
+            yield group
+
+
+def _wait(requests: list[Any]) -> None:
+    # MPI's own wait spins on a core and holds back Python's signal handlers.
+    while not _mpi().Request.Testall(requests):
+        time.sleep(1e-4)
+
+
+def _divide_cores(machine: Any) -> None:
+    from threadpoolctl import threadpool_limits
+
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    # mpiexec may have bound each rank to cores of its own, or several to one socket.
+    sharers = sum(not set(cores).isdisjoint(theirs) for theirs in machine.allgather(cores))
+    if not (os.environ.get("MINIGRAD_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")):
+        os.environ["MINIGRAD_NUM_THREADS"] = str(max(len(cores) // sharers, 1))
+        threads.pool = threads.Pool(threads.thread_count())
+    threadpool_limits(threads.pool.size, "blas")
+
+
+def _end_together() -> None:
+    """Let no rank wait for one that has raised or exited."""
+    report = sys.excepthook
+
+    def abort(*error: Any) -> None:
+        try:
+            report(*error)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            time.sleep(0.1)  # An abort drops the output that mpiexec has not passed on yet.
+        finally:
+            _mpi().COMM_WORLD.Abort(1)
+
+    def leave() -> None:
+        if not _mpi().Is_finalized():
+            _wait([request for each in _communicators for request in each._announce("exit")])
+
+    sys.excepthook = abort
+    atexit.register(leave)
