@@ -9,6 +9,8 @@ from minigrad import (
     gradient_check,
     initializers,
     links,
+    optimizer,
+    optimizer_hooks,
     optimizers,
     serializers,
     testing,
@@ -18,6 +20,7 @@ from minigrad.backprop import grad
 from minigrad.configuration import config, force_backprop_mode, global_config, no_backprop_mode, using_config
 from minigrad.function import FunctionNode
 from minigrad.link import Chain, ChainList, Link
+from minigrad.optimizer import GradientMethod, Optimizer, UpdateRule
 from minigrad.parameter import Parameter
 from minigrad.variable import Variable, as_variable
 
@@ -27,8 +30,11 @@ __all__ = [
     "Chain",
     "ChainList",
     "FunctionNode",
+    "GradientMethod",
     "Link",
+    "Optimizer",
     "Parameter",
+    "UpdateRule",
     "Variable",
     "as_variable",
     "compat",
@@ -44,6 +50,8 @@ __all__ = [
     "initializers",
     "links",
     "no_backprop_mode",
+    "optimizer",
+    "optimizer_hooks",
     "optimizers",
     "serializers",
     "testing",

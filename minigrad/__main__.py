@@ -60,8 +60,8 @@ def others() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
         with link.init_scope():
             link.W = minigrad.Parameter(weights.array)
         link.W.grad = gradient.array
-        for make in (optimizers.SGD, optimizers.MomentumSGD, optimizers.Adam):
-            make().setup(link).update()
+        for name in optimizers.__all__:
+            getattr(optimizers, name)().setup(link).update()
         return link.W.array
 
     values = np.random.default_rng(0).random((2, 100, 2))

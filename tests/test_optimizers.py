@@ -1,3 +1,7 @@
+import copy
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -5,12 +9,14 @@ import minigrad
 import minigrad.functions as F
 from minigrad import Parameter
 from minigrad.cuda import to_cpu
-from minigrad.optimizers import SGD, Adam, MomentumSGD
+from minigrad.optimizer_hooks import GradientClipping, WeightDecay
+from minigrad.optimizers import SGD, Adam, AMSGrad, MomentumSGD, RMSprop
 from minigrad.testing import assert_allclose
 
 from .op_table.row import normal
 from .test_links import Tied
 from .transfer import send_with_strides
+from .vectors import record_optimizers
 
 
 def holder(array):
@@ -71,7 +77,9 @@ def test_updates_follow_their_formulas(
     assert_allclose(array, expected, tolerance, 0)
 
 
-@pytest.mark.parametrize("make", [method[0] for method in METHODS])
+@pytest.mark.parametrize(
+    "make", [*(method[0] for method in METHODS), RMSprop, AMSGrad, lambda: Adam(adabound=True, gamma=1)]
+)
 def test_numba_and_numpy_are_bit_equal(make):
     results = []
     for kernels in ("numpy", "numba"):
@@ -128,10 +136,14 @@ def test_bad_use_changes_nothing():
     with pytest.raises(TypeError, match="SGD: link must be a Link, got generator"):
         SGD().setup(model.params())
     optimizer = MomentumSGD().setup(model)
-    optimizer.lr = float("nan")
-    with pytest.raises(ValueError, match="MomentumSGD: lr must be finite"):
-        optimizer.update(model, normal(4, 3))
-    optimizer.lr, model.layers[0].b.array.flags.writeable = 1, False
+    for holder_of_lr in (optimizer, optimizer.hyperparam, model.bn.beta.update_rule.hyperparam):
+        with pytest.raises(ValueError, match="MomentumSGD: lr must be finite"):
+            holder_of_lr.lr = float("nan")
+        assert holder_of_lr.lr == 0.01
+    with pytest.raises(ValueError, match=r"RMSprop: alpha must be finite and in \[0, 1\], got 2"):
+        RMSprop(alpha=2)
+    optimizer.add_hook(WeightDecay(0.1))
+    model.layers[0].b.array.flags.writeable = False
     with pytest.raises(ValueError, match="/layers/0/b must be writable"):
         optimizer.update(model, normal(4, 3))
     assert (optimizer.t, model.bn.gamma.array.tolist()) == (0, [1, 1, 1])
@@ -147,3 +159,116 @@ def test_a_loss_scale_survives_clipping_and_accumulation():
     (link.w * 2).backward()  # Adds to the scaled gradient.
     optimizer.update()
     assert link.w.item() == 0.25
+
+
+@pytest.mark.parametrize("program", record_optimizers.PROGRAMS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-14)])
+def test_programs_give_chainers_weights_at_every_step(program, dtype, tolerance, implementation, device):
+    with np.load(Path(record_optimizers.__file__).with_name("chainer_optimizers.npz")) as recorded:
+        assert_allclose(
+            record_optimizers.run(minigrad, program, dtype, device), recorded[program], tolerance, 0
+        )
+
+
+def test_hyperparameters_are_inherited_until_a_rule_sets_its_own():
+    model = Tied()
+    optimizer = MomentumSGD().setup(model)
+    own = model.bn.gamma.update_rule.hyperparam
+    own.lr *= 2
+    optimizer.lr, optimizer.hyperparam.momentum = 0.5, 0.25
+    assert (own.parent, repr(own)) == (optimizer.hyperparam, "Hyperparameter(lr=0.02, momentum=0.25)")
+    for twin in (optimizer, copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
+        twin.momentum = 0.75
+        assert twin.target.bn.beta.update_rule.hyperparam.get_dict() == {"lr": 0.5, "momentum": 0.75}
+    with pytest.raises(AttributeError, match="no hyperparameter 'alpha'"):
+        own.alpha *= 2
+    with pytest.raises(AttributeError):
+        Adam().lr = 0.1
+
+
+def test_hooks_run_in_order_and_can_be_removed():
+    link, calls = holder(np.ones(1)), []
+    optimizer = SGD(1).setup(link)
+    for name, timing in [("b", "post"), ("a", "pre"), ("gone", "auto"), ("c", "auto")]:
+        for owner in (optimizer, link.w.update_rule):
+            owner.add_hook(lambda *args, n=name: calls.append((n, len(args), link.w.item())), name, timing)
+    optimizer.remove_hook("gone")
+    link.w.update_rule.remove_hook("gone")
+    optimizer.update(F.sum, link.w)
+    assert calls == [("a", 1, 1), ("c", 1, 1), ("a", 2, 1), ("c", 2, 1), ("b", 2, 0), ("b", 1, 0)]
+
+
+def test_bad_hooks_are_refused():
+    link = holder(np.ones(1))
+    with pytest.raises(RuntimeError, match=r"call setup\(link\) first"):
+        SGD().add_hook(WeightDecay(1))
+    optimizer = SGD().setup(link)
+    optimizer.add_hook(minigrad.optimizer.WeightDecay(1))
+    link.w.update_rule.add_hook(minigrad.optimizer.GradientClipping(1))
+    for call, error, words in [
+        (lambda: optimizer.add_hook(WeightDecay(2)), KeyError, "name must be new, got 'WeightDecay'"),
+        (lambda: optimizer.remove_hook("other"), KeyError, "name must be one of"),
+        (lambda: optimizer.add_hook(0.1), TypeError, "hook must be callable, got float"),
+        (lambda: optimizer.add_hook(print, timing="during"), ValueError, "timing must be one of"),
+        (lambda: GradientClipping(-1), ValueError, "threshold must be positive, got -1"),
+        (lambda: WeightDecay("1e-4"), TypeError, "rate must be a real number"),
+        (optimizer.update, TypeError, "GradientClipping: the hook must be added to an optimizer"),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+    assert link.w.item() == 1
+
+
+def test_a_hook_that_reshapes_a_parameter_gets_an_error():
+    link = holder(np.ones(1))
+    optimizer = MomentumSGD().setup(link)
+    link.w.update_rule.add_hook(lambda rule, param: setattr(param, "array", np.ones(1000)))
+    with pytest.raises(ValueError, match=r"grad of w must have shape \(1000,\), got \(1,\)"):
+        optimizer.update()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float16", 1e4), ("float32", 1e30), ("float32", 0), ("float64", 0.1), ("float64", 1)]
+)
+def test_clipping_does_not_overflow_and_counts_a_tied_weight_once(dtype, size, implementation, device):
+    link = holder(np.zeros((2, 20), dtype))
+    with link.init_scope():
+        link.again, link.later = link.w, Parameter()
+    link.to_device(device)
+    optimizer, gradient = SGD(1).setup(link), (normal(20, 2).T * size).astype(dtype)
+    optimizer.add_hook(GradientClipping(2))
+    link.w.grad = send_with_strides(gradient.copy("K"), device)
+    optimizer.update()
+    expected = -gradient.astype(float) * 2 / max(np.linalg.norm(gradient.astype(float)), 2)
+    assert_allclose(link.w, expected, 0, 4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("on_rule", [False, True])
+def test_hooks_see_through_a_loss_scale(dtype, on_rule, implementation, device):
+    link = holder(np.full(4, 2, dtype)).to_device(device)
+    optimizer = SGD(1).setup(link)
+    optimizer.add_hook(GradientClipping(1))
+    (link.w.update_rule if on_rule else optimizer).add_hook(WeightDecay(0.125))
+    F.sum(link.w).backward(loss_scale=64)
+    optimizer.update()
+    assert_allclose(link.w, np.full(4, 2 - 0.5 - 0.25), 0, 0)
+
+
+def test_hooks_copy_a_read_only_gradient_and_clipping_at_infinity_does_nothing():
+    link = holder(np.ones(4))
+    optimizer = SGD(1).setup(link)
+    optimizer.add_hook(WeightDecay(0.5))
+    optimizer.add_hook(GradientClipping(float("inf")))
+    link.w.grad = np.broadcast_to(2.0, 4)
+    optimizer.update()
+    assert link.w.array.tolist() == [-1.5] * 4
+
+
+def test_hooks_read_nothing_back_from_a_gpu(gpu, machine):
+    model = Tied().to_device(gpu)
+    optimizer = MomentumSGD().setup(model)
+    optimizer.add_hook(WeightDecay(0.1))
+    optimizer.add_hook(GradientClipping(0.1))
+    optimizer.update(model, gpu.send(normal(4, 3).astype("f")))
+    assert machine.reads == 0 and optimizer.t == 1

@@ -1,5 +1,5 @@
 """Optimizers: `setup(link)` once, then `update()` after each backward."""
 
-from minigrad.optimizers.methods import SGD, Adam, MomentumSGD
+from minigrad.optimizers.methods import SGD, Adam, AdamW, AMSGrad, MomentumSGD, RMSprop
 
-__all__ = ["SGD", "Adam", "MomentumSGD"]
+__all__ = ["SGD", "AMSGrad", "Adam", "AdamW", "MomentumSGD", "RMSprop"]

@@ -25,3 +25,26 @@ def adam(
         m[at] += pull1 * (g[at] - m[at])
         v[at] += pull2 * (g[at] * g[at] - v[at])
         w[at] = keep * w[at] - rate * m[at] / (np.sqrt(v[at]) + eps)
+
+
+def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, *numbers: float) -> None:
+    rate, pull1, pull2, eps, keep, low, high = numbers
+    for span in blocks.stream(w.size, 2):
+        at = span.slice
+        m[at] += pull1 * (g[at] - m[at])
+        v[at] += pull2 * (g[at] * g[at] - v[at])
+        np.maximum(vhat[at], v[at], out=vhat[at])
+        w[at] = keep * w[at] - np.clip(rate / (np.sqrt(vhat[at]) + eps), low, high) * m[at]
+
+
+def rmsprop(
+    w: Array, g: Array, ms: Array, lr: float, alpha: float, pull: float, inner: float, outer: float
+) -> None:
+    for span in blocks.stream(w.size, 2):
+        at = span.slice
+        ms[at] = alpha * ms[at] + pull * g[at] * g[at]
+        w[at] -= lr * g[at] / (np.sqrt(ms[at] + inner) + outer)
+
+
+def squared_norm(g: Array) -> Array:
+    return np.einsum("i,i", g, g, dtype=np.float64)

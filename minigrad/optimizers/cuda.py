@@ -18,6 +18,27 @@ _adam = cupy.ElementwiseKernel(
     """,
     "minigrad_adam",
 )
+_bounded_adam = cupy.ElementwiseKernel(
+    "T g, T rate, T pull1, T pull2, T eps, T keep, T low, T high",
+    "T w, T m, T v, T vhat",
+    """
+    m += pull1 * (g - m);
+    v += pull2 * (g * g - v);
+    if (!(v <= vhat)) vhat = v;
+    T step = rate / (sqrt(vhat) + eps);
+    if (step < low) step = low;
+    if (step > high) step = high;
+    w = keep * w - step * m;
+    """,
+    "minigrad_bounded_adam",
+)
+_rmsprop = cupy.ElementwiseKernel(
+    "T g, T lr, T alpha, T pull, T inner, T outer",
+    "T w, T ms",
+    "ms = alpha * ms + pull * g * g; w -= lr * g / (sqrt(ms + inner) + outer)",
+    "minigrad_rmsprop",
+)
+_square = cupy.ElementwiseKernel("T g", "float64 y", "y = (double)g * (double)g", "minigrad_wide_square")
 
 
 def sgd(w: Array, g: Array, lr: float) -> None:
@@ -32,3 +53,15 @@ def adam(
     w: Array, g: Array, m: Array, v: Array, rate: float, pull1: float, pull2: float, eps: float, keep: float
 ) -> None:
     _adam(g, rate, pull1, pull2, eps, keep, w, m, v)
+
+
+def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, *numbers: float) -> None:
+    _bounded_adam(g, *numbers, w, m, v, vhat)
+
+
+def rmsprop(w: Array, g: Array, ms: Array, *numbers: float) -> None:
+    _rmsprop(g, *numbers, w, ms)
+
+
+def squared_norm(g: Array) -> Array:
+    return _square(g).sum()

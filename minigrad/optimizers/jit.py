@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.compiler import Kernel, exact_kernel
+from minigrad.backends.compiler import Kernel, exact_kernel, kernel
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import run
 
@@ -43,3 +43,49 @@ def adam(
         m[i] += pull1 * (g[i] - m[i])
         v[i] += pull2 * (g[i] * g[i] - v[i])
         w[i] = keep * w[i] - rate * m[i] / (np.sqrt(v[i]) + eps)
+
+
+@_threaded
+def bounded_adam(
+    w: Array,
+    g: Array,
+    m: Array,
+    v: Array,
+    vhat: Array,
+    rate: float,
+    pull1: float,
+    pull2: float,
+    eps: float,
+    keep: float,
+    low: float,
+    high: float,
+) -> None:
+    for i in range(w.size):
+        m[i] += pull1 * (g[i] - m[i])
+        v[i] += pull2 * (g[i] * g[i] - v[i])
+        vhat[i] = np.maximum(vhat[i], v[i])
+        w[i] = keep * w[i] - np.minimum(np.maximum(rate / (np.sqrt(vhat[i]) + eps), low), high) * m[i]
+
+
+@_threaded
+def rmsprop(
+    w: Array, g: Array, ms: Array, lr: float, alpha: float, pull: float, inner: float, outer: float
+) -> None:
+    for i in range(w.size):
+        ms[i] = alpha * ms[i] + pull * g[i] * g[i]
+        w[i] -= lr * g[i] / (np.sqrt(ms[i] + inner) + outer)
+
+
+def squared_norm(g: Array) -> Array:
+    spans = blocks.stream(g.size, 1)
+    parts = np.zeros(len(spans))
+    run(lambda i: parts.put(i, _squared_norm(g[spans[i].slice])), range(len(spans)))
+    return parts.sum()
+
+
+@kernel
+def _squared_norm(g: Array) -> float:
+    total = 0.0
+    for i in range(g.size):
+        total += np.float64(g[i]) ** 2
+    return total

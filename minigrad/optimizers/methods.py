@@ -1,55 +1,159 @@
 """The update formulas. They are Chainer's."""
 
+import functools
 import math
+from types import ModuleType
+from typing import Any
 
-from minigrad._errors import bad_value, real
-from minigrad.backends.devices import Array
-from minigrad.backends.dispatch import kernels
+from minigrad._errors import bad_value, positive, real
+from minigrad.backends.devices import Array, array_module
 from minigrad.optimizers.base import Optimizer
+from minigrad.optimizers.hyperparameters import Hyperparameter, HyperparameterProxy
+from minigrad.optimizers.rules import FusedRule, UpdateRule
 
-FAMILY = "minigrad.optimizers"
+
+def _checked(op: str, name: str, value: Any) -> Any:
+    if name in ("amsgrad", "adabound", "eps_inside_sqrt"):
+        return bool(value)
+    if name in ("beta1", "beta2") and not 0 <= real(op, name, value) < 1:
+        raise bad_value(op, name, "be in [0, 1)", value)
+    if name == "gamma":
+        return positive(op, name, value)
+    is_fraction = name == "momentum" or (op, name) == ("RMSprop", "alpha")
+    return real(op, name, value, 0, 1 if is_fraction else math.inf)
 
 
-class SGD(Optimizer):
+class _Method(Optimizer):
+    _rule_class: type[FusedRule]
+
+    def __init__(self, op: str, **values: Any) -> None:
+        super().__init__()
+        self.hyperparam._checked = functools.partial(_checked, op)
+        for name, value in values.items():
+            setattr(self.hyperparam, name, value)
+
+    def create_update_rule(self) -> UpdateRule:
+        return self._rule_class(self.hyperparam)
+
+
+class SGDRule(FusedRule):
+    def _step(self, module: ModuleType, *arrays: Array) -> None:
+        module.sgd(*arrays, self.hyperparam.lr)
+
+
+class SGD(_Method):
     """`w -= lr * g`."""
 
+    _rule_class = SGDRule
+    lr = HyperparameterProxy("lr")
+
     def __init__(self, lr: float = 0.01) -> None:
-        self.lr = lr
-        super().__init__()
-
-    def _check(self) -> None:
-        real("SGD", "lr", self.lr, low=0)
-
-    def _step(self, weights: Array, gradient: Array, t: int, **state: Array) -> None:
-        kernels(FAMILY, weights).sgd(weights, gradient, float(self.lr))
+        super().__init__("SGD", lr=lr)
 
 
-class MomentumSGD(Optimizer):
+class MomentumSGDRule(FusedRule):
+    def _state_names(self) -> tuple[str, ...]:
+        return ("v",)
+
+    def _step(self, module: ModuleType, *arrays: Array) -> None:
+        module.momentum(*arrays, self.hyperparam.lr, self.hyperparam.momentum)
+
+
+class MomentumSGD(_Method):
     """`v = momentum * v - lr * g`, then `w += v`. The rate is inside the velocity."""
 
-    _state_names = ("v",)
+    _rule_class = MomentumSGDRule
+    lr = HyperparameterProxy("lr")
+    momentum = HyperparameterProxy("momentum")
 
     def __init__(self, lr: float = 0.01, momentum: float = 0.9) -> None:
-        self.lr, self.momentum = lr, momentum
-        super().__init__()
-
-    def _check(self) -> None:
-        real("MomentumSGD", "lr", self.lr, low=0)
-        real("MomentumSGD", "momentum", self.momentum, 0, 1)
-
-    def _step(self, weights: Array, gradient: Array, t: int, **state: Array) -> None:
-        kernels(FAMILY, weights).momentum(weights, gradient, state["v"], float(self.lr), float(self.momentum))
+        super().__init__("MomentumSGD", lr=lr, momentum=momentum)
 
 
-class Adam(Optimizer):
+class RMSpropRule(FusedRule):
+    def _state_names(self) -> tuple[str, ...]:
+        return ("ms",)
+
+    def _step(self, module: ModuleType, *arrays: Array) -> None:
+        hp = self.hyperparam
+        inner, outer = (hp.eps, 0.0) if hp.eps_inside_sqrt else (0.0, hp.eps)
+        module.rmsprop(*arrays, hp.lr, hp.alpha, 1 - hp.alpha, inner, outer)
+
+
+class RMSprop(_Method):
+    """`ms = alpha * ms + (1 - alpha) * g**2`, then `w -= lr * g / (sqrt(ms) + eps)`.
+
+    With `eps_inside_sqrt` the divisor is `sqrt(ms + eps)`.
+    """
+
+    _rule_class = RMSpropRule
+    lr = HyperparameterProxy("lr")
+    alpha = HyperparameterProxy("alpha")
+    eps = HyperparameterProxy("eps")
+    eps_inside_sqrt = HyperparameterProxy("eps_inside_sqrt")
+
+    def __init__(
+        self, lr: float = 0.01, alpha: float = 0.99, eps: float = 1e-8, eps_inside_sqrt: bool = False
+    ) -> None:
+        super().__init__("RMSprop", lr=lr, alpha=alpha, eps=eps, eps_inside_sqrt=eps_inside_sqrt)
+
+
+def _alpha_at(hp: Hyperparameter, t: int) -> float:
+    t = max(t, 1)
+    return hp.alpha * math.sqrt(1 - hp.beta2**t) / (1 - hp.beta1**t)
+
+
+class AdamRule(FusedRule):
+    def __init__(self, parent_hyperparam: Hyperparameter) -> None:
+        super().__init__(parent_hyperparam)
+        self.initial_alpha = self.hyperparam.alpha
+
+    @property
+    def alpha_t(self) -> float:
+        return _alpha_at(self.hyperparam, self.t)
+
+    def _state_names(self) -> tuple[str, ...]:
+        return ("m", "v", "vhat") if self.hyperparam.amsgrad else ("m", "v")
+
+    def _step(self, module: ModuleType, *arrays: Array) -> None:
+        hp = self.hyperparam
+        eta = hp.eta
+        numbers = eta * self.alpha_t, 1 - hp.beta1, 1 - hp.beta2, hp.eps, 1 - eta * hp.weight_decay_rate
+        if not (hp.amsgrad or hp.adabound):
+            module.adam(*arrays, *numbers)
+            return
+        low, high = 0.0, math.inf
+        if hp.adabound:
+            # A schedule of alpha moves the bounds along with it.
+            final = eta * hp.final_lr * (hp.alpha / self.initial_alpha if self.initial_alpha else 1)
+            low, high = final * (1 - 1 / (hp.gamma * self.t + 1)), final * (1 + 1 / (hp.gamma * self.t))
+        if not hp.amsgrad:
+            arrays += (array_module(arrays[0]).zeros_like(arrays[0]),)  # The larger of v and 0 is v.
+        module.bounded_adam(*arrays, *numbers, low, high)
+
+
+class Adam(_Method):
     """`w -= eta * (alpha_t * m / (sqrt(v) + eps) + weight_decay_rate * w)`.
 
     `m` and `v` are the running means of g and g**2, and `alpha_t` is
     `alpha * sqrt(1 - beta2**t) / (1 - beta1**t)`.
     Unlike in PyTorch, `eps` meets the uncorrected `v` and the decay is not scaled by `alpha`.
+
+    `amsgrad` divides by the largest `v` so far. `adabound` clips `alpha_t / (sqrt(v) + eps)` to bounds
+    that close in on `final_lr` over about `1 / gamma` steps.
     """
 
-    _state_names = ("m", "v")
+    _rule_class = AdamRule
+    alpha = HyperparameterProxy("alpha")
+    beta1 = HyperparameterProxy("beta1")
+    beta2 = HyperparameterProxy("beta2")
+    eps = HyperparameterProxy("eps")
+    eta = HyperparameterProxy("eta")
+    weight_decay_rate = HyperparameterProxy("weight_decay_rate")
+    amsgrad = HyperparameterProxy("amsgrad")
+    adabound = HyperparameterProxy("adabound")
+    final_lr = HyperparameterProxy("final_lr")
+    gamma = HyperparameterProxy("gamma")
 
     def __init__(
         self,
@@ -59,27 +163,46 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         eta: float = 1.0,
         weight_decay_rate: float = 0,
+        amsgrad: bool = False,
+        adabound: bool = False,
+        final_lr: float = 0.1,
+        gamma: float = 1e-3,
     ) -> None:
-        self.alpha, self.beta1, self.beta2, self.eps = alpha, beta1, beta2, eps
-        self.eta, self.weight_decay_rate = eta, weight_decay_rate
-        super().__init__()
+        super().__init__(
+            "Adam",
+            alpha=alpha,
+            beta1=beta1,
+            beta2=beta2,
+            eps=eps,
+            eta=eta,
+            weight_decay_rate=weight_decay_rate,
+            amsgrad=amsgrad,
+            adabound=adabound,
+            final_lr=final_lr,
+            gamma=gamma,
+        )
 
     @property
-    def lr(self) -> float:
-        """`alpha_t` of the last step. It is read-only, as a schedule must assign `alpha`."""
-        return self._alpha_at(max(self.t, 1))
+    def alpha_t(self) -> float:
+        """The corrected rate of the last step. It is read-only, as a schedule must assign `alpha`."""
+        return _alpha_at(self.hyperparam, self.t)
 
-    def _alpha_at(self, t: int) -> float:
-        return self.alpha * math.sqrt(1 - self.beta2**t) / (1 - self.beta1**t)
+    lr = alpha_t
 
-    def _check(self) -> None:
-        for name in ("alpha", "eps", "eta", "weight_decay_rate"):
-            real("Adam", name, getattr(self, name), low=0)
-        for name in ("beta1", "beta2"):
-            if not 0 <= real("Adam", name, getattr(self, name)) < 1:
-                raise bad_value("Adam", name, "be in [0, 1)", getattr(self, name))
 
-    def _step(self, weights: Array, gradient: Array, t: int, **state: Array) -> None:
-        rate, keep = self.eta * self._alpha_at(t), 1 - self.eta * self.weight_decay_rate
-        numbers = map(float, (rate, 1 - self.beta1, 1 - self.beta2, self.eps, keep))
-        kernels(FAMILY, weights).adam(weights, gradient, state["m"], state["v"], *numbers)
+class AdamW(Adam):
+    """`Adam`, under the name that its decoupled `weight_decay_rate` is known by."""
+
+
+class AMSGrad(Adam):
+    """`Adam` with `amsgrad=True`."""
+
+    def __init__(
+        self,
+        alpha: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        eta: float = 1.0,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, amsgrad=True)

@@ -9,7 +9,7 @@ import minigrad
 import minigrad.functions as F
 import minigrad.links as L
 from minigrad import Variable, cuda, grad
-from minigrad.optimizers import SGD, Adam, MomentumSGD
+from minigrad.optimizers import SGD, Adam, AMSGrad, MomentumSGD, RMSprop
 
 from ..op_table.roi import random_boxes
 from ..op_table.row import labels, normal
@@ -102,7 +102,7 @@ def test_a_norm_takes_three_launches_forward_and_four_back(link, gpu, machine):
     assert machine.launches.total() == 4 + 3  # The caller's copy of each gradient.
 
 
-@pytest.mark.parametrize("make", [SGD, MomentumSGD, Adam])
+@pytest.mark.parametrize("make", [SGD, MomentumSGD, RMSprop, Adam, AMSGrad])
 def test_an_update_is_one_launch_a_parameter(make, gpu, machine):
     link = L.Linear(3, 2).to_device(gpu)
     optimizer = make().setup(link)

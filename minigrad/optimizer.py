@@ -1,0 +1,19 @@
+"""The classes that optimizers are made of, and the hooks under their older names."""
+
+from minigrad.optimizer_hooks import GradientClipping, WeightDecay
+from minigrad.optimizers.base import Optimizer
+from minigrad.optimizers.hyperparameters import Hyperparameter, HyperparameterProxy
+from minigrad.optimizers.rules import UpdateRule
+
+__all__ = [
+    "GradientClipping",
+    "GradientMethod",
+    "Hyperparameter",
+    "HyperparameterProxy",
+    "Optimizer",
+    "UpdateRule",
+    "WeightDecay",
+]
+
+# Every optimizer here works from gradients, so Chainer's two base classes are one.
+GradientMethod = Optimizer

@@ -1,0 +1,91 @@
+"""Hooks that change gradients before an update. Pass them to `add_hook`."""
+
+import math
+
+from minigrad._errors import bad_type, positive, real
+from minigrad.backends.devices import Array, array_module, is_cuda, is_writable, sum_dtype, widen
+from minigrad.backends.dispatch import kernels
+from minigrad.backends.placement import beside
+from minigrad.optimizers.base import Optimizer
+from minigrad.optimizers.rules import FAMILY, UpdateRule
+from minigrad.parameter import Parameter
+
+__all__ = ["GradientClipping", "WeightDecay"]
+
+
+class WeightDecay:
+    """`g += rate * w`, the gradient of the penalty `rate / 2 * sum(w**2)`.
+
+    Add it to an optimizer for all parameters, or to `param.update_rule` for one. `rate` may be assigned.
+    """
+
+    name = "WeightDecay"
+    timing = "pre"
+    call_for_each_param = True
+
+    def __init__(self, rate: float) -> None:
+        self.rate = real(self.name, "rate", rate)
+
+    def __call__(self, rule: UpdateRule, param: Parameter) -> None:
+        if param.array is None or param.grad is None:
+            return
+        rate = real(self.name, "rate", self.rate) * (param._loss_scale or 1)
+        with beside(param.array):
+            weights = _flat(param.array)
+            gradient = _writable_gradient(param)
+            if gradient.flags.c_contiguous and (gradient.dtype, gradient.size) == (
+                weights.dtype,
+                weights.size,
+            ):
+                # A step of SGD with the roles swapped: one pass, and no temporary array.
+                kernels(FAMILY, weights).sgd(gradient.reshape(-1), weights, -rate)
+            else:
+                gradient += rate * weights.reshape(param.shape)
+
+
+class GradientClipping:
+    """Scale all gradients by one factor, so that their joint Euclidean norm is at most `threshold`.
+
+    Add it to an optimizer. The norm is summed in float64, over every parameter of the optimizer's link,
+    frozen ones too, and after a loss scale is divided out. `threshold` may be assigned.
+    """
+
+    name = "GradientClipping"
+    timing = "pre"
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold if threshold == math.inf else positive(self.name, "threshold", threshold)
+
+    def __call__(self, opt: Optimizer, param: None = None) -> None:
+        if param is not None:
+            raise bad_type(self.name, "the hook", "be added to an optimizer", "an update rule")
+        params = [p for p in dict.fromkeys(opt._link().params()) if p.grad is not None]
+        if not params or self.threshold == math.inf:
+            return
+        threshold, home = positive(self.name, "threshold", self.threshold), params[0].device
+        squares = [home.send(_squared_norm(p)) for p in params]
+        with beside(squares[0]):
+            factor = threshold / home.xp.maximum(home.xp.sqrt(sum(squares)), threshold)
+        # On a GPU, looking at the factor would wait for all the work before it.
+        if not is_cuda(factor) and factor == 1:
+            return
+        for p in params:
+            with beside(p.array):
+                gradient = _writable_gradient(p)
+                gradient *= p.device.send(factor).astype(sum_dtype(gradient.dtype))
+
+
+def _squared_norm(param: Parameter) -> Array:
+    with beside(param.grad):
+        total = kernels(FAMILY, param.grad).squared_norm(_flat(param.grad))
+        return total if param._loss_scale is None else total / param._loss_scale**2
+
+
+def _flat(array: Array) -> Array:
+    return array_module(array).ascontiguousarray(widen(array)).reshape(-1)
+
+
+def _writable_gradient(param: Parameter) -> Array:
+    if not is_writable(param.grad):
+        param.grad = param.grad.copy()
+    return param.grad

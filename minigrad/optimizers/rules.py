@@ -1,0 +1,143 @@
+"""Update rules: one parameter's share of an optimizer."""
+
+import copy
+import functools
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_value
+from minigrad._state import Slot, attribute_slot
+from minigrad.backends.devices import Array, is_cuda, is_writable, sum_dtype, widen
+from minigrad.backends.dispatch import kernels
+from minigrad.backends.placement import beside, one_device
+from minigrad.optimizers.hookable import Hookable
+from minigrad.optimizers.hyperparameters import Hyperparameter
+from minigrad.parameter import Parameter
+
+FAMILY = "minigrad.optimizers"
+
+
+class UpdateRule(Hookable):
+    """How one parameter is updated. `setup` puts one in each `param.update_rule`.
+
+    `enabled = False` freezes the parameter, `hyperparam` overrides the optimizer's values for it, `t`
+    counts its updates and `state` holds its running arrays by name. A rule of your own defines
+    `update_core`, or `update_core_cpu` and `update_core_gpu`, and `init_state` if it has state.
+    """
+
+    # Whether `update_core` divides a loss scale out by itself.
+    _unscales = False
+
+    def __init__(self, parent_hyperparam: Hyperparameter | None = None) -> None:
+        super().__init__()
+        self.enabled = True
+        self.hyperparam = Hyperparameter(parent_hyperparam)
+        self.t = 0
+        self.state: dict[str, Any] = {}
+
+    def update(self, param: Parameter) -> None:
+        """Run the hooks and the formula, unless the rule is disabled or `param` has no shape yet."""
+        if not self.enabled or param.array is None:
+            return
+        self.t += 1
+        with beside(param.array):
+            if not self.state:
+                self.init_state(param)
+            if param._loss_scale is not None and (self._hooks or not self._unscales):
+                param.grad, param._loss_scale = param.grad / param._loss_scale, None
+            for hook in self._hooks_at("pre"):
+                hook(self, param)
+            self.update_core(param)
+            for hook in self._hooks_at("post"):
+                hook(self, param)
+
+    def init_state(self, param: Parameter) -> None:
+        """Fill `self.state` before the first update."""
+
+    def update_core(self, param: Parameter) -> None:
+        """Change `param.array` in place, by `param.grad`."""
+        name = "update_core_gpu" if is_cuda(param.array) else "update_core_cpu"
+        if not hasattr(self, name):
+            raise NotImplementedError(f"{type(self).__name__} defines neither update_core nor {name}")
+        getattr(self, name)(param)
+
+    def _check(self, op: str, path: str, param: Parameter) -> None:
+        """Refuse a parameter that `update` would fail on."""
+        if not is_writable(param.array):
+            raise bad_value(op, path, "be writable", "a read-only array")
+        if param.grad is not None:
+            one_device(op, [(path, param.array), (f"grad of {path}", param.grad)])
+            if param.grad.shape != param.shape:
+                raise bad_value(op, f"grad of {path}", f"have shape {param.shape}", param.grad.shape)
+
+    def _state_names(self) -> tuple[str, ...]:
+        probe = copy.copy(self)
+        probe.state = {}
+        probe.init_state(Parameter(np.zeros(1, np.float32)))
+        return tuple(probe.state | self.state)
+
+    def _state_layout(self, param: Parameter) -> tuple[Any, Any]:
+        """The dtype and the shape that a file's state must have. None accepts any."""
+        return None, None
+
+    def _slots(self, prefix: str, param: Parameter) -> dict[str, Slot]:
+        counter = f"{prefix}t"
+        slots = {counter: attribute_slot(self, "t")}
+        for name in self._state_names():
+            restore = functools.partial(self._restore, param, name)
+            slots[prefix + name] = Slot(self.state.get(name), restore, *self._state_layout(param), counter)
+        return slots
+
+    def _restore(self, param: Parameter, name: str, array: Array | None) -> None:
+        if array is None:
+            self.state.pop(name, None)
+        else:
+            self.state[name] = param.device.send(array)
+
+
+class FusedRule(UpdateRule):
+    """A rule that is one kernel, and whose state starts as zeros of the parameter's shape."""
+
+    _unscales = True
+
+    def _state_names(self) -> tuple[str, ...]:
+        return ()
+
+    def _state_layout(self, param: Parameter) -> tuple[Any, Any]:
+        return sum_dtype(param.dtype), param._known_shape()
+
+    def _step(self, module: ModuleType, *arrays: Array) -> None:
+        """Run a kernel of `module` on the weights, the gradient and the state: flat, and of one dtype."""
+        raise NotImplementedError
+
+    def _check(self, op: str, path: str, param: Parameter) -> None:
+        super()._check(op, path, param)
+        for name, array in self.state.items():
+            if array.shape != param.shape:
+                raise bad_value(op, f"{name} of {path}", f"have shape {param.shape}", array.shape)
+
+    def init_state(self, param: Parameter) -> None:
+        # float16 cannot hold Adam's squared gradients, so state and arithmetic are at least float32.
+        dtype = sum_dtype(param.dtype)
+        for name in self._state_names():
+            state = self.state[name] if name in self.state else param.xp.zeros(param.shape, dtype)
+            self.state[name] = param.device.send(state).astype(dtype, order="C", copy=False)
+
+    def update_core(self, param: Parameter) -> None:
+        if param.grad is None:
+            return
+        self.init_state(param)  # State from a file may be partial, or of another dtype.
+        xp = param.xp
+        weights = xp.ascontiguousarray(widen(param.array))
+        gradient = xp.ascontiguousarray(param.grad, weights.dtype)
+        if param._loss_scale is not None:
+            gradient = gradient / weights.dtype.type(param._loss_scale)
+        arrays = [weights, gradient, *(self.state[name] for name in self._state_names())]
+        # The kernels check no bounds, and a hook may have replaced an array since `_check`.
+        if any(array.size != weights.size for array in arrays):
+            self._check(type(self).__name__, param.name or "the parameter", param)
+        self._step(kernels(FAMILY, weights), *(array.reshape(-1) for array in arrays))
+        if weights is not param.array:
+            param.array[...] = weights.reshape(param.shape)
