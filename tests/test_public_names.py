@@ -28,6 +28,7 @@ def test_examples_use_public_names_only(file):
     aliases = {"F": "minigrad.functions", "L": "minigrad.links"} | {
         name.split(".")[-1]: name for name in MODULES
     }
+    del aliases["optimizer"]  # Programs give that name to their own optimizer.
     used = []
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("minigrad"):

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from minigrad._errors import bad_type
 from minigrad._state import Slot, attribute_slot
-from minigrad.backends.placement import beside
+from minigrad.backends.placement import beside, using_device
 from minigrad.link import Link
 from minigrad.optimizers.hookable import Hook, Hookable
 from minigrad.optimizers.hyperparameters import Hyperparameter
@@ -85,7 +85,8 @@ class Optimizer(Hookable):
                     with beside(param.array):
                         hook(self._rule(param), param)
             else:
-                hook(self)
+                with using_device(self._link().device):
+                    hook(self)
 
     def _rule(self, param: Parameter) -> UpdateRule:
         # A link that was added after setup has parameters with no rule yet.

@@ -17,7 +17,10 @@ def _threaded(function: Kernel) -> Callable[..., None]:
     def update(w: Array, *others: Array | float) -> None:
         arrays = [w, *(other for other in others if isinstance(other, np.ndarray))]
         numbers = [w.dtype.type(other) for other in others[len(arrays) - 1 :]]
-        run(lambda span: compiled(*(a[span.slice] for a in arrays), *numbers), blocks.stream(w.size, 1))
+        if w.size < 2 * blocks.STREAM:
+            compiled(*arrays, *numbers)  # Most parameters are small, and the pool would double their cost.
+        else:
+            run(lambda span: compiled(*(a[span.slice] for a in arrays), *numbers), blocks.stream(w.size, 1))
 
     return update
 

@@ -45,7 +45,7 @@ class UpdateRule(Hookable):
         with beside(param.array):
             if not self.state:
                 self.init_state(param)
-            if param._loss_scale is not None and (self._hooks or not self._unscales):
+            if param._loss_scale and param.grad is not None and (self._hooks or not self._unscales):
                 param.grad, param._loss_scale = param.grad / param._loss_scale, None
             for hook in self._hooks_at("pre"):
                 hook(self, param)
