@@ -65,6 +65,7 @@ class Regions:
             for level in range(len(self.shapes))
         ]
 
+    @functools.cached_property
     def size_classes(self) -> Array:
         """On the host, each box's longest side in cells, rounded up to a power of 4 of at least 64."""
         boxes, levels = CPU.send([self.boxes, self.levels])
@@ -81,7 +82,7 @@ class Regions:
         )
         size, scale = self.shapes[level][2:], self.scales[level]
         near, far = np.hsplit(np.clip(self.boxes[rows], -FAR / scale, FAR / scale) * scale, 2)
-        spans = self.size_classes()[rows]
+        spans = self.size_classes[rows]
         for span in np.unique(spans):
             alike = np.flatnonzero(spans == span)
             scratch = len(alike) * max(self.outsize) * int(min(span, 2 * max(size)))

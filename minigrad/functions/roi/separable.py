@@ -128,7 +128,7 @@ def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y
         return Variable(boxes.xp.zeros_like(boxes.array), requires_grad=False)
     if isinstance(regions.rule, Sampling) and None not in regions.rule.ratios:
         return _gradient_of_alike(regions, boxes, maps, y)
-    classes = regions.size_classes()
+    classes = regions.size_classes
     groups = [np.flatnonzero(classes == size) for size in np.unique(classes)]
     if len(groups) < 2:
         return _gradient_of_alike(regions, boxes, maps, y)
