@@ -1,7 +1,7 @@
 """A small define-by-run autograd framework whose ops can be differentiated to any order."""
 
-from minigrad import backprop as backprop  # For Variable.backward. Not public.
 from minigrad import (
+    _absent,
     compat,
     cuda,
     distributed,
@@ -15,14 +15,25 @@ from minigrad import (
     serializers,
     testing,
 )
+from minigrad import backprop as backprop  # For Variable.backward. Not public.
 from minigrad.backends.placement import get_device, using_device
 from minigrad.backprop import grad
-from minigrad.configuration import config, force_backprop_mode, global_config, no_backprop_mode, using_config
+from minigrad.configuration import (
+    config,
+    force_backprop_mode,
+    get_dtype,
+    global_config,
+    is_debug,
+    no_backprop_mode,
+    set_debug,
+    using_config,
+)
 from minigrad.function import FunctionNode
 from minigrad.link import Chain, ChainList, Link
 from minigrad.optimizer import GradientMethod, Optimizer, UpdateRule
 from minigrad.parameter import Parameter
-from minigrad.variable import Variable, as_variable
+from minigrad.sequential import Sequential
+from minigrad.variable import Variable, as_array, as_variable
 
 __version__ = "0.1.0"
 
@@ -34,8 +45,10 @@ __all__ = [
     "Link",
     "Optimizer",
     "Parameter",
+    "Sequential",
     "UpdateRule",
     "Variable",
+    "as_array",
     "as_variable",
     "compat",
     "config",
@@ -44,17 +57,22 @@ __all__ = [
     "force_backprop_mode",
     "functions",
     "get_device",
+    "get_dtype",
     "global_config",
     "grad",
     "gradient_check",
     "initializers",
+    "is_debug",
     "links",
     "no_backprop_mode",
     "optimizer",
     "optimizer_hooks",
     "optimizers",
     "serializers",
+    "set_debug",
     "testing",
     "using_config",
     "using_device",
 ]
+
+_absent.install()

@@ -11,14 +11,25 @@ import numpy as np
 from minigrad._errors import bad_value, one_of
 from minigrad.backends.devices import float_dtype
 
-__all__ = ["config", "force_backprop_mode", "global_config", "no_backprop_mode", "using_config"]
+__all__ = [
+    "config",
+    "force_backprop_mode",
+    "get_dtype",
+    "global_config",
+    "is_debug",
+    "no_backprop_mode",
+    "set_debug",
+    "using_config",
+]
 
 _CPU_KERNELS = ("auto", "numpy", "numba")
+_ALIASES = {"cudnn_deterministic": "deterministic"}
 
 
 class _Config(threading.local):
-    """The class attributes are the defaults, and an instance attribute is one thread's override."""
+    """The settings as this thread sees them. Assign one, or use `using_config`."""
 
+    # The class attributes are the defaults, and an instance attribute is one thread's override.
     train: bool = True
     enable_backprop: bool = True
     dtype: np.dtype[Any] = np.dtype(np.float32)
@@ -28,12 +39,25 @@ class _Config(threading.local):
     cpu_kernels: str = one_of(
         "minigrad", "MINIGRAD_CPU_KERNELS", os.environ.get("MINIGRAD_CPU_KERNELS") or "auto", _CPU_KERNELS
     )
-    # Chainer programs set these. They do nothing.
-    use_cudnn: str = "auto"
-    autotune: bool = False
     type_check: bool = True
+    keep_graph_on_report: bool = False
+    # True while `F.forget` runs its function for the second time.
+    in_recomputing: bool = False
+    # Chainer programs set these. They do nothing.
+    autotune: bool = False
+    cudnn_fast_batch_normalization: bool = False
+    lazy_grad_sum: bool = False
+    use_cudnn: str = "auto"
+    use_cudnn_tensor_core: str = "auto"
+    use_ideep: str = "never"
+    warn_nondeterministic: bool = False
+
+    @property
+    def cudnn_deterministic(self) -> bool:
+        return self.deterministic
 
     def __setattr__(self, name: str, value: Any) -> None:
+        name = _ALIASES.get(name, name)
         if not hasattr(_Config, name):
             keys = sorted(key for key in vars(_Config) if not key.startswith("_"))
             raise bad_value("config", "the key", f"be one of {keys} or set on global_config", repr(name))
@@ -44,10 +68,10 @@ class _GlobalConfig:
     """Reads and writes the defaults. A new name set here becomes a key."""
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(_Config, name)
+        return getattr(_Config, _ALIASES.get(name, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(_Config, name, _checked(name, value))
+        setattr(_Config, _ALIASES.get(name, name), _checked(name, value))
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -65,6 +89,7 @@ global_config = _GlobalConfig()
 @contextlib.contextmanager
 def using_config(name: str, value: Any, config: Any = config) -> Iterator[None]:
     """Change one setting inside a `with` block: for this thread, unless `global_config` is given."""
+    name = _ALIASES.get(name, name)
     had_value = config is global_config or name in vars(config)
     before = getattr(config, name, None)
     setattr(config, name, value)
@@ -85,3 +110,18 @@ def no_backprop_mode() -> contextlib.AbstractContextManager[None]:
 def force_backprop_mode() -> contextlib.AbstractContextManager[None]:
     """Record a graph even inside `no_backprop_mode`."""
     return using_config("enable_backprop", True)
+
+
+def get_dtype(dtype: Any = None, map_mixed16: Any = None) -> np.dtype[Any]:
+    """`dtype` as a NumPy dtype, or `config.dtype` for None. There is no mixed16 to map."""
+    return config.dtype if dtype is None else np.dtype(dtype)
+
+
+def is_debug() -> bool:
+    """`config.debug`."""
+    return config.debug
+
+
+def set_debug(debug: bool) -> None:
+    """Set `config.debug` for this thread."""
+    config.debug = debug

@@ -5,33 +5,49 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import textwrap
 import warnings
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, one_of
+import minigrad  # For `repeat`, whose Sequential is built on this module.
+from minigrad import initializers
+from minigrad._absent import no_chainerx
+from minigrad._errors import bad_type, bad_value, integer, is_sequence, one_of
 from minigrad._state import Slot, attribute_slot
+from minigrad._twins import twin_of
 from minigrad.backends.devices import is_array, is_writable
-from minigrad.backends.placement import CPU, Device, fill, get_device, get_gpu
+from minigrad.backends.placement import CPU, Device, beside, fill, get_device, get_gpu
 from minigrad.parameter import Parameter
+from minigrad.variable import Tensor, Variable, as_variable
+
+if TYPE_CHECKING:
+    from minigrad.sequential import Sequential
 
 __all__ = ["Chain", "ChainList", "Link"]
 
-_REGISTRIES = ("_params", "_persistent", "_children", "_links")
+_REGISTRIES = ("_params", "_persistent", "_children", "_links", "_layers")
 
 
 class Link:
-    """A layer. Assign its parameters inside `with self.init_scope():`, and define `forward`."""
+    """A layer. Assign its parameters inside `with self.init_scope():`, and define `forward`.
+
+    Each keyword is a parameter to `add_param`, given as a shape or as `(shape, dtype)`. Links can be
+    pickled and deep-copied, and print as a tree.
+    """
 
     name: str | None = None
     _in_scope = False
     _device = CPU
 
-    def __init__(self) -> None:
+    def __init__(self, **params: Any) -> None:
         self._params: set[str] = set()
         self._persistent: set[str] = set()
+        for name, value in params.items():
+            has_dtype = is_sequence(value) and len(value) == 2 and isinstance(value[1], type | str | np.dtype)
+            self.add_param(name, *(value if has_dtype else (value,)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -53,15 +69,21 @@ class Link:
         finally:
             self._in_scope = before
 
+    @property
+    def within_init_scope(self) -> bool:
+        """Whether an `init_scope` of this link is open."""
+        return self._in_scope
+
     def __setattr__(self, name: str, value: Any) -> None:
         registry = self._registry_for(value)
         if registry is not None and (self._in_scope or name in registry):
             self._unregister(name)
             registry.add(name)
             value.name = name
-        else:
+        # Weight normalizers put a computed Variable in a parameter's place for the length of a forward.
+        elif not (isinstance(value, Variable) and name in vars(self).get("_params", ())):
             earlier = vars(self).get(name)
-            was_registered = name in (self._registry_for(earlier) or ())
+            was_registered = any(name in vars(self).get(names, ()) for names in ("_params", "_children"))
             is_first = isinstance(value, Link | Parameter) and not isinstance(earlier, Link | Parameter)
             if is_first or (was_registered and value is not None):
                 warnings.warn(
@@ -85,17 +107,38 @@ class Link:
         for registry in ("_params", "_persistent", "_children"):
             vars(self).get(registry, set()).discard(name)
 
+    def _check_new(self, op: str, name: str) -> None:
+        if name in vars(self):
+            raise bad_value(op, "name", "be a new attribute", repr(name))
+
+    def add_param(
+        self, name: str, shape: Any = None, dtype: Any = np.float32, initializer: Any = None
+    ) -> None:
+        """Register a new `Parameter`. With no `initializer` it is NaN, and only then does `dtype` count."""
+        self._check_new("add_param", name)
+        param = Parameter(initializers.Constant(np.nan, dtype) if initializer is None else initializer, shape)
+        param.to_device(self._device)
+        with self.init_scope():
+            setattr(self, name, param)
+
     def add_persistent(self, name: str, value: Any) -> None:
         """Add an attribute that is saved but not trained: an array, a number or a string."""
-        if name in vars(self):
-            raise bad_value("add_persistent", "name", "be a new attribute", repr(name))
+        self._check_new("add_persistent", name)
         setattr(self, name, value)
+        self._persistent.add(name)
+
+    def register_persistent(self, name: str) -> None:
+        """As `add_persistent`, for an attribute that is there already."""
+        if not hasattr(self, name):
+            raise bad_value("register_persistent", "name", "be an attribute", repr(name))
+        self._unregister(name)
         self._persistent.add(name)
 
     def _named_children(self) -> list[tuple[str, Link]]:
         return []
 
     def children(self) -> Iterator[Link]:
+        """The links directly below this one."""
         return (child for _, child in self._named_children())
 
     def namedlinks(self, skipself: bool = False) -> Iterator[tuple[str, Link]]:
@@ -107,6 +150,7 @@ class Link:
                 yield f"/{name}{path}".rstrip("/"), link
 
     def links(self, skipself: bool = False) -> Iterator[Link]:
+        """The links of `namedlinks`."""
         return (link for _, link in self.namedlinks(skipself))
 
     def namedparams(self, include_uninit: bool = True) -> Iterator[tuple[str, Parameter]]:
@@ -118,16 +162,54 @@ class Link:
                     yield f"{path.rstrip('/')}/{name}", param
 
     def params(self, include_uninit: bool = True) -> Iterator[Parameter]:
+        """The parameters of `namedparams`."""
         return (param for _, param in self.namedparams(include_uninit))
 
+    def count_params(self) -> int:
+        """The number of values in `params`. A parameter with no shape yet is left out, with a warning."""
+        if lazy := [path for path, param in self.namedparams() if param.array is None]:
+            warnings.warn(f"count_params leaves out {', '.join(lazy)}: not initialized yet", stacklevel=2)
+        return sum(param.size for param in self.params(include_uninit=False))
+
     def cleargrads(self) -> None:
+        """Set every parameter's gradient to None."""
         for param in self.params():
             param.cleargrad()
+
+    def zerograds(self) -> None:
+        """Set every parameter's gradient to zeros. `cleargrads` is quicker."""
+        for param in self.params():
+            param.zerograd()
+
+    def disable_update(self) -> None:
+        """Make the optimizer leave these parameters alone. Call it after the optimizer's `setup`."""
+        if any(param.update_rule is None for param in self.params()):
+            warnings.warn("disable_update has no effect before the optimizer's setup", stacklevel=2)
+        for rule in self._rules():
+            rule.enabled = False
+
+    def enable_update(self) -> None:
+        """Undo `disable_update`."""
+        for rule in self._rules():
+            rule.enabled = True
+
+    @property
+    def update_enabled(self) -> bool:
+        """Whether an optimizer updates any of these parameters."""
+        return any(rule.enabled for rule in self._rules())
+
+    def _rules(self) -> list[Any]:
+        return [param.update_rule for param in self.params() if param.update_rule is not None]
 
     @property
     def device(self) -> Device:
         """Where the link was last sent."""
         return self._device
+
+    @property
+    def _device_id(self) -> int | None:
+        # Private in Chainer too, but layers that were derived from its own read it.
+        return None if self._device == CPU else self._device.id
 
     @property
     def xp(self) -> Any:
@@ -148,19 +230,25 @@ class Link:
         return self
 
     def to_cpu(self) -> Self:
+        """`to_device`, to the CPU."""
         return self.to_device(CPU)
 
     def to_gpu(self, device: Any = None) -> Self:
         """`to_device`, to the current GPU unless `device` names another."""
         return self.to_device(get_gpu("to_gpu", device))
 
+    to_chx = from_chx = no_chainerx
+
     def copy(self, mode: str = "share") -> Self:
         """A copy whose parameters share these arrays ("share"), copy them ("copy") or start anew ("init").
 
-        Tied parameters stay tied within the copy.
+        Tied parameters stay tied within the copy. A sharing copy has gradients of its own.
         """
-        one_of("copy", "mode", mode, ("share", "copy", "init"))
-        twin = self._sharing({}) if mode == "share" else copy.deepcopy(self)
+        if one_of("copy", "mode", mode, ("share", "copy", "init")) == "share":
+            twin = twin_of(self, {param: copy.copy(param) for param in self.params()})
+            twin.cleargrads()
+        else:
+            twin = copy.deepcopy(self)
         twin.name = None
         if mode == "init":
             # deepcopy cloned each initializer's generator, which would only repeat the next draw.
@@ -175,21 +263,94 @@ class Link:
         vars(twin).update({k: copy.copy(v) if k in _REGISTRIES else v for k, v in vars(self).items()})
         return twin
 
-    def _sharing(self, twins: dict[int, Any]) -> Self:
-        if id(self) not in twins:
-            twin = twins[id(self)] = copy.copy(self)
-            for name in self._params:
-                param = getattr(self, name)
-                if id(param) not in twins:
-                    twins[id(param)] = copy.copy(param)
-                    twins[id(param)].cleargrad()
-                    twins[id(param)].update_rule = None
-                vars(twin)[name] = twins[id(param)]
-            twin._replace_children([child._sharing(twins) for child in self.children()])
-        return twins[id(self)]
+    def repeat(self, n_repeat: int, mode: str = "init") -> Sequential:
+        """A `Sequential` of `n_repeat` times `self.copy(mode)`."""
+        return minigrad.Sequential(*(self.copy(mode) for _ in range(integer("repeat", "n_repeat", n_repeat))))
 
-    def _replace_children(self, children: list[Link]) -> None:
-        pass
+    def substitute(self, values: Mapping[str, Tensor]) -> Self:
+        """A copy that computes with these Variables for parameters: the fast weights of meta-learning.
+
+        The keys are paths, as in `namedparams`. Gradients flow through the values to whatever they were
+        computed from, and the parameters that are not named are this link's own. A value stands for all
+        the paths of a tied parameter. The copy has its own running statistics, and its `namedparams` gives
+        the values, so it can be substituted in turn. A lambda still calls the original layers.
+        """
+        if not isinstance(values, Mapping):
+            raise bad_type("substitute", "values", "be a dict of paths and Variables", type(values).__name__)
+        params = dict(self.namedparams())
+        replacements: dict[Variable, Variable] = {}
+        for path, given in values.items():
+            if path not in params:
+                raise bad_value("substitute", "each key", f"be one of {list(params)}", repr(path))
+            if not (is_array(given) or (isinstance(given, Variable) and given.array is not None)):
+                raise bad_type("substitute", path, "be a Variable or an array", repr(given))
+            value = as_variable(given)
+            _check_shape("substitute", path, params[path], value)
+            first = replacements.setdefault(params[path], value)
+            with beside(value.array):
+                # Written so that NaN equals NaN.
+                if first is not value and ((first.array < value.array) | (first.array > value.array)).any():
+                    raise bad_value(
+                        "substitute", path, "equal the value of the path it is tied to", "another"
+                    )
+        twin = twin_of(self, replacements)
+        for link in twin.links():
+            for name in link._persistent:
+                vars(link)[name] = _duplicate(getattr(link, name), link.device)
+        return twin
+
+    def copyparams(self, link: Link, copy_persistent: bool = True) -> None:
+        """Copy into these parameters the values that `link` has at the same paths, on whatever device.
+
+        Persistent values are copied too, unless `copy_persistent` is false. An error changes nothing.
+        """
+        pairs = self._paired(
+            "copyparams", link, ("_params", "_persistent") if copy_persistent else ("_params",)
+        )
+        for owner, name, source in pairs:
+            target = getattr(owner, name)
+            if name in owner._params:
+                target.copydata(source)
+            elif is_array(target) and is_array(source) and is_writable(target):
+                fill(target, source)
+            else:
+                setattr(owner, name, _duplicate(source, owner.device))
+
+    def addgrads(self, link: Link) -> None:
+        """Add to these parameters' gradients those that `link` has at the same paths, on whatever device."""
+        pairs = self._paired("addgrads", link, ("_params",))
+        for target, source in dict.fromkeys((getattr(owner, name), source) for owner, name, source in pairs):
+            target.addgrad(source)
+
+    def _paired(self, op: str, other: Link, registries: tuple[str, ...]) -> list[tuple[Link, str, Any]]:
+        """The owner and name of each registered value, with the value that `other` has in its place."""
+        if not isinstance(other, Link):
+            raise bad_type(op, "link", "be a Link", type(other).__name__)
+        others, pairs = dict(other.namedlinks()), []
+        for prefix, owner in self.namedlinks():
+            for registry in registries:
+                for name in sorted(getattr(owner, registry)):
+                    path = f"{prefix.rstrip('/')}/{name}"
+                    if name not in getattr(others.get(prefix), registry, ()):
+                        raise bad_value(op, "link", f"have {path}", f"a {type(other).__name__} without it")
+                    source = getattr(others[prefix], name)
+                    _check_shape(op, path, getattr(owner, name), source)
+                    pairs.append((owner, name, source))
+        return pairs
+
+    @property
+    def printable_specs(self) -> Iterable[tuple[str, Any]]:
+        """The names and values that a link without children prints. Override it to show some."""
+        return ()
+
+    def _printed_children(self) -> Iterable[tuple[object, object]]:
+        return self._named_children()
+
+    def __str__(self) -> str:
+        children = "".join(f"({name}): {child},\n" for name, child in self._printed_children())
+        specs = ", ".join(f"{name}={value}" for name, value in self.printable_specs)
+        inside = f"{specs}\n{textwrap.indent(children, '  ')}" if children else specs
+        return f"{type(self).__name__}({inside})"
 
     def _slots(self) -> dict[str, Slot]:
         slots = {
@@ -208,11 +369,16 @@ class Chain(Link):
     def __init__(self, **links: Link) -> None:
         super().__init__()
         self._children: set[str] = set()
+        for name, link in links.items():
+            self.add_link(name, link)
+
+    def add_link(self, name: str, link: Link) -> None:
+        """Register a child under a new name, which `chain[name]` also looks up."""
+        self._check_new("add_link", name)
+        if not isinstance(link, Link):
+            raise bad_type(type(self).__name__, name, "be a Link", type(link).__name__)
         with self.init_scope():
-            for name, link in links.items():
-                if not isinstance(link, Link):
-                    raise bad_type(type(self).__name__, name, "be a Link", type(link).__name__)
-                setattr(self, name, link)
+            setattr(self, name, link)
 
     def _registry_for(self, value: Any) -> set[str] | None:
         return vars(self).get("_children") if isinstance(value, Link) else super()._registry_for(value)
@@ -223,26 +389,33 @@ class Chain(Link):
     def _named_children(self) -> list[tuple[str, Link]]:
         return [(name, getattr(self, name)) for name in sorted(self._children)]
 
-    def _replace_children(self, children: list[Link]) -> None:
-        vars(self).update(zip(sorted(self._children), children))
 
+class ChainList(Link, MutableSequence[Any]):
+    """A list of links, named by their index. It has the methods of a Python list."""
 
-class ChainList(Link):
-    """A list of links, named by their index."""
-
-    def __init__(self, *links: Link) -> None:
+    def __init__(self, *links: Any) -> None:
         super().__init__()
         self._links: list[Link] = []
-        for link in links:
-            self.append(link)
+        self.extend(links)
 
-    def append(self, link: Link) -> None:
-        if not isinstance(link, Link):
-            raise bad_type(type(self).__name__, "a child", "be a Link", type(link).__name__)
-        link.name = str(len(self._links))
-        self._links.append(link)
+    def add_link(self, link: Link) -> None:
+        """`append`."""
+        self.append(link)
 
-    add_link = append
+    def insert(self, index: int, link: Any) -> None:
+        """Put a child before `index`. Later children get new names, and so new keys in files."""
+        self._links.insert(index, self._checked(link))
+        self._rename(0 if index < 0 else min(index, len(self._links) - 1))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._links[index] = (
+            list(map(self._checked, value)) if isinstance(index, slice) else self._checked(value)
+        )
+        self._rename()
+
+    def __delitem__(self, index: Any) -> None:
+        del self._links[index]
+        self._rename()
 
     def __getitem__(self, index: int | slice) -> Any:
         return self._links[index]
@@ -253,11 +426,36 @@ class ChainList(Link):
     def __len__(self) -> int:
         return len(self._links)
 
+    def _checked(self, link: Any) -> Any:
+        if not isinstance(link, Link):
+            raise bad_type(type(self).__name__, "a child", "be a Link", type(link).__name__)
+        return link
+
+    def _rename(self, start: int = 0) -> None:
+        for i in range(start, len(self._links)):
+            self._links[i].name = str(i)
+
     def _named_children(self) -> list[tuple[str, Link]]:
         return [(str(i), link) for i, link in enumerate(self._links)]
 
-    def _replace_children(self, children: list[Link]) -> None:
-        self._links = children
+
+def _check_shape(op: str, path: str, target: Any, source: Any) -> None:
+    """Of two Variables or arrays, as far as both have one yet."""
+    wanted, given = (
+        value._known_shape() if isinstance(value, Variable) else getattr(value, "shape", None)
+        for value in (target, source)
+    )
+    if wanted is None or given is None:
+        return
+    if len(wanted) != len(given) or any(a != b and None not in (a, b) for a, b in zip(wanted, given)):
+        raise bad_value(op, path, f"have shape {wanted}".replace("None", "any"), given)
+
+
+def _duplicate(value: Any, device: Device) -> Any:
+    if not is_array(value) or value.dtype.kind not in "biufc":
+        return copy.deepcopy(value)
+    with beside(value):
+        return device.send(value.copy())
 
 
 def _restore(param: Parameter, array: Any) -> None:

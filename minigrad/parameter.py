@@ -48,11 +48,34 @@ class Parameter(Variable):
             self.initialize(shape)
 
     def initialize(self, shape: int | Shape) -> None:
+        """Make a new array of this shape with the initializer, and drop the gradient."""
         self.array = initializers.generate_array(self.initializer, shape, device=self.device)
         self.cleargrad()
 
     @property
+    def is_initialized(self) -> bool:
+        """Whether it has an array yet."""
+        return self._array is not None
+
+    def copydata(self, var: Variable) -> None:
+        """Copy the values of `var`. Of two parameters, one with no shape yet first takes the other's."""
+        if self._array is None and var.array is None:
+            return
+        if self._array is None:
+            self.initialize(var.shape)
+        elif var.array is None and isinstance(var, Parameter):
+            var.initialize(self.shape)
+        super().copydata(var)
+
+    def addgrad(self, var: Variable) -> None:
+        """Add the gradient of `var`. A parameter with no shape yet is initialized first."""
+        if self._array is None and var.grad_var is not None:
+            self.initialize(var.shape)
+        super().addgrad(var)
+
+    @property
     def device(self) -> Device:
+        """Where the array is, or will be made."""
         return self._device if self._array is None else device_of(self._array)
 
     def to_device(self, device: Any) -> None:

@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 
 import minigrad  # The operators look up minigrad.functions when called, which breaks the import cycle.
+from minigrad._absent import no_chainerx
 from minigrad._errors import bad_type, bad_value
+from minigrad._state import Outline
 from minigrad.backends.devices import Array, Shape, array_module, is_array
-from minigrad.backends.placement import CPU, Device, device_of, get_device, get_gpu, one_device
+from minigrad.backends.placement import CPU, Device, beside, device_of, fill, get_device, get_gpu, one_device
 
 if TYPE_CHECKING:
     from minigrad.function import FunctionNode
 
-__all__ = ["Variable", "as_variable"]
+__all__ = ["Variable", "as_array", "as_variable"]
 
 Tensor: TypeAlias = "Variable | Array"
 Operand: TypeAlias = "Variable | Array | np.number[Any] | float"
@@ -29,7 +31,9 @@ Operand: TypeAlias = "Variable | Array | np.number[Any] | float"
 class VariableNode:
     """What the graph knows of a Variable. It holds no array."""
 
-    __slots__ = ("__weakref__", "creator", "dtype", "rank", "requires_grad", "shape", "variable")
+    __slots__ = ("__weakref__", "creator", "dtype", "name", "rank", "requires_grad", "shape", "variable")
+
+    name: str | None  # Set only where the Variable was given one, which spares every op a store.
 
     def __init__(self, variable: Variable, requires_grad: bool) -> None:
         self.variable = weakref.ref(variable)
@@ -42,12 +46,17 @@ class VariableNode:
 
 
 class Variable:
-    """An array that remembers how it was computed, so that it can be differentiated."""
+    """An array that remembers how it was computed, so that it can be differentiated.
+
+    It has the operators `+ - * / // % ** @`, `abs`, `len`, iteration and every kind of NumPy indexing.
+    Operands broadcast, and a plain array or number is a constant that takes the Variable's dtype. Only
+    a floating array can require a gradient. A copy or a pickle takes the values and leaves the graph.
+    """
 
     # NumPy then leaves `array * variable` and `array *= variable` to the reflected operators below.
     __array_priority__ = 200
 
-    name: str | None = None
+    _name: str | None = None
     _array: Any = None
     _grad_var: Variable | None = None
     _loss_scale: float | None = None  # What `grad` has been multiplied by.
@@ -61,7 +70,8 @@ class Variable:
         requires_grad: bool = True,
     ) -> None:
         self._node = VariableNode(self, requires_grad)
-        self.name = name
+        if name is not None:
+            self.name = name
         self.array = data
         if grad is not None:
             self.grad = grad
@@ -84,8 +94,17 @@ class Variable:
         return variable
 
     @property
+    def name(self) -> str | None:
+        """Shown when it is printed, and in `computational_graph`."""
+        return self._name
+
+    @name.setter
+    def name(self, value: str | None) -> None:
+        self._name = self._node.name = value
+
+    @property
     def array(self) -> Any:
-        """The NumPy or CuPy array, or None for a parameter whose shape is not known yet."""
+        """The NumPy or CuPy array, or None for a parameter whose shape is not known yet. Also `data`."""
         return self._array
 
     @array.setter
@@ -127,6 +146,7 @@ class Variable:
 
     @property
     def requires_grad(self) -> bool:
+        """Whether a backward reaches this variable. If set to False, ops that lead only here are skipped."""
         return self._node.requires_grad
 
     @requires_grad.setter
@@ -137,10 +157,19 @@ class Variable:
 
     @property
     def creator(self) -> FunctionNode | None:
+        """The op that computed this variable, or None for a leaf. Also `creator_node`."""
         return self._node.creator
+
+    creator_node = creator
+
+    @property
+    def rank(self) -> int:
+        """The number of ops on the longest path from a leaf."""
+        return self._node.rank
 
     @property
     def shape(self) -> Shape:
+        """Of the array, as are `dtype`, `ndim` and `size`."""
         return self._value().shape
 
     @property
@@ -162,6 +191,7 @@ class Variable:
 
     @property
     def device(self) -> Device:
+        """Where the array is."""
         return device_of(self._array)
 
     def to_device(self, device: Any) -> None:
@@ -177,11 +207,17 @@ class Variable:
         self._grad_var = None if gradient is None else Variable(gradient)
 
     def to_cpu(self) -> None:
+        """`to_device`, to the CPU."""
         self.to_device(CPU)
 
     def to_gpu(self, device: Any = None) -> None:
         """`to_device`, to the current GPU unless `device` names another."""
         self.to_device(get_gpu("to_gpu", device))
+
+    to_chx = from_chx = no_chainerx
+
+    def _known_shape(self) -> Outline | None:
+        return None if self._array is None else self.shape
 
     def _value(self) -> Array:
         if self._array is None:
@@ -189,6 +225,7 @@ class Variable:
         return self._array
 
     def item(self) -> Any:
+        """The only element, as a Python number."""
         return self._value().item()
 
     def backward(
@@ -202,7 +239,32 @@ class Variable:
         minigrad.backprop.backward(self, retain_grad, enable_double_backprop, loss_scale)
 
     def cleargrad(self) -> None:
+        """Set the gradient to None."""
         self.grad_var = None
+
+    def zerograd(self) -> None:
+        """Set the gradient to zeros, if there is an array to take their shape from."""
+        self.cleargrad()
+        if self._array is not None:
+            with beside(self._array):
+                self.grad = self.xp.zeros_like(self._array)
+
+    def copydata(self, var: Variable) -> None:
+        """Copy the values of `var`, which has this shape and may be on any device, into the array."""
+        if var.shape != self.shape:
+            raise bad_value("copydata", "var", f"have shape {self.shape}", var.shape)
+        fill(self._array, var._array)
+
+    def addgrad(self, var: Variable) -> None:
+        """Add the gradient of `var`, which may be on any device, to this one's."""
+        if var.grad_var is None:
+            return
+        check_gradient("addgrad", "the gradient of var", var.grad_var, self.shape, self.dtype)
+        (moved,) = minigrad.functions.moves.Move(self.device).apply((var.grad_var,))
+        if self._grad_var is None:
+            self.grad_var, self._loss_scale = moved * 1, var._loss_scale  # The product has its own memory.
+        else:
+            self.grad_var = self._grad_var + moved * ((self._loss_scale or 1) / (var._loss_scale or 1))
 
     def unchain(self) -> None:
         """Forget the creator, which makes this a leaf."""
@@ -218,14 +280,21 @@ class Variable:
                 node.creator = None
 
     def reshape(self, *shape: Any) -> Variable:
+        """`F.reshape`, to a shape given as one argument or as several."""
         return minigrad.functions.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Variable:
+        """`F.transpose`, by axes given as one argument or as several."""
         return minigrad.functions.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property
     def T(self) -> Variable:
+        """With the axes reversed."""
         return minigrad.functions.transpose(self)
+
+    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
+        """`F.mean`."""
+        return minigrad.functions.mean(self, axis, keepdims=keepdims)
 
     def __getitem__(self, index: Any) -> Variable:
         return minigrad.functions.get_item(self, index)
@@ -306,13 +375,24 @@ class Variable:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._node = VariableNode(self, state["_node"])
-        self.array = self._array
+        self.array, self.name = self._array, self._name
 
     def __repr__(self) -> str:
+        return self._text(", ")
+
+    def __str__(self) -> str:
+        return self._text(" ")
+
+    def _text(self, separator: str) -> str:
         prefix = f"variable {self.name}(" if self.name else "variable("
         array = CPU.send(self._array)
-        text = "None" if array is None else np.array2string(array, separator=", ", prefix=prefix)
+        text = "None" if array is None else np.array2string(array, separator=separator, prefix=prefix)
         return f"{prefix}{text})"
+
+
+def as_array(obj: Any) -> Any:
+    """A Variable's array, or anything else as it is."""
+    return obj.array if isinstance(obj, Variable) else obj
 
 
 def as_variable(obj: Tensor) -> Variable:

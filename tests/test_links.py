@@ -1,6 +1,7 @@
 """Links, chains and initializers."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -237,3 +238,60 @@ def test_a_refused_input_fixes_no_shape():
     with pytest.raises(ValueError, match="LayerNormalization: x must be 2-dimensional"):
         link(normal(2, 3, 4))
     assert link(normal(2, 12)).shape == (2, 12)
+
+
+def test_substitute_gives_the_derivatives_of_an_inner_step(device):
+    """With y = w x and loss y^2 / 2, two steps give w (1 - a x^2)^2."""
+    link, x, rate = L.Linear(1, 1, initialW=3.0).to_device(device), device.send(np.float32([[2]])), 0.1
+    fast = link
+    for _ in range(2):
+        W = dict(fast.namedparams())["/W"]
+        (gW,) = minigrad.grad([fast(x) ** 2 / 2], [W], enable_double_backprop=True)
+        fast = fast.substitute({"/W": W - rate * gW})
+    fast(x).backward()
+    assert_allclose(fast.W, [[3 * 0.6**2]])
+    assert_allclose(link.W.grad, [[2 * 0.6**2]])
+    # The bias was not named, so it is the link's own: directly, and through both steps.
+    assert fast.b is link.b and link.W.item() == 3
+    assert_allclose(link.b.grad, [1 - 2 * rate * 2 * (1 + 0.6)])
+
+
+def test_substitute_keeps_ties_and_has_its_own_statistics(device):
+    model, x = Tied().to_device(device), device.send(normal(4, 3).astype(np.float32))
+    W, expected = model.layers[0].W * 2, model.copy("copy")
+    expected.layers[0].W.array = W.array
+    fast = model.substitute({"/layers/1/W": W})
+    assert fast.layers[0].W is W
+    assert_allclose(fast(x), expected(x), 0, 0)
+    assert_allclose(fast.bn.avg_mean, expected.bn.avg_mean, 0, 0)
+    assert_allclose(model.bn.avg_mean, np.zeros(3), 0, 0)
+    assert model.substitute({"/layers/0/W": W, "/layers/1/W": W * 1}).layers[1].W is W
+
+
+def test_substitute_reaches_layers_that_are_also_held_in_plain_containers():
+    model = minigrad.Chain(fc=L.Linear(1, 1, initialW=1))
+    model.ways = {
+        "list": [model.fc],
+        "method": model.fc.forward,
+        "partial": functools.partial(F.linear, W=model.fc.W),
+    }
+    ways = model.substitute({"/fc/W": np.float32([[5]])}).ways
+    x = np.ones((1, 1), np.float32)
+    assert [way(x).item() for way in (ways["list"][0], ways["method"], ways["partial"])] == [5, 5, 5]
+    assert model.ways["list"][0](x).item() == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "error", "pattern"),
+    [
+        ({"bn/gamma": np.ones(3)}, ValueError, "each key must be one of .*'/bn/gamma'.*got 'bn/gamma'"),
+        ({"/bn/gamma": np.ones(4)}, ValueError, r"/bn/gamma must have shape \(3,\), got \(4,\)"),
+        ({"/late/W": np.ones((3, 3))}, ValueError, r"/late/W must have shape \(2, any\)"),
+        ({"/bn/gamma": None}, TypeError, "/bn/gamma must be a Variable or an array, got None"),
+        ({"/layers/0/W": np.eye(3), "/layers/1/W": -np.eye(3)}, ValueError, "the path it is tied to"),
+        ([np.ones(3)], TypeError, "values must be a dict"),
+    ],
+)
+def test_bad_substitutes(values, error, pattern):
+    with pytest.raises(error, match=pattern):
+        Tied().substitute(values)

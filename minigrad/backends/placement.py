@@ -145,7 +145,7 @@ def device_of(array: Any) -> Device:
 
 
 def fill(array: Any, values: Any) -> None:
-    """`array[...] = values`, from values on the host."""
+    """`array[...] = values`, from values on any device."""
     with beside(array):
         array[...] = device_of(array).send(values)
 

@@ -1,0 +1,88 @@
+"""Errors for the parts of Chainer that minigrad leaves out.
+
+`minigrad/__init__.py` calls `install` once, for every module in the table. A module needs no code of its own.
+"""
+
+import functools
+import sys
+from typing import NoReturn
+
+_TRAINER = "Chainer's Trainer and its extensions are", ""
+_DATA = "Chainer's data sets are", " Any sequence of examples will do as one."
+_PARALLEL = "Chainer's parallel iterators are", " iterators.SerialIterator gives the same batches."
+_RECURRENT = "Chainer's recurrent links and functions are", " Build a cell from links.Linear."
+_ZOO = "Chainer's model zoo is", " Define the model, and open its weights with serializers.load_npz."
+_CHAINERX = "ChainerX is", " Arrays are NumPy's or CuPy's."
+_HOOKS = "Chainer's link and function hooks are", " Override the link's forward."
+
+_TABLE = {
+    "minigrad": {
+        _TRAINER: "training",
+        _DATA: "datasets",
+        _CHAINERX: "chainerx",
+        _HOOKS: "FunctionHook LinkHook function_hook function_hooks link_hook link_hooks",
+    },
+    "minigrad.backend": {_CHAINERX: "ChainerxDevice from_chx to_chx"},
+    "minigrad.dataset": {
+        _DATA: "DatasetMixin TabularDataset cache_or_load_file cached_download dataset_mixin download "
+        "get_dataset_directory get_dataset_root set_dataset_root tabular",
+        _PARALLEL: "ConcatWithAsyncTransfer",
+    },
+    "minigrad.functions": {
+        _RECURRENT: "lstm n_step_bigru n_step_bilstm n_step_birnn n_step_gru n_step_lstm n_step_rnn rnn "
+        "slstm tree_lstm"
+    },
+    "minigrad.iterators": {
+        _PARALLEL: "DaliIterator MultiprocessIterator MultithreadIterator multiprocess_iterator "
+        "multithread_iterator"
+    },
+    "minigrad.links": {
+        _RECURRENT: "ChildSumTreeLSTM GRU LSTM NStepBiGRU NStepBiLSTM NStepBiRNNReLU NStepBiRNNTanh NStepGRU "
+        "NStepLSTM NStepRNNReLU NStepRNNTanh NaryTreeLSTM StatefulGRU StatefulMGU StatefulPeepholeLSTM "
+        "StatefulZoneoutLSTM StatelessGRU StatelessLSTM StatelessMGU rnn",
+        _ZOO: "GoogLeNet ResNet50Layers ResNet101Layers ResNet152Layers VGG16Layers VGG19Layers caffe",
+    },
+    "minigrad.links.model": {_ZOO: "vision"},
+}
+_REASONS = {
+    f"{module}.{name}": reason
+    for module, groups in _TABLE.items()
+    for reason, names in groups.items()
+    for name in names.split()
+}
+
+
+def _message(name: str, reason: tuple[str, str]) -> str:
+    subject, remedy = reason
+    return (
+        f"{name}: {subject} out of minigrad's scope.{remedy} For a plain training loop, "
+        'see "Coming from Chainer" (docs/chainer.md)'
+    )
+
+
+def no_attribute(module: str, name: str) -> NoReturn:
+    """The end of a module's `__getattr__`."""
+    if reason := _REASONS.get(f"{module}.{name}"):
+        raise AttributeError(_message(f"{module}.{name}", reason))
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def no_chainerx(owner: object) -> NoReturn:
+    """The methods `to_chx` and `from_chx`."""
+    raise NotImplementedError(_message(type(owner).__name__, _CHAINERX))
+
+
+class _Finder:
+    """`from package import name` discards an AttributeError, but then looks for a submodule of that name."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in _REASONS:
+            raise ImportError(_message(name, _REASONS[name]), name=name)
+
+
+def install() -> None:
+    sys.meta_path.append(_Finder())
+    for name in _TABLE.keys() & sys.modules.keys():
+        namespace = vars(sys.modules[name])
+        namespace.setdefault("__getattr__", functools.partial(no_attribute, name))
+        namespace.setdefault("__path__", [])  # Only a package is searched for submodules.
