@@ -81,7 +81,8 @@ def assert_close(actual, expected, tolerance):
 def test_every_public_op_has_a_row():
     peers = [getattr(minigrad.compat, peer) for peer in minigrad.compat.__all__]
     names = {name for module in (F, *peers) for name in module.__all__ if name[0].islower()}
-    assert names - {row.name for row in ROWS} == {"nms", "roiaware_pool3d_grad"}  # which have no derivative
+    no_derivative = {"accuracy", "argmax", "argmin", "nms", "roiaware_pool3d_grad"}
+    assert names - {row.name for row in ROWS} == no_derivative
 
 
 @cases("samples")

@@ -2,23 +2,46 @@
 
 from minigrad.functions import arithmetic as arithmetic  # For Variable's operators. Not public.
 from minigrad.functions import moves as moves  # Likewise.
-from minigrad.functions.activation import log_softmax, relu, sigmoid, softmax, tanh
-from minigrad.functions.broadcasting import broadcast_to, mean, sum, sum_to
+from minigrad.functions.activation import (
+    elu,
+    identity,
+    leaky_relu,
+    log_softmax,
+    relu,
+    sigmoid,
+    softmax,
+    softplus,
+    tanh,
+)
+from minigrad.functions.broadcasting import average, bias, broadcast_to, mean, scale, sum, sum_to
 from minigrad.functions.convolution.ops import (
     convolution_2d,
     convolution_nd,
     deconvolution_2d,
     deconvolution_nd,
+    dilated_convolution_2d,
 )
-from minigrad.functions.elementwise import absolute, clip, exp, log, sqrt
-from minigrad.functions.indexing import get_item, where
-from minigrad.functions.linear_algebra import linear, matmul, norm
+from minigrad.functions.elementwise import absolute, clip, exp, log, log1p, sqrt, square
+from minigrad.functions.extrema import argmax, argmin, logsumexp, max, maximum, min, minimum
+from minigrad.functions.indexing import embed_id, get_item, scatter_add, select_item, where
+from minigrad.functions.joining import hstack, repeat, separate, split_axis, stack, tile, vstack
+from minigrad.functions.linear_algebra import (
+    batch_l2_norm_squared,
+    batch_matmul,
+    linear,
+    matmul,
+    norm,
+    normalize,
+)
 from minigrad.functions.loss import (
+    accuracy,
     huber_loss,
+    mean_absolute_error,
     mean_squared_error,
     sigmoid_cross_entropy,
     softmax_cross_entropy,
 )
+from minigrad.functions.noise.ops import dropout, gaussian
 from minigrad.functions.normalization.ops import (
     batch_normalization,
     fixed_batch_normalization,
@@ -26,8 +49,17 @@ from minigrad.functions.normalization.ops import (
     instance_normalization,
     layer_normalization,
 )
+from minigrad.functions.padding import pad
 from minigrad.functions.points.ops import roi_aware_pooling_3d
-from minigrad.functions.pooling.ops import average_pooling_2d, max_pooling_2d, unpooling_2d
+from minigrad.functions.pooling.ops import (
+    average_pooling_2d,
+    average_pooling_nd,
+    max_pooling_2d,
+    max_pooling_nd,
+    unpooling_2d,
+)
+from minigrad.functions.recomputation import forget
+from minigrad.functions.resizing import depth2space, resize_images, space2depth
 from minigrad.functions.roi.align import (
     roi_average_align_2d,
     roi_average_align_3d,
@@ -41,38 +73,83 @@ from minigrad.functions.roi.pooling import (
     roi_precise_pooling_2d,
 )
 from minigrad.functions.roi.suppression import nms
-from minigrad.functions.shape import cast, concat, reshape, transpose
+from minigrad.functions.shape import (
+    cast,
+    concat,
+    expand_dims,
+    flatten,
+    reshape,
+    rollaxis,
+    squeeze,
+    swapaxes,
+    transpose,
+)
+from minigrad.functions.trigonometry import arctan2, cos, sin
 
 __all__ = [
     "absolute",
+    "accuracy",
+    "arctan2",
+    "argmax",
+    "argmin",
+    "average",
     "average_pooling_2d",
+    "average_pooling_nd",
+    "batch_l2_norm_squared",
+    "batch_matmul",
     "batch_normalization",
+    "bias",
     "broadcast_to",
     "cast",
     "clip",
     "concat",
     "convolution_2d",
     "convolution_nd",
+    "cos",
     "deconvolution_2d",
     "deconvolution_nd",
+    "depth2space",
+    "dilated_convolution_2d",
+    "dropout",
+    "elu",
+    "embed_id",
     "exp",
+    "expand_dims",
     "fixed_batch_normalization",
+    "flatten",
+    "forget",
+    "gaussian",
     "get_item",
     "group_normalization",
+    "hstack",
     "huber_loss",
+    "identity",
     "instance_normalization",
     "layer_normalization",
+    "leaky_relu",
     "linear",
     "log",
+    "log1p",
     "log_softmax",
+    "logsumexp",
     "matmul",
+    "max",
     "max_pooling_2d",
+    "max_pooling_nd",
+    "maximum",
     "mean",
+    "mean_absolute_error",
     "mean_squared_error",
+    "min",
+    "minimum",
     "nms",
     "norm",
+    "normalize",
+    "pad",
     "relu",
+    "repeat",
     "reshape",
+    "resize_images",
     "roi_average_align_2d",
     "roi_average_align_3d",
     "roi_average_pooling_2d",
@@ -82,15 +159,30 @@ __all__ = [
     "roi_pooling_2d",
     "roi_precise_pooling_2d",
     "roi_pyramid_align_2d",
+    "rollaxis",
+    "scale",
+    "scatter_add",
+    "select_item",
+    "separate",
     "sigmoid",
     "sigmoid_cross_entropy",
+    "sin",
     "softmax",
     "softmax_cross_entropy",
+    "softplus",
+    "space2depth",
+    "split_axis",
     "sqrt",
+    "square",
+    "squeeze",
+    "stack",
     "sum",
     "sum_to",
+    "swapaxes",
     "tanh",
+    "tile",
     "transpose",
     "unpooling_2d",
+    "vstack",
     "where",
 ]

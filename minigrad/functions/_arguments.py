@@ -1,6 +1,7 @@
 """Checks of the array and axis arguments that ops share."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -24,11 +25,14 @@ def on_device(*names: str, op: str | None = None) -> Callable[[Callable[P, R]], 
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        spec = inspect.getfullargspec(function)
+        fixed, starred = spec.args, [spec.varargs] if spec.varargs else []
+
         @functools.wraps(function)
         def placed(*args: P.args, **kwargs: P.kwargs) -> R:
             if "cupy" not in sys.modules:
                 return function(*args, **kwargs)
-            given = dict(zip(function.__code__.co_varnames, args), **kwargs)
+            given = dict(zip(fixed, args), **kwargs) | {name: args[len(fixed) :] for name in starred}
             with one_device(
                 op or function.__name__, [pair for name in names for pair in _arrays(name, given.get(name))]
             ):
@@ -70,6 +74,13 @@ def floats(op: str, name: str, x: Any, ndim: int | None = None) -> Variable:
     if checked.dtype not in FLOATS:
         raise bad_type(op, name, "be float16, float32 or float64", checked.dtype)
     return checked
+
+
+def float_pair(op: str, x1: Any, x2: Any) -> tuple[Variable, Variable]:
+    a, b = floats(op, "x1", x1), floats(op, "x2", x2)
+    same_dtype(op, "x2", b, a)
+    broadcast_shape(op, "x1 and x2", a.shape, b.shape)
+    return a, b
 
 
 def feature_map(op: str, name: str, x: Any) -> Variable:

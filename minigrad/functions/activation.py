@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from minigrad._errors import positive, real
 from minigrad.backends.devices import Array, array_module, widen
 from minigrad.backends.pointwise import pointwise, rectified, where_positive
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions import broadcasting
-from minigrad.functions._arguments import floats, one_axis
-from minigrad.functions.elementwise import Unary, exp
+from minigrad.functions._arguments import floats, on_device, one_axis, variable
+from minigrad.functions.elementwise import Gate, Unary, clip, exp
 from minigrad.variable import Tensor, Variable
 
 
@@ -29,6 +30,59 @@ class WherePositive(FunctionNode):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return WherePositive(self.signs).apply(grads)
+
+
+class Leak(FunctionNode):
+    """Multiplies by `slope` where `signs` is not positive. Without `signs`, that is the leaky ReLU."""
+
+    def __init__(self, slope: float, signs: Array | None = None) -> None:
+        self.slope, self.signs = slope, signs
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        y = pointwise(self._leaked, x, x if self.signs is None else self.signs)
+        if self.signs is None:
+            self.signs = y if self.slope >= 0 else x  # The next layer keeps the output anyway.
+        return (y,)
+
+    def _leaked(self, values: Array, signs: Array) -> Array:
+        passes = (signs > 0).astype(values.dtype)  # Arithmetic is several times faster than `where`.
+        return (values * (passes + (1 - passes) * self.slope)).astype(values.dtype, copy=False)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return Leak(self.slope, self.signs).apply(grads)
+
+
+class ELU(Unary):
+    def __init__(self, alpha: float) -> None:
+        self.alpha = alpha
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return (xp.maximum(x, 0) + self.alpha * xp.expm1(xp.minimum(x, 0))).astype(x.dtype, copy=False)
+
+    def gradient(self, x: Variable, gy: Variable) -> Variable:
+        linear = x.array > 0
+        return gy * (Gate(~linear).apply((exp(clip(x, None, 0)) * self.alpha,))[0] + linear)
+
+
+class Softplus(Unary):
+    def __init__(self, beta: float) -> None:
+        self.beta = beta
+
+    def value(self, xp: Any, x: Array) -> Array:
+        excess = xp.log1p(xp.exp(xp.abs(widen(x)) * -self.beta)) / self.beta
+        return (xp.maximum(x, 0) + excess).astype(x.dtype, copy=False)
+
+    def gradient(self, x: Variable, gy: Variable) -> Variable:
+        return gy * sigmoid(x if self.beta == 1 else x * self.beta)
+
+
+class Identity(FunctionNode):
+    def forward(self, inputs: Arrays) -> Arrays:
+        return inputs
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return grads
 
 
 class Tanh(Unary):
@@ -89,6 +143,28 @@ def _below_zero(x: Array, axis: int) -> Array:
 def relu(x: Tensor) -> Variable:
     """`max(x, 0)`, with derivative 0 at 0."""
     return ReLU().apply((floats("relu", "x", x),))[0]
+
+
+def leaky_relu(x: Tensor, slope: float = 0.2) -> Variable:
+    """`x` where it is positive, and `slope * x` elsewhere. The derivative at 0 is `slope`."""
+    return Leak(real("leaky_relu", "slope", slope)).apply((floats("leaky_relu", "x", x),))[0]
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Variable:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return ELU(real("elu", "alpha", alpha)).apply((floats("elu", "x", x),))[0]
+
+
+def softplus(x: Tensor, beta: float = 1.0) -> Variable:
+    """`log(1 + exp(beta * x)) / beta`, without overflow."""
+    return Softplus(positive("softplus", "beta", beta)).apply((floats("softplus", "x", x),))[0]
+
+
+@on_device("inputs")
+def identity(*inputs: Tensor) -> Any:
+    """A new Variable for each input, holding the same array: one bare, and several as a tuple."""
+    outputs = Identity().apply([variable("identity", f"inputs[{i}]", x) for i, x in enumerate(inputs)])
+    return outputs[0] if len(outputs) == 1 else outputs
 
 
 def tanh(x: Tensor) -> Variable:

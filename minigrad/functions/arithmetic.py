@@ -6,11 +6,12 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from minigrad._errors import bad_type
+from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, array_module, is_array, is_cuda, widen
 from minigrad.backends.dispatch import kernels
 from minigrad.backends.placement import beside, one_device
 from minigrad.backends.pointwise import pointwise
+from minigrad.configuration import config
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, variable
 from minigrad.functions.broadcasting import sum_to
@@ -222,8 +223,21 @@ def _constant(op: str, value: Any, like: Variable) -> Variable:
     dtype = np.dtype(getattr(value, "dtype", type(value)))
     if dtype.kind not in ("biuf" if like.dtype.kind == "f" else "biu"):
         raise bad_type(op, "a constant", f"convert to the Variable's dtype, {like.dtype}", dtype)
+    if like.dtype.kind != "f" and not np.can_cast(dtype, like.dtype):
+        _check_fits(op, value, like.dtype)
     if is_array(value):
         with beside(value):
             return Variable(value.astype(like.dtype, copy=False), requires_grad=False)
     with beside(like.array):
         return Variable(array_module(like.array).full((), value, like.dtype), requires_grad=False)
+
+
+def _check_fits(op: str, value: Any, dtype: np.dtype[Any]) -> None:
+    """A conversion to a narrower integer would wrap around without a word."""
+    if is_array(value) and (not value.size or (is_cuda(value) and not config.check_values)):
+        return
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    with beside(value):
+        for extreme in map(int, (value.min(), value.max()) if is_array(value) else (value,)):
+            if not low <= extreme <= high:
+                raise bad_value(op, "a constant", f"fit the Variable's dtype, {dtype} (see F.cast)", extreme)

@@ -7,7 +7,7 @@ from minigrad._errors import bad_value, integer, is_sequence
 from minigrad.backends.devices import Shape, array_module, sum_dtype
 from minigrad.backends.pointwise import summed
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
-from minigrad.functions._arguments import floats, on_device, shaped, some_axes, variable
+from minigrad.functions._arguments import floats, on_device, same_dtype, shaped, some_axes, variable
 from minigrad.functions.shape import cast, reshape
 from minigrad.variable import Tensor, Variable
 
@@ -65,6 +65,9 @@ def mean(x: Tensor, axis: Any = None, weights: "Tensor | None" = None, keepdims:
     return Sum(axes, _reduced(x.shape, axes, keepdims), count).apply((x,))[0]
 
 
+average = mean
+
+
 def sum_to(x: Tensor, shape: Any) -> Variable:
     """Undo a broadcast from `shape`, by summing."""
     if isinstance(x, Variable) and type(shape) is tuple and x.shape == shape:
@@ -82,6 +85,29 @@ def broadcast_to(x: Tensor, shape: Any) -> Variable:
     if not _broadcasts(x.shape, sizes):
         raise bad_value("broadcast_to", "shape", f"be a broadcast of x's shape {x.shape}", shape)
     return x if x.shape == sizes else BroadcastTo(sizes).apply((x,))[0]
+
+
+@on_device("x", "y")
+def bias(x: Tensor, y: Tensor, axis: int = 1) -> Variable:
+    """`x + y`, where the axes of `y` are those of `x` from `axis` on."""
+    x = floats("bias", "x", x)
+    return x + _lined_up("bias", x, y, axis)
+
+
+@on_device("x", "y")
+def scale(x: Tensor, y: Tensor, axis: int = 1) -> Variable:
+    """`x * y`, where the axes of `y` are those of `x` from `axis` on."""
+    x = floats("scale", "x", x)
+    return x * _lined_up("scale", x, y, axis)
+
+
+def _lined_up(op: str, x: Variable, y: Any, axis: int) -> Variable:
+    y, axis = floats(op, "y", y), integer(op, "axis", axis, least=0)
+    same_dtype(op, "y", y, x)
+    shape = (1,) * axis + y.shape + (1,) * (x.ndim - axis - y.ndim)
+    if not _broadcasts(shape, x.shape):
+        raise bad_value(op, "y", f"match x's shape {x.shape} from axis {axis} on", f"shape {y.shape}")
+    return reshape(y, shape)
 
 
 def _sizes(op: str, shape: Any) -> Shape:

@@ -70,6 +70,16 @@ class Log(Unary):
         return gy / x
 
 
+class Log1p(Unary):
+    only_operators = True
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.log1p(x)
+
+    def gradient(self, x: Variable, gy: Variable) -> Variable:
+        return gy / (x + 1)
+
+
 class Sqrt(Unary):
     keeps_output = only_operators = True
 
@@ -108,6 +118,16 @@ def exp(x: Tensor) -> Variable:
 def log(x: Tensor) -> Variable:
     """The natural logarithm."""
     return Log().apply((floats("log", "x", x),))[0]
+
+
+def log1p(x: Tensor) -> Variable:
+    """`log(1 + x)`, accurate for tiny `x`."""
+    return Log1p().apply((floats("log1p", "x", x),))[0]
+
+
+def square(x: Tensor) -> Variable:
+    """`x ** 2`."""
+    return floats("square", "x", x) ** 2
 
 
 def sqrt(x: Tensor) -> Variable:

@@ -1,16 +1,25 @@
 """Ops that pick values."""
 
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type
+from minigrad._errors import bad_type, bad_value, integer
 from minigrad.backends.devices import Array, Shape, array_module, is_array, is_cuda, sum_dtype
 from minigrad.backends.dispatch import kernels
 from minigrad.backends.placement import beside, one_device
 from minigrad.configuration import config
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
-from minigrad.functions._arguments import broadcast_shape, on_device, same_dtype, variable
+from minigrad.functions._arguments import (
+    broadcast_shape,
+    floats,
+    index_array,
+    on_device,
+    same_dtype,
+    shaped,
+    variable,
+)
 from minigrad.functions.broadcasting import sum_to
 from minigrad.variable import Tensor, Variable, as_variable
 
@@ -55,18 +64,88 @@ def get_item(x: Tensor, slices: Any) -> Variable:
     Index arrays may be on the host even if `x` is on a GPU.
     """
     x = variable("get_item", "x", x)
-    index = tuple(_frozen(part, x) for part in (slices if isinstance(slices, tuple) else (slices,)))
+    return _picked("get_item", "x", x, slices)[0]
+
+
+@on_device("a", "b")
+def scatter_add(a: Tensor, slices: Any, b: Tensor) -> Variable:
+    """A copy of `a` with `b` added at `slices`. An element that is named twice gets both values.
+
+    `slices` is any index that `get_item` takes, and `b` has the shape of `a[slices]`.
+    """
+    op = "scatter_add"
+    a, b = floats(op, "a", a), floats(op, "b", b)
+    same_dtype(op, "b", b, a)
+    picked, index = _picked(op, "a", as_variable(a.array), slices)
+    return a + PutItem(index, a.shape).apply((shaped(op, "b", b, picked.shape),))[0]
+
+
+@on_device("x", "W")
+def embed_id(x: Tensor, W: Tensor, ignore_label: int | None = None) -> Variable:
+    """The rows of `W`, (ids, size), that the integers `x` name: shape `x.shape + (size,)`.
+
+    The id `ignore_label` gives zeros, and adds nothing to the gradient.
+    """
+    op = "embed_id"
+    W, x = floats(op, "W", W, ndim=2), variable(op, "x", x)
+    ids = index_array(op, "x", x, x.shape)
+    counted = counted_labels(op, "x", ids, len(W), ignore_label)
+    if ignore_label is None:
+        return W[ids]
+    return only(counted[..., None], W[W.xp.asarray(ids * counted)])
+
+
+@on_device("x", "t")
+def select_item(x: Tensor, t: Tensor) -> Variable:
+    """`x[i, t[i]]` for each row i of a 2-D `x`."""
+    x = variable("select_item", "x", x, ndim=2)
+    columns = index_array("select_item", "t", t, x.shape[:1])
+    counted_labels("select_item", "t", columns, x.shape[1], None)
+    return x[x.xp.arange(len(x)), columns]
+
+
+def counted_labels(op: str, name: str, labels: Array, count: int, ignore_label: int | None) -> Array:
+    """Where `labels` is not `ignore_label`, having checked that it is in [0, count) there."""
+    xp, rule = array_module(labels), f"be in [0, {count})"
+    if ignore_label is None:
+        counted = xp.ones(labels.shape, bool)
+    else:
+        counted = xp.asarray(labels != integer(op, "ignore_label", ignore_label))
+        rule += f" or be ignore_label ({ignore_label})"
+    if config.check_values:
+        every_label(op, name, rule, ~counted | ((labels >= 0) & (labels < count)), labels)
+    return counted
+
+
+def every_label(op: str, name: str, rule: str, ok: Array, labels: Array) -> None:
+    if not ok.all():
+        place = tuple(array_module(ok).argwhere(~ok)[0].tolist())
+        raise bad_value(op, name, rule, f"{labels[place]} at index {place}")
+
+
+def along(axis: int, part: Any) -> tuple[Any, ...]:
+    """The index that applies `part` to one axis."""
+    return (slice(None),) * axis + (part,)
+
+
+def _picked(op: str, name: str, x: Variable, slices: Any) -> tuple[Variable, tuple[Any, ...]]:
+    """`x[slices]`, and the index as it was applied."""
+    if isinstance(slices, list) and any(isinstance(s, slice | EllipsisType | None) for s in slices):
+        slices = tuple(slices)  # As Chainer reads it. NumPy no longer does.
     try:
+        index = tuple(
+            _frozen(op, name, x, part) for part in (slices if isinstance(slices, tuple) else (slices,))
+        )
         if is_cuda(x.array):
             with beside(x.array):
                 _check_bounds(index, x.shape)
                 index = tuple(_sent(part, x) if is_array(part) else part for part in index)
-        return GetItem(index).apply((x,))[0]
+        return GetItem(index).apply((x,))[0], index
     except IndexError as error:
-        raise IndexError(f"get_item: slices must fit x's shape {x.shape}, got: {error}") from None
+        raise IndexError(f"{op}: slices must fit {name}'s shape {x.shape}, got: {error}") from None
 
 
-def _frozen(part: Any, x: Variable) -> Any:
+def _frozen(op: str, name: str, x: Variable, part: Any) -> Any:
     """Index arrays are copied, since the caller may refill them before the backward."""
     if isinstance(part, Variable):
         part = part.array
@@ -74,7 +153,7 @@ def _frozen(part: Any, x: Variable) -> Any:
         array = np.array(part)
         return array if array.size else array.astype(int)
     if is_cuda(part):
-        with one_device("get_item", [("x", x.array), ("slices", part)]):
+        with one_device(op, [(name, x.array), ("slices", part)]):
             return part.copy()
     return part.copy() if is_array(part) else part
 
@@ -142,3 +221,8 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Variable:
     same_dtype("where", "y", y, x)
     broadcast_shape("where", "condition, x and y", condition.shape, x.shape, y.shape)
     return Where().apply((condition, x, y))[0]
+
+
+def only(mask: Array, x: Variable) -> Variable:
+    """`x` where `mask` holds and 0 elsewhere, even where a product would give NaN."""
+    return where(mask, x, x.xp.zeros((), x.dtype))

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, integer
+from minigrad._errors import bad_value, integer, real
+from minigrad.backends.devices import sum_dtype
 from minigrad.backends.dispatch import kernels
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions import broadcasting
@@ -55,6 +56,14 @@ def matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> 
     return reshape(y, batch + [rows] * (a.ndim > 1) + [columns] * (b.ndim > 1))
 
 
+@on_device("a", "b")
+def batch_matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> Variable:
+    """`matmul` of two batches of matrices, (B, rows, columns). Vectors, (B, n), count as columns."""
+    a, b = _with_rows("batch_matmul", "a", a), _with_rows("batch_matmul", "b", b)
+    a, b = (reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in (a, b))
+    return matmul(a, b, transa, transb)
+
+
 @on_device("x", "W", "b")
 def linear(x: Tensor, W: Tensor, b: "Tensor | None" = None, n_batch_axes: int = 1) -> Variable:
     """`x @ W.T + b`, with the axes of `x` after the first `n_batch_axes` flattened. `W` is (out, in)."""
@@ -83,3 +92,23 @@ def norm(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     squares = broadcasting.sum((wide / unit) ** 2, axes, keepdims)
     zero = squares.array == 0
     return cast(Gate(~zero).apply((sqrt(squares + zero),))[0] * unit.reshape(zero.shape), x.dtype)
+
+
+def normalize(x: Tensor, eps: float = 1e-5, axis: Any = 1) -> Variable:
+    """`x / (norm(x, axis) + eps)`, where `axis` is an integer or several."""
+    x, eps = floats("normalize", "x", x), real("normalize", "eps", eps, low=0)
+    wide, axes = cast(x, sum_dtype(x.dtype)), some_axes("normalize", "axis", axis, x.ndim)
+    return cast(wide / (norm(wide, axes, keepdims=True) + eps), x.dtype)
+
+
+def batch_l2_norm_squared(x: Tensor) -> Variable:
+    """The sum of squares of each sample: (N, ...) to (N,)."""
+    x = _with_rows("batch_l2_norm_squared", "x", x)
+    return cast(broadcasting.sum(cast(x, sum_dtype(x.dtype)) ** 2, tuple(range(1, x.ndim))), x.dtype)
+
+
+def _with_rows(op: str, name: str, x: Any) -> Variable:
+    checked = floats(op, name, x)
+    if checked.ndim < 2:
+        raise bad_value(op, name, "have a batch axis and at least one more", f"shape {checked.shape}")
+    return checked

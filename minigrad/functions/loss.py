@@ -9,10 +9,10 @@ from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variable
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import floats, index_array, on_device, shaped, variable
 from minigrad.functions.activation import log_softmax, sigmoid
-from minigrad.functions.elementwise import clip
-from minigrad.functions.indexing import where
+from minigrad.functions.elementwise import absolute, clip
+from minigrad.functions.indexing import counted_labels, every_label, only
 from minigrad.functions.shape import cast, reshape
-from minigrad.variable import Tensor, Variable
+from minigrad.variable import Tensor, Variable, as_variable
 
 
 @on_device("x", "t", "class_weight")
@@ -25,35 +25,45 @@ def softmax_cross_entropy(
     ignore_label: int | None = -1,
     reduce: str = "mean",
     enable_double_backprop: bool = False,
+    soft_target_loss: str = "cross-entropy",
 ) -> Variable:
     """Cross-entropy of logits `x`, (N, classes, ...), against integer labels `t`, (N, ...).
 
     "mean" divides by the number of labels that are not ignored, or by N if `normalize` is false. "no"
     gives a loss for each label. `cache_score` and `enable_double_backprop` are Chainer's, and not needed.
+
+    A floating `t` of the shape of `x` holds probabilities, and gets no gradient. Then "mean" is over all
+    positions, and `soft_target_loss` may be "kl-divergence", which subtracts the entropy of `t`.
     """
     op = "softmax_cross_entropy"
-    x = floats(op, "x", x)
+    x, t = _logits(op, "x", x), variable(op, "t", t)
     one_of(op, "reduce", reduce, ("mean", "no"))
-    if x.ndim < 2:
-        raise bad_value(op, "x", "have a batch axis and a class axis", f"shape {x.shape}")
+    one_of(op, "soft_target_loss", soft_target_loss, ("cross-entropy", "kl-divergence"))
+    if t.dtype.kind == "f" and t.ndim == x.ndim:
+        if class_weight is not None:
+            raise bad_value(op, "class_weight", "be None when t holds probabilities", "an array")
+        losses = _soft_losses(x, shaped(op, "t", t, x.shape).array, soft_target_loss == "kl-divergence")
+        return cast(losses if reduce == "no" else _mean(losses), x.dtype)
     xp, classes = x.xp, x.shape[1]
     labels = index_array(op, "t", t, x.shape[:1] + x.shape[2:])
-    if ignore_label is None:
-        counted = xp.ones(labels.shape, bool)
-    else:
-        counted = labels != integer(op, "ignore_label", ignore_label)
-    if config.check_values:
-        ok = ~counted | ((labels >= 0) & (labels < classes))
-        _every_label(op, f"be in [0, {classes}) or be ignore_label ({ignore_label})", ok, labels)
+    counted = counted_labels(op, "t", labels, classes, ignore_label)
 
     chosen = labels[:, None] == xp.arange(classes).reshape((classes,) + (1,) * (x.ndim - 2))
     # Selecting, where a product would turn the -inf of a masked class or ignored row into NaN.
-    scores = log_softmax(_only(counted[:, None], _wide(x)))
-    picked = _only(chosen & counted[:, None], -scores)
+    scores = log_softmax(only(counted[:, None], _wide(x)))
+    picked = only(chosen & counted[:, None], -scores)
     if class_weight is not None:
         weights = shaped(op, "class_weight", floats(op, "class_weight", class_weight), (classes,))
         picked = picked * reshape(cast(weights, picked.dtype), (classes,) + (1,) * (x.ndim - 2))
     return cast(_reduce(broadcasting.sum(picked, 1), counted, normalize, reduce), x.dtype)
+
+
+def _soft_losses(x: Variable, t: Array, divergence: bool) -> Variable:
+    scores = log_softmax(_wide(x))
+    shares = t.astype(scores.dtype)
+    if divergence:
+        scores = scores - x.xp.log(shares + 1e-7)  # Chainer's guard against log(0).
+    return -broadcasting.sum(only(shares != 0, scores) * shares, 1)
 
 
 class SigmoidCrossEntropy(FunctionNode):
@@ -85,9 +95,9 @@ def sigmoid_cross_entropy(x: Tensor, t: Tensor, normalize: bool = True, reduce: 
     counted = x.xp.asarray(targets.array != -1)
     if config.check_values:
         ok = ~counted | ((targets.array >= 0) & (targets.array <= 1))
-        _every_label(op, "be in [0, 1], or be -1 to be ignored", ok, t.array)
-    (losses,) = SigmoidCrossEntropy().apply((_only(counted, logits), targets))
-    return cast(_reduce(_only(counted, losses), counted, normalize, reduce), x.dtype)
+        every_label(op, "t", "be in [0, 1], or be -1 to be ignored", ok, t.array)
+    (losses,) = SigmoidCrossEntropy().apply((only(counted, logits), targets))
+    return cast(_reduce(only(counted, losses), counted, normalize, reduce), x.dtype)
 
 
 @on_device("x", "t")
@@ -113,7 +123,37 @@ def mean_squared_error(x0: Tensor, x1: Tensor) -> Variable:
     """The mean of `(x0 - x1)**2` over all elements."""
     x0 = floats("mean_squared_error", "x0", x0)
     difference = _difference("mean_squared_error", x0, "x1", x1)
-    return cast(broadcasting.sum(difference**2) / max(x0.size, 1), x0.dtype)
+    return cast(_mean(difference**2), x0.dtype)
+
+
+@on_device("x0", "x1")
+def mean_absolute_error(x0: Tensor, x1: Tensor) -> Variable:
+    """The mean of `|x0 - x1|` over all elements."""
+    x0 = floats("mean_absolute_error", "x0", x0)
+    return cast(_mean(absolute(_difference("mean_absolute_error", x0, "x1", x1))), x0.dtype)
+
+
+@on_device("y", "t")
+def accuracy(y: Tensor, t: Tensor, ignore_label: int | None = None) -> Variable:
+    """The share of the labels `t`, (N, ...), at which the scores `y`, (N, classes, ...), are largest.
+
+    Labels equal to `ignore_label` are left out, and with none left the result is 0. It has no gradient.
+    """
+    op = "accuracy"
+    y, t = _logits(op, "y", y), variable(op, "t", t)
+    if y.shape[1] == 0:
+        raise bad_value(op, "y", "have at least one class", f"shape {y.shape}")
+    shape = y.shape[:1] + y.shape[2:]
+    while len(shape) > max(t.ndim, 1) and shape[-1] == 1:  # As global pooling leaves them.
+        shape = shape[:-1]
+    labels = index_array(op, "t", t, shape)
+    counted = (
+        y.xp.ones(shape, bool)
+        if ignore_label is None
+        else labels != integer(op, "ignore_label", ignore_label)
+    )
+    right = (y.array.argmax(1).reshape(shape) == labels) & counted
+    return as_variable((right.sum() / y.xp.maximum(counted.sum(), 1)).astype(y.dtype))
 
 
 def _wide(x: Variable) -> Variable:
@@ -124,8 +164,15 @@ def _difference(op: str, x: Variable, name: str, other: Any) -> Variable:
     return _wide(x) - cast(shaped(op, name, floats(op, name, other), x.shape), sum_dtype(x.dtype))
 
 
-def _only(mask: Array, x: Variable) -> Variable:
-    return where(mask, x, x.xp.zeros((), x.dtype))
+def _logits(op: str, name: str, x: Any) -> Variable:
+    checked = floats(op, name, x)
+    if checked.ndim < 2:
+        raise bad_value(op, name, "have a batch axis and a class axis", f"shape {checked.shape}")
+    return checked
+
+
+def _mean(losses: Variable) -> Variable:
+    return broadcasting.sum(losses) / max(losses.size, 1)
 
 
 def _reduce(losses: Variable, counted: Array, normalize: bool, reduce: str) -> Variable:
@@ -133,9 +180,3 @@ def _reduce(losses: Variable, counted: Array, normalize: bool, reduce: str) -> V
         return losses
     count = counted.sum() if normalize or not counted.ndim else len(counted)
     return broadcasting.sum(losses) / losses.xp.maximum(count, 1)
-
-
-def _every_label(op: str, rule: str, ok: Array, labels: Array) -> None:
-    if not ok.all():
-        place = tuple(array_module(ok).argwhere(~ok)[0].tolist())
-        raise bad_value(op, "t", rule, f"{labels[place]} at index {place}")

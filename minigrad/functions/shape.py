@@ -63,6 +63,45 @@ def transpose(x: Tensor, axes: Any = None) -> Variable:
     return Transpose(order[::-1] if axes is None else order).apply((x,))[0]
 
 
+def flatten(x: Tensor) -> Variable:
+    """All the values as one vector, in C order."""
+    x = variable("flatten", "x", x)
+    return reshape(x, x.size)
+
+
+def expand_dims(x: Tensor, axis: int) -> Variable:
+    """A view with a new axis of size 1, which is `axis` of the result."""
+    x = variable("expand_dims", "x", x)
+    axis = one_axis("expand_dims", "axis", axis, x.ndim + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def squeeze(x: Tensor, axis: Any = None) -> Variable:
+    """A view without the axes of size 1 that `axis` names: an integer, several, or None for all of them."""
+    x = variable("squeeze", "x", x)
+    axes = some_axes("squeeze", "axis", axis, x.ndim)
+    if axis is not None and any(x.shape[a] != 1 for a in axes):
+        raise bad_value("squeeze", "axis", f"name axes of size 1 in x's shape {x.shape}", axis)
+    return reshape(x, [n for a, n in enumerate(x.shape) if n != 1 or a not in axes])
+
+
+def swapaxes(x: Tensor, axis1: int, axis2: int) -> Variable:
+    """A view with two axes exchanged."""
+    x = variable("swapaxes", "x", x)
+    a, b = one_axis("swapaxes", "axis1", axis1, x.ndim), one_axis("swapaxes", "axis2", axis2, x.ndim)
+    return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def rollaxis(x: Tensor, axis: int, start: int = 0) -> Variable:
+    """A view with `axis` moved to just before axis `start` of `x`, or to the end if `start` is `x.ndim`."""
+    x = variable("rollaxis", "x", x)
+    axis, axes = one_axis("rollaxis", "axis", axis, x.ndim), range(x.ndim)
+    if abs(integer("rollaxis", "start", start)) > x.ndim:
+        raise bad_value("rollaxis", "start", f"be in [{-x.ndim}, {x.ndim}]", start)
+    before, after = ([a for a in part if a != axis] for part in (axes[:start], axes[start:]))
+    return transpose(x, [*before, axis, *after])
+
+
 class Concat(FunctionNode):
     def __init__(self, axis: int) -> None:
         self.axis = axis
@@ -78,15 +117,23 @@ class Concat(FunctionNode):
 @on_device("xs")
 def concat(xs: Sequence[Tensor], axis: int = 1) -> Variable:
     """Join variables along an existing axis. The default is the channel axis."""
-    parts = [variable("concat", f"xs[{i}]", x) for i, x in enumerate(xs)]
+    return join("concat", parts_of("concat", xs), axis)
+
+
+def parts_of(op: str, xs: Sequence[Tensor]) -> list[Variable]:
+    parts = [variable(op, f"xs[{i}]", x) for i, x in enumerate(xs)]
     if not parts:
-        raise bad_value("concat", "xs", "hold at least one variable", "none")
+        raise bad_value(op, "xs", "hold at least one variable", "none")
+    return parts
+
+
+def join(op: str, parts: list[Variable], axis: int) -> Variable:
     first = parts[0]
-    axis = one_axis("concat", "axis", axis, first.ndim)
+    axis = one_axis(op, "axis", axis, first.ndim)
     for i, x in enumerate(parts):
-        same_dtype("concat", f"xs[{i}]", x, first)
+        same_dtype(op, f"xs[{i}]", x, first)
         if x.ndim != first.ndim or any(x.shape[a] != first.shape[a] for a in range(x.ndim) if a != axis):
-            raise bad_value("concat", f"xs[{i}]", f"have shape {first.shape} but for axis {axis}", x.shape)
+            raise bad_value(op, f"xs[{i}]", f"have shape {first.shape} but for axis {axis}", x.shape)
     return Concat(axis).apply(parts)[0]
 
 

@@ -1,6 +1,30 @@
 """One row for each differentiable op. test_op_table.py derives every generic test from it."""
 
-from . import convolution, light, losses, normalization, peers, points, pooling, roi, roi_pooling
+from . import (
+    arrangement,
+    convolution,
+    light,
+    losses,
+    normalization,
+    peers,
+    points,
+    pooling,
+    roi,
+    roi_pooling,
+    stateful,
+)
 
-_MODULES = light, losses, convolution, pooling, normalization, roi, roi_pooling, points, peers
+_MODULES = (
+    light,
+    arrangement,
+    stateful,
+    losses,
+    convolution,
+    pooling,
+    normalization,
+    roi,
+    roi_pooling,
+    points,
+    peers,
+)
 ROWS = [row for module in _MODULES for row in module.ROWS]

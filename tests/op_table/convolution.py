@@ -142,6 +142,14 @@ ROWS = [
         large=[Call(normal(2, 16, 12, 14, 10), normal(24, 8, 3, 3, 3), pad=1, groups=2)],
     ),
     Row(
+        "dilated_convolution_2d",
+        F.dilated_convolution_2d,
+        convolution,
+        [Call(X, W, normal(4), stride=2, pad=1, dilate=2, cover_all=True)],
+        [Call(X[:0], W, dilate=2)],
+        [NOT_2D],
+    ),
+    Row(
         "deconvolution_2d",
         F.deconvolution_2d,
         deconvolution,

@@ -40,13 +40,13 @@ def binary(name, op, left=normal, right=normal):
     )
 
 
-def with_constant(name, op, values=normal):
-    return Row(name, op, op, [Call(values(2, 3)), Call(values())], [Call(values(0, 3))], [])
+def with_constant(name, op, values=normal, reference=None):
+    return Row(name, op, reference or op, [Call(values(2, 3)), Call(values())], [Call(values(0, 3))], [])
 
 
-def unary(name, reference, values=normal):
-    samples = [Call(values(2, 3, 4)), Call(values())]
-    large = [Call(values(3, 20, 70, 80))] * (name == "relu")
+def unary(name, reference, values=normal, *options):
+    samples = [Call(values(2, 3, 4)), Call(values()), *(Call(values(6), **o) for o in options)]
+    large = [Call(values(3, 20, 70, 80))] * name.endswith("relu")
     return Row(
         name, getattr(F, name), reference, samples, [Call(values(0, 3))], [NOT_FLOAT, NOT_ARRAY], large
     )
@@ -62,6 +62,37 @@ def reduction(name, reference, *more):
     ]
     samples = [Call(distinct(2, 3, 4), **o) for o in options] + [Call(positive())]
     return Row(name, getattr(F, name), reference, samples, [Call(normal(0, 3), axis=1), *more], bad)
+
+
+def pairwise(name):
+    return Row(
+        name,
+        getattr(F, name),
+        getattr(np, name),
+        [Call(*distinct(2, 2, 3)), Call(distinct(2, 1, 3), positive(4, 1)), Call(distinct(), positive())],
+        [Call(normal(0, 3), normal(3))],
+        [
+            Bad(Call(normal(2, 3), normal(4)), ValueError, "x1 and x2 must broadcast together"),
+            Bad(Call(normal(3), normal(3).astype("f")), TypeError, "x2 must have the other input's dtype"),
+        ],
+    )
+
+
+def extreme(name, reference):
+    row = reduction(name, reference)
+    row.bad.append(Bad(Call(normal(0, 3), axis=0), ValueError, r"x must have values along axes \(0,\)"))
+    return row
+
+
+def lined_up(name, op):
+    return Row(
+        name,
+        getattr(F, name),
+        lambda x, y, axis=1: op(x.T, np.expand_dims(y.T, tuple(range(y.ndim, y.ndim + axis)))).T,
+        [Call(normal(2, 3, 4), normal(3)), Call(normal(2, 3, 4), normal(2, 3), axis=0)],
+        [Call(normal(0, 3), normal(3))],
+        [Bad(Call(normal(2, 3), normal(2)), ValueError, r"y must match x's shape \(2, 3\) from axis 1 on")],
+    )
 
 
 def along_axis(name, reference):
@@ -120,6 +151,68 @@ ROWS = [
     unary("tanh", np.tanh),
     unary("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
     unary("relu", lambda x: np.where(x > 0, x, 0), distinct),
+    unary(
+        "leaky_relu",
+        lambda x, slope=0.2: np.where(x > 0, x, slope * x),
+        distinct,
+        {"slope": -1.5},
+        {"slope": 0},
+    ),
+    unary("elu", lambda x, alpha=1: np.where(x > 0, x, alpha * (np.exp(x) - 1)), distinct, {"alpha": -0.5}),
+    unary("softplus", lambda x, beta=1: np.log(1 + np.exp(beta * x)) / beta, normal, {"beta": 2.5}),
+    unary("log1p", np.log1p, positive),
+    unary("square", np.square),
+    unary("sin", np.sin),
+    unary("cos", np.cos),
+    with_constant("identity", F.identity, reference=np.copy),
+    Row(
+        "identity:several",
+        lambda *xs: operator.mul(*F.identity(*xs)[::2]),
+        lambda a, b, c: a * c,
+        [Call(normal(3), normal(2), normal())],
+        [],
+        [Bad(Call(normal(3), [1]), TypeError, r"inputs\[1\] must be a Variable or an array")],
+    ),
+    pairwise("maximum"),
+    pairwise("minimum"),
+    pairwise("arctan2"),
+    lined_up("bias", operator.add),
+    lined_up("scale", operator.mul),
+    extreme("max", np.max),
+    extreme("min", np.min),
+    Row(
+        "logsumexp",
+        F.logsumexp,
+        lambda x, axis=None: np.log(np.exp(x).sum(axis)),
+        [Call(normal(2, 3, 4)), Call(normal(2, 3, 4), axis=(-1, 0)), Call(normal())],
+        [Call(normal(0, 3), axis=1)],
+        [NOT_FLOAT, Bad(Call(normal(0, 3)), ValueError, "x must have values along axes")],
+    ),
+    Row(
+        "normalize",
+        F.normalize,
+        lambda x, eps=1e-5, axis=1: x / (np.sqrt((x * x).sum(axis, keepdims=True)) + eps),
+        [Call(normal(3, 4)), Call(normal(2, 3, 4), eps=0.1, axis=(0, 2))],
+        [Call(normal(0, 3))],
+        [NOT_FLOAT, Bad(Call(normal(2, 3), eps=-1), ValueError, "eps must be finite and in")],
+    ),
+    Row(
+        "batch_l2_norm_squared",
+        F.batch_l2_norm_squared,
+        lambda x: np.array([np.vdot(sample, sample) for sample in x]),
+        [Call(normal(2, 3, 4))],
+        [Call(normal(0, 3)), Call(normal(3, 0))],
+        [NOT_FLOAT, Bad(Call(normal(3)), ValueError, "x must have a batch axis and at least one more")],
+    ),
+    Row(
+        "batch_matmul",
+        F.batch_matmul,
+        lambda a, b, **options: matmul(np.atleast_3d(a), np.atleast_3d(b), **options),
+        [Call(normal(2, 3, 4), normal(2, 4)), Call(normal(2, 3), normal(2, 4), transb=True)],
+        [Call(normal(0, 3, 4), normal(0, 4, 2))],
+        [Bad(Call(normal(2, 3), normal(3)), ValueError, "b must have a batch axis and at least one more")],
+    ),
+    Row("average", F.average, np.average, [Call(normal(2, 3), axis=1)], [], []),
     along_axis("softmax", softmax),
     along_axis("log_softmax", lambda x, axis=1: np.log(softmax(x, axis))),
     reduction("sum", np.sum, Call(normal(0, 3), axis=0)),

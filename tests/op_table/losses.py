@@ -23,6 +23,12 @@ def softmax_cross_entropy(x, t, normalize=True, class_weight=None, ignore_label=
     return reduced(losses, t != ignore_label, normalize, reduce)
 
 
+def soft_cross_entropy(x, t, reduce="mean", soft_target_loss="cross-entropy"):
+    p = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+    losses = (t * np.log((t + 1e-7 if soft_target_loss == "kl-divergence" else 1) / p)).sum(1)
+    return losses if reduce == "no" else losses.sum() / max(losses.size, 1)
+
+
 def sigmoid_cross_entropy(x, t, normalize=True, reduce="mean"):
     p = 1 / (1 + np.exp(-x))
     losses = np.where(t == -1, 0, -t.astype(float) * np.log(p) - (1 - t) * np.log(1 - p))
@@ -60,6 +66,38 @@ ROWS = [
             Bad(Call(normal(3), labels(3, 3)), ValueError, "x must have a batch axis and a class axis"),
             Bad(Call(normal(2, 3), labels(3, 2), reduce="sum"), ValueError, "reduce must be one of"),
         ],
+    ),
+    Row(
+        "softmax_cross_entropy:soft",
+        F.softmax_cross_entropy,
+        soft_cross_entropy,
+        [
+            Call(normal(2, 3, 4), t=positive(2, 3, 4) / 3),
+            Call(
+                normal(3, 4),
+                t=np.eye(3, 4) / 2 + np.eye(3, 4, 1) / 2,
+                reduce="no",
+                soft_target_loss="kl-divergence",
+            ),
+        ],
+        [Call(normal(0, 3), t=normal(0, 3))],
+        [
+            Bad(Call(normal(2, 3), t=positive(2, 1)), ValueError, r"t must have shape \(2, 3\)"),
+            Bad(
+                Call(normal(2, 3), t=positive(2, 3), class_weight=positive(3)),
+                ValueError,
+                "class_weight must be None",
+            ),
+            Bad(Call(normal(2, 3), t=positive(2, 3), soft_target_loss="kl"), ValueError, "must be one of"),
+        ],
+    ),
+    Row(
+        "mean_absolute_error",
+        F.mean_absolute_error,
+        lambda x0, x1: abs(x0 - x1).sum() / max(x0.size, 1),
+        [Call(*distinct(2, 3, 4))],
+        [Call(normal(0, 4), normal(0, 4))],
+        [Bad(Call(normal(3, 1), normal(3)), ValueError, r"x1 must have shape \(3, 1\), got \(3,\)")],
     ),
     Row(
         "sigmoid_cross_entropy",

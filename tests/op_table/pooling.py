@@ -9,24 +9,40 @@ import minigrad.functions as F
 from .row import Bad, Call, Row, distinct, normal
 
 
-def pairs(*values):
-    return (np.broadcast_to(value, 2) for value in values)
+def per_axis(x, *values):
+    return (np.broadcast_to(value, x.ndim - 2) for value in values)
 
 
 def pooled(reduce, fill, x, ksize, stride, pad, cover_all):
-    ksize, stride, pad = pairs(ksize, ksize if stride is None else stride, pad)
+    ksize, stride, pad = per_axis(x, ksize, ksize if stride is None else stride, pad)
     out = [(math.ceil if cover_all else math.floor)(n) + 1 for n in (x.shape[2:] + 2 * pad - ksize) / stride]
     padded = np.pad(x, [(0, 0), (0, 0), *zip(pad, pad + stride)], constant_values=fill)
     y = np.empty((*x.shape[:2], *out))
-    for i, j in np.ndindex(*out):
-        y[:, :, i, j] = reduce(
-            padded[:, :, i * stride[0] :, j * stride[1] :][:, :, : ksize[0], : ksize[1]], (2, 3)
-        )
+    for place in np.ndindex(*out):
+        window = [slice(start, start + k) for start, k in zip(place * stride, ksize)]
+        y[..., *place] = reduce(padded[..., *window], tuple(range(2, x.ndim)))
     return y
 
 
+def max_pooling(x, ksize, stride=None, pad=0, cover_all=True):
+    return pooled(np.max, -np.inf, x, ksize, stride, pad, cover_all)
+
+
+def average_pooling(x, ksize, stride=None, pad=0, pad_value=0):
+    return pooled(np.nanmean, np.nan if pad_value is None else 0, x, ksize, stride, pad, False)
+
+
+def resize_images(x, output_shape, mode="bilinear", align_corners=True):
+    matrices = []
+    for n, m in zip(x.shape[2:], output_shape):
+        places = np.linspace(0, n - 1, m) if align_corners else (np.arange(m) + 0.5) * n / m - 0.5
+        places = np.arange(m) * n // m if mode == "nearest" else places
+        matrices.append([np.interp(places, np.arange(n), cell) for cell in np.eye(n)])
+    return np.einsum("nchw,hi,wj->ncij", x, *matrices)
+
+
 def unpooling(x, ksize, stride=None, pad=0, outsize=None, cover_all=True):
-    ksize, stride, pad = pairs(ksize, ksize if stride is None else stride, pad)
+    ksize, stride, pad = per_axis(x, ksize, ksize if stride is None else stride, pad)
     full = stride * (np.array(x.shape[2:]) - 1) + ksize
     height, width = outsize or full - 2 * pad - (stride - 1) * cover_all
     y = np.zeros((*x.shape[:2], *(full + stride)))
@@ -36,6 +52,7 @@ def unpooling(x, ksize, stride=None, pad=0, outsize=None, cover_all=True):
 
 
 X = distinct(2, 3, 5, 6)
+LINE, VOLUME = distinct(2, 3, 7), distinct(2, 2, 3, 4, 5)
 EMPTY = [Call(X[:0], ksize=2), Call(X[:, :0], ksize=2)]
 BAD = [
     Bad(Call(X, ksize=0), ValueError, "ksize must be at least 1, got 0"),
@@ -47,9 +64,7 @@ ROWS = [
     Row(
         "max_pooling_2d",
         F.max_pooling_2d,
-        lambda x, ksize, stride=None, pad=0, cover_all=True: pooled(
-            np.max, -np.inf, x, ksize, stride, pad, cover_all
-        ),
+        max_pooling,
         [
             Call(X, ksize=2),
             Call(X, ksize=3, stride=2, pad=1, cover_all=False),
@@ -63,8 +78,8 @@ ROWS = [
     Row(
         "average_pooling_2d",
         F.average_pooling_2d,
-        lambda x, ksize, stride=None, pad=0: pooled(np.mean, 0, x, ksize, stride, pad, False),
-        [Call(X, ksize=2), Call(X, ksize=(3, 2), stride=(2, 1), pad=(1, 2))],
+        average_pooling,
+        [Call(X, ksize=2), Call(X, ksize=(3, 2), stride=(2, 1), pad=(1, 2)), Call(X, ksize=(5, 6))],
         EMPTY,
         BAD,
     ),
@@ -85,6 +100,43 @@ ROWS = [
                 ValueError,
                 r"outsize must be within \[9, 11\] x \[11, 13\]",
             ),
+        ],
+    ),
+    Row(
+        "max_pooling_nd",
+        F.max_pooling_nd,
+        max_pooling,
+        [
+            Call(LINE, ksize=2),
+            Call(VOLUME, ksize=(2, 3, 2), stride=(1, 2, 3), pad=(0, 1, 1), cover_all=False),
+        ],
+        [Call(VOLUME[:0], ksize=2)],
+        [*BAD[:2], Bad(Call(LINE[0], ksize=2), ValueError, "x must have batch, channel and spatial axes")],
+    ),
+    Row(
+        "average_pooling_nd",
+        F.average_pooling_nd,
+        average_pooling,
+        [Call(LINE, ksize=3, pad=1), Call(VOLUME, ksize=(2, 3, 2), stride=2, pad=1, pad_value=None)],
+        [Call(VOLUME[:0], ksize=2, pad_value=None)],
+        [*BAD[:2], Bad(Call(LINE, ksize=2, pad_value=1), ValueError, "pad_value must be 0 or None, got 1")],
+    ),
+    Row(
+        "resize_images",
+        F.resize_images,
+        resize_images,
+        [
+            Call(X, output_shape=(8, 3)),
+            Call(X[:, :, :1], output_shape=(3, 1)),
+            Call(X, output_shape=(2, 13), align_corners=False),
+            Call(X, output_shape=(7, 4), mode="nearest"),
+            Call(X[:, :, :2, :3], output_shape=(4, 9), mode="nearest"),
+        ],
+        [Call(X[:0], output_shape=(2, 3)), Call(X[:, :0], output_shape=(2, 3))],
+        [
+            Bad(Call(X, output_shape=(0, 2)), ValueError, "output_shape must be at least 1, got 0"),
+            Bad(Call(X, output_shape=(2, 2), mode="cubic"), ValueError, "mode must be one of"),
+            Bad(Call(X[:, :, :0], output_shape=(2, 2)), ValueError, "x must have no empty spatial axis"),
         ],
     ),
 ]

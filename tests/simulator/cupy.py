@@ -137,6 +137,7 @@ add, maximum, minimum, isfinite, isnan = map(
 
 
 floor, ceil = map(_ufunc, (_np.floor, _np.ceil))
+expm1, sin, cos, arctan2 = map(_ufunc, (_np.expm1, _np.sin, _np.cos, _np.arctan2))
 
 
 def _add_at(a, indices, b):

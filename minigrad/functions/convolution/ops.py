@@ -102,6 +102,21 @@ def convolution_nd(
 
 
 @on_device("x", "W", "b")
+def dilated_convolution_2d(
+    x: Tensor,
+    W: Tensor,
+    b: "Tensor | None" = None,
+    stride: Any = 1,
+    pad: Any = 0,
+    dilate: Any = 1,
+    cover_all: bool = False,
+) -> Variable:
+    """`convolution_2d`, with `dilate` as a positional argument."""
+    x = floats("dilated_convolution_2d", "x", x, ndim=4)
+    return _convolve("dilated_convolution_2d", x, W, b, stride, pad, cover_all, dilate, 1)
+
+
+@on_device("x", "W", "b")
 def deconvolution_2d(
     x: Tensor,
     W: Tensor,

@@ -15,7 +15,7 @@ def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     y = np.full_like(x, -np.inf, shape=x.shape[:2] + window.small)
     winners = np.full_like(y, -1, dtype=np.int64)
     cells = np.arange(math.prod(window.large)).reshape(window.large)
-    for small, large in tap_slices(window):
+    for _, small, large in tap_slices(window):
         best, winner, value = y[small], winners[small], x[large]
         better = (winner < 0) | ~((value <= best) | np.isnan(best))
         np.copyto(best, value, where=better)

@@ -1,16 +1,20 @@
 """Max pooling, average pooling and unpooling."""
 
+import dataclasses
+import math
 import operator
 from typing import Any
 
-from minigrad._errors import integers
-from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
+from minigrad._errors import bad_value, integers, real
+from minigrad.backends.devices import Array, array_module, sum_dtype
 from minigrad.backends.dispatch import kernels
 from minigrad.backends.pointwise import pointwise
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
-from minigrad.functions._arguments import floats
+from minigrad.functions._arguments import feature_map, floats, on_device
 from minigrad.functions._windows import Window, sliding, spreading
+from minigrad.functions.broadcasting import mean
 from minigrad.functions.pooling.taps import tap_slices
+from minigrad.functions.shape import cast, reshape
 from minigrad.variable import Tensor, Variable
 
 FAMILY = "minigrad.functions.pooling"
@@ -64,7 +68,7 @@ class WindowSum(FunctionNode):
         size = self.window.large if self.transposed else self.window.small
         # zeros_like keeps the input's order of axes in memory.
         y = array_module(x).zeros_like(x, sum_dtype(x.dtype), shape=x.shape[:2] + size)
-        for small, large in tap_slices(self.window):
+        for _, small, large in tap_slices(self.window):
             target, source = (large, small) if self.transposed else (small, large)
             pointwise(operator.iadd, y[target], x[source])
         if self.count != 1:
@@ -75,22 +79,63 @@ class WindowSum(FunctionNode):
         return WindowSum(self.window, not self.transposed, self.count).apply(grads)
 
 
+@on_device("x")
 def max_pooling_2d(
-    x: Tensor, ksize: Any, stride: Any = None, pad: Any = 0, cover_all: bool = True
-) -> Variable:
+    x: Tensor,
+    ksize: Any,
+    stride: Any = None,
+    pad: Any = 0,
+    cover_all: bool = True,
+    return_indices: bool = False,
+) -> Any:
     """The maximum of each window. `stride` defaults to `ksize`, and `pad` is as in `convolution_2d`.
 
     The first of equal values wins, NaN beats any number, and a window wholly in the padding gives -inf.
+    `return_indices` gives `(y, indices)`: an array like `y` of each winner's flat place in its window.
     """
-    x, ksize, stride = _arguments("max_pooling_2d", x, ksize, stride)
-    return MaxPooling(sliding("max_pooling_2d", x.shape[2:], ksize, stride, pad, 1, cover_all)).apply((x,))[0]
+    op = "max_pooling_2d"
+    return _max_pooling(op, floats(op, "x", x, ndim=4), ksize, stride, pad, cover_all, return_indices)
+
+
+@on_device("x")
+def max_pooling_nd(
+    x: Tensor,
+    ksize: Any,
+    stride: Any = None,
+    pad: Any = 0,
+    cover_all: bool = True,
+    return_indices: bool = False,
+) -> Any:
+    """`max_pooling_2d` for any number of spatial axes."""
+    op = "max_pooling_nd"
+    return _max_pooling(op, feature_map(op, "x", x), ksize, stride, pad, cover_all, return_indices)
 
 
 def average_pooling_2d(x: Tensor, ksize: Any, stride: Any = None, pad: Any = 0) -> Variable:
     """The mean of each window, in which padding counts as zeros."""
-    x, ksize, stride = _arguments("average_pooling_2d", x, ksize, stride)
-    window = sliding("average_pooling_2d", x.shape[2:], ksize, stride, pad, 1, cover_all=False)
-    return WindowSum(window, transposed=False, count=window.taps).apply((x,))[0]
+    op = "average_pooling_2d"
+    x = floats(op, "x", x, ndim=4)
+    return _average(x, _window(op, x, ksize, stride, pad, cover_all=False))
+
+
+@on_device("x")
+def average_pooling_nd(
+    x: Tensor, ksize: Any, stride: Any = None, pad: Any = 0, pad_value: int | None = 0
+) -> Variable:
+    """`average_pooling_2d` for any number of spatial axes.
+
+    With `pad_value=None` the padding is left out of each mean, and a window wholly in it gives 0.
+    """
+    op = "average_pooling_nd"
+    x = feature_map(op, "x", x)
+    window = _window(op, x, ksize, stride, pad, cover_all=False)
+    if pad_value is not None:
+        if real(op, "pad_value", pad_value) != 0:
+            raise bad_value(op, "pad_value", "be 0 or None", pad_value)
+        return _average(x, window)
+    wide = cast(x, sum_dtype(x.dtype))
+    (counts,) = WindowSum(window, transposed=False).forward((x.xp.ones((1, 1, *window.large), wide.dtype),))
+    return cast(WindowSum(window, transposed=False).apply((wide,))[0] / x.xp.maximum(counts, 1), x.dtype)
 
 
 def unpooling_2d(
@@ -101,11 +146,48 @@ def unpooling_2d(
     `unpooling_2d(x, 2, cover_all=False)` is nearest-neighbour upsampling. `cover_all` makes the default
     size `stride - 1` smaller.
     """
-    x, ksize, stride = _arguments("unpooling_2d", x, ksize, stride)
-    window = spreading("unpooling_2d", x.shape[2:], ksize, stride, pad, 1, outsize, cover_all)
+    op = "unpooling_2d"
+    x, ksize = floats(op, "x", x, ndim=4), integers(op, "ksize", ksize, 2, least=1)
+    window = spreading(
+        op, x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, outsize, cover_all
+    )
     return WindowSum(window, transposed=True).apply((x,))[0]
 
 
-def _arguments(op: str, x: Any, ksize: Any, stride: Any) -> tuple[Variable, Shape, Any]:
-    sizes = integers(op, "ksize", ksize, 2, least=1)
-    return floats(op, "x", x, ndim=4), sizes, sizes if stride is None else stride
+def _window(op: str, x: Variable, ksize: Any, stride: Any, pad: Any, cover_all: bool) -> Window:
+    ksize = integers(op, "ksize", ksize, x.ndim - 2, least=1)
+    return sliding(op, x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, cover_all)
+
+
+def _average(x: Variable, window: Window) -> Variable:
+    if window.ksize == window.large and max(window.small) == 1 and not any(window.before):
+        return mean(x, tuple(range(2, x.ndim)), keepdims=True)  # One pass, and not one for each tap.
+    return WindowSum(window, transposed=False, count=window.taps).apply((x,))[0]
+
+
+def _max_pooling(
+    op: str, x: Variable, ksize: Any, stride: Any, pad: Any, cover_all: bool, return_indices: bool
+) -> Any:
+    window = _window(op, x, ksize, stride, pad, cover_all)
+    y = MaxPooling(window).apply((x,))[0] if x.ndim == 4 else _max_by_axis(x, window)
+    return (y, _winning_taps(x.array, y.array, window)) if return_indices else y
+
+
+def _max_by_axis(x: Variable, window: Window) -> Variable:
+    """The kernels get the pooled axis, and all after it as one. This order keeps the rule for ties."""
+    for axis in reversed(range(x.ndim - 2)):
+        large, small, ksize, stride, _, before = (field[axis] for field in dataclasses.astuple(window))
+        leading, trailing = x.shape[: axis + 2], x.shape[axis + 3 :]
+        rest = math.prod(trailing)
+        plane = Window((large, rest), (small, rest), (ksize, 1), (stride, 1), (1, 1), (before, 0))
+        (y,) = MaxPooling(plane).apply((reshape(x, (len(x), math.prod(leading[1:]), large, rest)),))
+        x = reshape(y, (*leading, small, *trailing))
+    return x
+
+
+def _winning_taps(x: Array, y: Array, window: Window) -> Array:
+    xp = array_module(x)
+    taps = xp.zeros(y.shape, "int64")
+    for tap, small, large in reversed(list(tap_slices(window))):
+        taps[small] = xp.where((x[large] == y[small]) | xp.isnan(x[large]), tap, taps[small])
+    return taps

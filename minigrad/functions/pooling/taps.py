@@ -8,9 +8,9 @@ import numpy as np
 from minigrad.functions._windows import Window
 
 
-def tap_slices(window: Window) -> Iterator[tuple[Any, Any]]:
-    """For each tap that meets the map: an index into the small map, and one into the large map."""
-    for tap in np.ndindex(window.ksize):
+def tap_slices(window: Window) -> Iterator[tuple[int, Any, Any]]:
+    """For each tap that meets the map: its number, and an index into the small and into the large map."""
+    for number, tap in enumerate(np.ndindex(window.ksize)):
         small, large = [], []
         for axis, t in enumerate(tap):
             stride, offset = window.stride[axis], t * window.dilate[axis] - window.before[axis]
@@ -21,4 +21,4 @@ def tap_slices(window: Window) -> Iterator[tuple[Any, Any]]:
             small.append(slice(start, stop))
             large.append(slice(start * stride + offset, (stop - 1) * stride + offset + 1, stride))
         else:
-            yield (..., *small), (..., *large)
+            yield number, (..., *small), (..., *large)

@@ -1,0 +1,130 @@
+"""Stacking, splitting and repeating, which all come down to `concat` and its transpose."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_value, integer, is_sequence
+from minigrad.backends.devices import Shape
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.functions._arguments import on_device, one_axis, shaped, variable
+from minigrad.functions.broadcasting import broadcast_to
+from minigrad.functions.indexing import along
+from minigrad.functions.shape import concat, expand_dims, flatten, join, parts_of, reshape, squeeze
+from minigrad.variable import Tensor, Variable
+
+
+class Split(FunctionNode):
+    """One node for all the pieces, so that the backward fills the gradient once."""
+
+    def __init__(self, edges: Sequence[int], axis: int) -> None:
+        self.spans, self.axis = list(itertools.pairwise(edges)), axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return tuple(inputs[0][along(self.axis, slice(*span))] for span in self.spans)
+
+    def backward(self, indexes: Indexes, grads: Sequence[Variable | None]) -> Gradients:
+        xp, x = next(g.xp for g in grads if g is not None), self.inputs[0]
+        pieces = [
+            xp.zeros(resized(x.shape, self.axis, stop - start), x.dtype) if g is None else g
+            for g, (start, stop) in zip(grads, self.spans)
+        ]
+        return (concat(pieces, self.axis),)
+
+
+@on_device("xs")
+def stack(xs: Sequence[Tensor], axis: int = 0) -> Variable:
+    """Join variables of one shape along a new axis, which is `axis` of the result."""
+    parts = parts_of("stack", xs)
+    shape, axis = parts[0].shape, one_axis("stack", "axis", axis, parts[0].ndim + 1)
+    raised = [expand_dims(shaped("stack", f"xs[{i}]", x, shape), axis) for i, x in enumerate(parts)]
+    return join("stack", raised, axis)
+
+
+@on_device("xs")
+def vstack(xs: Sequence[Tensor]) -> Variable:
+    """Join variables along their first axis. A vector counts as one row."""
+    return join("vstack", [_at_least(2, x) for x in parts_of("vstack", xs)], 0)
+
+
+@on_device("xs")
+def hstack(xs: Sequence[Tensor]) -> Variable:
+    """Join variables along their second axis, or vectors end to end."""
+    parts = [_at_least(1, x) for x in parts_of("hstack", xs)]
+    return join("hstack", parts, 0 if parts[0].ndim == 1 else 1)
+
+
+def split_axis(x: Tensor, indices_or_sections: Any, axis: int, force_tuple: bool = True) -> Any:
+    """A tuple of views: `x` cut along `axis` into that many equal pieces, or at those ascending places.
+
+    A single piece comes bare if `force_tuple` is false.
+    """
+    op, name = "split_axis", "indices_or_sections"
+    x = variable(op, "x", x)
+    axis = one_axis(op, "axis", axis, x.ndim)
+    size = x.shape[axis]
+    if is_sequence(indices_or_sections) or isinstance(indices_or_sections, range):
+        cuts = [slice(integer(op, name, i)).indices(size)[1] for i in indices_or_sections]
+        if cuts != sorted(cuts):
+            raise bad_value(op, name, "be in ascending order", indices_or_sections)
+    else:
+        count = integer(op, name, indices_or_sections, least=1)
+        if size % count:
+            raise bad_value(op, name, f"divide the size of the axis, {size}", count)
+        cuts = [size // count * i for i in range(1, count)]
+    pieces = Split([0, *cuts, size], axis).apply((x,))
+    return pieces if force_tuple or len(pieces) > 1 else pieces[0]
+
+
+def separate(x: Tensor, axis: int = 0) -> Variables:
+    """The inverse of `stack`: a tuple of views, one for each index along `axis`."""
+    x = variable("separate", "x", x)
+    axis = one_axis("separate", "axis", axis, x.ndim)
+    return tuple(squeeze(piece, axis) for piece in Split(range(x.shape[axis] + 1), axis).apply((x,)))
+
+
+def tile(x: Tensor, reps: Any) -> Variable:
+    """Copies of the whole of `x` side by side, `reps` of them along the last axes, as in `numpy.tile`."""
+    counts = _counts("tile", "reps", reps)
+    x = _at_least(len(counts), variable("tile", "x", x))
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        x = _copies(x, axis, count, new_axis=axis)
+    return x
+
+
+def repeat(x: Tensor, repeats: Any, axis: int | None = None) -> Variable:
+    """Each entry along `axis` several times in a row, as in `numpy.repeat`. None flattens `x` first.
+
+    `repeats` is one count, or a count for each entry.
+    """
+    x, counts = variable("repeat", "x", x), _counts("repeat", "repeats", repeats)
+    x, axis = (flatten(x), 0) if axis is None else (x, one_axis("repeat", "axis", axis, x.ndim))
+    if len(counts) == 1:
+        return _copies(x, axis, counts[0], new_axis=axis + 1)
+    if len(counts) != x.shape[axis]:
+        raise bad_value("repeat", "repeats", f"be one count or {x.shape[axis]} of them", repeats)
+    return x[along(axis, np.arange(len(counts)).repeat(counts))]
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _copies(x: Variable, axis: int, count: int, new_axis: int) -> Variable:
+    """Broadcast along a new axis beside `axis`, and merge the two."""
+    if count == 1:
+        return x
+    raised = expand_dims(x, new_axis)
+    # `concat` copies, where `reshape` alone might leave a read-only view whose entries share memory.
+    spread = concat([broadcast_to(raised, resized(raised.shape, new_axis, count))], 0)
+    return reshape(spread, resized(x.shape, axis, x.shape[axis] * count))
+
+
+def _counts(op: str, name: str, counts: Any) -> list[int]:
+    return [integer(op, name, n, least=0) for n in (counts if is_sequence(counts) else [counts])]
+
+
+def _at_least(ndim: int, x: Variable) -> Variable:
+    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)

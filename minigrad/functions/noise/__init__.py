@@ -1,0 +1,1 @@
+"""Dropout and Gaussian samples."""

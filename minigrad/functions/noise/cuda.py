@@ -1,0 +1,17 @@
+"""Random masks on a GPU."""
+
+import cupy
+
+# Draw i of SplitMix64 depends only on the seed and i. So a mask needs one number from the host, and no
+# generator on the card that would have to be seeded apart from NumPy's.
+at_least = cupy.ElementwiseKernel(
+    "uint64 seed, float64 ratio",
+    "bool kept",
+    """
+    unsigned long long z = seed + (i + 1ULL) * 0x9e3779b97f4a7c15ULL;
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111ebULL;
+    kept = double((z ^ (z >> 31)) >> 11) / double(1ULL << 53) >= ratio;
+    """,
+    "minigrad_at_least",
+)
