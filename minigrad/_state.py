@@ -23,9 +23,12 @@ class Slot:
     # What a file must match. None accepts anything.
     dtype: np.dtype[Any] | None = None
     shape: Outline | None = None
-    # For an optimizer's state, the key of its step count. A file lacks the state where that count is 0,
-    # and Chainer's also where the parameter has no shape yet. `restore` then gets None.
+    # For an optimizer's state, the key of its step count. A file may lack the state where that count is 0,
+    # and Chainer's also where the parameter `awaits_shape`. `restore` then gets None.
     counter: str | None = None
+    awaits_shape: bool = False
+    # Whether a value of None is saved, as Chainer's object entry, or left out.
+    marks_none: bool = True
 
 
 def attribute_slot(owner: object, name: str, device: Device = CPU) -> Slot:

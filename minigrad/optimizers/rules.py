@@ -87,7 +87,14 @@ class UpdateRule(Hookable):
         slots = {counter: attribute_slot(self, "t")}
         for name in self._state_names():
             restore = functools.partial(self._restore, param, name)
-            slots[prefix + name] = Slot(self.state.get(name), restore, *self._state_layout(param), counter)
+            slots[prefix + name] = Slot(
+                self.state.get(name),
+                restore,
+                *self._state_layout(param),
+                counter,
+                awaits_shape=param.array is None,
+                marks_none=self.enabled,  # Chainer asks for every key of an enabled rule.
+            )
         return slots
 
     def _restore(self, param: Parameter, name: str, array: Array | None) -> None:

@@ -1,0 +1,164 @@
+"""Loading, in three passes: check every header, read every array, and only then change the object."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_type
+from minigrad._state import Slot
+from minigrad.backends.devices import Array, Shape
+from minigrad.link import Link
+from minigrad.serializers.archive import DAMAGE, KINDS, Header, Reader
+from minigrad.serializers.arguments import File, file_name, slots_of
+
+Ignore = str | Callable[[str], bool]
+
+# The kinds of dtype that may be read into a value of a given kind, besides its own.
+_ALSO_READABLE = {"i": "u", "u": "i"}
+
+
+def load_npz(
+    file: File,
+    obj: Any,
+    path: str = "",
+    strict: bool = True,
+    ignore_names: Ignore | Sequence[Ignore] | None = None,
+) -> None:
+    """Fill a link or an optimizer from the keys under `path`: all of it, or after an error none of it.
+
+    `file` is a path or an open binary file. Shapes must match exactly, and a parameter with no shape yet
+    takes the file's. Floats are converted to the dtype in use, and nothing is unpickled. Surplus keys are
+    ignored, and so are missing ones if `strict` is false. `ignore_names` leaves out keys, by full name or
+    by a predicate. A ValueError names the file and every key that does not fit.
+    """
+    everything, name = slots_of("load_npz", obj), file_name("load_npz", file, "read")
+    if not isinstance(path, str):
+        raise bad_type("load_npz", "path", "be a string", type(path).__name__)
+    prefix, is_ignored = f"{path.strip('/')}/".lstrip("/"), _predicate(ignore_names)
+    slots = {prefix + key: slot for key, slot in everything.items() if not is_ignored(prefix + key)}
+
+    with open(file, "rb") if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as stream:
+        try:
+            reader = Reader(stream)
+        except DAMAGE as error:
+            raise ValueError(f"load_npz: {name} must be a whole npz file, got: {error}") from None
+        with reader:
+            load = _Load(reader, prefix, strict)
+            for key, slot in slots.items():
+                load.check(key, slot)
+            if isinstance(obj, Link):
+                load.check_ties(obj)
+            for key in [] if load.problems else load.shapes:
+                load.read(key, slots[key])
+    if load.problems:
+        what = "must be a whole npz file" if load.is_damaged else f"does not fit this {type(obj).__name__}"
+        raise ValueError(f"load_npz: {name} {what}:\n  " + "\n  ".join(load.problems))
+
+    def restore() -> None:
+        for key, array in load.arrays.items():
+            slots[key].restore(array)
+
+    try:
+        restore()
+    except KeyboardInterrupt:
+        restore()  # Some old values are gone, so the only whole state is the new one.
+        raise
+
+
+def _predicate(ignore_names: Any) -> Callable[[str], bool]:
+    is_several = isinstance(ignore_names, list | tuple | set | frozenset)
+    rules = list(ignore_names) if is_several else [] if ignore_names is None else [ignore_names]
+    for rule in rules:
+        if not (isinstance(rule, str) or callable(rule)):
+            raise bad_type("load_npz", "ignore_names", "be a key, a function or a list of those", repr(rule))
+    return lambda key: any(rule(key) if callable(rule) else rule == key for rule in rules)
+
+
+class _Load:
+    """What one file has for one object, and what is wrong with it."""
+
+    def __init__(self, reader: Reader, prefix: str, strict: bool) -> None:
+        self.reader, self.prefix, self.strict = reader, prefix, strict
+        self.shapes: dict[str, Shape] = {}  # of the entries that fit
+        self.arrays: dict[str, Array | None] = {}
+        self.problems: list[str] = []
+        self.is_damaged = False
+
+    def check(self, key: str, slot: Slot) -> None:
+        with self._noting_damage(key):
+            header = self.reader.header(key) if key in self.reader.keys else None
+            if header is not None and not header.is_none:
+                if problem := _mismatch(slot, header):
+                    self.problems.append(f"{key} {problem}")
+                else:
+                    self.shapes[key] = header.shape
+            elif slot.counter and (header or slot.awaits_shape or self._is_zero(self.prefix + slot.counter)):
+                self.arrays[key] = None
+            elif self.strict and header is None:
+                self.problems.append(f"{key} is missing")
+            elif self.strict and slot.value is not None:
+                self.problems.append(f"{key} was saved uninitialized (strict=False keeps its present value)")
+
+    def check_ties(self, link: Link) -> None:
+        """A tied parameter with no shape yet would accept another one under each of its keys."""
+        firsts: dict[Any, str] = {}
+        for path, param in link.namedparams():
+            if (key := self.prefix + path[1:]) in self.shapes:
+                first = firsts.setdefault(param, key)
+                if self.shapes[key] != self.shapes[first]:
+                    rule = f"must have shape {self.shapes[first]}, as it is tied to {first}"
+                    self.problems.append(f"{key} {rule}, got {self.shapes[key]}")
+
+    def read(self, key: str, slot: Slot) -> None:
+        with self._noting_damage(key):
+            array = self.reader.array(key)
+            keeps_dtype = slot.dtype is None or slot.dtype.kind in "US" or _is_number(slot)
+            dtype = array.dtype.newbyteorder("=") if keeps_dtype else slot.dtype
+            with np.errstate(all="ignore"):
+                converted = self.arrays[key] = array.astype(dtype, copy=False)
+            if converted is not array:
+                lost = (
+                    np.isinf(converted) != np.isinf(array) if array.dtype.kind in "fc" else converted != array
+                )
+                if lost.any():
+                    self.problems.append(f"{key} must fit in {dtype}, got {array[lost][0]}")
+
+    def _is_zero(self, key: str) -> bool:
+        return key in self.shapes and bool(self.reader.array(key) == 0)
+
+    @contextlib.contextmanager
+    def _noting_damage(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except DAMAGE as error:
+            self.is_damaged = True
+            self.problems.append(f"{key} is damaged: {error}")
+
+
+def _is_number(slot: Slot) -> bool:
+    # A plain number may have been 0 when it was declared and 0.5 when it was saved.
+    return isinstance(slot.value, int | float)
+
+
+def _mismatch(slot: Slot, header: Header) -> str | None:
+    """What is wrong with an entry, judged by its header alone."""
+    shape, dtype = header.shape, header.dtype
+    if dtype.hasobject:
+        return "holds pickled objects, which are never loaded"
+    if slot.shape is not None and not (
+        len(shape) == len(slot.shape) and all(n in (None, m) for n, m in zip(slot.shape, shape))
+    ):
+        return f"must have shape {slot.shape}, got {shape}".replace("None", "any")
+    if slot.dtype is not None:
+        kinds = "biuf" if _is_number(slot) else slot.dtype.kind + _ALSO_READABLE.get(slot.dtype.kind, "")
+        if dtype.kind not in kinds:
+            return f"must have a dtype like {slot.dtype}, got {dtype}"
+    elif dtype.kind not in KINDS:
+        return f"must hold numbers or text, got {dtype}"
+    # Not only too few: an entry's checksum is tested when its last byte is read.
+    if header.claimed_bytes != header.stored_bytes:
+        return f"claims shape {shape} of {dtype}, but holds {header.stored_bytes} bytes"
+    return None

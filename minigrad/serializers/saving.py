@@ -1,0 +1,77 @@
+"""Saving, so that a failure at any point leaves the earlier file whole."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from minigrad._errors import bad_type
+from minigrad.backends.devices import Array, is_cuda
+from minigrad.serializers import archive
+from minigrad.serializers.arguments import File, file_name, slots_of
+
+
+def save_npz(file: File, obj: Any, compression: bool = True) -> None:
+    """Write a link, an optimizer or a dict of arrays as an npz archive that Chainer can open too.
+
+    `file` is a path, to which no extension is added, or an open binary file. A path is replaced only once
+    the new file is complete and on disk. Hyperparameters, hooks and gradients are not saved.
+    """
+    if isinstance(obj, dict):
+        values = obj
+    else:
+        slots = slots_of("save_npz", obj)
+        values = {key: slot.value for key, slot in slots.items() if slot.value is not None or slot.marks_none}
+    name = file_name("save_npz", file, "write")
+    arrays = {key: None if value is None else _on_host(key, value) for key, value in values.items()}
+    if not isinstance(file, str | os.PathLike):
+        archive.write(file, arrays, compression)
+        return
+    path = Path(file)
+    try:
+        # A pipe or a device, such as /dev/null, must not be replaced by a file.
+        with (
+            path.open("wb") if path.exists() and not path.is_file() else _replacing(path.resolve()) as stream
+        ):
+            archive.write(stream, arrays, compression)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, name) from None  # Under its own name, not the partial one.
+
+
+def _on_host(key: str, value: Any) -> Array:
+    with contextlib.suppress(TypeError, ValueError):
+        array = np.asarray(value.get() if is_cuda(value) else value, order="C")
+        if array.dtype.kind in archive.KINDS:
+            return array
+    raise bad_type("save_npz", key, "be an array, a number or a string", type(value).__name__)
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[IO[bytes]]:
+    if target.exists() and not os.access(target, os.W_OK):
+        # Renaming asks only the folder's permission, and would get round the file's.
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    partial = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as stream:
+            with contextlib.suppress(OSError):  # There may be no earlier file, or no modes on this disk.
+                shutil.copymode(target, partial)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    # The new name lasts through a power cut only once its folder is written. Not every system allows that.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        folder = os.open(target.parent, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        os.fsync(folder)

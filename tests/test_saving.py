@@ -1,0 +1,125 @@
+"""A save that fails, however it fails, leaves the earlier file whole."""
+
+import os
+import signal
+import stat
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import minigrad.links as L
+from minigrad.serializers import load_npz, save_npz
+
+from .test_backends import python
+from .test_serializers import contents
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits, modes and links")
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """A path that holds a model. The test fails if its bytes change."""
+    file = tmp_path / "model"
+    save_npz(file, L.Linear(2, 2))
+    before = file.read_bytes()
+    yield file
+    assert file.read_bytes() == before
+
+
+def in_a_child(setup, file):
+    """The exit code and the errors of forked saves, whose file may grow only to each of several sizes."""
+    code = f"""
+        import io, os, resource, signal
+        import minigrad
+        link, whole = minigrad.links.Linear(200, 200), io.BytesIO()
+        minigrad.serializers.save_npz(whole, link)
+        for limit in (0, 100, whole.tell() // 2, whole.tell() - 150, whole.tell() - 1):
+            if os.fork() == 0:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+                {setup}
+                try:
+                    minigrad.serializers.save_npz({str(file)!r}, link)
+                except OSError as error:
+                    print(error, end=", ", flush=True)
+                os._exit(0)
+            print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+    """
+    return python(code).splitlines()
+
+
+@posix
+def test_a_disk_that_fills_at_any_point(earlier):
+    # The kernel refuses the write that crosses the limit, as it does on a full disk.
+    assert in_a_child("pass", earlier) == [f"[Errno 27] File too large: '{earlier}', 0"] * 5
+    assert list(earlier.parent.iterdir()) == [earlier]
+
+
+@posix
+def test_a_kill_at_any_point(earlier):
+    kill = "signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))"
+    assert in_a_child(kill, earlier) == [str(-signal.SIGKILL)] * 5
+    assert len(list(earlier.parent.glob(".model.*.partial"))) == 5
+
+
+@pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()], ids=repr)
+def test_a_failure_as_the_file_is_flushed(error, earlier, monkeypatch):
+    def fail(descriptor):
+        raise error
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(type(error)) as caught:
+        save_npz(earlier, L.Linear(2, 2))
+    assert getattr(caught.value, "filename", str(earlier)) == str(earlier)
+    assert list(earlier.parent.iterdir()) == [earlier]
+
+
+def test_a_write_protected_file_and_bad_arguments(earlier, monkeypatch):
+    with pytest.raises(TypeError, match="save_npz: W must be an array, a number or a string, got Parameter"):
+        save_npz(earlier, {"W": L.Linear(2, 2).W})
+    with pytest.raises(TypeError, match="save_npz: obj must be a link or an optimizer, got str"):
+        save_npz(L.Linear(2, 2), str(earlier))
+    with earlier.open("a") as text, pytest.raises(TypeError, match=r"file must .* binary mode, got TextIO"):
+        save_npz(text, L.Linear(2, 2))
+    with pytest.raises(FileNotFoundError, match=r"nowhere.model'$"):
+        save_npz(earlier.parent / "nowhere" / "model", L.Linear(2, 2))
+    with pytest.raises(OSError, match=earlier.parent.name):
+        save_npz(earlier.parent, L.Linear(2, 2))
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # Real modes would not stop a root user.
+    with pytest.raises(PermissionError, match=r"model'$"):
+        save_npz(earlier, L.Linear(2, 2))
+
+
+@posix
+def test_a_symbolic_link_and_the_files_mode_are_kept(tmp_path):
+    file, alias, link = tmp_path / ("m" * 255), tmp_path / "latest", L.Linear(2, 2)
+    file.touch(0o600)
+    alias.symlink_to(file)
+    save_npz(alias, link, compression=False)
+    assert alias.is_symlink() and stat.S_IMODE(file.stat().st_mode) == 0o600
+    with np.load(file) as arrays:
+        np.testing.assert_array_equal(arrays["W"], link.W.array)
+
+
+@posix
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    pipe, copy, link, loaded = tmp_path / "pipe", tmp_path / "copy", L.Linear(2, 2), L.Linear(2)
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        save_npz(pipe, link)
+        copy.write_bytes(reader.read())
+    load_npz(copy, loaded)
+    assert pipe.is_fifo() and contents(loaded) == contents(link)
+
+
+@posix
+def test_saves_that_race_leave_one_whole_file_at_all_times(tmp_path):
+    def save_and_load(value):
+        save_npz(tmp_path / "model", L.Linear(100, 100, initialW=value, initial_bias=value))
+        load_npz(tmp_path / "model", loaded := L.Linear(100))
+        return np.unique(np.append(loaded.W.array, loaded.b.array)).size
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(save_and_load, range(40))) == [1] * 40
+    assert len(list(tmp_path.iterdir())) == 1
