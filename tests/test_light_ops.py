@@ -1,5 +1,7 @@
 """Edges of the light ops and losses that the op table's smooth samples do not reach."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -115,3 +117,69 @@ def test_relu_keeps_nan_on_every_path(ops):
     value, first = derivatives(ops.relu, np.tile([np.nan, -np.inf, np.inf, 0, -1, 2], 9), 1)
     np.testing.assert_array_equal(value, np.tile([np.nan, 0, np.inf, 0, 0, 2], 9))
     assert first.tolist() == [0, 0, 1, 0, 0, 1] * 9
+
+
+@pytest.mark.parametrize("op", [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod])
+def test_a_constant_that_an_integer_variable_cannot_hold_is_refused(op, device):
+    x = Variable(device.send(np.array([1, 2], np.int8)))
+    for constant in (device.send(np.array([1, 300])), 300, np.int16(300)):
+        for operands in ((x, constant), (constant, x)):
+            with pytest.raises(ValueError, match=r"a constant must fit the Variable's dtype, int8 .*got 300"):
+                op(*operands)
+    y = op(x, device.send(np.array([-3, 60])))
+    assert (y.dtype, y.array.tolist()) == (np.int8, [op(1, -3), op(2, 60)])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_activations_far_from_zero(dtype, ops):
+    for op, values, slopes in [
+        (ops.softplus, [0, 1e4], [0, 1]),
+        (ops.elu, [-1, 1e4], [0, 1]),
+        (lambda x: ops.logsumexp(x[None], 1), [1e4], [0, 1]),
+    ]:
+        value, first, *higher = derivatives(op, [-1e4, 1e4], 3, dtype)
+        assert (value.tolist(), first.tolist()) == (values, slopes)
+        assert np.isfinite(higher).all()
+
+
+def test_infinities_stay_where_they_belong(ops):
+    rows = np.array([[-np.inf, -np.inf], [-np.inf, 2], [np.inf, 0]])
+    assert ops.logsumexp(rows, 1).array.tolist() == [-np.inf, 2, np.inf]
+    assert ops.leaky_relu(rows).array.tolist() == rows.tolist()
+    assert ops.softmax_cross_entropy(rows[1:2], np.array([[0.0, 1]])).item() == 0
+
+
+def test_normalize_of_a_zero_vector():
+    value, first, *higher = derivatives(lambda x: F.normalize(x, eps=0.5), [[0, 0]], 3)
+    assert (value.tolist(), first.tolist()) == ([[0, 0]], [[2, 2]])
+    assert np.isfinite(higher).all()
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_resizing_spreads_a_nan_no_further_than_its_neighbours(mode, ops):
+    x = np.ones((1, 1, 9, 9))
+    x[..., 0, 0] = np.nan
+    y = ops.resize_images(x, (20, 20), mode=mode).array[0, 0]
+    assert np.isnan(y[0, 0])
+    assert_allclose(y[3:], 1)
+    assert_allclose(y[:, 3:], 1)
+
+
+def test_a_tiled_result_is_an_ordinary_array():
+    x = np.zeros((1, 2))
+    for y in (F.tile(x, (3, 1)), F.repeat(x, 3, axis=0)):
+        y.array[0] = 1
+        assert (y.array.sum(), x.sum()) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: F.argmax(np.zeros((0, 2)), 0), r"argmax: x must have values along axes \(0,\)"),
+        (lambda: F.accuracy(np.zeros((3, 2)), np.zeros(2, int)), r"accuracy: t must have shape \(3,\)"),
+        (lambda: F.accuracy(np.zeros((3, 0)), np.zeros(3, int)), "accuracy: y must have at least one class"),
+    ],
+)
+def test_ops_without_a_derivative_refuse_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

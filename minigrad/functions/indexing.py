@@ -179,18 +179,18 @@ def _check_bounds(index: tuple[Any, ...], shape: Shape) -> None:
             raise IndexError(f"{part!r}, which is no integer, slice or array")
         if is_array(part) and part.dtype.kind not in "biu":
             raise IndexError(f"an index array of {part.dtype}, where integers or booleans are needed")
-        if (
-            is_array(part)
-            and part.dtype.kind != "b"
-            and part.size
-            and (config.check_values or not is_cuda(part))
-        ):
-            for value in (int(part.min()), int(part.max())):
-                if not -shape[axis] <= value < shape[axis]:
-                    raise IndexError(
-                        f"index {value} is out of bounds for axis {axis} with size {shape[axis]}"
-                    )
+        for value in _extremes(part):
+            if not -shape[axis] <= value < shape[axis]:
+                raise IndexError(f"index {value} is out of bounds for axis {axis} with size {shape[axis]}")
         axis += spare if part is Ellipsis else axes_taken(part)
+
+
+def _extremes(part: Any) -> list[int]:
+    if not is_array(part):
+        return [int(part)] if isinstance(part, int | np.integer) and not isinstance(part, bool) else []
+    if part.dtype.kind == "b" or not part.size or (is_cuda(part) and not config.check_values):
+        return []
+    return [int(part.min()), int(part.max())]
 
 
 class Where(FunctionNode):

@@ -12,14 +12,12 @@ from typing import Any
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.placement import beside
 from minigrad.backprop import grad
-from minigrad.configuration import config, force_backprop_mode, global_config, using_config
+from minigrad.configuration import config, force_backprop_mode, using_config
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions._arguments import on_device, variable
 from minigrad.functions.activation import Identity
 from minigrad.functions.noise.ops import taped
 from minigrad.variable import Tensor, Variable, VariableNode
-
-global_config.in_recomputing = False
 
 # Each is above the rank of every node that exists when it is taken.
 _fresh_ranks = itertools.count(1 << 40, 1 << 40)

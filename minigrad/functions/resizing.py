@@ -1,19 +1,53 @@
 """Changing the height and width of feature maps."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
 from minigrad._errors import bad_value, integer, integers, one_of
-from minigrad.functions._arguments import floats, on_device, variable
+from minigrad.backends.devices import Array, sum_dtype
+from minigrad.backends.layout import inverse_permutation, memory_order
+from minigrad.backends.placement import device_of
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.functions._arguments import floats, variable
 from minigrad.functions.indexing import along
-from minigrad.functions.pooling.ops import unpooling_2d
-from minigrad.functions.roi.align import roi_average_align_2d
-from minigrad.functions.shape import reshape, transpose
+from minigrad.functions.shape import cast, reshape, transpose
 from minigrad.variable import Tensor, Variable
 
 
-@on_device("x")
+class Resample(FunctionNode):
+    """Along one axis, adds `weights[k] * x[sources[k]]` to `y[targets[k]]`. The tables are on the host."""
+
+    def __init__(self, axis: int, size: int, targets: Array, sources: Array, weights: Array) -> None:
+        self.axis, self.size = axis, size
+        by_target = np.argsort(targets, kind="stable")
+        self.targets, self.sources, self.weights = targets[by_target], sources[by_target], weights[by_target]
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        order, send = memory_order(inputs[0]), device_of(inputs[0]).send
+        x, axis = inputs[0].transpose(order), order.index(self.axis)
+        # Round r reads the r-th term of every target, so no scatter is needed. One that has run out
+        # reads its last term again with weight 0, and so meets no NaN but its own.
+        counts = np.bincount(self.targets, minlength=self.size)
+        ends, rounds = np.cumsum(counts), np.arange(counts.max())[:, None]
+        terms = np.minimum(ends - counts + rounds, ends - 1)
+        weights = (self.weights[terms] * (rounds < counts)).astype(x.dtype)
+        weights = weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis))
+        y: Any = None
+        for sources, factors in zip(send(self.sources[terms]), send(weights)):
+            term = x.take(sources, axis)
+            term *= factors
+            y = term if y is None else operator.iadd(y, term)
+        if not counts.all():
+            y[along(axis, send(np.flatnonzero(counts == 0)))] = 0
+        return (y.transpose(inverse_permutation(order)),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        size = self.inputs[0].shape[self.axis]
+        return Resample(self.axis, size, self.sources, self.targets, self.weights).apply(grads)
+
+
 def resize_images(
     x: Tensor, output_shape: Any, *, mode: str = "bilinear", align_corners: bool = True
 ) -> Variable:
@@ -31,22 +65,30 @@ def resize_images(
     x, size = floats(op, "x", x, ndim=4), integers(op, "output_shape", output_shape, 2, least=1)
     if 0 in x.shape[2:]:
         raise bad_value(op, "x", "have no empty spatial axis", f"shape {x.shape}")
-    if one_of(op, "mode", mode, ("bilinear", "nearest")) == "nearest":
-        return _nearest(x, size)
-    # This is RoIAlign of one box an image, with one sample in the middle of each bin.
-    old, new = np.array(x.shape[2:], float), np.array(size, float)
-    step = (old - 1) / np.maximum(new - 1, 1) if align_corners else old / new
-    start = 0.5 - step / 2 if align_corners else np.zeros(2)
-    boxes = x.device.send(np.tile([*start, *(start + step * new)], (len(x), 1)))
-    return roi_average_align_2d(x, boxes, x.xp.arange(len(x)), size, 1.0, 1, aligned=True)
+    one_of(op, "mode", mode, ("bilinear", "nearest"))
+    y = cast(x, sum_dtype(x.dtype))
+    # Picking along the width is the slower pass, so it gets the fewer rows.
+    for axis in (3, 2) if size[0] > x.shape[2] else (2, 3):
+        old, new = x.shape[axis], size[axis - 2]
+        places = _places(old, new, mode, align_corners)
+        below = places.astype(np.int64)
+        share = places - below
+        outputs, inputs, weights = (
+            np.tile(np.arange(new), 2),
+            np.r_[below, below + 1],
+            np.r_[1 - share, share],
+        )
+        used = weights > 0
+        (y,) = Resample(axis, new, outputs[used], inputs[used], weights[used]).apply((y,))
+    return cast(y, x.dtype)
 
 
-def _nearest(x: Variable, size: tuple[int, ...]) -> Variable:
-    sources = [(np.arange(m) * (n / m)).astype(int) for n, m in zip(x.shape[2:], size)]
-    factors = [m // n for n, m in zip(x.shape[2:], size)]
-    if all(np.array_equal(s, np.arange(n).repeat(f)) for s, n, f in zip(sources, x.shape[2:], factors)):
-        return unpooling_2d(x, factors, cover_all=False)  # Its backward is much faster than a gather's.
-    return x[along(2, sources[0])][along(3, sources[1])]
+def _places(old: int, new: int, mode: str, align_corners: bool) -> Array:
+    if mode == "nearest":
+        return np.floor(np.arange(new) * (old / new))
+    if align_corners:
+        return np.linspace(0, old - 1, new)
+    return np.clip((np.arange(new) + 0.5) * (old / new) - 0.5, 0, old - 1)
 
 
 def depth2space(X: Tensor, r: int) -> Variable:

@@ -235,6 +235,9 @@ class ndarray:
 
     max, min, all, any = map(_reduction, (np.max, np.min, np.all, np.any))
 
+    def take(self, indices, axis=None):
+        return compute(np.take, self, indices, axis=axis)
+
     def argmax(self, axis=None):
         return compute(np.argmax, self, axis=axis)
 
