@@ -1,6 +1,5 @@
 """Changing the height and width of feature maps."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -38,7 +37,9 @@ class Resample(FunctionNode):
         for sources, factors in zip(send(self.sources[terms]), send(weights)):
             term = x.take(sources, axis)
             term *= factors
-            y = term if y is None else operator.iadd(y, term)
+            if y is not None:
+                term += y
+            y = term
         if not counts.all():
             y[along(axis, send(np.flatnonzero(counts == 0)))] = 0
         return (y.transpose(inverse_permutation(order)),)
