@@ -46,7 +46,7 @@ def with_constant(name, op, values=normal, reference=None):
 
 def unary(name, reference, values=normal, *options):
     samples = [Call(values(2, 3, 4)), Call(values()), *(Call(values(6), **o) for o in options)]
-    large = [Call(values(3, 20, 70, 80))] * name.endswith("relu")
+    large = [Call(values(3, 20, 70, 80))] * (name == "relu")
     return Row(
         name, getattr(F, name), reference, samples, [Call(values(0, 3))], [NOT_FLOAT, NOT_ARRAY], large
     )
