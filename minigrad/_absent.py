@@ -67,9 +67,13 @@ def no_attribute(module: str, name: str) -> NoReturn:
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
+def chainerx_message(name: str) -> str:
+    return _message(name, _CHAINERX)
+
+
 def no_chainerx(owner: object) -> NoReturn:
     """The methods `to_chx` and `from_chx`."""
-    raise NotImplementedError(_message(type(owner).__name__, _CHAINERX))
+    raise NotImplementedError(chainerx_message(type(owner).__name__))
 
 
 class _Finder:

@@ -1,9 +1,12 @@
 """Arrays on GPUs, under Chainer's names. Importing this module does not import CuPy."""
 
-from typing import Any
+import functools
+import importlib
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from minigrad._absent import no_attribute
 from minigrad._errors import integer
 from minigrad.backends import blocks
 from minigrad.backends.devices import array_module, is_cuda
@@ -12,8 +15,16 @@ from minigrad.variable import Variable
 
 __all__ = [
     "available",
+    "check_cuda_available",
+    "cupy",
+    "elementwise",
     "get_array_module",
+    "get_device",
+    "get_device_from_array",
+    "get_device_from_id",
     "get_max_workspace_size",
+    "ndarray",
+    "reduce",
     "set_max_workspace_size",
     "to_cpu",
     "to_gpu",
@@ -21,15 +32,108 @@ __all__ = [
 
 # Whether CuPy, a driver and a card are all there. It is found out when it is read.
 available: bool
+# The module and its array class. Without CuPy they are stand-ins, for `is` and `isinstance` to be false of.
+cupy: Any
+ndarray: Any
 
 
-def __getattr__(name: str) -> bool:
+class _NoCuPy:
+    class ndarray:
+        pass
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"cuda.cupy.{name} needs CuPy. cuda.check_cuda_available() says how to get it")
+
+
+_NO_CUPY = _NoCuPy()
+
+
+class _NoGPU:
+    """Stands for the CPU where a CuPy Device is expected."""
+
+    id = -1
+
+    def use(self) -> None:
+        pass
+
+    synchronize = use
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+def _cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError:
+        return _NO_CUPY
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("cupy", "ndarray"):
+        return _cupy() if name == "cupy" else _cupy().ndarray
     if name != "available":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        no_attribute(__name__, name)
     try:
         return gpu_count() > 0
     except RuntimeError:
         return False
+
+
+def check_cuda_available() -> None:
+    """Raise a RuntimeError that says what is missing, unless a GPU can be used."""
+    gpu_count()
+
+
+def get_device_from_id(device_id: int | None) -> Any:
+    """CuPy's Device of that number, for `.use()` or `with`. For None or -1, one that does nothing."""
+    if device_id is None or integer("get_device_from_id", "device_id", device_id) < 0:
+        return _NoGPU()
+    device = get_gpu("get_device_from_id", device_id)
+    return device.xp.cuda.Device(device.id)
+
+
+def get_device_from_array(*arrays: Any) -> Any:
+    """As `get_device_from_id`, for the first of these arrays that is on a GPU."""
+    return next((array.device for array in arrays if is_cuda(array)), _NoGPU())
+
+
+def get_device(*args: Any) -> Any:
+    """The older form of the two above: it takes the first argument that is a number or a GPU array."""
+    for arg in args:
+        if is_cuda(arg):
+            return arg.device
+        if isinstance(arg, int | np.integer):
+            return get_device_from_id(int(arg))
+    return _NoGPU()
+
+
+@functools.cache
+def elementwise(in_params: str, out_params: str, operation: str, name: str, **kwargs: Any) -> Any:
+    """A `cupy.ElementwiseKernel`, made once for the same arguments."""
+    check_cuda_available()
+    return _cupy().ElementwiseKernel(in_params, out_params, operation, name, **kwargs)
+
+
+@functools.cache
+def reduce(
+    in_params: str,
+    out_params: str,
+    map_expr: str,
+    reduce_expr: str,
+    post_map_expr: str,
+    identity: Any,
+    name: str,
+    **kwargs: Any,
+) -> Any:
+    """A `cupy.ReductionKernel`, made once for the same arguments."""
+    check_cuda_available()
+    return _cupy().ReductionKernel(
+        in_params, out_params, map_expr, reduce_expr, post_map_expr, identity, name, **kwargs
+    )
 
 
 def to_gpu(array: Any, device: Any = None) -> Any:

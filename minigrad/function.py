@@ -12,6 +12,7 @@ from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.placement import beside, one_device
 from minigrad.configuration import config
+from minigrad.utils.type_check import InTypes, InvalidType
 from minigrad.variable import Tensor, Variable, VariableNode, as_variable
 
 __all__ = ["FunctionNode"]
@@ -34,12 +35,18 @@ class FunctionNode:
     rank = 0
 
     _applied = False
+    _checks_types = False
     _train = True
     _deterministic = False
     _input_indexes: Indexes = ()
     _output_indexes: Indexes = ()
     _input_arrays: Sequence[Array] = ()
     _output_arrays: Sequence[Array] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # So that the ops which have no check do not pay for a call.
+        cls._checks_types = cls.check_type_forward is not FunctionNode.check_type_forward
 
     @property
     def label(self) -> str:
@@ -65,6 +72,8 @@ class FunctionNode:
             nodes.append(node)
             arrays.append(array)
 
+        if self._checks_types and config.type_check:
+            self._check_types(arrays)
         if on_host:
             results = self.forward(tuple(arrays))
         else:
@@ -86,6 +95,14 @@ class FunctionNode:
             self._record(arrays, outputs)
         return outputs
 
+    def _check_types(self, arrays: list[Array]) -> None:
+        try:
+            self.check_type_forward(InTypes(arrays))
+        except InvalidType as error:
+            types = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
+            error.msg = f"{self.label}: {error}. The inputs are {types}"
+            raise
+
     def _record(self, arrays: list[Array], outputs: Variables) -> None:
         self.outputs = list(map(self._adopt, outputs))
         self._train, self._deterministic = config.train, config.deterministic
@@ -99,14 +116,22 @@ class FunctionNode:
         node.creator, node.rank = self, self.rank + 1
         return weakref.ref(node)
 
+    def check_type_forward(self, in_types: Any) -> None:
+        """Override this to check the input arrays before `forward`, with `utils.type_check.expect`.
+
+        `in_types` is a tuple that also has `size()`. It is skipped while `config.type_check` is false.
+        """
+
     def forward(self, inputs: Arrays) -> tuple[Any, ...]:
         """Compute the outputs. Override this, or `forward_cpu` and `forward_gpu`."""
         return self.forward_gpu(inputs) if any(map(is_cuda, inputs)) else self.forward_cpu(inputs)
 
     def forward_cpu(self, inputs: Arrays) -> tuple[Any, ...]:
+        """`forward`, for NumPy arrays."""
         raise NotImplementedError(f"{self.label} defines neither forward nor forward_cpu")
 
     def forward_gpu(self, inputs: Arrays) -> tuple[Any, ...]:
+        """`forward`, for CuPy arrays."""
         raise NotImplementedError(f"{self.label} defines neither forward nor forward_gpu")
 
     def backward(self, target_input_indexes: Indexes, grad_outputs: Variables, /) -> Gradients:
@@ -125,10 +150,18 @@ class FunctionNode:
         self._output_indexes = tuple(indexes)
 
     def get_retained_inputs(self) -> Variables:
+        """In `backward`: the retained inputs, as Variables in their places in the graph."""
         kept = zip(self._input_indexes, self._input_arrays)
         return tuple([Variable._at(self.inputs[i], array) for i, array in kept])
 
+    @property
+    def output_data(self) -> tuple[Any, ...]:
+        """In `backward`: each output's array, or None where it was not retained. These are constants."""
+        kept = dict(zip(self._output_indexes, self._output_arrays))
+        return tuple(kept.get(i) for i in range(len(self.outputs)))
+
     def get_retained_outputs(self) -> Variables:
+        """In `backward`: the retained outputs, as Variables in their places in the graph."""
         outputs = []
         for i, array in zip(self._output_indexes, self._output_arrays):
             node = self.outputs[i]()

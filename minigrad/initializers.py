@@ -11,6 +11,7 @@ from minigrad._errors import bad_type, bad_value, integer, is_sequence, one_of, 
 from minigrad.backends.devices import Array, Shape, float_dtype, is_array, is_cuda
 from minigrad.backends.placement import CPU, fill, get_device
 from minigrad.configuration import config
+from minigrad.initializer import Initializer, get_fans
 
 __all__ = [
     "Constant",
@@ -18,25 +19,18 @@ __all__ = [
     "GlorotUniform",
     "HeNormal",
     "HeUniform",
+    "Identity",
     "Initializer",
     "LeCunNormal",
     "LeCunUniform",
+    "NaN",
     "Normal",
     "One",
+    "Orthogonal",
     "Uniform",
     "Zero",
     "generate_array",
 ]
-
-
-class Initializer:
-    """Fills an array in place when called. `dtype`, if given, replaces `config.dtype` for new arrays."""
-
-    def __init__(self, dtype: Any = None) -> None:
-        self.dtype = dtype
-
-    def __call__(self, array: Array) -> None:
-        raise NotImplementedError(f"{type(self).__name__} does not define __call__")
 
 
 class Constant(Initializer):
@@ -56,13 +50,37 @@ class Constant(Initializer):
 
 
 class Zero(Constant):
+    """All 0."""
+
     def __init__(self, dtype: Any = None) -> None:
         super().__init__(0, dtype)
 
 
 class One(Constant):
+    """All 1."""
+
     def __init__(self, dtype: Any = None) -> None:
         super().__init__(1, dtype)
+
+
+class NaN(Constant):
+    """All NaN, for values that must be loaded before they are used."""
+
+    def __init__(self, dtype: Any = None) -> None:
+        super().__init__(np.nan, dtype)
+
+
+class Identity(Initializer):
+    """`scale` times the identity, for a square matrix."""
+
+    def __init__(self, scale: float = 1.0, dtype: Any = None) -> None:
+        super().__init__(dtype)
+        self.scale = real("Identity", "scale", scale)
+
+    def __call__(self, array: Array) -> None:
+        if array.ndim != 2 or array.shape[0] != array.shape[1]:
+            raise bad_value("Identity", "the array", "be a square matrix", f"shape {array.shape}")
+        fill(array, self.scale * np.eye(len(array)))
 
 
 class _Random(Initializer):
@@ -74,15 +92,15 @@ class _Random(Initializer):
     def _normal(self, array: Array, variance: float) -> None:
         fill(array, (self.rng or np.random).normal(0, self.scale * math.sqrt(variance), array.shape))
 
-    def _uniform(self, array: Array, variance: float) -> None:
-        bound = self.scale * math.sqrt(3 * variance)
+    def _uniform(self, array: Array, squared_bound: float) -> None:
+        bound = self.scale * math.sqrt(squared_bound)
         fill(array, (self.rng or np.random).uniform(-bound, bound, array.shape))
 
     def _fans(self, array: Array) -> tuple[int, int]:
         if array.ndim < 2:
             raise bad_value(type(self).__name__, "the array", "have at least 2 axes", f"shape {array.shape}")
-        area = math.prod(array.shape[2:])
-        return max(array.shape[1] * area, 1), max(array.shape[0] * area, 1)
+        fan_in, fan_out = get_fans(array.shape)
+        return max(fan_in, 1), max(fan_out, 1)
 
 
 class Normal(_Random):
@@ -130,28 +148,49 @@ class Uniform(_Random):
         super().__init__(scale, dtype, rng=rng)
 
     def __call__(self, array: Array) -> None:
-        self._uniform(array, 1 / 3)
+        self._uniform(array, 1)
 
 
 class LeCunUniform(_Random):
     """Within `±scale * sqrt(3 / fan_in)`."""
 
     def __call__(self, array: Array) -> None:
-        self._uniform(array, 1 / self._fans(array)[0])
+        self._uniform(array, 3 / self._fans(array)[0])
 
 
 class GlorotUniform(_Random):
     """Within `±scale * sqrt(6 / (fan_in + fan_out))`."""
 
     def __call__(self, array: Array) -> None:
-        self._uniform(array, 2 / sum(self._fans(array)))
+        self._uniform(array, 6 / sum(self._fans(array)))
 
 
 class HeUniform(_Random):
     """Within `±scale * sqrt(6 / fan_in)`."""
 
     def __call__(self, array: Array) -> None:
-        self._uniform(array, 2 / self._fans(array)[0])
+        self._uniform(array, 6 / self._fans(array)[0])
+
+
+class Orthogonal(_Random):
+    """`scale` times a random matrix of shape (out, all other axes) with orthonormal rows or columns.
+
+    `mode` may demand rows ("projection"), columns ("embedding") or both ("basis"). "auto" takes the fewer.
+    """
+
+    def __init__(self, scale: float = 1.1, dtype: Any = None, mode: str = "auto", *, rng: Any = None) -> None:
+        super().__init__(scale, dtype, rng=rng)
+        self.mode = one_of("Orthogonal", "mode", mode, ("auto", "projection", "embedding", "basis"))
+
+    def __call__(self, array: Array) -> None:
+        rows, columns = math.prod(array.shape[:1]), math.prod(array.shape[1:])
+        wide = columns > rows
+        if rows != columns and self.mode not in ("auto", "projection" if wide else "embedding"):
+            raise bad_value("Orthogonal", "the array", f"fit mode {self.mode!r}", f"shape {array.shape}")
+        draw = (self.rng or np.random).normal(size=(rows, columns))
+        q, r = np.linalg.qr(draw.T if wide else draw)
+        q = q * np.copysign(self.scale, r.diagonal())  # These signs make all such matrices equally likely.
+        fill(array, (q.T if wide else q).reshape(array.shape))
 
 
 def generate_array(
@@ -175,9 +214,15 @@ def dtype_of(initializer: object) -> np.dtype[Any]:
 
 
 def as_initializer(value: Any) -> Any:
+    if value is None:
+        return LeCunNormal()
     if isinstance(value, numbers.Real) or is_array(value):
         return Constant(value)
     if isinstance(value, type) or not callable(value):
         rule = "be an Initializer instance, a function, a number or an array"
         raise bad_type("Parameter", "initializer", rule, repr(value))
     return value
+
+
+# Private in Chainer too, but layers that were derived from its own call it.
+_get_initializer = as_initializer

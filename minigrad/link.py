@@ -116,7 +116,7 @@ class Link:
     ) -> None:
         """Register a new `Parameter`. With no `initializer` it is NaN, and only then does `dtype` count."""
         self._check_new("add_param", name)
-        param = Parameter(initializers.Constant(np.nan, dtype) if initializer is None else initializer, shape)
+        param = Parameter(initializers.NaN(dtype) if initializer is None else initializer, shape)
         param.to_device(self._device)
         with self.init_scope():
             setattr(self, name, param)

@@ -163,11 +163,6 @@ class Variable:
     creator_node = creator
 
     @property
-    def rank(self) -> int:
-        """The number of ops on the longest path from a leaf."""
-        return self._node.rank
-
-    @property
     def shape(self) -> Shape:
         """Of the array, as are `dtype`, `ndim` and `size`."""
         return self._value().shape
@@ -292,9 +287,9 @@ class Variable:
         """With the axes reversed."""
         return minigrad.functions.transpose(self)
 
-    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
+    def mean(self, axis: Any = None, *, weights: Tensor | None = None, keepdims: bool = False) -> Variable:
         """`F.mean`."""
-        return minigrad.functions.mean(self, axis, keepdims=keepdims)
+        return minigrad.functions.mean(self, axis, weights, keepdims)
 
     def __getitem__(self, index: Any) -> Variable:
         return minigrad.functions.get_item(self, index)

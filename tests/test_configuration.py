@@ -59,3 +59,10 @@ def test_a_program_may_declare_keys_of_its_own():
 def test_bad_settings(key, value, error, pattern):
     with pytest.raises(error, match=pattern), using_config(key, value):
         pass
+
+
+def test_cudnn_deterministic_is_deterministic():
+    for where in (config, global_config):
+        with using_config("cudnn_deterministic", True, where):
+            assert config.deterministic and config.cudnn_deterministic and where.cudnn_deterministic
+        assert not (config.deterministic or config.cudnn_deterministic)

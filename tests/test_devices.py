@@ -17,6 +17,8 @@ from .simulator import cupy
 ASKING = [
     lambda: minigrad.get_device("cuda"),
     lambda: cuda.to_gpu(np.ones(2)),
+    lambda: cuda.get_device_from_id(0),
+    lambda: cuda.elementwise("T x", "T y", "y = x", "same"),
     lambda: Variable(np.ones(2)).to_gpu(),
     lambda: L.Linear(2).to_device("cuda:0"),
     lambda: assert_cpu_gpu_equal(abs, np.ones(2)),
@@ -97,3 +99,36 @@ def test_the_self_check_with_no_gpu_and_with_a_broken_kernel(monkeypatch, capsys
         assert main([]) == 1
     out = capsys.readouterr().out
     assert out.count("FAILED") == 1 and "FAILED  max pooling" in out and "ok      RoIAlign" in out
+
+
+def test_chainers_ways_to_make_a_device_current(device):
+    array = device.send(np.ones(2))
+    found = [
+        cuda.get_device_from_id(device.id),
+        cuda.get_device_from_array(None, array),
+        cuda.get_device(array),
+    ]
+    for current in [*found, cuda.get_device(device.id)]:
+        with current:
+            assert Variable(device.xp.ones(1)).device == minigrad.get_device(current) == device
+    assert minigrad.backend.get_device_from_array(np.ones(1), array) == device
+    minigrad.backend.copyto(array, np.arange(2.0))
+    assert cuda.to_cpu(array).tolist() == [0, 1]
+    assert isinstance(array, cuda.ndarray) == (device.xp is cuda.cupy) == (device.id >= 0)
+
+
+def test_code_that_mentions_cupy_runs_without_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    cuda.get_device_from_id(-1).use()
+    assert cuda.cupy is not np and not isinstance(np.ones(1), cuda.ndarray)
+    with pytest.raises(AttributeError, match=r"cuda\.cupy\.zeros needs CuPy"):
+        cuda.cupy.zeros(1)
+
+
+def test_a_reduction_is_cupys_and_is_made_once(monkeypatch):
+    real = pytest.importorskip("cupy")
+    monkeypatch.setattr(cuda, "gpu_count", lambda: 1)
+    arguments = "T x", "T y", "x * x", "a + b", "y = sqrt(a)", 0, "length"
+    kernel = cuda.reduce(*arguments)
+    assert isinstance(kernel, real.ReductionKernel) and kernel is cuda.reduce(*arguments)
+    assert (kernel.map_expr, kernel.reduce_expr, kernel.post_map_expr) == arguments[2:5]

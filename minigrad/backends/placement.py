@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad._absent import chainerx_message
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import is_array, is_cuda
 
@@ -72,6 +73,8 @@ def get_device(device_spec: Any) -> Device:
     """
     if isinstance(device_spec, Device):
         return device_spec
+    if isinstance(device_spec, str) and device_spec.startswith("native"):
+        raise ValueError(chainerx_message(f"get_device({device_spec!r})"))
     match = re.fullmatch(r"(cpu|@numpy|-\d+)|cuda|(?:cuda:|@cupy:)?(\d+)", _spelling(device_spec), re.ASCII)
     if match is None:
         rule = "be 'cpu', 'cuda', 'cuda:N', a GPU's number or -1"
@@ -89,8 +92,8 @@ def get_device(device_spec: Any) -> Device:
 def _spelling(spec: Any) -> str:
     if isinstance(spec, tuple) and len(spec) == 2 and getattr(spec[0], "__name__", None) == "cupy":
         return f"cuda:{spec[1]}"
-    if type(spec).__name__ == "Device" and hasattr(spec, "id"):
-        return f"cuda:{spec.id}"
+    if hasattr(spec, "use") and hasattr(spec, "id"):  # What cuda.get_device_from_id gives.
+        return str(spec.id)
     if spec is np:
         return "cpu"
     return str(spec) if isinstance(spec, str | numbers.Integral) else ""

@@ -1,6 +1,18 @@
 """Layers with parameters. A size given as None, or left out, is taken from the first input."""
 
-from minigrad.links.connection import Convolution2D, ConvolutionND, Deconvolution2D, DeconvolutionND, Linear
+from minigrad.links.connection import Bias, EmbedID, Linear, Scale
+from minigrad.links.convolution import (
+    Convolution1D,
+    Convolution2D,
+    Convolution3D,
+    ConvolutionND,
+    Deconvolution1D,
+    Deconvolution2D,
+    Deconvolution3D,
+    DeconvolutionND,
+    DilatedConvolution2D,
+)
+from minigrad.links.model import Classifier
 from minigrad.links.normalization import (
     BatchNormalization,
     GroupNormalization,
@@ -10,12 +22,21 @@ from minigrad.links.normalization import (
 
 __all__ = [
     "BatchNormalization",
+    "Bias",
+    "Classifier",
+    "Convolution1D",
     "Convolution2D",
+    "Convolution3D",
     "ConvolutionND",
+    "Deconvolution1D",
     "Deconvolution2D",
+    "Deconvolution3D",
     "DeconvolutionND",
+    "DilatedConvolution2D",
+    "EmbedID",
     "GroupNormalization",
     "InstanceNormalization",
     "LayerNormalization",
     "Linear",
+    "Scale",
 ]

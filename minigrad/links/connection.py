@@ -1,14 +1,15 @@
-"""Layers with a weight `W` and a bias `b`."""
+"""Layers with a weight `W` and a bias `b`, other than convolutions."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from minigrad import functions as F
 from minigrad import initializers
-from minigrad._errors import bad_value, integer, integers
-from minigrad.backends.devices import Shape
+from minigrad._errors import bad_value, integer
+from minigrad._state import Outline
 from minigrad.functions._arguments import floats
-from minigrad.link import Link
+from minigrad.link import Chain, Link
 from minigrad.parameter import Parameter
 from minigrad.variable import Tensor, Variable
 
@@ -16,16 +17,34 @@ from minigrad.variable import Tensor, Variable
 class _Weighted(Link):
     b: Any
 
-    def __init__(self, outputs: int, nobias: bool, initialW: Any, initial_bias: Any) -> None:
+    def __init__(
+        self,
+        inputs: int | None,
+        outputs: int,
+        outline: Outline,
+        nobias: bool,
+        initialW: Any,
+        initial_bias: Any,
+    ) -> None:
         super().__init__()
-        weights = initializers.LeCunNormal() if initialW is None else initializers.as_initializer(initialW)
         with self.init_scope():
-            self.W = Parameter(weights)
+            self.W = Parameter(initializers.as_initializer(initialW))
+            self.W._outline = outline
+            # W draws its random numbers before b does, as in Chainer.
+            if inputs is not None:
+                self._initialize_params(inputs)
             self.b = None if nobias else Parameter(0 if initial_bias is None else initial_bias, outputs)
+
+    def _initialize_params(self, inputs: int, /) -> None:
+        """Make `W`. Layers that were derived from Chainer's call and override this, by this name."""
+        raise NotImplementedError
 
 
 class Linear(_Weighted):
-    """`F.linear`. `Linear(n)` has n outputs and infers its inputs."""
+    """`F.linear`, with `W` of shape (out_size, in_size). `Linear(n)` has n outputs and infers its inputs.
+
+    `initialW` (LeCun normal by default) and `initial_bias` (0) are initializers, numbers or arrays.
+    """
 
     def __init__(
         self,
@@ -38,199 +57,91 @@ class Linear(_Weighted):
         if out_size is None:
             in_size, out_size = None, in_size
         self.out_size = integer("Linear", "out_size", out_size, least=1)
-        super().__init__(self.out_size, nobias, initialW, initial_bias)
-        self.W._outline = (self.out_size, None)
-        if in_size is not None:
-            self.W.initialize((self.out_size, integer("Linear", "in_size", in_size, least=1)))
+        self.in_size = in_size
+        super().__init__(in_size, self.out_size, (self.out_size, None), nobias, initialW, initial_bias)
+
+    def _initialize_params(self, inputs: int, /) -> None:
+        self.W.initialize((self.out_size, integer("Linear", "in_size", inputs, least=1)))
+
+    @property
+    def printable_specs(self) -> Iterable[tuple[str, Any]]:
+        return {"in_size": self.in_size, "out_size": self.out_size, "nobias": self.b is None}.items()
 
     def forward(self, x: Tensor, n_batch_axes: int = 1) -> Variable:
         if self.W.array is None:
             x = floats("Linear", "x", x)
             if x.ndim <= integer("Linear", "n_batch_axes", n_batch_axes, least=1):
                 raise bad_value("Linear", "x", f"have more than {n_batch_axes} axes", f"shape {x.shape}")
-            self.W.initialize((self.out_size, math.prod(x.shape[n_batch_axes:])))
+            self._initialize_params(math.prod(x.shape[n_batch_axes:]))
         return F.linear(x, self.W, self.b, n_batch_axes)
 
 
-class _Sliding(_Weighted):
-    def __init__(
-        self,
-        ndim: int,
-        sizes: tuple[Any, Any, Any],
-        steps: tuple[Any, Any, Any, int],
-        weights: tuple[bool, Any, Any],
-    ) -> None:
-        op = type(self).__name__
-        in_channels, out_channels, ksize = (None, *sizes[:2]) if sizes[2] is None else sizes
-        stride, self.pad, dilate, groups = steps
-        ndim = integer(op, "ndim", ndim, least=1)
-        self.ksize = integers(op, "ksize", ksize, ndim, least=1)
-        self.stride = integers(op, "stride", stride, ndim, least=1)
-        self.dilate = integers(op, "dilate", dilate, ndim, least=1)
-        self.groups = integer(op, "groups", groups, least=1)
-        self.out_channels = self._channels("out_channels", out_channels)
-        super().__init__(self.out_channels, *weights)
-        # The axis that depends on the input is the one in which two input sizes differ.
-        shapes = self._weight_shape(self.groups), self._weight_shape(2 * self.groups)
-        self.W._outline = tuple(a if a == b else None for a, b in zip(*shapes))
-        if in_channels is not None:
-            self.W.initialize(self._weight_shape(self._channels("in_channels", in_channels)))
+class EmbedID(Link):
+    """`F.embed_id`: the rows of `W`, which is (in_size, out_size) and standard normal by default.
 
-    def _weight_shape(self, in_channels: int) -> Shape:
-        raise NotImplementedError
-
-    def _channels(self, name: str, count: Any) -> int:
-        if integer(type(self).__name__, name, count, least=1) % self.groups:
-            raise bad_value(type(self).__name__, name, f"be a multiple of groups ({self.groups})", count)
-        return int(count)
-
-    def _input(self, x: Tensor) -> Variable:
-        x = floats(type(self).__name__, "x", x, ndim=len(self.ksize) + 2)
-        if self.W.array is None:
-            self.W.initialize(self._weight_shape(self._channels("x's channels", x.shape[1])))
-        return x
-
-
-class ConvolutionND(_Sliding):
-    """`F.convolution_nd`. With no `ksize`, the two sizes are read as `out_channels, ksize`."""
+    The id `ignore_label` gives a row of zeros.
+    """
 
     def __init__(
-        self,
-        ndim: int,
-        in_channels: int | None,
-        out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
-        nobias: bool = False,
-        initialW: Any = None,
-        initial_bias: Any = None,
-        cover_all: bool = False,
-        dilate: Any = 1,
-        groups: int = 1,
+        self, in_size: int, out_size: int, initialW: Any = None, ignore_label: int | None = None
     ) -> None:
-        sizes, steps = (in_channels, out_channels, ksize), (stride, pad, dilate, groups)
-        super().__init__(ndim, sizes, steps, (nobias, initialW, initial_bias))
-        self.cover_all = cover_all
+        super().__init__()
+        self.ignore_label = ignore_label
+        shape = (
+            integer("EmbedID", "in_size", in_size, least=1),
+            integer("EmbedID", "out_size", out_size, least=1),
+        )
+        with self.init_scope():
+            self.W = Parameter(initializers.Normal(1.0) if initialW is None else initialW, shape)
 
-    def _weight_shape(self, in_channels: int) -> Shape:
-        return (self.out_channels, in_channels // self.groups, *self.ksize)
+    @property
+    def printable_specs(self) -> Iterable[tuple[str, Any]]:
+        return zip(("in_size", "out_size"), self.W.shape)
 
     def forward(self, x: Tensor) -> Variable:
-        function = F.convolution_2d if len(self.ksize) == 2 else F.convolution_nd
-        return function(
-            self._input(x),
-            self.W,
-            self.b,
-            self.stride,
-            self.pad,
-            self.cover_all,
-            dilate=self.dilate,
-            groups=self.groups,
-        )
+        return F.embed_id(x, self.W, ignore_label=self.ignore_label)
 
 
-class DeconvolutionND(_Sliding):
-    """`F.deconvolution_nd`. With no `ksize`, the two sizes are read as `out_channels, ksize`."""
+class Bias(Link):
+    """`F.bias`: adds `b`, whose first axis lies at `axis` of x. With no `shape`, b is a second input."""
 
-    def __init__(
-        self,
-        ndim: int,
-        in_channels: int | None,
-        out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
-        nobias: bool = False,
-        outsize: Any = None,
-        initialW: Any = None,
-        initial_bias: Any = None,
-        dilate: Any = 1,
-        groups: int = 1,
-    ) -> None:
-        sizes, steps = (in_channels, out_channels, ksize), (stride, pad, dilate, groups)
-        super().__init__(ndim, sizes, steps, (nobias, initialW, initial_bias))
-        self.outsize = outsize
+    def __init__(self, axis: int = 1, shape: Any = None) -> None:
+        super().__init__()
+        self.axis = axis
+        if shape is not None:
+            with self.init_scope():
+                self.b = Parameter(0, shape)
 
-    def _weight_shape(self, in_channels: int) -> Shape:
-        return (in_channels, self.out_channels // self.groups, *self.ksize)
-
-    def forward(self, x: Tensor) -> Variable:
-        function = F.deconvolution_2d if len(self.ksize) == 2 else F.deconvolution_nd
-        return function(
-            self._input(x),
-            self.W,
-            self.b,
-            self.stride,
-            self.pad,
-            self.outsize,
-            dilate=self.dilate,
-            groups=self.groups,
-        )
+    def forward(self, *xs: Tensor) -> Variable:
+        return F.bias(*_operands(self, "b", xs), self.axis)
 
 
-class Convolution2D(ConvolutionND):
-    """`F.convolution_2d`. `Convolution2D(256, 3)` has 256 outputs and a 3x3 kernel, and infers its inputs."""
+class Scale(Chain):
+    """`F.scale`: multiplies by `W`, which starts at 1, and with `bias_term` then applies a `Bias`.
+
+    With no `W_shape`, W is a second input, and the bias has `bias_shape`.
+    """
 
     def __init__(
-        self,
-        in_channels: int | None,
-        out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
-        nobias: bool = False,
-        initialW: Any = None,
-        initial_bias: Any = None,
-        *,
-        dilate: Any = 1,
-        groups: int = 1,
+        self, axis: int = 1, W_shape: Any = None, bias_term: bool = False, bias_shape: Any = None
     ) -> None:
-        super().__init__(
-            2,
-            in_channels,
-            out_channels,
-            ksize,
-            stride,
-            pad,
-            nobias,
-            initialW,
-            initial_bias,
-            False,
-            dilate,
-            groups,
-        )
+        super().__init__()
+        if bias_term and W_shape is None and bias_shape is None:
+            raise bad_value("Scale", "bias_shape", "be given for a bias_term with no W_shape", None)
+        self.axis = axis
+        with self.init_scope():
+            if W_shape is not None:
+                self.W = Parameter(1, W_shape)
+            if bias_term:
+                self.bias = Bias(axis, bias_shape if W_shape is None else W_shape)
+
+    def forward(self, *xs: Tensor) -> Variable:
+        y = F.scale(*_operands(self, "W", xs), self.axis)
+        return self.bias(y) if hasattr(self, "bias") else y
 
 
-class Deconvolution2D(DeconvolutionND):
-    """`F.deconvolution_2d`, with the short form of `Convolution2D`."""
-
-    def __init__(
-        self,
-        in_channels: int | None,
-        out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
-        nobias: bool = False,
-        outsize: Any = None,
-        initialW: Any = None,
-        initial_bias: Any = None,
-        *,
-        dilate: Any = 1,
-        groups: int = 1,
-    ) -> None:
-        super().__init__(
-            2,
-            in_channels,
-            out_channels,
-            ksize,
-            stride,
-            pad,
-            nobias,
-            outsize,
-            initialW,
-            initial_bias,
-            dilate,
-            groups,
-        )
+def _operands(link: Link, name: str, xs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    operands = [*xs, getattr(link, name)] if hasattr(link, name) else xs
+    if len(operands) != 2:
+        raise bad_value(type(link).__name__, "the number of inputs", f"be {2 - hasattr(link, name)}", len(xs))
+    return operands[0], operands[1]

@@ -1,6 +1,7 @@
 """Normalization layers. `gamma` starts at 1 and `beta` at 0."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 from minigrad import functions as F
@@ -43,7 +44,9 @@ class BatchNormalization(Link):
     ) -> None:
         super().__init__()
         self.decay, self.eps, self.axis = decay, eps, axis
-        dtype = config.dtype if dtype is None else float_dtype("BatchNormalization", "dtype", dtype)
+        self._dtype = dtype = (
+            config.dtype if dtype is None else float_dtype("BatchNormalization", "dtype", dtype)
+        )
         self._initial_mean = _initializer(initial_avg_mean, 0, sum_dtype(dtype))
         self._initial_var = _initializer(initial_avg_var, 1, sum_dtype(dtype))
         with self.init_scope():
@@ -52,28 +55,36 @@ class BatchNormalization(Link):
         for name, value in (("avg_mean", None), ("avg_var", None), ("N", 0)):
             self.add_persistent(name, value)
         if size is not None:
-            self._initialize(size)
+            self._initialize_params(size)
 
-    def _initialize(self, shape: Any) -> None:
+    def _initialize_params(self, shape: Any) -> None:
         self.avg_mean = initializers.generate_array(self._initial_mean, shape, device=self.device)
         self.avg_var = initializers.generate_array(self._initial_var, shape, device=self.device)
-        for param in self.params():
-            if param.array is None:
+        for param in (self.gamma, self.beta):
+            if param is not None and param.array is None:
                 param.initialize(shape)
+
+    @property
+    def printable_specs(self) -> Iterable[tuple[str, Any]]:
+        size = None if self.avg_mean is None else self.avg_mean.size
+        specs = {"size": size, "decay": self.decay, "eps": self.eps, "dtype": self._dtype}
+        return (specs | {"use_gamma": self.gamma is not None, "use_beta": self.beta is not None}).items()
 
     def forward(self, x: Tensor, *, finetune: bool = False) -> Variable:
         """With `finetune`, the running statistics become the plain mean over the batches seen that way."""
         x = floats("BatchNormalization", "x", x)
         if self.avg_mean is None:
             if self.axis is None:
-                self._initialize(_channels(self, x))
+                self._initialize_params(_channels(self, x))
             else:
                 reduced = some_axes("BatchNormalization", "axis", self.axis, x.ndim)
-                self._initialize([n for a, n in enumerate(x.shape) if a not in reduced])
+                self._initialize_params([n for a, n in enumerate(x.shape) if a not in reduced])
         mean: Array = self.avg_mean
         var: Array = self.avg_var
         if not config.train:
             return F.fixed_batch_normalization(x, self.gamma, self.beta, mean, var, self.eps, self.axis)
+        if config.in_recomputing:  # The first pass has counted this batch.
+            return F.batch_normalization(x, self.gamma, self.beta, eps=self.eps, axis=self.axis)
         decay = 1 - 1 / (self.N + 1) if finetune else self.decay
         y = F.batch_normalization(
             x,
@@ -101,6 +112,10 @@ class _PerSample(Link):
         with self.init_scope():
             self.gamma = Parameter(_initializer(initial_gamma, 1), size)
             self.beta = Parameter(_initializer(initial_beta, 0), size)
+
+    @property
+    def printable_specs(self) -> Iterable[tuple[str, Any]]:
+        return {"size": None if self.gamma.array is None else self.gamma.size, "eps": self.eps}.items()
 
     def _checked(self, x: Tensor) -> Variable:
         return feature_map(type(self).__name__, "x", x)

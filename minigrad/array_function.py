@@ -1,0 +1,151 @@
+"""Chainer's older kind of op, whose backward works on arrays. It is an adapter over FunctionNode."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from minigrad._errors import bad_type, bad_value
+from minigrad.backends.devices import Array, is_array, is_cuda
+from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.variable import Tensor, Variable, VariableNode
+
+__all__ = ["Function"]
+
+
+class Function:
+    """An op with `forward` and `backward` both on arrays. Call an instance on Variables or arrays.
+
+    It has a first derivative only, and asking for the second raises. `FunctionNode` has no such limit.
+    All inputs are kept for the backward, unless `forward` calls `retain_inputs`.
+    """
+
+    # The application whose forward or backward runs now. That holds this object, so this is weak.
+    _node: weakref.ref[_Adapter]
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        outputs = _Adapter(self).apply(inputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    @property
+    def label(self) -> str:
+        """The op's name in messages."""
+        return type(self).__name__
+
+    def check_type_forward(self, in_types: Any) -> None:
+        """As `FunctionNode.check_type_forward`."""
+
+    def forward(self, inputs: Arrays) -> tuple[Any, ...]:
+        """Map a tuple of arrays to a tuple of arrays. Override this, or `forward_cpu` and `forward_gpu`."""
+        return self.forward_gpu(inputs) if any(map(is_cuda, inputs)) else self.forward_cpu(inputs)
+
+    def forward_cpu(self, inputs: Arrays) -> tuple[Any, ...]:
+        """`forward`, for NumPy arrays."""
+        raise NotImplementedError(f"{self.label} defines neither forward nor forward_cpu")
+
+    def forward_gpu(self, inputs: Arrays) -> tuple[Any, ...]:
+        """`forward`, for CuPy arrays."""
+        raise NotImplementedError(f"{self.label} defines neither forward nor forward_gpu")
+
+    def backward(self, inputs: tuple[Any, ...], grad_outputs: tuple[Any, ...]) -> Sequence[Any]:
+        """An array or None for each input. Override this, or `backward_cpu` and `backward_gpu`.
+
+        An input that was not retained is None, and so is the gradient of an output that was not used.
+        """
+        backward = self.backward_gpu if any(map(is_cuda, grad_outputs)) else self.backward_cpu
+        return backward(inputs, grad_outputs)
+
+    def backward_cpu(self, inputs: tuple[Any, ...], grad_outputs: tuple[Any, ...]) -> Sequence[Any]:
+        """`backward`, for NumPy arrays. As in Chainer, the default gives no gradients."""
+        return (None,) * len(inputs)
+
+    def backward_gpu(self, inputs: tuple[Any, ...], grad_outputs: tuple[Any, ...]) -> Sequence[Any]:
+        """`backward`, for CuPy arrays. As in Chainer, the default gives no gradients."""
+        return (None,) * len(inputs)
+
+    def retain_inputs(self, indexes: Iterable[int]) -> None:
+        """Call in `forward`, to keep only these inputs."""
+        self._running().retain_inputs(indexes)
+
+    def retain_outputs(self, indexes: Iterable[int]) -> None:
+        """Call in `forward`, to keep these outputs for `output_data`."""
+        self._running().retain_outputs(indexes)
+
+    @property
+    def output_data(self) -> tuple[Any, ...]:
+        """In `backward`: each output's array, or None where it was not retained."""
+        return self._running().output_data
+
+    @property
+    def inputs(self) -> tuple[VariableNode, ...]:
+        """In `backward`: the `shape` and `dtype` of each input."""
+        return self._running().inputs
+
+    def _running(self) -> _Adapter:
+        node = self._node() if hasattr(self, "_node") else None
+        if node is None:
+            raise RuntimeError(f"{self.label}: this is for use inside forward or backward")
+        return node
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_node"}
+
+
+class _Adapter(FunctionNode):
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    @property
+    def label(self) -> str:
+        return self.function.label
+
+    def check_type_forward(self, in_types: Any) -> None:
+        self.function.check_type_forward(in_types)
+
+    def forward(self, inputs: Arrays) -> tuple[Any, ...]:
+        self.function._node = weakref.ref(self)
+        self.retain_inputs(range(len(inputs)))
+        return self.function.forward(inputs)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        self.function._node = weakref.ref(self)
+        kept = dict(zip(self._input_indexes, self._input_arrays))
+        inputs = tuple(kept.get(i) for i in range(len(self.inputs)))
+        arrays = self.function.backward(inputs, tuple(None if g is None else g.array for g in grads))
+        if not isinstance(arrays, tuple | list):
+            raise bad_type(self.label, "backward", "return a tuple or list", type(arrays).__name__)
+        if len(arrays) != len(inputs):
+            rule = f"return a gradient for each input ({len(inputs)})"
+            raise bad_value(self.label, "backward", rule, len(arrays))
+        for array in arrays:
+            if not (array is None or is_array(array) or isinstance(array, np.generic)):
+                raise bad_type(self.label, "backward", "return arrays or None", type(array).__name__)
+        # The gradients may depend on any input, retained or not. Only its place in the graph matters here.
+        sources = [g for g in grads if g is not None]
+        sources += [Variable._at(node, sources[0].array) for node in self.inputs]
+        return [
+            None if arrays[i] is None else _Last(self.label, arrays[i]).apply(sources)[0] for i in indexes
+        ]
+
+
+class _Last(FunctionNode):
+    """Gives a gradient that is computed already, and refuses to be differentiated."""
+
+    def __init__(self, op: str, result: Array) -> None:
+        self.op, self.results = op, [result]
+
+    @property
+    def label(self) -> str:
+        return f"the backward of {self.op}"
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (self.results.pop(),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> NoReturn:
+        raise RuntimeError(
+            f"{self.op} cannot be differentiated twice, as a Function's backward works on arrays. "
+            "Make it a FunctionNode"
+        )

@@ -1,0 +1,71 @@
+"""From a list of examples to arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_type, bad_value
+from minigrad.backends.devices import is_array
+from minigrad.backends.placement import device_of, get_device, one_device
+
+__all__ = ["concat_examples", "to_device"]
+
+
+def to_device(device: Any, x: Any) -> Any:
+    """The array `x` on `device`, or as it is if that is None."""
+    return x if device is None else get_device(device).send(x)
+
+
+def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
+    """Stack examples along a new first axis, and send the result to `device` if that is given.
+
+    Examples that are tuples or dicts give a tuple or dict of arrays. With `padding`, arrays of different
+    shapes are extended at the end of each axis with that value. It may be a tuple or dict too.
+    """
+    if not len(batch):
+        raise bad_value("concat_examples", "batch", "have examples", "none")
+    first = batch[0]
+    if not isinstance(first, tuple | dict):
+        return to_device(device, _stack("the examples", list(batch), padding))
+    for i, example in enumerate(batch):
+        if _keys(example) != _keys(first):
+            raise bad_value(
+                "concat_examples",
+                f"batch[{i}]",
+                f"have the entries {list(_keys(first))}",
+                list(_keys(example)),
+            )
+    if isinstance(padding, tuple | dict) and not all(key in _keys(padding) for key in _keys(first)):
+        raise bad_value("concat_examples", "padding", f"have the entries {list(_keys(first))}", padding)
+    columns = {}
+    for key in _keys(first):
+        value = padding[key] if isinstance(padding, tuple | dict) else padding
+        columns[key] = to_device(device, _stack(f"entry {key!r}", [example[key] for example in batch], value))
+    return columns if isinstance(first, dict) else tuple(columns.values())
+
+
+def _keys(example: Any) -> Any:
+    return (
+        example.keys()
+        if isinstance(example, dict)
+        else range(len(example) if isinstance(example, tuple) else 0)
+    )
+
+
+def _stack(name: str, values: list[Any], padding: Any) -> Any:
+    arrays = [value if is_array(value) else np.asarray(value) for value in values]
+    if any(array.dtype.hasobject and not is_array(value) for array, value in zip(arrays, values)):
+        raise bad_type("concat_examples", name, "be arrays or numbers", type(values[0]).__name__)
+    shapes = list(dict.fromkeys(array.shape for array in arrays))
+    if len(shapes) > 1 and (padding is None or len(set(map(len, shapes))) > 1):
+        rule = "have one shape, or one number of axes and a padding"
+        raise bad_value("concat_examples", name, rule, " and ".join(map(str, shapes)))
+    xp = device_of(arrays[0]).xp
+    with one_device("concat_examples", [(f"example {i}", array) for i, array in enumerate(arrays)]):
+        if len(shapes) == 1:
+            return xp.concatenate([array[None] for array in arrays])
+        dtype = np.result_type(*{array.dtype for array in arrays})
+        stacked = xp.full((len(arrays), *map(max, zip(*shapes))), padding, dtype)
+        for i, array in enumerate(arrays):
+            stacked[(i, *map(slice, array.shape))] = array
+        return stacked
