@@ -1,7 +1,10 @@
 """The whole detector, and its file."""
 
 import dataclasses
+import io
 import json
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +20,8 @@ from .heads import BoxHead, MaskHead, ProposalHead
 from .proposals import make_anchors, propose
 from .recipes import Recipe
 
-FORMAT_VERSION = 1
+# Format 1 lacks the image size, the category ids and the training images. Every format must go on opening.
+FORMAT_VERSION = 2
 
 # ImageNet's, for pixels from 0 to 255.
 MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32)
@@ -48,12 +52,21 @@ class MaskRCNN(minigrad.Chain):
             self.box_head = BoxHead(recipe, len(class_names) + 1)
             self.mask_head = MaskHead(recipe, len(class_names) + 1)
         # Saved beside the weights, so that the file alone can rebuild the model.
-        settings = {
-            "format": FORMAT_VERSION,
-            "recipe": dataclasses.asdict(recipe),
-            "class_names": class_names,
-        }
-        self.add_persistent("settings", json.dumps(settings))
+        self.add_persistent("settings", "")
+        self.record_data(list(range(1, len(class_names) + 1)), [])
+
+    def record_data(self, category_ids: list[Any], trained_on: list[str]) -> None:
+        """Keep each class's id in the annotations, and the digest of each training image."""
+        self.category_ids, self.trained_on = category_ids, trained_on
+        self.settings = json.dumps(
+            {
+                "format": FORMAT_VERSION,
+                "recipe": dataclasses.asdict(self.recipe),
+                "class_names": self.class_names,
+                "category_ids": category_ids,
+                "trained_on": trained_on,
+            }
+        )
 
     def propose(self, images: Array) -> FirstStage:
         """Features and proposals for RGB bytes of (N, H, W, 3)."""
@@ -71,17 +84,27 @@ class MaskRCNN(minigrad.Chain):
         return FirstStage(levels, anchors, logits, codes, proposals)
 
 
-def load_model(file: Path) -> MaskRCNN:
-    """Rebuild a model that `serializers.save_npz` wrote."""
-    with np.load(file) as arrays:
-        settings = json.loads(arrays["settings"].item()) if "settings" in arrays else {}
-    if settings.get("format") != FORMAT_VERSION:
-        raise UserError(
-            f"{file} must be a Mask R-CNN of format {FORMAT_VERSION}, got {settings.get('format')}"
-        )
-    fields: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in settings["recipe"].items()
-    }
-    model = MaskRCNN(Recipe(**fields), settings["class_names"])
-    serializers.load_npz(file, model)
+def load_model(file: Path, content: bytes | None = None) -> MaskRCNN:
+    """Rebuild a model from the file that `serializers.save_npz` wrote, or from that file's `content`."""
+    try:
+        with open(file, "rb") if content is None else io.BytesIO(content) as stream:
+            with zipfile.ZipFile(stream) as archive, archive.open("settings.npy") as entry:
+                settings = json.loads(np.lib.format.read_array(entry).item())
+            if settings["format"] not in range(1, FORMAT_VERSION + 1):
+                raise UserError(
+                    f"{file} must have a format up to {FORMAT_VERSION}, got {settings['format']}. "
+                    "Use the version of the example that wrote it, or a later one"
+                )
+            fields: dict[str, Any] = {
+                name: tuple(value) if isinstance(value, list) else value
+                for name, value in settings["recipe"].items()
+            }
+            model = MaskRCNN(Recipe(**fields), settings["class_names"])
+            stream.seek(0)
+            serializers.load_npz(stream, model)
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{file} must be a Mask R-CNN that `train` wrote, got: {error}") from None
+    model.record_data(settings.get("category_ids", model.category_ids), settings.get("trained_on", []))
     return model

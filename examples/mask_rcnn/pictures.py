@@ -1,8 +1,9 @@
-"""The two pictures of a run."""
+"""Pictures of predictions and of the losses."""
 
+import collections
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,32 +12,88 @@ from matplotlib.figure import Figure
 
 import minigrad.functions as F
 
+from . import images
 from .boxes import Array
+from .errors import some
 from .inference import Detection
+from .outputs import replacing
 
 MIN_SCORE = 0.5
-# With more objects than this in an image, their names would hide them.
-MAX_CAPTIONS = 12
+# With more objects than this in an image, their names would hide them. Colours then tell the classes.
+MAX_CAPTIONS = 30
+# An overlay's longer side is its image's, kept in this range so that captions can be read.
+OVERLAY_SIDES = (640, 2048)
 
 
-def draw_predictions(
-    file: Path, images: list[Array], detections: list[list[Detection]], names: list[str]
-) -> None:
-    columns = min(len(images), 4)
-    rows = math.ceil(len(images) / columns)
+class Panel(NamedTuple):
+    """What is drawn of one image."""
+
+    image: Array
+    size: tuple[int, ...]  # before any shrinking, as the detections have it
+    shown: list[Detection]
+
+
+def panel(image: Array, found: list[Detection], longer_side: int, min_score: float = MIN_SCORE) -> Panel:
+    sure = [detection for detection in found if detection.score >= min_score]
+    boxes, scores = np.array([d.box for d in sure]).reshape(-1, 4), np.array([d.score for d in sure])
+    size = image.shape[:2]
+    small = images.resize(image, longer_side) if max(size) > longer_side else image
+    # One object may be found under two classes, whose outlines and captions would cover each other.
+    return Panel(small, size, [sure[i] for i in F.nms(boxes, scores, 0.7)])
+
+
+def tally(panel: Panel, names: list[str]) -> str:
+    counts = collections.Counter(names[detection.label - 1] for detection in panel.shown)
+    return some(f"{count} {name}" for name, count in counts.most_common()) or "nothing found"
+
+
+def draw_predictions(file: Path, panels: list[Panel], names: list[str]) -> None:
+    columns = min(len(panels), 4)
+    rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(4 * columns, 4 * rows + 0.4), layout="constrained")
-    figure.suptitle(f"Validation images: each object's best mask, if it scores at least {MIN_SCORE}")
-    for i, (image, found) in enumerate(zip(images, detections)):
-        shown = _worth_showing(found)
-        axes = figure.add_subplot(rows, columns, i + 1)
-        axes.imshow(image)
-        axes.set_title(f"{len(shown)} found", fontsize=10)
-        axes.set_axis_off()
-        for j, detection in enumerate(shown):
-            name = names[detection.label - 1] if len(shown) <= MAX_CAPTIONS else None
-            _draw_detection(axes, detection, colormaps["hsv"](j * 0.382 % 1), name)
-        axes.set(xlim=(-0.5, image.shape[1] - 0.5), ylim=(image.shape[0] - 0.5, -0.5))
-    figure.savefig(file, dpi=90)
+    figure.suptitle(f"Validation images: masks that score at least {MIN_SCORE}")
+    for i, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, i)
+        axes.set_title(tally(panel, names), fontsize=10, parse_math=False)
+        _draw_panel(axes, panel, names)
+    _save(figure, file, 90)
+
+
+def draw_overlay(file: Path, panel: Panel, names: list[str]) -> None:
+    side = np.clip(max(panel.size), *OVERLAY_SIDES)
+    height, width = (max(round(n * side / max(panel.size)), 1) for n in panel.size)
+    dpi = side / 6.4
+    # Matplotlib rounds the number of pixels down.
+    figure = Figure(figsize=((width + 0.01) / dpi, (height + 0.01) / dpi))
+    _draw_panel(figure.add_axes((0, 0, 1, 1)), panel, names)
+    _save(figure, file, dpi)
+
+
+def _draw_panel(axes: Axes, panel: Panel, names: list[str]) -> None:
+    height, width = panel.size
+    axes.imshow(panel.image, extent=(-0.5, width - 0.5, height - 0.5, -0.5))
+    axes.set_axis_off()
+    captioned = len(panel.shown) <= MAX_CAPTIONS
+    for i, detection in enumerate(panel.shown):
+        by_class = not captioned and len(names) > 1
+        colour = _colour(detection.label if by_class else i)
+        _draw_detection(axes, detection, colour, names[detection.label - 1] if captioned else None)
+    if not captioned:
+        for label, count in collections.Counter(d.label for d in panel.shown).most_common(20):
+            marker = "s" if len(names) > 1 else ""
+            axes.plot([], [], " ", marker=marker, color=_colour(label), label=f"{count} {names[label - 1]}")
+        for text in axes.legend(loc="upper right", fontsize=8, handlelength=1).get_texts():
+            text.set_parse_math(False)
+    axes.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
+
+
+def _colour(number: int) -> Any:
+    return colormaps["hsv"](number * 0.382 % 1)
+
+
+def _save(figure: Figure, file: Path, dpi: float) -> None:
+    with replacing(file) as stream:
+        figure.savefig(stream, format="png", dpi=dpi)
 
 
 def _draw_detection(axes: Axes, detection: Detection, colour: Any, name: str | None) -> None:
@@ -57,13 +114,6 @@ def _draw_detection(axes: Axes, detection: Detection, colour: Any, name: str | N
     axes.contour(x, y, pixels, [0.5], colors=[colour], linewidths=0.9)
 
 
-def _worth_showing(found: list[Detection]) -> list[Detection]:
-    """One object may be found under two classes, whose outlines and captions would cover each other."""
-    sure = [detection for detection in found if detection.score >= MIN_SCORE]
-    boxes, scores = np.array([d.box for d in sure]).reshape(-1, 4), np.array([d.score for d in sure])
-    return [sure[i] for i in F.nms(boxes, scores, 0.7)]
-
-
 def draw_losses(file: Path, history: list[dict[str, float]]) -> None:
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.add_subplot()
@@ -77,4 +127,4 @@ def draw_losses(file: Path, history: list[dict[str, float]]) -> None:
     )
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center")
-    figure.savefig(file, dpi=110)
+    _save(figure, file, 110)

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from .backbone import ResNet
 from .boxes import Array
-from .errors import UserError
+from .errors import UserError, some
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 
@@ -36,8 +36,9 @@ def load(resnet: ResNet, file: Path) -> None:
         name for name, array in arrays.items() if name not in stored or stored[name].shape != array.shape
     ]
     if wrong:
-        listed = ", ".join(wrong[:4]) + (f" and {len(wrong) - 4} more" if len(wrong) > 4 else "")
-        raise UserError(f"{file} does not fit this recipe's ResNet. Missing or of another shape: {listed}")
+        raise UserError(
+            f"{file} does not fit this recipe's ResNet. Missing or of another shape: {some(wrong)}"
+        )
     for name, array in arrays.items():
         array[...] = stored[name]
 

@@ -26,6 +26,7 @@ class Recipe:
     # False is torchvision's geometry: RoIAlign is half a cell off, and masks are pasted at whole pixels.
     aligned: bool = False
 
+    image_size: int = 0  # Images are resized to this longer side. 0 leaves them as they are.
     batch_size: int = 2
     crop: int = 256
     steps: int = 500

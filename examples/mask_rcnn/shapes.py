@@ -44,8 +44,11 @@ class Shapes:
         noisy = np.clip(image + rng.normal(0, 8, image.shape), 0, 255).astype(np.uint8)
         return Scene(noisy, [Patch.of(mask) for mask in masks], labels)
 
+    def image(self, index: int) -> Array:
+        return self[index].image
+
     def annotations(self) -> dict[str, Any]:
-        from .coco import encode  # Only scoring needs pycocotools.
+        from .masks import encode  # Only scoring needs pycocotools.
 
         scenes = [self[i] for i in range(len(self))]
         return {

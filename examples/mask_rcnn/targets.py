@@ -29,13 +29,14 @@ def sample_anchors(anchors: Array, truth: Example, rng: np.random.Generator) -> 
     # An object's best anchors count even when they are poor, so that every object is learnt.
     favourite = ((overlaps == overlaps.max(axis=1, keepdims=True)) & (overlaps > 0)).any(axis=0)
     positive = (best >= 0.7) | favourite
-    return _sample(overlaps, positive, (best < 0.3) & ~positive, 256, 0.5, rng)
+    negative = _outside_crowds((best < 0.3) & ~positive, anchors, truth)
+    return _sample(overlaps, positive, negative, 256, 0.5, rng)
 
 
 def sample_proposals(proposals: Array, truth: Example, count: int, rng: np.random.Generator) -> Sampled:
     overlaps = boxes.iou(truth.boxes, proposals)
     positive = overlaps.max(axis=0) >= 0.5
-    return _sample(overlaps, positive, ~positive, count, 0.25, rng)
+    return _sample(overlaps, positive, _outside_crowds(~positive, proposals, truth), count, 0.25, rng)
 
 
 def mask_targets(masks: Array, objects: Array, rois: Array, size: int, aligned: bool) -> Array:
@@ -43,6 +44,16 @@ def mask_targets(masks: Array, objects: Array, rois: Array, size: int, aligned: 
     used, index = np.unique(objects, return_inverse=True)
     maps = masks[used, None].astype(np.float32)
     return F.roi_average_align_2d(maps, rois, index, size, 1.0, aligned=aligned).array[:, 0].clip(0, 1)
+
+
+def _outside_crowds(negative: Array, candidates: Array, truth: Example) -> Array:
+    """A box that is half in a crowd may well be on an object, and so is no example of the background."""
+    if truth.crowd is None:
+        return negative
+    sums = np.pad(truth.crowd.cumsum(axis=0).cumsum(axis=1), (1, 0))
+    y1, x1, y2, x2 = boxes.clip(candidates.round(), truth.crowd.shape).astype(int).T
+    covered = sums[y2, x2] - sums[y1, x2] - sums[y2, x1] + sums[y1, x1]
+    return negative & (2 * covered < np.maximum((y2 - y1) * (x2 - x1), 1))
 
 
 def _sample(

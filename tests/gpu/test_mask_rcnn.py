@@ -61,7 +61,9 @@ def test_the_command(gpu, machine, tmp_path, monkeypatch):
     from examples.mask_rcnn.__main__ import main
 
     monkeypatch.setitem(RECIPES, "small", TINY)
-    monkeypatch.setattr(run, "open_data", lambda folder: (SHAPES, Shapes(2, stream=1)))
+    monkeypatch.setattr(run, "open_data", lambda *_: (SHAPES, Shapes(2, stream=1)))
     main(["train", "--out", str(tmp_path), "--device", str(gpu)])
     assert machine.launches["spread_by_box"] == 4 and machine.launches["keep_in_order"] == 6
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(run.OUTPUTS)
+    assert {path.name for path in tmp_path.iterdir()} - {".lock"} == set(run.OUTPUTS)
+    # The checkpoint goes back to the GPU.
+    main(["train", "--out", str(tmp_path), "--device", str(gpu), "--resume"])

@@ -7,18 +7,19 @@ from PIL import Image
 from examples.mask_rcnn.recipes import RECIPES
 from examples.mask_rcnn.shapes import Shapes
 
+from .children import TINY
+from .folders import write_standard
+
 
 @pytest.fixture
 def tiny():
-    return dataclasses.replace(
-        RECIPES["small"],
-        widths=(8, 8, 16, 16),
-        channels=8,
-        box_hidden=16,
-        crop=64,
-        warmup=3,
-        steps=2,
-    )
+    return dataclasses.replace(RECIPES["small"], **TINY)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """The clean folder of `folders.py`."""
+    return write_standard(tmp_path / "clean")
 
 
 @pytest.fixture

@@ -48,6 +48,19 @@ def test_anchor_labels(rng):
     assert sampled.negatives.tolist() == [3]
 
 
+def test_boxes_in_a_crowd_are_not_background(rng):
+    crowd = np.zeros((40, 40), bool)
+    crowd[:20] = True
+    example = Example(None, None, np.float32([[0, 0, 10, 10]]), np.ones(1, int), crowd)
+    # The object, then boxes of which all, 0.6, 0.4 and none is in the crowd.
+    rois = np.float32([[0, 0, 10, 10], [-9, 30, 9, 49], [14, 0, 24, 10], [16, 0, 26, 10], [30, 0, 40, 10]])
+    for sampled in (
+        targets.sample_anchors(rois, example, rng),
+        targets.sample_proposals(rois, example, 9, rng),
+    ):
+        assert (sampled.positives.tolist(), sorted(sampled.negatives)) == ([0], [3, 4])
+
+
 def test_at_most_a_quarter_of_the_boxes_are_positive(rng):
     proposals = np.repeat(np.array([[0, 0, 10, 5], [0, 0, 10, 4]], np.float32), 50, axis=0)
     sampled = targets.sample_proposals(proposals, truth([0, 0, 10, 10]), 16, rng)
