@@ -150,7 +150,7 @@ def _dispatch(args: argparse.Namespace, ranks: Ranks) -> None:
         try:
             # The ranks of one machine take a GPU each.
             own_gpu = args.device == "cuda" and ranks.size > 1
-            device = minigrad.get_device(f"cuda:{ranks.comm.intra_rank}" if own_gpu else args.device)
+            device = minigrad.get_device(f"cuda:{ranks.intra_rank}" if own_gpu else args.device)
         except (ValueError, RuntimeError) as error:
             raise UserError(f"--device {args.device}: {error}") from None
     try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from .boxes import Array
 from .data import Patch
@@ -45,7 +45,7 @@ def opened(file: Path) -> Iterator[Image.Image]:
                     f"{file} must have at most {MAX_PIXELS:,} pixels, got {image.width}x{image.height}"
                 )
             yield image
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UserError(f"{file} cannot be read: it is not an image of a known format") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise UserError(f"{file} cannot be read: {getattr(error, 'strerror', None) or error}") from None

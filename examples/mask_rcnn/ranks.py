@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+from minigrad import distributed
+
 from .errors import UserError
 
 T = TypeVar("T")
@@ -16,24 +18,24 @@ _LAUNCHED = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 class Ranks:
     """With no communicator this is a single process, which needs no MPI."""
 
-    def __init__(self, comm: Any = None) -> None:
+    def __init__(self, comm: distributed.Communicator | None = None) -> None:
         self.comm = comm
-        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+        self.rank: int = comm.rank if comm else 0
+        self.size: int = comm.size if comm else 1
+        self.intra_rank: int = comm.intra_rank if comm else 0
 
     @classmethod
     def launched(cls) -> "Ranks":
         if not any(name in os.environ for name in _LAUNCHED):
             return cls()
         try:
-            from minigrad import distributed
-
             return cls(distributed.create_communicator())
-        except (ImportError, RuntimeError) as error:
+        except RuntimeError as error:
             raise UserError(str(error)) from None
 
     def share(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        return [value] if self.comm is None else self.comm.mpi_comm.allgather(value)
+        return [value] if self.comm is None else self.comm.allreduce_obj([value])
 
     def from_first(self, value: T) -> T:
         return value if self.comm is None else self.comm.bcast_obj(value)
@@ -50,11 +52,7 @@ class Ranks:
             raise UserError(first)
 
     def averaging(self, optimizer: Any) -> Any:
-        if self.comm is None:
-            return optimizer
-        from minigrad import distributed
-
-        return distributed.create_multi_node_optimizer(optimizer, self.comm)
+        return distributed.create_multi_node_optimizer(optimizer, self.comm) if self.comm else optimizer
 
 
 ALONE = Ranks()

@@ -20,6 +20,8 @@ from examples.mask_rcnn import __main__, recipes, training
 
 recipes.RECIPES["small"] = dataclasses.replace(recipes.RECIPES["small"], **{TINY})
 folder, pause, rate = pathlib.Path(sys.argv[1]), int(sys.argv[2]), training.learning_rate
+if "PMI_RANK" in os.environ:
+    os.chdir(folder / f"rank{{os.environ['PMI_RANK']}}")
 
 def learning_rate(recipe, step):
     if step + 1 == pause:

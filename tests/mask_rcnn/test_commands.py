@@ -137,7 +137,7 @@ def test_an_overlay_tints_the_mask_and_shows_the_class_name(count, tmp_path):
     assert (overlay != drawn("tea")).any()
 
 
-# The files in models/ were written when their formats were new. Add one for each format, and never remake one.
+# The files in models/ date from when their formats were new. Add one for each format, and never remake one.
 SAVED = {
     1: ([1, 2, 3], 0.170705, [18.14, 45.02, 29.15, 57.77], 143),
     2: ([0, 5, "x"], 0.181956, [32.35, 0, 50.61, 9.69], 170),

@@ -35,7 +35,7 @@ from .folders import (
 LAYOUTS = {
     "one image folder": "annotations/instances_train.json images annotations/instances_val.json images",
     "by year": "annotations/instances_train2017.json train2017 annotations/instances_val2017.json val2017",
-    "nested": "annotations/instances_Train.json images/Train annotations/instances_Validation.json images/val",
+    "nested": "annotations/instances_Train.json images/Train annotations/instances_Valid.json images/Val",
     "split folders": "train/_annotations.coco.json train valid/_annotations.coco.json valid",
     "split folders with images": "train/labels.json train/data val/labels.json val/data",
     "two files": "train.json pictures val.json pictures",

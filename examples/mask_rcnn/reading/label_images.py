@@ -60,7 +60,7 @@ def _entry(number: int, file: Path, label_file: Path) -> Entry:
     if not upright and not (orientation in (5, 6, 7, 8) and labels.shape == size[::-1]):
         height, width = labels.shape
         raise UserError(f"{file} is {size[1]}x{size[0]}, but {label_file} is {width}x{height}")
-    check_count(label_file, np.count_nonzero(np.unique(labels)))
+    check_count(label_file, int(np.count_nonzero(np.unique(labels))))
     objects = [Labelled(CLASS_NAME, mask) for mask in masks.from_labels(labels)]
     return Entry(number, file, size if upright else size[::-1], upright, digest(file), objects)
 
