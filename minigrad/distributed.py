@@ -201,7 +201,7 @@ class _MultiNodeOptimizer:
         self._shared.clear()
         return self
 
-    def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwargs: Any) -> None:
+    def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwds: Any) -> None:
         optimizer, link = self.actual_optimizer, self.actual_optimizer._link()
         if not self._shared:
             self._share_new_values(link)
@@ -209,7 +209,7 @@ class _MultiNodeOptimizer:
 
         def compute_gradients() -> None:
             if lossfun is not None:
-                loss = lossfun(*args, **kwargs)
+                loss = lossfun(*args, **kwds)
                 link.cleargrads()
                 loss.backward()
 

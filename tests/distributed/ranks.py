@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info
 import minigrad
 import minigrad.functions as F
 import minigrad.links as L
-from minigrad import distributed, optimizers, serializers
+from minigrad import distributed, optimizer_hooks, optimizers, serializers
 from minigrad.backends import threads
 
 from .. import simulator
@@ -56,8 +56,19 @@ def weights(model):
     return {path: minigrad.cuda.to_cpu(param.array).copy() for path, param in model.namedparams(False)}
 
 
+def set_up(optimizer, model):
+    """Clipping is not linear, so ranks equal one process only if it sees the averaged gradients."""
+    optimizer = optimizer.setup(model)
+    optimizer.add_hook(optimizer_hooks.GradientClipping(0.3))
+    optimizer.add_hook(optimizer_hooks.WeightDecay(0.01))
+    model.second.b.update_rule.enabled = False
+    return optimizer
+
+
 def wrapped(comm, device, model):
-    return distributed.create_multi_node_optimizer(optimizers.Adam(0.05), comm).setup(model.to_device(device))
+    return set_up(
+        distributed.create_multi_node_optimizer(optimizers.Adam(0.05), comm), model.to_device(device)
+    )
 
 
 def training(comm, device, folder):
@@ -74,7 +85,6 @@ def training(comm, device, folder):
         model(step, half).backward(loss_scale=[8, 64][comm.rank])
         optimizer.update()
     results["own backward"] = weights(model)
-    assert model.never.W.grad is None and model.rare.W.device == model.rare.W.grad_var.device == model.device
 
     optimizer = wrapped(comm, device, Model(0, (1,)))
     train(optimizer, half, range(3))

@@ -12,7 +12,7 @@ import pytest
 
 from minigrad import distributed, optimizers
 
-from .ranks import Model, train, weights
+from .ranks import Model, set_up, train, weights
 
 ROOT = Path(__file__).parents[2]
 THREADS = ("MINIGRAD_NUM_THREADS", "OMP_NUM_THREADS")
@@ -48,7 +48,7 @@ def called(request, tmp_path_factory):
     [("other seeds", (0, 1)), ("late on rank 0", (0,)), ("late on rank 1", (1,)), ("own backward", ())],
 )
 def test_two_ranks_equal_one_on_the_joined_batch(trained, run, late_halves, device):
-    expected = train(optimizers.Adam(0.05).setup(Model(0, late_halves)), [0, 1])
+    expected = train(set_up(optimizers.Adam(0.05), Model(0, late_halves)), [0, 1])
     assert ("/late/W" in expected) == bool(late_halves)
     np.testing.assert_equal(trained[0][run], trained[1][run])
     assert trained[0][run].keys() == expected.keys()
