@@ -2,9 +2,9 @@
 
     python benchmarks/gpu_report.py [--simulate]
 
-It needs CuPy, pytest and hypothesis. With torch and torchvision it gives ratios, and with pytest-xdist it
-compiles the tests' kernels on several cores. It exits with 1 if anything fails. A missed speed target is
-shown, but is no failure.
+It needs CuPy, pytest and hypothesis. With torch and torchvision it gives ratios and tests the PyTorch bridge,
+and with pytest-xdist it compiles the tests' kernels on several cores. It exits with 1 if anything fails. A
+missed speed target is shown, but is no failure.
 """
 
 import argparse
@@ -29,10 +29,11 @@ import minigrad  # noqa: E402
 from benchmarks.gpu_worker import CASES, RESULT, TRAINING  # noqa: E402
 
 # When each part must have ended, in seconds from the start. One that ends early leaves its time to the next.
-TIMING_ENDS, TRAINING_ENDS, TESTS_END = 150, 240, 460
+TIMING_ENDS, TRAINING_ENDS, BRIDGE_ENDS, TESTS_END = 150, 240, 320, 460
 # For a process that was interrupted to say how far it got.
 GRACE = 10
 OUT_OF_TIME = "out of time"
+BRIDGE_TESTS = ["tests/parity/test_wrap.py", "tests/parity/test_bridge_ops.py"]
 
 
 def run(arguments: list[str], deadline: float) -> tuple[str, str | None]:
@@ -90,11 +91,28 @@ def measure(jobs: list[str], simulate: bool, deadline: float) -> dict[str, dict[
 
 
 def run_tests(simulate: bool, deadline: float) -> dict[str, Any]:
-    arguments = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    arguments += ["--device", "sim", "tests/gpu/test_moving.py"] if simulate else ["--device", "cuda"]
+    arguments = ["--device", "sim", "tests/gpu/test_moving.py"] if simulate else ["--device", "cuda"]
     if importlib.util.find_spec("xdist"):
         arguments += ["-n", str(min(os.cpu_count() or 1, 2 if simulate else 8))]
-    output, problem = run(arguments, deadline)
+    return run_pytest(arguments, deadline)
+
+
+def run_bridge_tests(simulate: bool, deadline: float) -> dict[str, Any]:
+    probe = f"from benchmarks.gpu_worker import import_torch; raise SystemExit(not import_torch({simulate}))"
+    if (problem := run(["-c", probe], deadline)[1]) is not None:
+        return (
+            {"error": problem}
+            if problem == OUT_OF_TIME
+            else {"text": "not tested, as there is no torch and torchvision with CUDA"}
+        )
+    # Torch cannot make a tensor on the simulator.
+    return run_pytest([*BRIDGE_TESTS, *(["-k", "memory"] if simulate else ["--device", "cuda"])], deadline)
+
+
+def run_pytest(arguments: list[str], deadline: float) -> dict[str, Any]:
+    output, problem = run(
+        ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments], deadline
+    )
     counts = ", ".join(
         re.findall(r"\d+ (?:passed|failed|errors?|skipped)", output[-300:].strip().rpartition("\n")[2])
     )
@@ -116,7 +134,7 @@ def table(timings: dict[str, dict[str, Any]]) -> list[str]:
             lines.append(f"| {name} | FAILED: {result['error']} | | | |")
             continue
         ours, peer, target = result["ours"], result["peer"], result["target"]
-        cells = [name, " / ".join(f"{ms:.3f}" for ms in ours), "no torch with CUDA", "", ""]
+        cells = [name, " / ".join(f"{ms:.3f}" for ms in ours), "none", "", ""]
         if peer is not None:
             ratios = [peer / ms for ms in ours]
             cells[2:4] = f"{peer:.3f}", " / ".join(f"{ratio:.2f}" for ratio in ratios)
@@ -156,6 +174,7 @@ def main(argv: list[str] | None = None) -> int:
     print("Training...", flush=True)
     checks = measure([TRAINING], simulate, started + TRAINING_ENDS)
     print("Testing...", flush=True)
+    checks["PyTorch bridge"] = run_bridge_tests(simulate, started + BRIDGE_ENDS)
     checks["tests"] = run_tests(simulate, started + TESTS_END)
 
     print("", heading, "", *table(timings), "", sep="\n")

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import minigrad
+import minigrad.functions as F
 from examples.mask_rcnn.model import MaskRCNN
 from examples.mask_rcnn.recipes import RECIPES
 from examples.mask_rcnn.shapes import Shapes
@@ -22,16 +23,36 @@ from examples.mask_rcnn.training import train
 
 from . import cases
 from .cases import Case
-from .steps import LAYOUTS, difference, on_host, our_step, peer_step
+from .steps import LAYOUTS, Step, difference, on_host, our_step, peer_step
 
 RESULT = "result: "
 TRAINING = "training"
+# Neither torch nor torchvision has this one.
+POINTS = "RoI-aware pooling"
+
+
+def points(small: bool) -> Case:
+    """Boxes the size of cars in a cloud of 40 by 40 metres, at the sizes of Part-A2."""
+    count, boxes, channels, side, grid = (60, 3, 4, 4, 2) if small else (16384, 128, 16, 40, 14)
+    rng = np.random.default_rng(0)
+    cloud = rng.uniform(0, [side, side, 2], (count, 3))
+    rois = rng.uniform([0, 0, 0, 3, 1.5, 1.4, 0], [side, side, 0.5, 5, 2, 2, np.pi], (boxes, 7))
+
+    def ours(features: Any, cloud: Any, rois: Any) -> Any:
+        return F.roi_aware_pooling_3d(features, cloud, rois, grid)
+
+    return Case(ours, ours, [rng.standard_normal((count, channels), np.float32)], [cloud, rois])
+
+
 CASES: dict[str, Callable[[bool], Case]] = {
     "RoIAlign 7x7": functools.partial(cases.align, 7),
     "RoIAlign 14x14": functools.partial(cases.align, 14),
     "RoIAlign 7x7, deterministic": functools.partial(cases.align, 7, deterministic=True),
     "pyramid align": cases.pyramid,
+    "precise pooling": functools.partial(cases.precise, False),
+    "precise pooling, box gradient": functools.partial(cases.precise, True),
     "max RoI pooling": cases.roi_pool,
+    POINTS: points,
     "batch norm": functools.partial(cases.norm, "batch"),
     "instance norm": functools.partial(cases.norm, "instance"),
     "group norm": functools.partial(cases.norm, "group"),
@@ -75,19 +96,26 @@ def milliseconds(step: Callable[[], object], repeats: int) -> float:
     return cuda.get_elapsed_time(start, end) / repeats
 
 
+def compare(step: Step, expected: Step, tolerance: float) -> None:
+    if (gap := difference(on_host(step()), on_host(expected()))) > max(tolerance, 1e-4):
+        raise AssertionError(f"results differ from the expected ones by {gap:.1e}")
+
+
 def time_case(name: str, simulate: bool) -> dict[str, Any]:
     case, torch = CASES[name](simulate), import_torch(simulate)
-    layouts = LAYOUTS if case.order else LAYOUTS[:1]
+    layouts = LAYOUTS if case.order and name != POINTS else LAYOUTS[:1]
     ours = {layout: our_step(case, layout, "cuda") for layout in layouts}
     peers = {}
-    if torch is not None:
-        peers = {
-            f"peer {layout}": peer_step(case, layout, torch, "cpu" if simulate else "cuda")
-            for layout in layouts
-        }
-        for our, peer in zip(ours.values(), peers.values()):
-            if (gap := difference(on_host(our()), on_host(peer()))) > max(case.tolerance, 1e-4):
-                raise AssertionError(f"results differ from the peer's by {gap:.1e}")
+    if name == POINTS:
+        compare(ours[LAYOUTS[0]], our_step(case, LAYOUTS[0], "cpu"), case.tolerance)
+    elif torch is not None:
+        place = "cpu" if simulate else "cuda"
+        reference = dataclasses.replace(case, peer=case.reference) if case.reference else None
+        for layout in layouts:
+            peer = peers[f"peer {layout}"] = peer_step(case, layout, torch, place)
+            with torch.device(place):  # For the tensors that a reference makes.
+                expected = peer_step(reference, layout, torch, place) if reference else peer
+                compare(ours[layout], expected, case.tolerance)
 
     # The sides take turns. The first round compiles and warms up, and is dropped.
     steps, (rounds, repeats) = ours | peers, (2, 1) if simulate else (8, 10)

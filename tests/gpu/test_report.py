@@ -22,7 +22,9 @@ def test_a_whole_report_from_another_folder_and_without_pycocotools(machine, tmp
     assert done.returncode == 0, done.stdout + done.stderr
     assert "These are not GPU results" in done.stdout
     assert re.findall(r"^\| (.*?) \| \d", done.stdout, re.MULTILINE) == list(gpu_report.CASES)
-    assert re.search(r"training: loss .* in 12 steps .*\ntests: \d+ passed\n", done.stdout)
+    assert re.search(
+        r"training: loss .* in 12 steps .*\nPyTorch bridge: .*\ntests: \d+ passed\n", done.stdout
+    )
 
 
 def test_it_goes_on_past_a_crash_and_says_what_missed(machine, monkeypatch, capsys):
@@ -48,7 +50,8 @@ def test_it_goes_on_past_a_crash_and_says_what_missed(machine, monkeypatch, caps
     out = capsys.readouterr().out
     assert "| batch norm | FAILED: exit status -6 |" in out
     assert "| Adam | 2.000 / 1.000 | 3.000 | 1.50 / 3.00 | 2: MISSED / met |" in out
-    assert "training: fine\ntests: FAILED: 1 failed, 7 passed\n" in out
+    failed = "FAILED: 1 failed, 7 passed"
+    assert f"training: fine\nPyTorch bridge: {failed}\ntests: {failed}\n" in out
 
 
 def test_a_part_that_hangs_is_stopped(machine):

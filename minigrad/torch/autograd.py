@@ -1,0 +1,177 @@
+"""A minigrad function as one node of torch's graph.
+
+The node keeps minigrad's graph of the call. Its backward is `minigrad.grad` over that graph, which is a
+minigrad function too, and so becomes a node of the same kind. Every order follows.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from minigrad._errors import bad_type
+from minigrad.backends.devices import Array, is_array
+from minigrad.backends.placement import Device
+from minigrad.backprop import grad
+from minigrad.configuration import config, force_backprop_mode, using_config
+from minigrad.torch.crossing import as_array, common_device, exportable, following_torch, owner
+from minigrad.variable import Variable, VariableNode, as_variable
+
+
+def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn a function of Variables into a function of torch tensors that is differentiable to any order.
+
+    Floating tensors among the arguments, also in lists, tuples and dicts, reach `func` as Variables on the
+    same memory, and other tensors as arrays. The Variables and arrays that it returns become contiguous
+    tensors. `func` runs once, and only its arguments get gradients: the parameters of a link do not.
+
+    bfloat16 is computed in float32, and so is float16 under autocast. If the first floating tensor was
+    widened that way, float32 results return to its dtype.
+    """
+    if not callable(func):
+        raise bad_type("wrap", "func", "be callable", type(func).__name__)
+    op = getattr(func, "__name__", type(func).__name__)
+
+    @functools.wraps(func, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        tensors, put_arguments = _pick((args, kwargs), torch.is_tensor)
+        device, put_results = common_device(op, tensors), []
+
+        def flat(*variables: Variable) -> list[Variable]:
+            given, named = put_arguments([x if x.dtype.kind == "f" else x.array for x in variables])
+            results, put = _pick(func(*given, **named), lambda y: isinstance(y, Variable) or is_array(y))
+            put_results.append(put)
+            return [as_variable(y) for y in results]
+
+        outputs = _run(_Call(flat, device), [x.float() if _is_narrow(x) else x for x in tensors])
+        first = next((x for x in tensors if x.is_floating_point()), None)
+        if first is not None and _is_narrow(first):
+            outputs = [y.to(first.dtype) if y.dtype == torch.float32 else y for y in outputs]
+        return put_results[0](outputs)
+
+    return torch.compiler.disable(wrapped)
+
+
+def _pick(tree: Any, wanted: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """Some leaves of nested containers, and a function that builds those again with others in their place."""
+    leaves, structure = pytree.tree_flatten(tree)
+    picked = {i: leaf for i, leaf in enumerate(leaves) if wanted(leaf)}
+    # The graph keeps `put`, which must not keep what was picked.
+    places, rest = list(picked), [None if i in picked else leaf for i, leaf in enumerate(leaves)]
+
+    def put(values: Sequence[Any]) -> Any:
+        new = dict(zip(places, values))
+        return pytree.tree_unflatten([new.get(i, leaf) for i, leaf in enumerate(rest)], structure)
+
+    return list(picked.values()), put
+
+
+def _is_narrow(x: torch.Tensor) -> bool:
+    return x.dtype == torch.bfloat16 or (
+        x.dtype == torch.float16 and torch.is_autocast_enabled(x.device.type)
+    )
+
+
+@dataclasses.dataclass
+class _Call:
+    """One run of a function from Variables to a list of Variables."""
+
+    function: Callable[..., list[Variable]]
+    device: Device
+    # A gradient keeps the memory layout of its tensor, as torch would have it.
+    is_backward: bool = False
+    # Where its graph starts and ends. A backward starts at the nodes of its forward, and then at its own.
+    inputs: Sequence[VariableNode] = ()
+    outputs: Sequence[VariableNode] | None = None
+    # For each tensor, whether a derivative in it may be asked for.
+    tracked: Sequence[bool] = ()
+    # The outputs whose memory the graph reads.
+    retained: Sequence[int] = ()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run(call: _Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    # Inside torch.func, `requires_grad` speaks for the innermost transform only.
+    transformed = torch._C._are_functorch_transforms_active()
+    call.tracked = [torch.is_grad_enabled() and (transformed or x.requires_grad) for x in tensors]
+    return _Node.apply(call, *tensors)
+
+
+class _Node(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with following_torch(call.device), using_config("enable_backprop", any(call.tracked)):
+            arrays = [as_array(x, call.device) for x in tensors]
+            xs = [Variable._at(node, array) for node, array in zip(call.inputs, arrays)]
+            xs += [Variable(arrays[i], requires_grad=call.tracked[i]) for i in range(len(xs), len(arrays))]
+            ys = call.function(*xs)
+
+            # Torch counts the changes of each tensor apart, so no two may share memory.
+            results, taken = [], set(map(owner, arrays))
+            for y in ys:
+                array = exportable(y.array, contiguous=not call.is_backward)
+                results.append(array.copy() if owner(array) in taken else array)
+                taken.add(owner(results[-1]))
+            if any(call.tracked):
+                call.inputs, call.outputs = [x._node for x in xs], [y._node for y in ys]
+                read = set(map(owner, _retained_arrays(call.outputs)))
+                call.retained = [i for i, array in enumerate(results) if owner(array) in read]
+            return tuple(torch.from_dlpack(array) for array in results)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[torch.Tensor, ...]) -> None:
+        ctx.call, *tensors = inputs
+        ctx.save_for_backward(*tensors, *(outputs[i] for i in ctx.call.retained))
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        saved, call, count = ctx.saved_tensors, ctx.call, len(ctx.needs_input_grad) - 1
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.call  # Torch frees its saved tensors now, and a loss may outlive them by long.
+        wanted = [i for i in range(count) if ctx.needs_input_grad[1 + i]]
+        given = [i for i, gy in enumerate(grads) if gy is not None]
+        if not given:
+            return (None,) * (1 + count)
+
+        def pull(*variables: Variable) -> list[Variable]:
+            xs, gys = variables[:count], variables[count : count + len(given)]
+            if call.outputs is None:  # vmap ran one call for each sample, and their graphs are gone.
+                for i in wanted:
+                    xs[i].requires_grad = True
+                with force_backprop_mode():
+                    again = call.function(*xs)
+                ys = [again[i] for i in given]
+            else:
+                ys = [Variable._at(call.outputs[i], gy.array) for i, gy in zip(given, gys)]
+            record = config.enable_backprop
+            return grad(ys, [xs[i] for i in wanted], gys, enable_double_backprop=record, unused="zeros")
+
+        # The saved outputs come last and are not used, but so the next order notices a change of them too.
+        tensors = [*saved[:count], *(grads[i] for i in given), *(y.detach() for y in saved[count:])]
+        found = dict(zip(wanted, _run(_Call(pull, call.device, True, call.inputs), tensors)))
+        return None, *(found.get(i) for i in range(count))
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int | None, ...], call: _Call, *tensors: torch.Tensor) -> tuple[Any, int]:
+        samples = [
+            _Node.apply(
+                dataclasses.replace(call),
+                *(x if dim is None else x.select(dim, i) for x, dim in zip(tensors, dims[1:])),
+            )
+            for i in range(info.batch_size)
+        ]
+        return tuple(map(torch.stack, zip(*samples))), 0
+
+
+def _retained_arrays(outputs: Sequence[VariableNode]) -> Iterator[Array]:
+    nodes, seen = list(outputs), set()
+    while nodes:
+        function = nodes.pop().creator
+        if function is not None and function not in seen:
+            seen.add(function)
+            nodes += function.inputs
+            yield from (*function._input_arrays, *function._output_arrays)

@@ -1,0 +1,158 @@
+"""The RoI ops on tensors, with torchvision's and mmcv's arguments. Boxes are x-first."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minigrad._errors import bad_type, bad_value, integer, integers, one_of
+from minigrad.compat import mmcv, torchvision
+from minigrad.functions.points.ops import pool_points
+from minigrad.functions.roi.arguments import Boxes, box_variable, five_columns, roi_map, with_indices
+from minigrad.functions.roi.rules import Sampling
+from minigrad.functions.shape import concat
+from minigrad.torch.autograd import wrap
+from minigrad.variable import Variable
+
+_CORNERS = {2: "x1, y1, x2, y2", 3: "x1, y1, z1, x2, y2, z2"}
+_MODES = ("max", "avg")
+
+
+def roi_align(
+    input: Tensor,
+    boxes: Tensor | Sequence[Tensor],
+    output_size: Any,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """torchvision's `roi_align`: `input` of (N, C, H, W) to (K, C, *output_size), by bilinear samples.
+
+    `boxes` is (K, 5) as (batch, x1, y1, x2, y2), or a list of one (L, 4) for each image. They get a gradient
+    if they require one. A `sampling_ratio` of 0 or less is automatic, which makes the result jump as a box
+    grows. `aligned` shifts boxes by half a cell, and lifts their minimum size of one cell.
+    """
+    rois = _table("roi_align", input, boxes, 2)
+    return _align(input, rois, output_size, spatial_scale, sampling_ratio, aligned)
+
+
+def roi_align_3d(
+    input: Tensor,
+    boxes: Tensor | Sequence[Tensor],
+    output_size: Any,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """`roi_align` for `input` of (N, C, D, H, W), and an `output_size` of one integer or (d, h, w).
+
+    `boxes` is (K, 7) as (batch, x1, y1, z1, x2, y2, z2), or a list of one (L, 6) for each volume.
+    """
+    rois = _table("roi_align_3d", input, boxes, 3)
+    return _align_3d(input, rois, output_size, spatial_scale, sampling_ratio, aligned)
+
+
+def roi_pool(
+    input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: Any, spatial_scale: float = 1.0
+) -> Tensor:
+    """torchvision's `roi_pool`: the largest cell of each bin, with shapes and boxes as in `roi_align`.
+
+    Corners are rounded, so the gradient of the boxes is 0.
+    """
+    return _pool(input, _table("roi_pool", input, boxes, 2), output_size, spatial_scale)
+
+
+def prroi_pool(features: Tensor, rois: Tensor, output_size: Any, spatial_scale: float = 1.0) -> Tensor:
+    """mmcv's precise pooling: `features` of (N, C, H, W) to (R, C, *output_size), by exact integrals.
+
+    `rois` is (R, 5) as (batch, x1, y1, x2, y2). They get a continuous gradient if they require one.
+    """
+    _check_tensors("prroi_pool", features=features, rois=rois)
+    return _precise(features, rois, output_size, spatial_scale)
+
+
+def roiaware_pool3d(
+    rois: Tensor,
+    pts: Tensor,
+    pts_feature: Tensor,
+    out_size: Any,
+    max_pts_per_voxel: int = 128,
+    mode: str | int = "max",
+) -> Tensor:
+    """mmcv's RoI-aware pooling: `pts_feature` of (P, C), at `pts` of (P, 3), to (R, *out_size, C).
+
+    `rois` is (R, 7) as (cx, cy, z, sx, sy, sz, yaw), where z is the floor of a box. `mode` is "max" or 0, or
+    "avg" or 1. A voxel keeps `max_pts_per_voxel - 1` points. The gradients of `rois` and `pts` are 0.
+    """
+    _check_tensors("roiaware_pool3d", rois=rois, pts=pts, pts_feature=pts_feature)
+    # The features come first, as they decide the dtype of the result.
+    return _pool_points(pts_feature, pts, rois, out_size, max_pts_per_voxel, mode)
+
+
+def _check_tensors(op: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if not torch.is_tensor(value):
+            raise bad_type(op, name, "be a tensor", type(value).__name__)
+
+
+def _table(op: str, input: Any, boxes: Any, axes: int) -> Tensor:
+    """One row a box, with its image in the first column."""
+    if not isinstance(boxes, list | tuple):
+        _check_tensors(op, input=input, boxes=boxes)
+        return boxes
+    _check_tensors(op, input=input, **{f"boxes[{i}]": part for i, part in enumerate(boxes)})
+    for i, part in enumerate(boxes):
+        if part.shape[1:] != (2 * axes,):
+            rule = f"be (L, {2 * axes}) as ({_CORNERS[axes]})"
+            raise bad_value(op, f"boxes[{i}]", rule, f"shape {tuple(part.shape)}")
+    # In float64, as a narrow dtype cannot count the images.
+    rows = [torch.nn.functional.pad(part.double(), (1, 0), value=i) for i, part in enumerate(boxes)]
+    return torch.cat(rows) if rows else input.new_zeros(0, 1 + 2 * axes)
+
+
+def _named(op: str) -> Callable[[Callable[..., Variable]], Callable[..., Tensor]]:
+    """`wrap`, with this name in its errors."""
+
+    def decorate(func: Callable[..., Variable]) -> Callable[..., Tensor]:
+        func.__name__ = op
+        return wrap(func)
+
+    return decorate
+
+
+_pool, _precise = wrap(torchvision.roi_pool), wrap(mmcv.prroi_pool)
+
+
+@_named("roi_align")
+def _align(x: Variable, rois: Variable, *settings: Any) -> Variable:
+    op = "roi_align"
+    x = roi_map(op, "input", x)
+    return _sample(five_columns(op, x, "boxes", _columns(op, rois, 2)), *settings)
+
+
+@_named("roi_align_3d")
+def _align_3d(x: Variable, rois: Variable, *settings: Any) -> Variable:
+    op = "roi_align_3d"
+    x, rois = roi_map(op, "input", x, 3), _columns(op, rois, 3)
+    return _sample(with_indices(op, [x], concat([rois[:, 3:0:-1], rois[:, 6:3:-1]]), rois[:, 0]), *settings)
+
+
+def _columns(op: str, rois: Any, axes: int) -> Variable:
+    return box_variable(op, "boxes", rois, 1 + 2 * axes, f"(K, {1 + 2 * axes}) as (batch, {_CORNERS[axes]})")
+
+
+def _sample(boxes: Boxes, output_size: Any, spatial_scale: Any, ratio: Any, aligned: bool) -> Variable:
+    samples = max(integer(boxes.op, "sampling_ratio", ratio), 0) or None
+    rule = Sampling((samples,) * (boxes.maps[0].ndim - 2), bool(aligned))
+    return boxes.pool(boxes.regions(rule, output_size, spatial_scale, "output_size"), box_grad=True)
+
+
+@_named("roiaware_pool3d")
+def _pool_points(
+    features: Variable, pts: Variable, rois: Variable, size: Any, most: Any, mode: Any
+) -> Variable:
+    op = "roiaware_pool3d"
+    grid, cap = integers(op, "out_size", size, 3, least=1), integer(op, "max_pts_per_voxel", most, 1) - 1
+    mode = one_of(op, "mode", _MODES[mode] if type(mode) is int and mode in (0, 1) else mode, _MODES)
+    return pool_points(op, ("pts_feature", "pts"), features, pts, rois, grid, mode, cap)

@@ -1,0 +1,287 @@
+"""`minigrad.torch.wrap` beside torch's own ops. `pytest --device cuda THIS_FILE` runs it on a GPU."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import minigrad
+import minigrad.functions as F
+
+torch = pytest.importorskip("torch")
+bridge = pytest.importorskip("minigrad.torch")
+
+CHANGED = "modified by an inplace operation"
+
+
+@pytest.fixture
+def normal(place):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).double().to(place).requires_grad_()
+
+
+def address(array):
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def ours(x, W, *, affine):
+    h = F.tanh(F.group_normalization(F.convolution_2d(x, W, pad=1), 2, *affine))
+    return {"map": h, "sums": [F.sum(F.exp(h) * x, axis=1)]}
+
+
+def theirs(x, W, *, affine):
+    h = torch.nn.functional.conv2d(x, W, padding=1).reshape(2, 2, -1)
+    h = ((h - h.mean(2, True)) / (h.var(2, correction=0, keepdim=True) + 1e-5).sqrt()).reshape(x.shape)
+    h = (h * affine[0][:, None, None] + affine[1][:, None, None]).tanh()
+    return {"map": h, "sums": [(h.exp() * x).sum(1)]}
+
+
+def test_a_nested_function_equals_torch_to_the_fourth_order(normal):
+    inputs = [normal(2, 4, 3, 3), normal(4, 4, 3, 3), normal(4), normal(4)]
+
+    def orders(func):
+        result = func(*inputs[:2], affine=inputs[2:])
+        values = [result["map"], *result["sums"]]
+        yield values
+        for _ in range(4):
+            # Ops of torch's in between, so that the incoming gradients depend on the inputs too.
+            values = torch.autograd.grad(sum((v / 30).sin().sum() for v in values), inputs, create_graph=True)
+            yield values
+
+    for got, expected in zip(orders(bridge.wrap(ours)), orders(theirs), strict=True):
+        torch.testing.assert_close(got, expected, rtol=1e-8, atol=1e-12)
+
+
+def test_memory_crosses_without_a_copy(normal):
+    seen = []
+
+    def func(x):
+        y = x * 2
+        seen.extend([address(x.array), address(y.array)])
+        return y
+
+    x = normal(5, 6)[1:, ::2]
+    y = bridge.wrap(func)(x)
+    assert seen == [x.data_ptr(), y.data_ptr()]
+
+
+@pytest.mark.parametrize(
+    ("func", "reference"),
+    [
+        (lambda x: x, lambda x: x),
+        (lambda x: x.reshape(-1), lambda x: x.reshape(-1)),
+        (lambda x: (x * 2).T, lambda x: (x * 2).T),
+        (lambda x: (x * 2)[::-1, ::-1], lambda x: (x * 2).flip(0, 1)),
+        (lambda x: (x[:1] * 2)[::-1], lambda x: x[:1] * 2),
+        (lambda x: F.broadcast_to(x * 2, (2, 3, 4)), lambda x: (x * 2).expand(2, 3, 4)),
+        (lambda x: F.sum(x), lambda x: x.sum()),
+        (lambda x: x[:0], lambda x: x[:0]),
+    ],
+)
+def test_a_view_comes_out_contiguous_and_in_memory_of_its_own(func, reference, normal):
+    x = normal(3, 4)
+    before, y, expected = x.detach().clone(), bridge.wrap(func)(x), reference(x)
+    assert y.is_contiguous() and min(y.stride(), default=0) >= 0
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, expected)))
+    y.zero_()
+    assert torch.equal(x, before)
+
+
+def test_two_results_do_not_share_memory(normal):
+    x = normal(3)
+    first, second = bridge.wrap(lambda x: [x * 2] * 2)(x)
+    first.zero_()
+    torch.testing.assert_close(second, 2 * x)
+
+
+def test_integers_and_plain_values_pass(normal, place):
+    def func(x, rows, name):
+        assert not isinstance(rows, minigrad.Variable)
+        return x[rows], rows * 2, name, x * 3
+
+    x = normal(3)
+    picked, doubled, name, _ = bridge.wrap(func)(x, torch.tensor([2, 2], device=place), "name")
+    assert (doubled.tolist(), doubled.requires_grad, name) == ([4, 4], False, "name")
+    picked.sum().backward()
+    assert x.grad.tolist() == [0, 0, 2]
+
+
+def test_the_function_runs_once_so_a_random_mask_is_kept(normal, rng):
+    x = normal(200)
+    y = bridge.wrap(lambda x: x * x.device.send(rng.random(200).round()))(x)
+    y.sum().backward()
+    assert 50 < (y == 0).sum() < 150
+    torch.testing.assert_close(x.grad, y / x)
+
+
+def test_the_mode_is_torchs(normal):
+    recorded = []
+    func = bridge.wrap(lambda x: recorded.append((y := F.exp(x)).creator is not None) or y)
+    x = normal(3)
+    with torch.no_grad():
+        assert not func(x).requires_grad
+    with torch.inference_mode():
+        torch.testing.assert_close(func(x + 0), x.exp())
+    with minigrad.no_backprop_mode():
+        torch.testing.assert_close(torch.autograd.grad(func(x).sum(), x)[0], x.exp())
+    assert not func(x.detach()).requires_grad
+    assert recorded == [False, False, True, False]
+
+
+def test_torch_notices_a_change_in_place(normal):
+    x, exp, square = normal(3), bridge.wrap(F.exp), bridge.wrap(lambda x: x * x)
+    y = square(h := x + 0)
+    h.add_(1)
+    with pytest.raises(RuntimeError, match=CHANGED):
+        y.sum().backward()
+    with pytest.raises(RuntimeError, match=CHANGED):
+        exp(x).add_(1).sum().backward()
+    (gx,) = torch.autograd.grad((y := exp(x)).sum(), x, create_graph=True)
+    y.detach().add_(1)
+    with pytest.raises(RuntimeError, match=CHANGED):
+        gx.sum().backward()
+
+    # A result that no backward reads may be changed.
+    square(x).mul_(3).sum().backward()
+    torch.testing.assert_close(x.grad, 6 * x)
+
+
+@pytest.mark.cpu_only  # CuPy's arrays take no weak references.
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_nothing_is_left_after_1000_steps(order, normal):
+    """Without the cycle collector, and even if the losses are kept, as a careless loop does."""
+    arrays, losses, x = [], [], normal(3)
+
+    @bridge.wrap
+    def func(x):
+        h = F.tanh(x)
+        y = F.exp(h * x)
+        arrays.extend(weakref.ref(v.array) for v in (x, h, y))
+        return y
+
+    gc.disable()
+    try:
+        for _ in range(1000):
+            loss = func(x * 1).sum()
+            if order == 2:
+                loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+            if order:
+                loss.backward()
+                losses.append(loss)
+        del loss
+        assert len(arrays) == 3000 and not any(array() is not None for array in arrays)
+    finally:
+        gc.enable()
+
+
+def test_a_graph_can_be_walked_again_only_if_retained(normal):
+    x = normal(3)
+    y = bridge.wrap(F.exp)(x).sum()
+    y.backward(retain_graph=True)
+    y.backward()
+    torch.testing.assert_close(x.grad, 2 * x.exp())
+    with pytest.raises(RuntimeError, match="a second time"):
+        y.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant, normal):
+    from torch.utils.checkpoint import checkpoint
+
+    x = normal(3)
+    checkpoint(lambda x: bridge.wrap(F.tanh)(x * 2), x, use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(x.grad, 2 / (2 * x).cosh() ** 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_lets_narrow_and_float32_tensors_meet(dtype, normal, place):
+    x, W = normal(2, 3).to(dtype), normal(4, 3).float()
+    with torch.autocast(x.device.type, dtype):
+        y = bridge.wrap(F.linear)(x, W)
+    expected = (x.float() @ W.T).to(dtype)
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), [x, W]) for z in (y, expected)))
+
+
+TRANSFORMS = {
+    "grad": lambda f: torch.func.grad(f, (0, 1)),
+    "mixed grads": lambda f: torch.func.grad(lambda a, b: torch.func.grad(f)(a, b).square().sum(), 1),
+    "vjp": lambda f: lambda a, b: torch.func.vjp(f, a, b)[1](a.new_ones(())),
+    "jacrev twice": lambda f: torch.func.jacrev(torch.func.jacrev(f), (0, 1)),
+    "vmap": lambda f: torch.func.vmap(f, (1, None)),
+    "vmap of grad": lambda f: torch.func.vmap(torch.func.grad(f, (0, 1)), (0, None)),
+    "vmap of jacrev twice": lambda f: torch.func.vmap(torch.func.jacrev(torch.func.jacrev(f)), (0, None)),
+    "vmap of jacrev, unrecorded": lambda f: torch.no_grad()(torch.func.vmap(torch.func.jacrev(f), (0, None))),
+    "grad of vmap": lambda f: torch.func.grad(lambda a, b: torch.func.vmap(f, (0, None))(a, b).prod()),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_torch_func(name, normal):
+    inputs = normal(3, 3).detach(), normal(3).detach()
+    got = TRANSFORMS[name](bridge.wrap(lambda a, b: F.sum(F.tanh(a * b))))(*inputs)
+    torch.testing.assert_close(got, TRANSFORMS[name](lambda a, b: (a * b).tanh().sum())(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_raises(normal):
+    x = normal(3).detach()
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(bridge.wrap(F.tanh), (x,), (x,))
+
+
+# Dynamo looks at the `grad` of a tensor that enters a graph, which warns for one that is no leaf.
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*torch.jit.script")
+def test_torch_compile_breaks_its_graph_at_the_call(normal):
+    x, tanh = normal(3), bridge.wrap(F.tanh)
+
+    def func(x):
+        return tanh(x * 2).sin().sum()
+
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(func, backend="aot_eager", fullgraph=True)(x)
+    got, expected = torch.compile(func, backend="aot_eager")(x), (x * 2).tanh().sin().sum()
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (got, expected)))
+
+
+def test_bad_arguments(normal):
+    with pytest.raises(TypeError, match="wrap: func must be callable, got int"):
+        bridge.wrap(3)
+    with pytest.raises(
+        ValueError, match=r"matmul: all tensors must be on the CPU, or all on one .* and meta"
+    ):
+        bridge.wrap(F.matmul)(normal(2, 2), torch.ones(2, 2, device="meta"))
+
+
+def test_work_is_queued_on_torchs_current_stream(gpu, normal):
+    streams, stream = [], torch.cuda.Stream()
+
+    class Double(minigrad.FunctionNode):
+        def forward(self, inputs):
+            streams.append(gpu.xp.cuda.get_current_stream().ptr)
+            return (inputs[0] * 2,)
+
+        def backward(self, indexes, grads):
+            return Double().apply(grads)
+
+    x = normal(1000)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)  # Work on any other stream would overtake the next line.
+        h = x + 1
+        y = bridge.wrap(lambda x: Double().apply([x])[0])(h)
+        (gh,) = torch.autograd.grad(y, h, y)
+    stream.synchronize()
+    assert streams == [stream.cuda_stream] * 2
+    torch.testing.assert_close(gh, 4 * (x + 1))
+
+
+def test_torchs_deterministic_mode_is_followed(gpu, normal):
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert bridge.wrap(lambda x: (x, minigrad.config.deterministic))(normal(1))[1]
+    finally:
+        torch.use_deterministic_algorithms(False)
