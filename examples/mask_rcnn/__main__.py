@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import minigrad
 
@@ -86,7 +86,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--anchor-sizes", nargs="+", action=AnchorSizes, metavar="N", help=f"five, after resizing {fitted}")
     add("--seed", type=whole_number(0, 2**32 - 1), metavar="S", help="default: 0")
     add("--backbone-weights", type=Path, metavar="FILE", help="ResNet-18 as safetensors (default: download)")
-    add("--checkpoint-every", type=whole_number(1, 10**9), metavar="N", default=50, help="default: 50 steps")
+    add("--checkpoint-every", type=whole_number(1, 10**9), metavar="N", help="default: 50 steps")
     add = train.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
     add("--overwrite", action="store_true", help="replace a run that --out already holds")
@@ -185,4 +185,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    # Names of files and classes may hold letters that the terminal lacks.
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     main()

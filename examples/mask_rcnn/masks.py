@@ -32,19 +32,26 @@ def sides(mask: Runs) -> Array:
     return rle.toBbox(mask)[2:]
 
 
-def from_segmentation(segmentation: Any, size: tuple[int, int]) -> Runs:
-    """Read an annotation's polygons or run lengths. A ValueError says what is wrong with them."""
+def from_segmentation(segmentation: Any, size: tuple[int, int]) -> tuple[Runs, bool]:
+    """Read an annotation's polygons or run lengths. A ValueError says what is wrong with them.
+
+    Also gives whether a point or a line was dropped from beside sound polygons. Outline tracers leave those.
+    """
     if not segmentation:
         raise ValueError("has no segmentation: a box alone cannot train a mask")
     if isinstance(segmentation, list) and len(segmentation) == 1 and isinstance(segmentation[0], dict):
         segmentation = segmentation[0]
     if isinstance(segmentation, dict):
-        mask = _from_runs(segmentation, size)
+        mask, dropped = _from_runs(segmentation, size), False
     else:
-        mask = rle.merge(rle.frPyObjects([_checked(p, size) for p in _polygons(segmentation)], *size))
+        polygons = _polygons(segmentation)
+        sound = [polygon.tolist() for polygon in polygons if _has_area(polygon, size)]
+        if not sound:
+            raise ValueError("has a degenerate polygon: it needs three points that are not on one line")
+        mask, dropped = rle.merge(rle.frPyObjects(sound, *size)), len(sound) < len(polygons)
     if not rle.area(mask):
         raise ValueError("has a degenerate mask, which covers no pixel of the image")
-    return mask
+    return mask, dropped
 
 
 def from_labels(labels: Array) -> list[Runs]:
@@ -98,18 +105,18 @@ def _polygons(segmentation: Any) -> list[Array]:
     return [_numbers(polygon).ravel() for polygon in ([segmentation] if alone else segmentation)]
 
 
-def _checked(polygon: Array, size: tuple[int, int]) -> list[float]:
-    if len(polygon) < 6 or len(polygon) % 2:
-        raise ValueError(f"has a degenerate polygon: it needs three x, y points, got {len(polygon)} numbers")
+def _has_area(polygon: Array, size: tuple[int, int]) -> bool:
+    if len(polygon) % 2:
+        raise ValueError(f"has a degenerate polygon: it needs x, y pairs, got {len(polygon)} numbers")
+    if len(polygon) < 6:
+        return False
     if np.abs(polygon).max() > 10 * max(size):
         raise ValueError("has a polygon that lies far outside its image")
     points = polygon.reshape(-1, 2)
     steps = np.diff(points, axis=0, append=points[:1])
     if (length := np.abs(steps).max(axis=1).sum()) > MAX_OUTLINE:
         raise ValueError(f"must have outlines of at most {MAX_OUTLINE:,} pixels, got {length:,.0f}")
-    if np.linalg.matrix_rank(steps, 1e-6) < 2:
-        raise ValueError("has a degenerate polygon: its points lie on one line")
-    return polygon.tolist()
+    return bool(np.linalg.matrix_rank(steps, 1e-6) == 2)
 
 
 def _numbers(values: Any) -> Array:

@@ -25,7 +25,7 @@ class Options:
     seed: int | None
     chosen: dict[str, Any]  # those of FLAGS that were given
     backbone_weights: Path | None
-    checkpoint_every: int
+    checkpoint_every: int | None
     skip_bad: bool
     resume: bool
     overwrite: bool

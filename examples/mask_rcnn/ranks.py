@@ -11,8 +11,8 @@ from .errors import UserError
 
 T = TypeVar("T")
 
-# What the launchers of MPICH, Open MPI and Slurm set.
-_LAUNCHED = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+# Where the launchers of MPICH, Open MPI and Slurm put the number of processes.
+_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class Ranks:
@@ -26,12 +26,19 @@ class Ranks:
 
     @classmethod
     def launched(cls) -> "Ranks":
-        if not any(name in os.environ for name in _LAUNCHED):
+        size = next((os.environ[name] for name in _SIZES if name in os.environ), "1")
+        if size == "1":
             return cls()
         try:
-            return cls(distributed.create_communicator())
+            comm = distributed.create_communicator()
         except RuntimeError as error:
             raise UserError(str(error)) from None
+        if comm.size == 1:
+            raise UserError(
+                f"{size} processes were started, but MPI sees this one alone. "
+                "Use the mpiexec of the MPI library that mpi4py loads"
+            )
+        return cls(comm)
 
     def share(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

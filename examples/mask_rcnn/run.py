@@ -89,7 +89,7 @@ def _earlier_run(options: Options) -> bytes | None:
 def _prepare(
     options: Options, saved: checkpoint.Checkpoint | None, device: Any, ranks: Ranks
 ) -> tuple[Trainer, Dataset, dict[str, Any]]:
-    """The trainer, the validation set, and what tells this run from another."""
+    """The trainer, the validation set, and what a checkpoint must know of this run."""
     if saved:
         options = _resumed(options, saved, ranks)
     training_set, validation_set = open_data(options.data, options.skip_bad)
@@ -101,6 +101,7 @@ def _prepare(
         "recipe": options.recipe or ("aligned" if options.data else "small"),
         "seed": options.seed or 0,
         "skip_bad": options.skip_bad,
+        "checkpoint_every": options.checkpoint_every or 50,
     }
     if saved and identity["fingerprint"] != saved.state["run"]["fingerprint"]:
         raise UserError(
@@ -137,6 +138,7 @@ def _resumed(options: Options, saved: checkpoint.Checkpoint, ranks: Ranks) -> Op
         data=options.data or (was["data"] and Path(was["data"])),
         recipe=was["recipe"],
         seed=was["seed"],
+        checkpoint_every=options.checkpoint_every or was["checkpoint_every"],
         skip_bad=options.skip_bad or was["skip_bad"],
     )
 
@@ -183,7 +185,7 @@ def _train(trainer: Trainer, options: Options, identity: dict[str, Any]) -> None
                 bar.set_postfix(loss=f"{_recent_loss(trainer.history):.3f}", refresh=False)
                 # Ranks may hear of a signal at different steps, and must stop at the same one.
                 number = max(trainer.ranks.share(max(received, default=0)))
-                if number or step % options.checkpoint_every == 0 or step == steps:
+                if number or step % identity["checkpoint_every"] == 0 or step == steps:
                     checkpoint.save(file, trainer, identity)
                     kept = step
                 if number:

@@ -37,7 +37,7 @@ def test_all_problems_come_in_one_report_and_can_be_skipped(folder, tmp_path, ca
         "1.png cannot be read: it is not an image",
         "2.png is 32x24, but is listed as 5x24",
         "3.png: annotation 7 has a degenerate polygon: it needs three",
-        "3.png: annotation 8 has a degenerate polygon: its points lie on one line",
+        "3.png: annotation 8 has a degenerate polygon: it needs three points that are not on one line",
         "5.png cannot be read: image file is truncated",
     ]
     for line, text in zip(lines, expected, strict=True):
@@ -54,7 +54,7 @@ def test_all_problems_come_in_one_report_and_can_be_skipped(folder, tmp_path, ca
     [
         ([], "has no segmentation"),
         ("mask.png", "must have polygons or run lengths"),
-        ([[1, 1, 5, 1, 5, 5, 1]], "needs three x, y points, got 7 numbers"),
+        ([[1, 1, 5, 1, 5, 5, 1]], "needs x, y pairs, got 7 numbers"),
         ([[1, 1, 5, None, 5, 5]], "must have a list of finite numbers"),
         ([[0.1, 0.1, 0.2, 0.1, 0.2, 0.2]], "covers no pixel"),
         ([[0, 0, 1e9, 0, 5, 5]], "far outside its image"),

@@ -81,3 +81,10 @@ def test_one_ranks_problem_is_told_once_and_ends_both(tmp_path):
     code, output = job(tmp_path, "run")
     assert code != 0 and "Traceback" not in output
     assert output.count("error: on rank 1:") == output.count("1.png is missing") == 1
+
+
+def test_a_launcher_of_another_mpi_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    with started([*WORDS, tmp_path / "run"], tmp_path) as child:
+        code, output = ended(child)
+    assert code == 1 and "2 processes were started, but MPI sees this one alone" in output

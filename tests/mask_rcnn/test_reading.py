@@ -124,7 +124,7 @@ def test_run_lengths_agree_with_pycocotools(labels):
     values = [value for value in np.unique(labels) if value]
     for value, ours in zip(values, masks.from_labels(labels), strict=True):
         assert ours == rle.encode(np.asfortranarray(labels == value, np.uint8))
-        assert masks.from_segmentation(ours | {"counts": ours["counts"].decode()}, labels.shape) == ours
+        assert masks.from_segmentation(ours | {"counts": ours["counts"].decode()}, labels.shape)[0] == ours
 
 
 def each(table, **fields):
@@ -218,6 +218,7 @@ QUIRKS = {
     "pairs": each("annotations", segmentation=pairs),
     "nested pairs": each("annotations", segmentation=lambda row: [pairs(row)]),
     "polygons in parts": each("annotations", segmentation=halves),
+    "slivers": each("annotations", segmentation=lambda row: [[1, 1, 2, 2], *row["segmentation"], [3, 3] * 3]),
     "compressed": each("annotations", segmentation=compressed),
     "uncompressed": each("annotations", segmentation=uncompressed),
     "no box or area": each("annotations", bbox=..., area=..., iscrowd=...),
@@ -230,7 +231,9 @@ QUIRKS = {
 def test_a_quirk_changes_nothing(quirk, folder, capsys):
     edit(folder, QUIRKS[quirk])
     assert_clean(folder)
-    assert ("taken as single objects" in capsys.readouterr().err) == (quirk == "all crowds")
+    notes = capsys.readouterr().err
+    assert ("taken as single objects" in notes) == (quirk == "all crowds")
+    assert ("passed over in 0.png, 1.png" in notes) == (quirk == "slivers")
 
     # The clean objects, offered as detections, are also a perfect answer.
     dataset = for_training(folder)[1]

@@ -24,6 +24,7 @@ class _Image:
     row: Row
     file: Path
     annotations: list[Row]
+    has_slivers: bool = False
 
 
 def parse(file: Path) -> Any:
@@ -56,6 +57,8 @@ def read(file: Path, content: Any, finder: Finder) -> Listing:
 
     found = list({image.file: image for image in by_id.values() if image}.values())
     entries, more = check_all(lambda image: _entry(image, names), found)
+    if slivers := [image.file.name for image in found if image.has_slivers]:
+        note(f"Degenerate polygons beside an object's sound ones are passed over in {some(slivers, 20)}.")
     objects = [labelled for entry in entries for labelled in entry.objects]
     if objects and all(labelled.crowd for labelled in objects):
         note(f"Every object in {file} is marked iscrowd, so they are taken as single objects.")
@@ -140,7 +143,9 @@ def _entry(image: _Image, names: dict[int | str, str]) -> Entry:
                 raise ValueError(f"has category_id {row.get('category_id')!r}, not one of {some(names)}")
             if not BACKGROUND.fullmatch(name):
                 crowd = _key(row.get("iscrowd")) in (1, "True", "true")
-                objects.append(Labelled(name, masks.from_segmentation(row.get("segmentation"), size), crowd))
+                mask, dropped = masks.from_segmentation(row.get("segmentation"), size)
+                objects.append(Labelled(name, mask, crowd))
+                image.has_slivers |= dropped
         except ValueError as error:
             problems.append(f"{image.file}: annotation {row['id']} {error}")
     if problems:
