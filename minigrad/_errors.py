@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from typing import Any
 
 import numpy as np
@@ -24,19 +25,28 @@ def integer(op: str, name: str, value: Any, least: int | None = None) -> int:
     return int(value)
 
 
+def size(op: str, name: str, value: Any, least: int) -> int:
+    """An integer that kernels can compute with: float64 holds it exactly, and sums of a few fit int64."""
+    if integer(op, name, value, least) > 2**53:
+        raise bad_value(op, name, "be at most 2**53", value)
+    return int(value)
+
+
 def integers(op: str, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:
     """One integer an axis, from either a single integer or a sequence."""
     values = list(value) if is_sequence(value) else [value] * count
     if len(values) != count:
         raise bad_value(op, name, f"be an integer or {count} of them", repr(value))
-    return tuple(integer(op, name, item, least) for item in values)
+    return tuple(size(op, name, item, least) for item in values)
 
 
 def real(op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise bad_type(op, name, "be a real number", repr(value))
-    if not (math.isfinite(value) and low <= float(value) <= high):
+    # Not math.isfinite, which raises for an int that is too large for a float.
+    is_finite = abs(value) <= sys.float_info.max if isinstance(value, int) else math.isfinite(value)
+    if not (is_finite and low <= float(value) <= high):
         raise bad_value(op, name, f"be finite and in [{low:g}, {high:g}]", value)
     return float(value)
 

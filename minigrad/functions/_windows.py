@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from minigrad._errors import bad_value, integer, integers, is_sequence
+from minigrad._errors import bad_value, integers, is_sequence, size
 from minigrad.backends.devices import Shape
 
 Pads = tuple[tuple[int, int], ...]
@@ -93,8 +93,8 @@ def _steps(op: str, ksize: Shape, stride: Any, dilate: Any) -> tuple[Shape, Shap
     return strides, dilations, tuple(d * (k - 1) + 1 for k, d in zip(ksize, dilations))
 
 
-def _positions(size: int, extent: int, stride: int, pad: tuple[int, int], cover_all: bool) -> int:
-    return (size + sum(pad) - extent + (stride - 1 if cover_all else 0)) // stride + 1
+def _positions(cells: int, extent: int, stride: int, pad: tuple[int, int], cover_all: bool) -> int:
+    return (cells + sum(pad) - extent + (stride - 1 if cover_all else 0)) // stride + 1
 
 
 def _is_same(pad: Any) -> bool:
@@ -115,4 +115,4 @@ def _pads(op: str, pad: Any, ndim: int) -> Pads:
             f"be 'same', 'valid', an integer, or an integer or (before, after) pair for each of {ndim} axes"
         )
         raise bad_value(op, "pad", rule, repr(pad))
-    return tuple((integer(op, "pad", a, least=0), integer(op, "pad", b, least=0)) for a, b in sides)
+    return tuple((size(op, "pad", a, least=0), size(op, "pad", b, least=0)) for a, b in sides)

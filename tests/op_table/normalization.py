@@ -22,6 +22,7 @@ def batch(x, gamma, beta, eps=2e-5, axis=None):
 
 
 def fixed(x, gamma, beta, mean, var, eps=2e-5, axis=None):
+    gamma, beta = (np.full_like(mean, fill) if v is None else v for v, fill in [(gamma, 1), (beta, 0)])
     gamma, beta, mean, var = (
         np.expand_dims(v, reduced_axes(x, mean, axis)) for v in (gamma, beta, mean, var)
     )
@@ -126,7 +127,7 @@ ROWS = [
     Row(
         "instance_normalization",
         F.instance_normalization,
-        lambda x, gamma=None, beta=None, eps=1e-5: group(x, gamma, beta, x.shape[1], eps),
+        lambda x, gamma=None, beta=None, eps=1e-5: group(x, gamma, beta, x.shape[1] or 1, eps),
         [Call(normal(2, 3, 4, 5)), Call(X, *affine(4), eps=0.1)],
         [Call(X[:0], *affine(4))],
         [WRONG_GAMMA, Bad(Call(normal(2, 3)), ValueError, "x must have batch, channel and spatial axes")],

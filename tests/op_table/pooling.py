@@ -29,12 +29,13 @@ def max_pooling(x, ksize, stride=None, pad=0, cover_all=True):
 
 
 def average_pooling(x, ksize, stride=None, pad=0, pad_value=0):
-    return pooled(np.nanmean, np.nan if pad_value is None else 0, x, ksize, stride, pad, False)
+    sums, counts = (pooled(np.sum, 0, a, ksize, stride, pad, False) for a in (x, np.ones_like(x)))
+    return sums / (np.maximum(counts, 1) if pad_value is None else math.prod(map(int, *per_axis(x, ksize))))
 
 
 def resize_images(x, output_shape, mode="bilinear", align_corners=True):
     matrices = []
-    for n, m in zip(x.shape[2:], output_shape):
+    for n, m in zip(x.shape[2:], *per_axis(x, output_shape)):
         places = np.linspace(0, n - 1, m) if align_corners else (np.arange(m) + 0.5) * n / m - 0.5
         places = np.arange(m) * n // m if mode == "nearest" else places
         matrices.append([np.interp(places, np.arange(n), cell) for cell in np.eye(n)])

@@ -88,7 +88,7 @@ def four(rois):
 
 
 def pyramid(*xs, rois, roi_indices, outsize, scales, levels=None, **options):
-    out = np.zeros((len(rois), xs[0].shape[1], outsize, outsize))
+    out = np.zeros((len(rois), xs[0].shape[1], *np.broadcast_to(outsize, 2)))
     for r, (y1, x1, y2, x2) in enumerate(rois):
         # The standard pyramid: a box of 224 pixels is pooled at stride 16, and each halving is a level down.
         side = math.sqrt(max(y2 - y1, 0) * max(x2 - x1, 0))

@@ -1,24 +1,28 @@
 """A sliding window as one pair of strided views for each tap, with no padded copy."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from minigrad.functions._windows import Window
 
 
 def tap_slices(window: Window) -> Iterator[tuple[int, Any, Any]]:
     """For each tap that meets the map: its number, and an index into the small and into the large map."""
-    for number, tap in enumerate(np.ndindex(window.ksize)):
-        small, large = [], []
-        for axis, t in enumerate(tap):
-            stride, offset = window.stride[axis], t * window.dilate[axis] - window.before[axis]
-            start = max(-(offset // stride), 0)
-            stop = min((window.large[axis] - 1 - offset) // stride + 1, window.small[axis])
-            if start >= stop:
-                break
-            small.append(slice(start, stop))
-            large.append(slice(start * stride + offset, (stop - 1) * stride + offset + 1, stride))
-        else:
-            yield number, (..., *small), (..., *large)
+    for tap in itertools.product(*(_along(window, axis) for axis in range(len(window.ksize)))):
+        numbers, small, large = zip(*tap)
+        yield sum(numbers), (..., *small), (..., *large)
+
+
+def _along(window: Window, axis: int) -> Iterator[tuple[int, slice, slice]]:
+    stride, dilate, before = window.stride[axis], window.dilate[axis], window.before[axis]
+    cells, positions = window.large[axis], window.small[axis]
+    # A window may be far larger than the map, so taps that no position brings onto it are never visited.
+    first, last = -(((positions - 1) * stride - before) // dilate), (cells - 1 + before) // dilate
+    for t in range(max(first, 0), min(last + 1, window.ksize[axis])):
+        offset = t * dilate - before
+        start, stop = max(-(offset // stride), 0), min((cells - 1 - offset) // stride + 1, positions)
+        if start < stop:
+            large = slice(start * stride + offset, (stop - 1) * stride + offset + 1, stride)
+            yield t * math.prod(window.ksize[axis + 1 :]), slice(start, stop), large

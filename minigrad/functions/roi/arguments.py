@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, integer, integers, is_sequence, positive
+from minigrad._errors import bad_type, bad_value, integers, is_sequence, positive, size
 from minigrad.backends.devices import Array
 from minigrad.backends.dispatch import kernels
 from minigrad.configuration import config
@@ -107,5 +107,5 @@ def sampling(op: str, ratio: Any, aligned: bool, axes: int = 2, zero_is_automati
         raise bad_value(op, "sampling_ratio", f"be None, an integer or {axes} of those", ratio)
     name, least = ("sampling_ratio", 0) if zero_is_automatic else ("sampling_ratio (None is automatic)", 1)
     return Sampling(
-        tuple(None if r is None else integer(op, name, r, least) or None for r in each), bool(aligned)
+        tuple(None if r is None else size(op, name, r, least) or None for r in each), bool(aligned)
     )

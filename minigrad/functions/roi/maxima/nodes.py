@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type
+from minigrad._errors import bad_type, real
 from minigrad.backends.dispatch import kernels
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions.roi.geometry import Regions
@@ -33,5 +33,7 @@ class BinMaximum(FunctionNode):
 def maximum_of_bins(op: str, x: Variable, regions: Regions, empty: Any) -> Variable:
     if not isinstance(empty, numbers.Real):
         raise bad_type(op, "empty", "be a real number", repr(empty))
+    if isinstance(empty, int):
+        empty = real(op, "empty", empty)
     with np.errstate(over="ignore"):
         return BinMaximum(regions, float(x.dtype.type(empty))).apply((x,))[0]
