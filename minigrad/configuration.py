@@ -65,7 +65,7 @@ class _Config(threading.local):
 
 
 class _GlobalConfig:
-    """Reads and writes the defaults. A new name set here becomes a key."""
+    """The default settings of all threads. A new name set here becomes a key."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_Config, _ALIASES.get(name, name))

@@ -53,6 +53,9 @@ class Link:
         return self.forward(*args, **kwargs)
 
     def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
+        for name in ("forward", "__call__"):  # Of a mixin that comes after Link among the bases.
+            if method := getattr(super(), name, None):
+                return method(*args, **kwargs)
         raise NotImplementedError(f"{type(self).__name__} defines no forward")
 
     # An attribute and not a method, so that type checkers let each subclass choose its own arguments.

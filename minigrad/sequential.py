@@ -25,6 +25,7 @@ class Sequential(ChainList):
         super().__init__(*layers)
 
     def forward(self, *x: Any) -> Any:
+        """Call the first layer on `x`, and return the result of the last."""
         if not self._layers:
             raise RuntimeError("Sequential has no layers to call")
         h: Any = x

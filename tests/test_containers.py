@@ -186,3 +186,11 @@ def test_scale_and_bias_take_a_second_input_where_they_have_no_shape():
     assert_allclose(L.Bias(0)(y, X[:, 0]), X * X[0] + X[:, :1])
     with pytest.raises(ValueError, match="Bias: the number of inputs must be 1, got 2"):
         L.Bias(1, 3)(X, X[0])
+
+
+@pytest.mark.parametrize("name", ["forward", "__call__"])
+def test_a_mixin_may_bring_the_forward(name):
+    mixin = type("Mixin", (), {name: lambda self, x: 2 * x})
+    assert type("Model", (Chain, mixin), {})()(3) == 6
+    with pytest.raises(NotImplementedError, match="Chain defines no forward"):
+        Chain()(3)

@@ -40,7 +40,9 @@ def test_examples_use_public_names_only(file):
     ] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/autograd.md", "docs/files.md", "docs/roi.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/autograd.md", "docs/chainer.md", "docs/files.md", "docs/roi.md"]
+)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)

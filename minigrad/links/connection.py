@@ -68,6 +68,7 @@ class Linear(_Weighted):
         return {"in_size": self.in_size, "out_size": self.out_size, "nobias": self.b is None}.items()
 
     def forward(self, x: Tensor, n_batch_axes: int = 1) -> Variable:
+        """The axes of `x` after the first `n_batch_axes` are flattened to `in_size`."""
         if self.W.array is None:
             x = floats("Linear", "x", x)
             if x.ndim <= integer("Linear", "n_batch_axes", n_batch_axes, least=1):

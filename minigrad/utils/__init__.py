@@ -1,5 +1,6 @@
 """Helpers for ops and links of your own, under Chainer's names."""
 
+from collections import abc as collections_abc  # noqa: F401  (Not public, but ChainerCV reads it here.)
 from typing import Any
 
 import numpy as np
