@@ -69,6 +69,8 @@ def pool_points(
         raise bad_value(
             op, names[0], f"have a row for each of the {len(points)} points", f"shape {features.shape}"
         )
+    if mode == "max" and len(points) > 2**31:  # A winner is an int32.
+        raise bad_value(op, names[1], "have at most 2**31 rows for a maximum", f"shape {points.shape}")
     boxes = finite_rows(
         op, "rois", box_variable(op, "rois", rois, 7, "(R, 7) as (cx, cy, z, sx, sy, sz, yaw)")
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type, real
+from minigrad._errors import bad_type, bad_value, real
 from minigrad.backends.dispatch import kernels
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions.roi.geometry import Regions
@@ -33,6 +33,8 @@ class BinMaximum(FunctionNode):
 def maximum_of_bins(op: str, x: Variable, regions: Regions, empty: Any) -> Variable:
     if not isinstance(empty, numbers.Real):
         raise bad_type(op, "empty", "be a real number", repr(empty))
+    if x.shape[2] * x.shape[3] > 2**31:  # A winner is an int32 within its own plane.
+        raise bad_value(op, "x", "have at most 2**31 cells in one channel of one image", f"shape {x.shape}")
     if isinstance(empty, int):
         empty = real(op, "empty", empty)
     with np.errstate(over="ignore"):
