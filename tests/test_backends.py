@@ -122,10 +122,10 @@ def test_the_pool_works_in_a_forked_child_and_at_exit():
         if os.fork() == 0:
             threads.run(lambda _: meeting.wait(), range(2))
             os._exit(7)
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
-        atexit.register(threads.run, print, "ab")
+        print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        atexit.register(threads.run, lambda _: os.write(1, b"done "), range(2))
     """
-    assert python(code, MINIGRAD_NUM_THREADS="2").split() == ["7", "a", "b"]
+    assert python(code, MINIGRAD_NUM_THREADS="2").split() == ["7", "done", "done"]
 
 
 def test_the_pools_size(monkeypatch):
@@ -174,8 +174,8 @@ def test_a_finished_run_keeps_nothing_of_its_task(monkeypatch):
     monkeypatch.setattr(threads, "pool", threads.Pool(2))
     release, array = threading.Event(), np.ones(2)
     alive = weakref.ref(array)
-    # With its thread busy, the pool's helper is cancelled but stays in the executor's queue.
-    threads.pool._executor.submit(release.wait, PATIENCE)
+    # With the pool's thread busy, the call for help stays in its queue.
+    threads.pool._calls.put(lambda: release.wait(PATIENCE))
     threads.run(array.__getitem__, range(2))
     del array
     freed = alive() is None

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -36,34 +36,34 @@ class _SharedLimit:
 
     def __init__(self) -> None:
         self.limit = contextlib.ExitStack()
-        self._changed = threading.Condition()
-        self._callers = 0
-        self._closing = False
+        # Plain locks, for the reason given at threads.Pool.
+        self._gate = threading.Lock()
+        self._callers: list[threading.Lock] = []  # each held while its caller computes
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._closing)
-            if first := self._callers == 0:
-                self.limit.enter_context(_one_thread())
-            self._callers += 1
+    def run(self, task: Callable[[T], object], items: Iterable[T]) -> None:
+        working = threading.Lock()
         try:
-            # Other libraries, MKL among them, have a limit for each thread.
-            with contextlib.nullcontext() if first else _one_thread():
-                yield
+            with working:
+                with self._gate:
+                    self._callers.append(working)
+                    if first := self._callers[0] is working:
+                        self.limit.enter_context(_one_thread())
+                # Other libraries, MKL among them, have a limit for each thread.
+                with contextlib.nullcontext() if first else _one_thread():
+                    threads.run(task, items, _one_thread)
         finally:
-            with self._changed:
-                self._callers -= 1
-                if first:
-                    self._closing = True
-                    try:
-                        self._changed.wait_for(lambda: self._callers == 0)
-                    finally:
-                        self._closing = False
-                        self._changed.notify_all()
-                        self.limit.close()
-                else:
-                    self._changed.notify_all()
+            try:
+                self._leave(working)
+            except BaseException:
+                self._leave(working)  # After Ctrl-C in the first attempt.
+                raise
+
+    def _leave(self, working: threading.Lock) -> None:
+        if self._callers[:1] == [working]:
+            with self._gate:
+                threads.wait_for(self._callers)
+                self.limit.close()
+                self._callers.clear()
 
 
 _shared = _SharedLimit()
@@ -71,8 +71,7 @@ _shared = _SharedLimit()
 
 def run_products(task: Callable[[T], object], items: Iterable[T]) -> None:
     """`threads.run`, for tasks that call BLAS. They must not call this in turn."""
-    with _shared.held():
-        threads.run(task, items, _one_thread)
+    _shared.run(task, items)
 
 
 def _restart_in_child() -> None:

@@ -1,17 +1,23 @@
 """The one thread pool."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import contextvars
 import functools
 import os
+import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from minigrad._errors import bad_value
 
 T = TypeVar("T")
+Call = Callable[[], object]
 Scope = Callable[[], contextlib.AbstractContextManager[object]]
 
 
@@ -29,48 +35,83 @@ def thread_count() -> int:
 
 
 class Pool:
-    """`size` threads, of which the caller is one."""
+    """`size` threads, of which the caller is one.
+
+    Not a ThreadPoolExecutor: Ctrl-C inside its Conditions, which are written in Python, can leave them
+    locked for good. A plain lock in a `with` statement and a SimpleQueue have no such moment.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._executor = ThreadPoolExecutor(max(size - 1, 1), thread_name_prefix="minigrad")
+        self._calls: SimpleQueue[Call | None] = SimpleQueue()
+        self._helpers = 0
+        self._hiring = threading.Lock()
+        weakref.finalize(self, self._calls.put, None).atexit = False
 
     def run(self, task: Callable[[T], object], items: Iterable[T], helper_scope: Scope) -> None:
-        # Only the queue refers to the task. A helper can linger in the executor after this call, and
+        # Only `jobs` refers to the task. A call for help can linger in the queue after this returns, and
         # must not keep the task's arrays alive.
-        queue = collections.deque(functools.partial(task, item) for item in items)
+        jobs = collections.deque(functools.partial(task, item) for item in items)
+        locks = [threading.Lock() for _ in range(min(self.size, len(jobs)) - 1)]
+        errors: list[BaseException] = []
 
-        def drain() -> None:
-            try:
-                while True:
-                    try:
-                        job = queue.popleft()
-                    except IndexError:
-                        return
-                    job()
-            finally:
-                # After an error or Ctrl-C, the other threads stop at the end of their block.
-                queue.clear()
+        def help_out(working: threading.Lock) -> None:
+            with working:
+                try:
+                    if jobs:
+                        with helper_scope():
+                            _drain(jobs)
+                except BaseException as error:
+                    jobs.clear()
+                    errors.append(error)
 
-        def help_out() -> None:
-            with helper_scope():
-                drain()
-
-        helpers = []
         try:
-            # The executor refuses work once the interpreter is exiting. The caller then does it all.
-            with contextlib.suppress(RuntimeError):
-                for _ in range(min(self.size, len(queue)) - 1):
-                    # The copied context carries the caller's numpy.errstate.
-                    helpers.append(self._executor.submit(contextvars.copy_context().run, help_out))
-            drain()
+            for lock in locks[: self._hire(len(locks))]:
+                # The copied context carries the caller's numpy.errstate.
+                self._calls.put(functools.partial(contextvars.copy_context().run, help_out, lock))
+            _drain(jobs)
         finally:
-            queue.clear()
-            started = [helper for helper in helpers if not helper.cancel()]
-            if started:
-                wait(started)
-        for helper in started:
-            helper.result()
+            # After an error or Ctrl-C, the other threads stop at the end of their block.
+            jobs.clear()
+            try:
+                wait_for(locks)
+            except BaseException:
+                wait_for(locks)  # Even then, no helper outlives the op.
+                raise
+        if errors:
+            del errors[1:]
+            raise errors.pop()
+
+    def _hire(self, wanted: int) -> int:
+        """Start threads until there are that many. Returns how many there are."""
+        # No thread starts once the interpreter is exiting. The caller then does it all.
+        if self._helpers < wanted and not sys.is_finalizing():
+            with self._hiring, contextlib.suppress(RuntimeError):
+                while self._helpers < wanted:
+                    threading.Thread(target=_serve, args=[self._calls], name="minigrad", daemon=True).start()
+                    self._helpers += 1
+        return self._helpers
+
+
+def _serve(calls: SimpleQueue[Call | None]) -> None:
+    while (call := calls.get()) is not None:
+        call()
+    calls.put(None)  # The pool is gone. Tell the next thread.
+
+
+def _drain(jobs: collections.deque[Any]) -> None:
+    while True:
+        try:
+            job = jobs.popleft()
+        except IndexError:
+            return
+        job()
+
+
+def wait_for(locks: Iterable[threading.Lock]) -> None:
+    for lock in locks:
+        with lock:
+            pass
 
 
 pool = Pool(thread_count())

@@ -1,12 +1,12 @@
 """The boxes of one call, and their weights on the CPU: `Y[r] = Ay[r] @ X[image of r] @ Ax[r].T`."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad._caching import cached_property
 from minigrad.backends import blocks
 from minigrad.backends.devices import Array, Shape
 from minigrad.backends.placement import CPU
@@ -48,7 +48,7 @@ class Regions:
     # The weights on a GPU, by dtype. cuda.py builds them once for a forward and all its derivatives.
     gpu_tables: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
 
-    @functools.cached_property
+    @cached_property
     def by_level(self) -> list[list[Group]]:
         """The weights on the CPU, built once for a forward and all its derivatives."""
 
@@ -65,7 +65,7 @@ class Regions:
             for level in range(len(self.shapes))
         ]
 
-    @functools.cached_property
+    @cached_property
     def size_classes(self) -> Array:
         """On the host, each box's longest side in cells, rounded up to a power of 4 of at least 64."""
         boxes, levels = CPU.send([self.boxes, self.levels])

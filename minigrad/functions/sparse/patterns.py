@@ -1,8 +1,8 @@
 """Which inputs each output reads."""
 
-import functools
 from typing import NamedTuple
 
+from minigrad._caching import cached_property
 from minigrad.backends.devices import Array, Shape, array_module
 
 
@@ -33,7 +33,7 @@ class Members:
         )
         self.starts = run_starts(self.targets)
 
-    @functools.cached_property
+    @cached_property
     def transposed(self) -> "Members":
         return Members(self.sources, self.targets, self.weights, self.shape[::-1])
 
