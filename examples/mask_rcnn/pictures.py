@@ -19,7 +19,7 @@ from .inference import Detection
 from .outputs import replacing
 
 MIN_SCORE = 0.5
-# With more objects than this in an image, their names would hide them. Colours then tell the classes.
+# With more objects than this in an overlay, their names would hide them. Colours then tell the classes.
 MAX_CAPTIONS = 30
 # An overlay's longer side is its image's, kept in this range so that captions can be read.
 OVERLAY_SIDES = (640, 2048)
@@ -55,7 +55,7 @@ def draw_predictions(file: Path, panels: list[Panel], names: list[str]) -> None:
     for i, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, i)
         axes.set_title(tally(panel, names), fontsize=10, parse_math=False)
-        _draw_panel(axes, panel, names)
+        _draw_panel(axes, panel, names, MAX_CAPTIONS // 2)
     _save(figure, file, 90)
 
 
@@ -65,19 +65,19 @@ def draw_overlay(file: Path, panel: Panel, names: list[str]) -> None:
     dpi = side / 6.4
     # Matplotlib rounds the number of pixels down.
     figure = Figure(figsize=((width + 0.01) / dpi, (height + 0.01) / dpi))
-    _draw_panel(figure.add_axes((0, 0, 1, 1)), panel, names)
+    _draw_panel(figure.add_axes((0, 0, 1, 1)), panel, names, MAX_CAPTIONS)
     _save(figure, file, dpi)
 
 
-def _draw_panel(axes: Axes, panel: Panel, names: list[str]) -> None:
+def _draw_panel(axes: Axes, panel: Panel, names: list[str], max_captions: int) -> None:
     height, width = panel.size
     axes.imshow(panel.image, extent=(-0.5, width - 0.5, height - 0.5, -0.5))
     axes.set_axis_off()
-    captioned = len(panel.shown) <= MAX_CAPTIONS
+    captioned = len(panel.shown) <= max_captions
     for i, detection in enumerate(panel.shown):
         by_class = not captioned and len(names) > 1
         colour = _colour(detection.label if by_class else i)
-        _draw_detection(axes, detection, colour, names[detection.label - 1] if captioned else None)
+        _draw_detection(axes, detection, colour, names[detection.label - 1] if captioned else None, width)
     if not captioned:
         for label, count in collections.Counter(d.label for d in panel.shown).most_common(20):
             marker = "s" if len(names) > 1 else ""
@@ -96,7 +96,7 @@ def _save(figure: Figure, file: Path, dpi: float) -> None:
         figure.savefig(stream, format="png", dpi=dpi)
 
 
-def _draw_detection(axes: Axes, detection: Detection, colour: Any, name: str | None) -> None:
+def _draw_detection(axes: Axes, detection: Detection, colour: Any, name: str | None, width: int) -> None:
     """A tinted mask and its outline. One with a name also gets a white rim and a caption."""
     box, _, score, mask = detection
     if not mask.pixels.any():
@@ -107,9 +107,10 @@ def _draw_detection(axes: Axes, detection: Detection, colour: Any, name: str | N
     axes.contourf(x, y, pixels, [0.5, 1.5], colors=[colour], alpha=0.35)
     if name is not None:
         axes.contour(x, y, pixels, [0.5], colors=["white"], linewidths=1.8)
-        caption = axes.text(
-            box[1], box[0], f"{name} {score:.2f}", color="white", size=8, va="top", clip_on=True
-        )
+        # A caption that started near the right edge would run off it.
+        start, side = (box[3], "right") if box[1] > 0.8 * width else (box[1], "left")
+        caption = axes.text(start, box[0], f"{name} {score:.2f}", color="white", size=8, va="top", ha=side)
+        caption.set_clip_on(True)
         caption.set(parse_math=False, bbox={"facecolor": "black", "alpha": 0.6, "pad": 1.5, "linewidth": 0})
     axes.contour(x, y, pixels, [0.5], colors=[colour], linewidths=0.9)
 
