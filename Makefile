@@ -3,10 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SIMULATE ?= $(shell [ "$$(uname)" = Linux ] && command -v "$${CXX:-c++}" > /dev/null && echo yes)
 
-.PHONY: demo test lint
+.PHONY: demo docs test lint
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python -m examples.mask_rcnn train --out runs/demo --overwrite
+
+docs: $(VENV)/.has-docs
+	$(BIN)/python -m mkdocs build
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)

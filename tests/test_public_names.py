@@ -1,58 +1,54 @@
-"""The reference lists exactly the public names, the examples use no others, and the docs' code runs."""
+"""What is public is kept for good, so it is listed by hand. The examples use nothing else."""
 
 import ast
-import importlib
-import re
-from pathlib import Path
+import tomllib
 
 import pytest
 
-import minigrad
+from .pages import ROOT
 
-ROOT = Path(__file__).parents[1]
-MODULES = ["minigrad"] + [
-    f"minigrad.{name}" for name in minigrad.__all__ if hasattr(getattr(minigrad, name), "__all__")
-]
-MODULES += [f"minigrad.compat.{name}" for name in minigrad.compat.__all__]
+PUBLIC = {
+    module: names.split()
+    for module, names in tomllib.loads((ROOT / "tests/public_names.toml").read_text()).items()
+}
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_the_reference_lists_each_public_name(name):
-    section = (ROOT / "docs" / "reference.md").read_text().split(f"## `{name}`\n")[1].split("\n##")[0]
-    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
-    assert set(re.findall(r"`(\w+)[`(]", first_cells)) == set(importlib.import_module(name).__all__)
+def exported(module):
+    """`__all__`, read from the source so that torch need not be there. None for a name that is no module."""
+    path = ROOT.joinpath(*module.split("."))
+    for file in (path / "__init__.py", path.with_suffix(".py")):
+        # Letter case matters: `Parameter` is not parameter.py.
+        if file.exists() and path.name.islower():
+            for node in ast.parse(file.read_text("utf-8")).body:
+                if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) == "__all__":
+                    return ast.literal_eval(node.value)
+    return None
+
+
+def test_the_list_is_what_the_modules_export():
+    found, modules = {}, ["minigrad", "minigrad.torch"]
+    for module in modules:
+        found[module] = sorted(exported(module))
+        modules += [f"{module}.{name}" for name in found[module] if exported(f"{module}.{name}")]
+    assert found == {module: sorted(names) for module, names in PUBLIC.items()}
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "examples").rglob("*.py")), ids=lambda file: file.name)
 def test_examples_use_public_names_only(file):
-    aliases = {"F": "minigrad.functions", "L": "minigrad.links"} | {
-        name.split(".")[-1]: name for name in MODULES
-    }
-    del aliases["optimizer"]  # Programs give that name to their own optimizer.
-    used = []
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("minigrad"):
-            used += [(node.module, alias.name) for alias in node.names]
-        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
-            used.append((aliases[node.value.id], node.attr))
-    assert [
-        (m, name) for m, name in used if m not in MODULES or name not in importlib.import_module(m).__all__
-    ] == []
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/autograd.md", "docs/chainer.md", "docs/files.md", "docs/roi.md"]
-)
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_page(page)
-
-
-def test_the_code_for_gpus_runs(gpu):
-    run_page("docs/gpu.md")
-
-
-def run_page(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert any("assert" in block or "check_gradients(" in block for block in blocks)
-    exec("\n".join(blocks), {})
+    nodes = list(ast.walk(ast.parse(file.read_text("utf-8"))))
+    paths, used = {}, set()
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            paths |= {alias.asname or alias.name: alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            paths |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            first, _, rest = ast.unparse(node).partition(".")
+            used.add(f"{paths.get(first)}.{rest}")
+    for path in used | set(paths.values()):
+        module, _, name = path.rpartition(".")
+        if module in PUBLIC:
+            assert name in PUBLIC[module], path
+        elif module.startswith("minigrad") and path in paths.values():
+            pytest.fail(f"{module} is private")

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.steps import difference, on_host
 
-from ..test_public_names import run_page
+from ..pages import run_page
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
