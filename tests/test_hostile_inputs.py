@@ -114,10 +114,15 @@ def in_numpy(function, *arguments):
         return function(*arguments)
 
 
+def tolerance_of(array):
+    """Boxes may be long doubles, whose gradient is computed in float64."""
+    return TOLERANCE[f"float{min(8 * array.itemsize, 64)}"]
+
+
 def assert_near(actual, expected, least_scale=1.0, slack=1):
     """Within the dtype's tolerance of the largest finite value, with NaN and infinity in the same places."""
     scale = max(float(np.abs(expected[np.isfinite(expected)]).max(initial=0)), least_scale)
-    tolerance = slack * TOLERANCE[actual.dtype.name] * scale
+    tolerance = slack * tolerance_of(actual) * scale
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual.astype(float), expected, rtol=0, atol=tolerance)
 
@@ -136,9 +141,7 @@ def check_spoilt(row, call):
     assert_near(y, in_numpy(result_of, row.op, call) if is_huge else expected_of(row, call))
     arguments = row, call.inputs, call.options, 2
     for actual, expected in zip(derivatives(*arguments), in_numpy(derivatives, *arguments), strict=True):
-        assert_near(
-            actual, expected, slack=max(TOLERANCE[y.dtype.name] / TOLERANCE[actual.dtype.name], 1) * 5
-        )
+        assert_near(actual, expected, slack=max(tolerance_of(y) / tolerance_of(actual), 1) * 5)
 
 
 @each(ROWS)
@@ -193,7 +196,7 @@ def test_maps_of_very_large_and_very_small_values(row, kernels, device, data):
     assert_near(actual, expected, least_scale=min(factor, 1))
 
 
-def box_key(row, call):
+def box_key(call):
     return "rois" if "rois" in call.options else len(call.inputs) - 1
 
 
@@ -202,7 +205,7 @@ def box_key(row, call):
 @given(data=st.data())
 def test_extreme_coordinates(row, kernels, device, data):
     call = data.draw(st.sampled_from(row.samples))
-    key, check_values = box_key(row, call), data.draw(st.booleans())
+    key, check_values = box_key(call), data.draw(st.booleans())
     boxes = arguments_of(call)[key].astype(float)
     sizes = st.sampled_from(
         [0, 5e-324, 1e-20, 2.0**31, 2.0**63, 1e39, 1e160, np.finfo(float).max, np.inf, np.nan]
