@@ -260,7 +260,8 @@ def test_a_window_far_larger_than_the_map(size, ops):
     x = minigrad.Variable(pooling.X)
     for y in (
         ops.max_pooling_2d(x, size),
-        ops.max_pooling_2d(x, size, size, size // 2, cover_all=False)[..., :1, :1],
+        ops.max_pooling_2d(x, size, size, size // 2, cover_all=False),
+        ops.max_pooling_2d(x, size, size, size // 2)[..., :1, :1],
     ):
         np.testing.assert_array_equal(y.array, x.array.max((2, 3), keepdims=True))
         np.testing.assert_array_equal(minigrad.grad([y], [x])[0].array, x.array == y.array)

@@ -11,22 +11,28 @@ __device__ inline Index unravel(Index flat, const int64 (&size)[AXES], Index (&c
     return flat;
 }
 
+using Tap = unsigned long long;
+
 // Calls visit(position, tap) for each tap of each window that meets the cell at `place`. Begin with
-// its image for `position` and 0 for `tap`.
+// its image for `position` and 0 for `tap`, which is unsigned because it wraps in a vast pooling window.
 template <int AXIS = 0, class Visit>
 __device__ void for_windows_over(
-    const Window& window, const Index (&place)[AXES], Index position, Index tap, Visit visit
+    const Window& window, const Index (&place)[AXES], Index position, Tap tap, Visit visit
 ) {
     if constexpr (AXIS == AXES) {
         visit(position, tap);
     } else {
         Index ksize = window.ksize[AXIS], stride = window.stride[AXIS], small = window.small[AXIS];
-        Index start = place[AXIS] + Index(window.before[AXIS]);
-        for (Index t = 0; t < ksize && start >= 0; ++t, start -= Index(window.dilate[AXIS])) {
-            Index i = start / stride;
-            if (i * stride == start && i < small) {
+        Index dilate = window.dilate[AXIS], start = place[AXIS] + Index(window.before[AXIS]);
+        for (Index t = 0; t < ksize && start >= 0;) {
+            Index i = min(start / stride, small - 1), over = start - i * stride;
+            if (over == 0) {
                 for_windows_over<AXIS + 1>(window, place, position * small + i, tap * ksize + t, visit);
             }
+            // A window may be far larger than the map, so jump to the next tap that can reach position i.
+            Index skip = over > dilate ? (over - 1) / dilate + 1 : 1;
+            t += skip;
+            start -= skip * dilate;
         }
     }
 }

@@ -72,7 +72,7 @@ class WindowSum(FunctionNode):
             target, source = (large, small) if self.transposed else (small, large)
             pointwise(operator.iadd, y[target], x[source])
         if self.count != 1:
-            y = pointwise(lambda y: y / self.count, y)
+            y = pointwise(lambda y: y / float(self.count), y)
         return (y.astype(x.dtype, copy=False),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
@@ -88,7 +88,9 @@ def max_pooling_2d(
     cover_all: bool = True,
     return_indices: bool = False,
 ) -> Any:
-    """The maximum of each window. `stride` defaults to `ksize`, and `pad` is as in `convolution_2d`.
+    """The maximum of each window, from (N, C, H, W) to (N, C, H', W').
+
+    `stride` defaults to `ksize`, and `pad`, `cover_all` and the output's size are as in `convolution_2d`.
 
     The first of equal values wins, NaN beats any number, and a window wholly in the padding gives -inf.
     `return_indices` gives `(y, indices)`: an array like `y` of each winner's flat place in its window.
@@ -106,13 +108,16 @@ def max_pooling_nd(
     cover_all: bool = True,
     return_indices: bool = False,
 ) -> Any:
-    """`max_pooling_2d` for any number of spatial axes."""
+    """`max_pooling_2d` for an `x` of (N, C, ...), with any number of spatial axes."""
     op = "max_pooling_nd"
     return _max_pooling(op, feature_map(op, "x", x), ksize, stride, pad, cover_all, return_indices)
 
 
 def average_pooling_2d(x: Tensor, ksize: Any, stride: Any = None, pad: Any = 0) -> Variable:
-    """The mean of each window, in which padding counts as zeros."""
+    """The mean of each window, from (N, C, H, W) to (N, C, H', W'). Padding counts as zeros.
+
+    `stride` defaults to `ksize`, and `pad` and the output's size are as in `convolution_2d`.
+    """
     op = "average_pooling_2d"
     x = floats(op, "x", x, ndim=4)
     return _average(x, _window(op, x, ksize, stride, pad, cover_all=False))
@@ -122,7 +127,7 @@ def average_pooling_2d(x: Tensor, ksize: Any, stride: Any = None, pad: Any = 0) 
 def average_pooling_nd(
     x: Tensor, ksize: Any, stride: Any = None, pad: Any = 0, pad_value: int | None = 0
 ) -> Variable:
-    """`average_pooling_2d` for any number of spatial axes.
+    """`average_pooling_2d` for an `x` of (N, C, ...), with any number of spatial axes.
 
     With `pad_value=None` the padding is left out of each mean, and a window wholly in it gives 0.
     """
@@ -141,7 +146,7 @@ def average_pooling_nd(
 def unpooling_2d(
     x: Tensor, ksize: Any, stride: Any = None, pad: Any = 0, outsize: Any = None, cover_all: bool = True
 ) -> Variable:
-    """Copy each cell over its window, adding where windows overlap.
+    """Copy each cell of (N, C, H, W) over its window in (N, C, *outsize), adding where windows overlap.
 
     `unpooling_2d(x, 2, cover_all=False)` is nearest-neighbour upsampling. `cover_all` makes the default
     size `stride - 1` smaller.

@@ -18,11 +18,14 @@ def tap_slices(window: Window) -> Iterator[tuple[int, Any, Any]]:
 def _along(window: Window, axis: int) -> Iterator[tuple[int, slice, slice]]:
     stride, dilate, before = window.stride[axis], window.dilate[axis], window.before[axis]
     cells, positions = window.large[axis], window.small[axis]
-    # A window may be far larger than the map, so taps that no position brings onto it are never visited.
-    first, last = -(((positions - 1) * stride - before) // dilate), (cells - 1 + before) // dilate
-    for t in range(max(first, 0), min(last + 1, window.ksize[axis])):
+    t = 0
+    while t < window.ksize[axis]:
         offset = t * dilate - before
         start, stop = max(-(offset // stride), 0), min((cells - 1 - offset) // stride + 1, positions)
+        if stop < 1:
+            return
         if start < stop:
             large = slice(start * stride + offset, (stop - 1) * stride + offset + 1, stride)
             yield t * math.prod(window.ksize[axis + 1 :]), slice(start, stop), large
+        # A window may be far larger than the map, so jump to where position `stop - 1` comes onto it.
+        t = max(t + 1, -(((stop - 1) * stride - before) // dilate))
