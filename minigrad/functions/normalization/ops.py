@@ -33,8 +33,9 @@ def batch_normalization(
 ) -> Variable:
     """`gamma * (x - mean) / sqrt(var + eps) + beta`, with the mean and biased variance of this batch.
 
-    `axis` names the axes that are averaged over: by default the first, and all after gamma's. The running
-    arrays move in place to `decay * running + (1 - decay) * batch`, with the unbiased variance.
+    Usually `x` is (N, C, ...), and `gamma`, `beta` and the running arrays are (C,). `axis` names the axes
+    that are averaged over: by default the first, and all after gamma's. The running arrays move in place to
+    `decay * running + (1 - decay) * batch`, with the unbiased variance.
     """
     op = "batch_normalization"
     x, eps, decay = floats(op, "x", x), real(op, "eps", eps, low=0), real(op, "decay", decay, 0, 1)
@@ -51,7 +52,7 @@ def fixed_batch_normalization(
     eps: float = 2e-5,
     axis: Any = None,
 ) -> Variable:
-    """`batch_normalization` with given statistics, differentiable in all five inputs."""
+    """`batch_normalization` with given statistics of gamma's shape, differentiable in all five inputs."""
     op = "fixed_batch_normalization"
     x, eps = floats(op, "x", x), real(op, "eps", eps, low=0)
     view = _BatchView(op, x, axis, [gamma, beta, mean])
@@ -66,7 +67,10 @@ def fixed_batch_normalization(
 def group_normalization(
     x: Tensor, groups: int, gamma: "Tensor | None", beta: "Tensor | None", eps: float = 1e-5
 ) -> Variable:
-    """Normalize each of `groups` runs of channels in each sample. `gamma` and `beta` are per channel."""
+    """Normalize each of `groups` runs of channels in each sample of `x`, which is (N, C, ...).
+
+    `gamma` and `beta` are (C,) or None.
+    """
     op = "group_normalization"
     x = feature_map(op, "x", x)
     if x.shape[1] % integer(op, "groups", groups, least=1):
@@ -78,7 +82,7 @@ def group_normalization(
 def instance_normalization(
     x: Tensor, gamma: "Tensor | None" = None, beta: "Tensor | None" = None, eps: float = 1e-5
 ) -> Variable:
-    """Normalize each channel of each sample over its spatial axes."""
+    """Normalize each channel of each sample of (N, C, ...) on its own. `gamma` and `beta` are (C,)."""
     op = "instance_normalization"
     return by_sample(op, feature_map(op, "x", x), 1, gamma, beta, eps)
 
@@ -87,7 +91,7 @@ def instance_normalization(
 def layer_normalization(
     x: Tensor, gamma: "Tensor | None", beta: "Tensor | None", eps: float = 1e-5
 ) -> Variable:
-    """Normalize each row of a 2-D `x`. `gamma` and `beta` have a value for each column."""
+    """Normalize each row of `x`, which is (N, K). `gamma` and `beta` are (K,) or None."""
     op = "layer_normalization"
     x = floats(op, "x", x, ndim=2)
     rows, columns = x.shape

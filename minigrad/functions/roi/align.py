@@ -117,7 +117,8 @@ def roi_pyramid_align_2d(
 ) -> Variable:
     """`roi_average_align_2d`, with each box pooled from the one map of `xs` that suits its size.
 
-    Rows come out in the order of `rois`. `levels` indexes `xs`. By default, for maps that halve in size,
+    Each map is (N, C, H, W) at its own size, with an entry in `scales`. The result is (R, C, *outsize), in
+    the order of `rois`. `levels` is (R,) and indexes `xs`. By default, for maps that halve in size,
     it is `floor(4 + log2(sqrt(h * w) / 224) + 1e-6) + log2(scales[0])`, held within the pyramid.
     """
     op = "roi_pyramid_align_2d"
