@@ -32,6 +32,9 @@ def test_a_gradient_penalty_at_a_norm_of_zero():
 )
 def test_a_norm_whose_squares_leave_the_dtype(dtype, unit):
     assert F.norm(np.array([3 * unit, 4 * unit], dtype)).item() == pytest.approx(5 * unit, rel=1e-3, abs=0)
+    _, first, second = derivatives(F.norm, [3 * unit, 4 * unit], 2, dtype)
+    assert_allclose(first, [0.6, 0.8], 0, 1e-3)
+    assert_allclose(second.astype(np.float64) * unit, [0.032, -0.024], 0, 1e-2)
 
 
 def test_powers_at_zero():
@@ -183,3 +186,16 @@ def test_a_tiled_result_is_an_ordinary_array():
 def test_ops_without_a_derivative_refuse_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("product", [F.matmul, operator.matmul])
+@pytest.mark.parametrize("dtypes", ["fd", "df", "ef"])
+def test_a_product_of_two_dtypes_has_the_wider(product, dtypes, device):
+    left, right = np.array([[1 / 3, 2]], dtypes[0]), np.array([[3], [1 / 7]], dtypes[1])
+    a, b = Variable(device.send(left)), Variable(device.send(right))
+    y = product(a, b)
+    ga, gb = grad([y], [a, b])
+    assert (y.dtype, ga.dtype, gb.dtype) == ((left @ right).dtype, left.dtype, right.dtype)
+    assert_allclose(y, left @ right, 0, 2 * np.finfo(y.dtype).eps)
+    assert_allclose(ga, right.T.astype(left.dtype), 0, 0)
+    assert_allclose(gb, left.T.astype(right.dtype), 0, 0)

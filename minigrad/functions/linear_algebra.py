@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_value, integer, real
-from minigrad.backends.devices import sum_dtype
+from minigrad.backends.devices import array_module, sum_dtype
 from minigrad.backends.dispatch import kernels
+from minigrad.backends.pointwise import summed
 from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
 from minigrad.functions import broadcasting
-from minigrad.functions._arguments import broadcast_shape, floats, on_device, same_dtype, shaped, some_axes
+from minigrad.functions._arguments import broadcast_shape, floats, on_device, shaped, some_axes
 from minigrad.functions.broadcasting import sum_to
-from minigrad.functions.elementwise import Gate, sqrt
-from minigrad.functions.shape import cast, reshape
+from minigrad.functions.elementwise import Gate
+from minigrad.functions.shape import cast, reshape, squeeze
 from minigrad.variable import Tensor, Variable
 
 
@@ -40,9 +41,14 @@ class MatMul(FunctionNode):
 
 @on_device("a", "b")
 def matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> Variable:
-    """`a @ b` by NumPy's rules. `transa` and `transb` first swap that operand's last two axes."""
+    """`a @ b` by NumPy's rules. `transa` and `transb` first swap that operand's last two axes.
+
+    Of two dtypes, the result has the wider.
+    """
     a, b = floats("matmul", "a", a), floats("matmul", "b", b)
-    same_dtype("matmul", "b", b, a)
+    if a.dtype != b.dtype:
+        dtype = np.promote_types(a.dtype, b.dtype)
+        a, b = cast(a, dtype), cast(b, dtype)
     shapes = f"shapes {a.shape} and {b.shape}"
     if not (a.ndim and b.ndim):
         raise bad_value("matmul", "a and b", "have at least one axis", shapes)
@@ -79,19 +85,38 @@ def linear(x: Tensor, W: Tensor, b: "Tensor | None" = None, n_batch_axes: int = 
     return reshape(y, batch + (out_size,))
 
 
-@on_device("x")
+class Norm(FunctionNode):
+    """Keeps the axes that it reduces, with size 1."""
+
+    def __init__(self, axes: tuple[int, ...]) -> None:
+        self.axes = axes
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0,))
+        self.retain_outputs((0,))
+        (x,) = inputs
+        xp, wide, unit = array_module(x), x.astype(np.float64), 1
+        # float64 holds the square of any float32. Its own stay in range in units of the largest value.
+        if x.dtype == np.float64 and x.size:
+            largest = xp.abs(x).max(self.axes, keepdims=True) if self.axes else xp.abs(x)
+            unit = xp.where((largest > 0) & xp.isfinite(largest), largest, 1)
+            wide /= unit
+        wide *= wide
+        squares = summed(wide, self.axes).reshape([1 if a in self.axes else n for a, n in enumerate(x.shape)])
+        return ((xp.sqrt(squares) * unit).astype(x.dtype, copy=False),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        (x,), (y,) = self.get_retained_inputs(), self.get_retained_outputs()
+        zero = y.array == 0
+        return (x / (y + zero) * Gate(~zero).apply(grads)[0],)
+
+
 def norm(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The Euclidean norm over `axis`. Where it is 0, so are its derivatives of every order."""
     x = floats("norm", "x", x)
-    xp, axes, wide = x.xp, some_axes("norm", "axis", axis, x.ndim), cast(x, np.float64)
-    # Measuring in units of the largest value keeps the squares in range. Any constant unit would be exact.
-    largest = xp.abs(wide.array)
-    if axes:
-        largest = largest.max(axes, keepdims=True) if x.size else largest.sum(axes, keepdims=True)
-    unit = xp.where((largest > 0) & xp.isfinite(largest), largest, 1)
-    squares = broadcasting.sum((wide / unit) ** 2, axes, keepdims)
-    zero = squares.array == 0
-    return cast(Gate(~zero).apply((sqrt(squares + zero),))[0] * unit.reshape(zero.shape), x.dtype)
+    axes = some_axes("norm", "axis", axis, x.ndim)
+    (y,) = Norm(axes).apply((cast(x, sum_dtype(x.dtype)),))
+    return cast(y if keepdims else squeeze(y, axes), x.dtype)
 
 
 def normalize(x: Tensor, eps: float = 1e-5, axis: Any = 1) -> Variable:
