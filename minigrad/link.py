@@ -168,6 +168,15 @@ class Link:
         """The parameters of `namedparams`."""
         return (param for _, param in self.namedparams(include_uninit))
 
+    def _trainable(self, op: str) -> list[tuple[str, Parameter]]:
+        """`namedparams`, for callers that cannot work with a plain Variable in a parameter's place."""
+        pairs = list(self.namedparams())
+        for path, param in pairs:
+            if not isinstance(param, Parameter):
+                rule = "be a Parameter (to change a parameter's values, assign its .array)"
+                raise bad_type(op, path, rule, type(param).__name__)
+        return pairs
+
     def count_params(self) -> int:
         """The number of values in `params`. A parameter with no shape yet is left out, with a warning."""
         if lazy := [path for path, param in self.namedparams() if param.array is None]:
@@ -186,23 +195,23 @@ class Link:
 
     def disable_update(self) -> None:
         """Make the optimizer leave these parameters alone. Call it after the optimizer's `setup`."""
-        if any(param.update_rule is None for param in self.params()):
+        if any(param.update_rule is None for _, param in self._trainable("disable_update")):
             warnings.warn("disable_update has no effect before the optimizer's setup", stacklevel=2)
-        for rule in self._rules():
+        for rule in self._rules("disable_update"):
             rule.enabled = False
 
     def enable_update(self) -> None:
         """Undo `disable_update`."""
-        for rule in self._rules():
+        for rule in self._rules("enable_update"):
             rule.enabled = True
 
     @property
     def update_enabled(self) -> bool:
         """Whether an optimizer updates any of these parameters."""
-        return any(rule.enabled for rule in self._rules())
+        return any(rule.enabled for rule in self._rules("update_enabled"))
 
-    def _rules(self) -> list[Any]:
-        return [param.update_rule for param in self.params() if param.update_rule is not None]
+    def _rules(self, op: str) -> list[Any]:
+        return [param.update_rule for _, param in self._trainable(op) if param.update_rule is not None]
 
     @property
     def device(self) -> Device:
@@ -255,9 +264,10 @@ class Link:
         twin.name = None
         if mode == "init":
             # deepcopy cloned each initializer's generator, which would only repeat the next draw.
-            for param, original in dict(zip(twin.params(False), self.params(False))).items():
-                param.initializer = original.initializer
-                param.initialize(param.shape)
+            for param, (_, original) in dict(zip(twin.params(), self._trainable("copy"))).items():
+                if param.is_initialized:
+                    param.initializer = original.initializer
+                    param.initialize(param.shape)
         return twin
 
     def __copy__(self) -> Self:

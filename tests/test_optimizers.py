@@ -272,3 +272,28 @@ def test_hooks_read_nothing_back_from_a_gpu(gpu, machine):
     optimizer.add_hook(GradientClipping(0.1))
     optimizer.update(model, gpu.send(normal(4, 3).astype("f")))
     assert machine.reads == 0 and optimizer.t == 1
+
+
+def test_a_plain_variable_in_a_parameters_place_is_refused_until_the_parameter_is_back(tmp_path):
+    model = minigrad.Chain(fc=minigrad.links.Linear(1, 1, initialW=2.0))
+    optimizer, unused, W = SGD(1).setup(model), Adam(), model.fc.W
+    optimizer.add_hook(WeightDecay(0.5))
+    model.fc.W = W * 3
+    calls = [
+        ("SGD", optimizer.update),
+        ("SGD", optimizer.call_hooks),
+        ("SGD", lambda: minigrad.serializers.save_npz(tmp_path / "optimizer", optimizer)),
+        ("Adam", lambda: unused.setup(model)),
+        ("disable_update", model.disable_update),
+        ("enable_update", model.enable_update),
+        ("update_enabled", lambda: model.update_enabled),
+        ("copy", lambda: model.copy("init")),
+    ]
+    for op, call in calls:
+        with pytest.raises(TypeError, match=rf"^{op}: /fc/W must be a Parameter .*\.array\), got Variable$"):
+            call()
+    assert (optimizer.t, unused.target, model.fc.b.grad) == (0, None, None)
+    loss = F.sum(model.fc(np.ones((1, 1), np.float32)))
+    model.fc.W = W
+    optimizer.update(lambda: loss)
+    assert (W.item(), model.fc.b.item()) == (2 - (3 + 0.5 * 2), -1)

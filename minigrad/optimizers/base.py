@@ -38,8 +38,9 @@ class Optimizer(Hookable):
         """Start training `link`, with fresh state and no hooks. Each parameter gets a new `update_rule`."""
         if not isinstance(link, Link):
             raise bad_type(type(self).__name__, "link", "be a Link", type(link).__name__)
+        params = link._trainable(type(self).__name__)
         self.target, self.t, self.epoch, self._hooks = link, 0, 0, {}
-        for param in link.params():
+        for _, param in params:
             param.update_rule = self.create_update_rule()
         return self
 
@@ -63,7 +64,7 @@ class Optimizer(Hookable):
             link.cleargrads()
             loss.backward()
             del loss  # Frees the graph before any state is allocated.
-        paths = {param: path for path, param in link.namedparams(include_uninit=False)}
+        paths = self._paths()
         for param, path in paths.items():
             if (rule := self._rule(param)).enabled:
                 rule._check(type(self).__name__, path, param)
@@ -78,7 +79,7 @@ class Optimizer(Hookable):
     def call_hooks(self, timing: str = "pre") -> None:
         """Run the optimizer's own "pre" or "post" hooks, as `update` does."""
         for hook in self._hooks_at(timing):
-            params = dict.fromkeys(self._link().params(include_uninit=False))
+            params = self._paths()
             _fill_gradients(params)
             if getattr(hook, "call_for_each_param", False):
                 for param in params:
@@ -87,6 +88,11 @@ class Optimizer(Hookable):
             else:
                 with using_device(self._link().device):
                     hook(self)
+
+    def _paths(self) -> dict[Parameter, str]:
+        """Each parameter that has a shape, once."""
+        pairs = self._link()._trainable(type(self).__name__)
+        return {param: path for path, param in pairs if param.is_initialized}
 
     def _rule(self, param: Parameter) -> UpdateRule:
         # A link that was added after setup has parameters with no rule yet.
@@ -101,7 +107,7 @@ class Optimizer(Hookable):
 
     def _slots(self) -> dict[str, Slot]:
         slots = {name: attribute_slot(self, name) for name in ("t", "epoch")}
-        for path, param in self._link().namedparams():
+        for path, param in self._link()._trainable(type(self).__name__):
             slots |= self._rule(param)._slots(f"{path[1:]}/", param)
         return slots
 
