@@ -41,6 +41,10 @@ def attribute_slot(owner: object, name: str, device: Device = CPU) -> Slot:
             fill(current, array)
         elif isinstance(current, bool | int | float | str):
             setattr(owner, name, array.item())
+        elif isinstance(current, np.generic):
+            setattr(owner, name, array[()])
+        elif type(current) in (list, tuple):
+            setattr(owner, name, type(current)(array.tolist()))
         else:
             setattr(owner, name, device.send(array) if current is None and not is_text else array)
 

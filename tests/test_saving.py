@@ -1,10 +1,13 @@
 """A save that fails, however it fails, leaves the earlier file whole."""
 
+import gzip
+import io
 import os
 import signal
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,11 +34,13 @@ def earlier(tmp_path):
 def in_a_child(setup, file):
     """The exit code and the errors of forked saves, whose file may grow only to each of several sizes."""
     code = f"""
-        import io, os, resource, signal
+        import os, resource, signal, tempfile
         import minigrad
-        link, whole = minigrad.links.Linear(200, 200), io.BytesIO()
-        minigrad.serializers.save_npz(whole, link)
-        for limit in (0, 100, whole.tell() // 2, whole.tell() - 150, whole.tell() - 1):
+        link = minigrad.links.Linear(200, 200)
+        with tempfile.TemporaryDirectory() as folder:
+            minigrad.serializers.save_npz(folder + "/whole", link)
+            size = os.path.getsize(folder + "/whole")
+        for limit in (0, 100, size // 2, size - 150, size - 1):
             if os.fork() == 0:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
                 {setup}
@@ -111,6 +116,38 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
         copy.write_bytes(reader.read())
     load_npz(copy, loaded)
     assert pipe.is_fifo() and contents(loaded) == contents(link)
+
+
+@posix
+def test_a_device_that_stays_at_position_zero(tmp_path, monkeypatch):
+    class Null(io.BytesIO):
+        """Seeks as /dev/null does, but keeps what it is given."""
+
+        def seek(self, *position):
+            return 0
+
+        tell = seek
+
+        def close(self):
+            pass
+
+    link, null = L.Linear(2, 2), Null()
+    os.mkfifo(tmp_path / "null")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", lambda path, mode: null)
+        save_npz(tmp_path / "null", link)
+    load_npz(io.BytesIO(null.getvalue()), loaded := L.Linear(2))
+    assert contents(loaded) == contents(link)
+
+
+@pytest.mark.parametrize(("opener", "mode"), [(open, "ab"), (gzip.open, "wb")])
+@pytest.mark.parametrize("compression", [False, True])
+def test_an_open_file_that_cannot_go_back(opener, mode, compression, tmp_path):
+    link = L.Linear(2, 2)
+    with opener(tmp_path / "model", mode) as file:
+        save_npz(file, link, compression)
+    with opener(tmp_path / "model", "rb") as file, np.load(file) as arrays:
+        np.testing.assert_array_equal(arrays["W"], link.W.array)
 
 
 @posix

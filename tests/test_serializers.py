@@ -144,6 +144,9 @@ def test_persistent_numbers_and_strings():
     loaded = link(file="", best=0, table=None)
     load_npz(saved(link(file="noyau é", best=0.5, table=np.arange(3))), loaded)
     assert (loaded.file, loaded.best, loaded.table.tolist()) == ("noyau é", 0.5, [0, 1, 2])
+    loaded = link(rate=np.float32(0), sizes=[0, 0], pair=(0.0, 0.0))
+    load_npz(saved(link(rate=np.float32(2), sizes=[3, 4], pair=(0.5, 1.0))), loaded)
+    assert (type(loaded.rate), loaded.rate, loaded.sizes, loaded.pair) == (np.float32, 2, [3, 4], (0.5, 1))
     with pytest.raises(TypeError, match="save_npz: notes must be an array, a number or a string, got dict"):
         saved(link(notes={}))
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import types
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,19 +32,25 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
     name = file_name("save_npz", file, "write")
     arrays = {key: None if value is None else _on_host(key, value) for key, value in values.items()}
     if not isinstance(file, str | os.PathLike):
-        archive.write(file, arrays, compression)
+        archive.write(_front_to_back(file), arrays, compression)
         return
     path = Path(file)
     try:
-        # A pipe or a device, such as /dev/null, must not be replaced by a file.
-        with (
-            path.open("wb") if path.exists() and not path.is_file() else _replacing(path.resolve()) as stream
-        ):
-            archive.write(stream, arrays, compression)
+        if path.exists() and not path.is_file():  # A pipe or a device must not be replaced by a file.
+            with path.open("wb") as device:
+                archive.write(_front_to_back(device), arrays, compression)
+        else:
+            with _replacing(path.resolve()) as stream:
+                archive.write(stream, arrays, compression)
     except OSError as error:
         if error.errno is None:
             raise
         raise OSError(error.errno, error.strerror, name) from None  # Under its own name, not the partial one.
+
+
+def _front_to_back(stream: IO[bytes]) -> Any:
+    """Hide `seek` and `tell` from zipfile. /dev/null, gzip files and files open to append only feign them."""
+    return types.SimpleNamespace(write=stream.write, flush=stream.flush)
 
 
 def _on_host(key: str, value: Any) -> Array:
