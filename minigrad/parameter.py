@@ -10,7 +10,7 @@ from minigrad import initializers
 from minigrad._state import Outline
 from minigrad.backends.devices import Shape, is_array
 from minigrad.backends.placement import CPU, Device, beside, device_of, get_device
-from minigrad.variable import Variable
+from minigrad.variable import Variable, check_source
 
 if TYPE_CHECKING:
     from minigrad.optimizers.base import UpdateRule
@@ -59,6 +59,7 @@ class Parameter(Variable):
 
     def copydata(self, var: Variable) -> None:
         """Copy the values of `var`. Of two parameters, one with no shape yet first takes the other's."""
+        check_source("copydata", var)
         if self._array is None and var.array is None:
             return
         if self._array is None:
@@ -69,6 +70,7 @@ class Parameter(Variable):
 
     def addgrad(self, var: Variable) -> None:
         """Add the gradient of `var`. A parameter with no shape yet is initialized first."""
+        check_source("addgrad", var)
         if self._array is None and var.grad_var is not None:
             self.initialize(var.shape)
         super().addgrad(var)
@@ -92,4 +94,5 @@ class Parameter(Variable):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements, or the one that the initializer will give them."""
         return initializers.dtype_of(self.initializer) if self._array is None else self._array.dtype

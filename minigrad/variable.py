@@ -157,26 +157,38 @@ class Variable:
 
     @property
     def creator(self) -> FunctionNode | None:
-        """The op that computed this variable, or None for a leaf. Also `creator_node`."""
+        """The op that computed this variable, or None for a leaf. Also `creator_node`.
+
+        Assigning None is `unchain`.
+        """
         return self._node.creator
+
+    @creator.setter
+    def creator(self, value: None) -> None:
+        if value is not None:
+            raise bad_type("Variable", "creator", "be assigned only None", type(value).__name__)
+        self.unchain()
 
     creator_node = creator
 
     @property
     def shape(self) -> Shape:
-        """Of the array, as are `dtype`, `ndim` and `size`."""
+        """The size of each axis."""
         return self._value().shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
         return self._value().dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._value().ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._value().size
 
     @property
@@ -246,12 +258,14 @@ class Variable:
 
     def copydata(self, var: Variable) -> None:
         """Copy the values of `var`, which has this shape and may be on any device, into the array."""
+        check_source("copydata", var)
         if var.shape != self.shape:
             raise bad_value("copydata", "var", f"have shape {self.shape}", var.shape)
         fill(self._array, var._array)
 
     def addgrad(self, var: Variable) -> None:
         """Add the gradient of `var`, which may be on any device, to this one's."""
+        check_source("addgrad", var)
         if var.grad_var is None:
             return
         check_gradient("addgrad", "the gradient of var", var.grad_var, self.shape, self.dtype)
@@ -352,6 +366,8 @@ class Variable:
         return minigrad.functions.arithmetic.power(other, self)
 
     def __matmul__(self, other: Tensor) -> Variable:
+        if isinstance(other, Variable):
+            return minigrad.functions.matmul(self, other)
         return minigrad.functions.matmul(*minigrad.functions.arithmetic.matched("matmul", self, other))
 
     def __rmatmul__(self, other: Any) -> Variable:
@@ -393,6 +409,11 @@ def as_array(obj: Any) -> Any:
 def as_variable(obj: Tensor) -> Variable:
     """A Variable as it is, or an array wrapped as a constant."""
     return obj if isinstance(obj, Variable) else Variable(obj, requires_grad=False)
+
+
+def check_source(op: str, var: object) -> None:
+    if not isinstance(var, Variable):
+        raise bad_type(op, "var", "be a Variable", type(var).__name__)
 
 
 def check_gradient(op: str, name: str, gradient: Variable, shape: Shape, dtype: np.dtype[Any]) -> None:

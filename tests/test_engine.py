@@ -13,6 +13,8 @@ import minigrad.functions as F
 from minigrad import FunctionNode, Variable, grad
 from minigrad.testing import assert_allclose
 
+from .op_table import convolution
+
 
 def variable(*values, dtype=np.float64):
     return Variable(np.array(values, dtype))
@@ -169,6 +171,23 @@ def test_unchaining():
     assert y.creator is None and sin.creator is None
 
 
+def test_assigning_none_to_the_creator_unchains():
+    x = variable(3)
+    h = x * 2
+    with pytest.raises(TypeError, match="Variable: creator must be assigned only None, got Scale"):
+        x.creator = h.creator
+    h.creator = None
+    (h * h).backward()
+    assert (x.grad, h.grad.item()) == (None, 12)
+
+
+@pytest.mark.parametrize("method", ["copydata", "addgrad"])
+@pytest.mark.parametrize("target", [variable(1), minigrad.Parameter()])
+def test_an_array_is_no_source_to_copy_from(method, target):
+    with pytest.raises(TypeError, match=f"{method}: var must be a Variable, got ndarray"):
+        getattr(target, method)(np.ones(1))
+
+
 @pytest.mark.parametrize("double", [False, True])
 def test_gradients_share_no_memory(double):
     a, b, seed = variable(1, 2), variable(3, 4), np.ones(2)
@@ -249,6 +268,17 @@ def test_backward_reads_weights_as_they_are_now(layer, rng, implementation, devi
     with minigrad.using_device(device):
         W.array *= 2
     assert_allclose(grad([y], [x], [gy])[0], 2 * before)
+
+
+@pytest.mark.cpu_only
+def test_no_transformed_weights_outlive_a_call(implementation):
+    sample = convolution.ROWS[0].large[0]  # Large enough for Winograd's method.
+    x, W = (Variable(array.astype(np.float32)) for array in sample.inputs[:2])
+    y = F.convolution_2d(x, W, **sample.options)
+    (before,) = grad([y], [x], [y.array])
+    W.array *= 2
+    np.testing.assert_array_equal(grad([y], [x], [y.array])[0].array, 2 * before.array)
+    np.testing.assert_array_equal(F.convolution_2d(x, W, **sample.options).array, 2 * y.array)
 
 
 @pytest.mark.parametrize(

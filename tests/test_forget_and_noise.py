@@ -52,6 +52,16 @@ def test_forget_gives_parameters_the_gradient_of_a_penalty(rng, device):
         assert_allclose(actual, expected)
 
 
+def test_batch_norm_inside_forget_moves_its_statistics_once(rng, device):
+    data = rng.standard_normal((6, 3), np.float32) + 5
+    link, x = L.BatchNormalization(3, decay=0.75).to_device(device), Variable(device.send(data))
+    (slope,) = grad([F.forget(link, x) ** 3], [x], enable_double_backprop=True)
+    F.sum(slope**2).backward()
+    assert to_cpu(link.gamma.grad).all()
+    assert_allclose(link.avg_mean, data.mean(0) / 4)
+    assert_allclose(link.avg_var, 0.75 + data.var(0, ddof=1) / 4)
+
+
 def test_forget_with_integers_no_arguments_or_no_graph():
     W = Variable(np.arange(6.0).reshape(3, 2))
     y = F.forget(lambda ids: F.embed_id(ids, W) ** 2, np.array([2, 2])) + F.forget(lambda: W[0])
