@@ -8,6 +8,7 @@ derivatives of RoIAlign, both norms and the transposed convolution. First-order 
 """
 
 import argparse
+import importlib.util
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -166,6 +167,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=280)
     parser.add_argument("--out", type=Path, default=Path("runs/maml.png"))
     args = parser.parse_args(argv)
+    if importlib.util.find_spec("matplotlib") is None:
+        parser.error("the picture needs matplotlib. Run pip install matplotlib")
     device = minigrad.get_device(args.device)
     for method, slope in slopes(device).items():
         print(f"Slope of the meta-loss by {method}: {slope:.8f}")

@@ -7,6 +7,7 @@ Precise pooling gives that score exact first and second derivatives in the corne
 """
 
 import argparse
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--out", type=Path, default=Path("runs/refine_boxes.png"))
     args = parser.parse_args(argv)
+    if importlib.util.find_spec("matplotlib") is None:
+        parser.error("the picture needs matplotlib. Run pip install matplotlib")
     device = minigrad.get_device(args.device)
     pictures, truth, guesses = make_scenes(100)
     maps = device.send(pictures)

@@ -1,6 +1,7 @@
 """A short run of each one-file example, judged by what it prints. Training is too slow to simulate."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -79,6 +80,15 @@ def test_newton_refines_boxes_in_fewer_steps(run, tmp_path):
     assert steps == [0, 2, 5, 10] and ascent[0] == newton[0] < 0.6
     assert 0.8 < ascent[3] < newton[2] and newton[3] > 0.97
     assert_two_curves(tmp_path / "boxes.png")
+
+
+@pytest.mark.parametrize("example", [maml_mask_head, refine_boxes])
+def test_an_example_that_draws_asks_for_matplotlib_before_its_work(example, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(SystemExit):
+        example.main([])
+    printed = capsys.readouterr()
+    assert "pip install matplotlib" in printed.err and not printed.out
 
 
 def test_the_hessians_are_the_numerical_ones_and_lead_to_the_boxes(device):
