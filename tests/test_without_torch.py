@@ -1,10 +1,14 @@
 """What can be checked of the PyTorch bridge with no torch. The rest is in tests/parity."""
 
 import importlib
+import runpy
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+
+from .pages import ROOT
 
 
 def test_importing_minigrad_does_not_even_look_for_torch_or_mpi4py(tmp_path):
@@ -26,4 +30,11 @@ def test_cupy_has_the_names_that_the_simulator_cannot_play():
     assert (
         callable(cupy.from_dlpack) and hasattr(cupy.ndarray, "__dlpack__") and hasattr(cupy.ndarray, "base")
     )
-    assert hasattr(cupy.cuda.Stream, "from_external") or callable(cupy.cuda.ExternalStream)
+
+
+def test_cupy_takes_the_handle_of_a_stream(monkeypatch):
+    cupy = pytest.importorskip("cupy")
+    monkeypatch.setitem(sys.modules, "torch", mock.Mock())
+    borrowed_stream = runpy.run_path(str(ROOT / "minigrad/torch/crossing.py"))["borrowed_stream"]
+    # Torch's default stream, and another. Neither is used, so no driver is needed.
+    assert [borrowed_stream(cupy.cuda, handle).ptr for handle in (0, 4096)] == [0, 4096]

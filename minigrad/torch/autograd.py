@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from minigrad._errors import bad_type
+from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_array
 from minigrad.backends.placement import Device
 from minigrad.backprop import grad
@@ -38,6 +38,9 @@ def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(func, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         tensors, put_arguments = _pick((args, kwargs), torch.is_tensor)
+        for x in tensors:
+            if x.is_complex() and x.requires_grad:
+                raise bad_type(op, "a tensor that requires a gradient", "be real", x.dtype)
         device, put_results = common_device(op, tensors), []
 
         def flat(*variables: Variable) -> list[Variable]:
@@ -46,7 +49,7 @@ def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
             put_results.append(put)
             return [as_variable(y) for y in results]
 
-        outputs = _run(_Call(flat, device), [x.float() if _is_narrow(x) else x for x in tensors])
+        outputs = _run(_Call(op, flat, device), [x.float() if _is_narrow(x) else x for x in tensors])
         first = next((x for x in tensors if x.is_floating_point()), None)
         if first is not None and _is_narrow(first):
             outputs = [y.to(first.dtype) if y.dtype == torch.float32 else y for y in outputs]
@@ -75,10 +78,26 @@ def _is_narrow(x: torch.Tensor) -> bool:
     )
 
 
+# Torch has no public way to ask these two. Where it does not tell, yes is right too, and only costs memory.
+def _is_transformed() -> bool:
+    return getattr(torch._C, "_are_functorch_transforms_active", lambda: True)()
+
+
+def _keeps_graph() -> bool:
+    engine = getattr(torch._C, "_autograd", None)
+    return getattr(engine, "_get_current_graph_task_keep_graph", lambda: True)()
+
+
+def _stamp(x: torch.Tensor) -> tuple[int, int]:
+    """Changes with a tensor's values, and when its storage is resized, which frees what our array reads."""
+    return x._version, x.data_ptr()
+
+
 @dataclasses.dataclass
 class _Call:
     """One run of a function from Variables to a list of Variables."""
 
+    op: str
     function: Callable[..., list[Variable]]
     device: Device
     # A gradient keeps the memory layout of its tensor, as torch would have it.
@@ -88,15 +107,39 @@ class _Call:
     outputs: Sequence[VariableNode] | None = None
     # For each tensor, whether a derivative in it may be asked for.
     tracked: Sequence[bool] = ()
-    # The outputs whose memory the graph reads.
-    retained: Sequence[int] = ()
+    # The tensors whose memory the graph reads, each with its `_stamp`.
+    watched: Sequence[tuple[torch.Tensor, tuple[int, int]]] = ()
+    # For a second run, which may come later, or on a GPU in a thread of torch's.
+    train: bool = dataclasses.field(default_factory=lambda: config.train)
+    deterministic: bool = dataclasses.field(default_factory=lambda: config.deterministic)
+
+    def watch(self, tensors: Sequence[torch.Tensor], arrays: Sequence[Array]) -> None:
+        """Saving is not enough: under checkpointing or `save_on_cpu`, torch no longer looks for changes."""
+        read = set(map(owner, _retained_arrays(self.outputs or ())))
+        kept = [x for x, array in zip(tensors, arrays) if owner(array) in read and not x.is_inference()]
+        self.watched = [*self.watched, *((x.detach(), _stamp(x)) for x in kept)]
+
+    def check_unchanged(self) -> None:
+        for x, stamp in self.watched:
+            if _stamp(x) != stamp:
+                raise RuntimeError(
+                    f"{self.op}: a tensor of shape {tuple(x.shape)} that the backward reads has been "
+                    "modified by an inplace operation. Change a clone of it instead"
+                )
+
+    def again(self, xs: Sequence[Variable]) -> list[Variable]:
+        deterministic = using_config("deterministic", self.deterministic or config.deterministic)
+        with force_backprop_mode(), using_config("train", self.train), deterministic:
+            return self.function(*xs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(call: _Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     # Inside torch.func, `requires_grad` speaks for the innermost transform only.
-    transformed = torch._C._are_functorch_transforms_active()
+    transformed = _is_transformed()
     call.tracked = [torch.is_grad_enabled() and (transformed or x.requires_grad) for x in tensors]
+    if any(call.tracked) and torch.jit.is_tracing():  # All runs of the trace would share this call's graph.
+        raise RuntimeError(f"{call.op}: torch.jit.trace cannot record its gradient. Trace under no_grad()")
     return _Node.apply(call, *tensors)
 
 
@@ -115,22 +158,23 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
                 array = exportable(y.array, contiguous=not call.is_backward)
                 results.append(array.copy() if owner(array) in taken else array)
                 taken.add(owner(results[-1]))
+            outputs = tuple(torch.from_dlpack(array) for array in results)
             if any(call.tracked):
                 call.inputs, call.outputs = [x._node for x in xs], [y._node for y in ys]
-                read = set(map(owner, _retained_arrays(call.outputs)))
-                call.retained = [i for i, array in enumerate(results) if owner(array) in read]
-            return tuple(torch.from_dlpack(array) for array in results)
+                call.watch([*tensors, *outputs], [*arrays, *results])
+            return outputs
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[torch.Tensor, ...]) -> None:
         ctx.call, *tensors = inputs
-        ctx.save_for_backward(*tensors, *(outputs[i] for i in ctx.call.retained))
+        ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         saved, call, count = ctx.saved_tensors, ctx.call, len(ctx.needs_input_grad) - 1
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        call.check_unchanged()
+        if not _keeps_graph():
             del ctx.call  # Torch frees its saved tensors now, and a loss may outlive them by long.
         wanted = [i for i in range(count) if ctx.needs_input_grad[1 + i]]
         given = [i for i, gy in enumerate(grads) if gy is not None]
@@ -138,25 +182,25 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
             return (None,) * (1 + count)
 
         def pull(*variables: Variable) -> list[Variable]:
-            xs, gys = variables[:count], variables[count : count + len(given)]
+            xs, gys = variables[:count], variables[count:]
             if call.outputs is None:  # vmap ran one call for each sample, and their graphs are gone.
                 for i in wanted:
                     xs[i].requires_grad = True
-                with force_backprop_mode():
-                    again = call.function(*xs)
+                again = call.again(xs)
                 ys = [again[i] for i in given]
             else:
                 ys = [Variable._at(call.outputs[i], gy.array) for i, gy in zip(given, gys)]
             record = config.enable_backprop
             return grad(ys, [xs[i] for i in wanted], gys, enable_double_backprop=record, unused="zeros")
 
-        # The saved outputs come last and are not used, but so the next order notices a change of them too.
-        tensors = [*saved[:count], *(grads[i] for i in given), *(y.detach() for y in saved[count:])]
-        found = dict(zip(wanted, _run(_Call(pull, call.device, True, call.inputs), tensors)))
+        reverse = _Call(call.op, pull, call.device, True, call.inputs, watched=call.watched)
+        found = dict(zip(wanted, _run(reverse, [*saved, *(grads[i] for i in given)])))
         return None, *(found.get(i) for i in range(count))
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], call: _Call, *tensors: torch.Tensor) -> tuple[Any, int]:
+        if not info.batch_size:
+            raise bad_value(call.op, "the batch of vmap", "have a sample", "an empty one")
         samples = [
             _Node.apply(
                 dataclasses.replace(call),

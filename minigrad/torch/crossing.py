@@ -1,13 +1,14 @@
 """Tensors as arrays and arrays as tensors, on the same memory and the same CUDA stream."""
 
 import contextlib
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from minigrad._errors import bad_value
-from minigrad.backends.devices import Array, is_writable
+from minigrad.backends.devices import FLOATS, Array, is_writable
 from minigrad.backends.dispatch import kernels
 from minigrad.backends.placement import CPU, Device, get_device
 from minigrad.configuration import config, using_config
@@ -29,11 +30,21 @@ def following_torch(device: Device) -> Iterator[None]:
         return
     cuda, stream = device.xp.cuda, torch.cuda.current_stream(device.id)
     deterministic = config.deterministic or torch.are_deterministic_algorithms_enabled()
-    with torch.cuda.device(device.id), cuda.Device(device.id), using_config("deterministic", deterministic):
-        # CuPy 14 deprecates ExternalStream for a protocol that older versions of both libraries lack.
-        has_protocol = hasattr(cuda.Stream, "from_external") and hasattr(stream, "__cuda_stream__")
-        with cuda.Stream.from_external(stream) if has_protocol else cuda.ExternalStream(stream.cuda_stream):
-            yield
+    with (
+        torch.cuda.device(device.id),
+        cuda.Device(device.id),
+        borrowed_stream(cuda, stream.cuda_stream),
+        using_config("deterministic", deterministic),
+    ):
+        yield
+
+
+def borrowed_stream(cuda: Any, handle: int) -> Any:
+    """A CuPy stream for one that torch owns."""
+    if not hasattr(cuda.Stream, "from_external"):
+        return cuda.ExternalStream(handle)
+    # CuPy 14 deprecates ExternalStream for a protocol, which the streams of an older torch lack.
+    return cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
 def as_array(tensor: torch.Tensor, device: Device) -> Array:
@@ -43,7 +54,9 @@ def as_array(tensor: torch.Tensor, device: Device) -> Array:
 
 def exportable(array: Array, contiguous: bool) -> Array:
     """`array`, or a copy if torch cannot take it: torch has no negative strides and no read-only tensors."""
-    if contiguous:
+    if contiguous and not array.flags.c_contiguous:
+        if array.dtype not in FLOATS:  # The GPU's transposing kernel takes no others.
+            return array.copy()
         array = kernels("minigrad.backends.arrays", array).channels_first(array)
     return array if is_writable(array) and min(array.strides, default=0) >= 0 else array.copy()
 

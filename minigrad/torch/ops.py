@@ -9,7 +9,14 @@ from torch import Tensor
 from minigrad._errors import bad_type, bad_value, integer, integers, one_of
 from minigrad.compat import mmcv, torchvision
 from minigrad.functions.points.ops import pool_points
-from minigrad.functions.roi.arguments import Boxes, box_variable, five_columns, roi_map, with_indices
+from minigrad.functions.roi.arguments import (
+    Boxes,
+    box_variable,
+    finite_rows,
+    five_columns,
+    roi_map,
+    row_indices,
+)
 from minigrad.functions.roi.rules import Sampling
 from minigrad.functions.shape import concat
 from minigrad.torch.autograd import wrap
@@ -34,7 +41,7 @@ def roi_align(
     grows. `aligned` shifts boxes by half a cell, and lifts their minimum size of one cell.
     """
     rois = _table("roi_align", input, boxes, 2)
-    return _align(input, rois, output_size, spatial_scale, sampling_ratio, aligned)
+    return _align(input, rois, *_plain(output_size, spatial_scale, sampling_ratio, aligned))
 
 
 def roi_align_3d(
@@ -50,7 +57,7 @@ def roi_align_3d(
     `boxes` is (K, 7) as (batch, x1, y1, z1, x2, y2, z2), or a list of one (L, 6) for each volume.
     """
     rois = _table("roi_align_3d", input, boxes, 3)
-    return _align_3d(input, rois, output_size, spatial_scale, sampling_ratio, aligned)
+    return _align_3d(input, rois, *_plain(output_size, spatial_scale, sampling_ratio, aligned))
 
 
 def roi_pool(
@@ -60,7 +67,7 @@ def roi_pool(
 
     Corners are rounded, so the gradient of the boxes is 0.
     """
-    return _pool(input, _table("roi_pool", input, boxes, 2), output_size, spatial_scale)
+    return _pool(input, _table("roi_pool", input, boxes, 2), *_plain(output_size, spatial_scale))
 
 
 def prroi_pool(features: Tensor, rois: Tensor, output_size: Any, spatial_scale: float = 1.0) -> Tensor:
@@ -69,7 +76,7 @@ def prroi_pool(features: Tensor, rois: Tensor, output_size: Any, spatial_scale: 
     `rois` is (R, 5) as (batch, x1, y1, x2, y2). They get a continuous gradient if they require one.
     """
     _check_tensors("prroi_pool", features=features, rois=rois)
-    return _precise(features, rois, output_size, spatial_scale)
+    return _precise(features, rois, *_plain(output_size, spatial_scale))
 
 
 def roiaware_pool3d(
@@ -87,13 +94,24 @@ def roiaware_pool3d(
     """
     _check_tensors("roiaware_pool3d", rois=rois, pts=pts, pts_feature=pts_feature)
     # The features come first, as they decide the dtype of the result.
-    return _pool_points(pts_feature, pts, rois, out_size, max_pts_per_voxel, mode)
+    return _pool_points(pts_feature, pts, rois, *_plain(out_size, max_pts_per_voxel, mode))
 
 
 def _check_tensors(op: str, **arguments: Any) -> None:
     for name, value in arguments.items():
         if not torch.is_tensor(value):
             raise bad_type(op, name, "be a tensor", type(value).__name__)
+
+
+def _plain(*settings: Any) -> list[Any]:
+    """Torch's ops take a tensor, on any device, for a number. One that wants a gradient is left to fail."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(plain, value))
+        return value.tolist() if torch.is_tensor(value) and not value.requires_grad else value
+
+    return list(map(plain, settings))
 
 
 def _table(op: str, input: Any, boxes: Any, axes: int) -> Tensor:
@@ -135,7 +153,10 @@ def _align(x: Variable, rois: Variable, *settings: Any) -> Variable:
 def _align_3d(x: Variable, rois: Variable, *settings: Any) -> Variable:
     op = "roi_align_3d"
     x, rois = roi_map(op, "input", x, 3), _columns(op, rois, 3)
-    return _sample(with_indices(op, [x], concat([rois[:, 3:0:-1], rois[:, 6:3:-1]]), rois[:, 0]), *settings)
+    array = finite_rows(op, "boxes", rois)
+    images = row_indices(op, "the first column of boxes", array[:, 0], len(array), len(x))
+    corners = concat([rois[:, 3:0:-1], rois[:, 6:3:-1]])
+    return _sample(Boxes(op, [x], corners, corners.array.astype("float64", order="C"), images), *settings)
 
 
 def _columns(op: str, rois: Any, axes: int) -> Variable:

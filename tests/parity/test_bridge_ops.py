@@ -74,6 +74,12 @@ def test_a_list_of_boxes_which_may_be_empty(name, counts, normal, tensor):
     assert getattr(ours, name)(x, [], 2).shape == (0, 3, 2, 2)
 
 
+@BOTH
+def test_settings_may_be_tensors_on_the_host(name, normal, tensor):
+    arguments = normal(2, 3, 5, 6), tensor(ROIS), (torch.tensor(2), 3), torch.tensor(0.5)
+    torch.testing.assert_close(*(getattr(side, name)(*arguments) for side in (ours, theirs)))
+
+
 def smooth_ops():
     return {
         "align": (lambda x, rois: ours.roi_align(x, rois, (2, 3), 0.9, 2), ROIS),
@@ -193,6 +199,9 @@ def test_modules_call_the_functions(normal, tensor):
         (lambda x, r: ours.roi_align(x, r.to("meta"), 2), ValueError, "roi_align: all tensors must be on"),
         (lambda x, r: ours.roi_align(x.long(), r, 2), TypeError, "roi_align: input must"),
         (lambda x, r: ours.roi_align_3d(x[None], r, 2), ValueError, r"roi_align_3d: boxes must be \(K, 7\)"),
+        (lambda x, r: ours.roi_align_3d(x[None], r[:, [0, *[1] * 6]], 2), ValueError, "column of boxes must"),
+        (lambda x, r: ours.roi_align_3d(x[None], r[:, [1] * 7] / 0, 2), ValueError, "boxes must be finite"),
+        (lambda x, r: ours.roi_align(x, r, 2, x.sum()), TypeError, "spatial_scale must be a real number"),
         (lambda x, r: ours.prroi_pool(x, r, 0), ValueError, "prroi_pool: output_size must be at least 1"),
         (lambda x, r: ours.roiaware_pool3d(r, r, r, 2, mode=2), ValueError, "mode must be one of"),
     ],

@@ -11,6 +11,7 @@ import minigrad.functions as F
 
 torch = pytest.importorskip("torch")
 bridge = pytest.importorskip("minigrad.torch")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 CHANGED = "modified by an inplace operation"
 
@@ -89,6 +90,12 @@ def test_a_view_comes_out_contiguous_and_in_memory_of_its_own(func, reference, n
     assert torch.equal(x, before)
 
 
+def test_integers_come_out_contiguous_too(place):
+    counts = torch.arange(24, device=place).reshape(2, 3, 4)
+    y = bridge.wrap(lambda counts: counts.transpose(0, 2, 1))(counts)
+    assert y.is_contiguous() and torch.equal(y, counts.mT)
+
+
 def test_two_results_do_not_share_memory(normal):
     x = normal(3)
     first, second = bridge.wrap(lambda x: [x * 2] * 2)(x)
@@ -148,7 +155,52 @@ def test_torch_notices_a_change_in_place(normal):
     torch.testing.assert_close(x.grad, 6 * x)
 
 
-@pytest.mark.cpu_only  # CuPy's arrays take no weak references.
+def checkpointed(func, x):
+    return checkpoint(func, x, use_reentrant=False)
+
+
+def saved_as_copies(func, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        return func(x)
+
+
+@pytest.mark.parametrize("run", [checkpointed, saved_as_copies])
+def test_a_change_in_place_is_noticed_where_torch_does_not_look(run, normal):
+    x, exp = normal(3), bridge.wrap(F.exp)
+    with pytest.raises(RuntimeError, match=f"exp: .*{CHANGED}"):
+        run(exp, x).add_(1).sum().backward()
+    (gx,) = torch.autograd.grad((y := run(exp, x)).sum(), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(gx.sum(), x, retain_graph=True)[0], x.exp())
+    y.detach().add_(1)
+    with pytest.raises(RuntimeError, match=CHANGED):
+        gx.sum().backward()
+    y = run(bridge.wrap(F.sin), h := x + 0)
+    h.add_(1)
+    with pytest.raises(RuntimeError, match=CHANGED):
+        y.sum().backward()
+
+
+def test_freed_storage_is_not_read(normal):
+    y = bridge.wrap(F.sin)(h := normal(3) + 0)
+    h.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=f"sin: .*{CHANGED}"):
+        y.sum().backward()
+
+
+def test_torchs_private_questions_may_go(normal, monkeypatch):
+    class WithoutThem:
+        _C = None
+
+        def __getattr__(self, name):
+            return getattr(torch, name)
+
+    monkeypatch.setattr("minigrad.torch.autograd.torch", WithoutThem())
+    x, a, product = normal(3), normal(3).detach(), bridge.wrap(lambda x, a: F.sum(F.tanh(x * a)))
+    assert torch.autograd.gradgradcheck(product, (x, a), (normal(),))
+    mixed = TRANSFORMS["mixed grads"]
+    torch.testing.assert_close(mixed(product)(x, a), mixed(lambda x, a: (x * a).tanh().sum())(x, a))
+
+
 @pytest.mark.parametrize("order", [0, 1, 2])
 def test_nothing_is_left_after_1000_steps(order, normal):
     """Without the cycle collector, and even if the losses are kept, as a careless loop does."""
@@ -188,8 +240,6 @@ def test_a_graph_can_be_walked_again_only_if_retained(normal):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant, normal):
-    from torch.utils.checkpoint import checkpoint
-
     x = normal(3)
     checkpoint(lambda x: bridge.wrap(F.tanh)(x * 2), x, use_reentrant=reentrant).sum().backward()
     torch.testing.assert_close(x.grad, 2 / (2 * x).cosh() ** 2)
@@ -225,6 +275,21 @@ def test_torch_func(name, normal):
     torch.testing.assert_close(got, TRANSFORMS[name](lambda a, b: (a * b).tanh().sum())(*inputs))
 
 
+def test_a_gradient_inside_vmap_keeps_the_mode_of_its_forward(normal):
+    def loss(x):
+        with minigrad.using_config("train", False):
+            return bridge.wrap(F.dropout)(x).sum()
+
+    x = normal(2, 50).detach()
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(x), torch.ones_like(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_tracing_a_gradient_raises(normal):
+    with pytest.raises(RuntimeError, match=r"tanh: torch\.jit\.trace cannot record"):
+        torch.jit.trace(lambda x: bridge.wrap(F.tanh)(x), normal(3))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_forward_mode_raises(normal):
     x = normal(3).detach()
@@ -254,6 +319,10 @@ def test_bad_arguments(normal):
         ValueError, match=r"matmul: all tensors must be on the CPU, or all on one .* and meta"
     ):
         bridge.wrap(F.matmul)(normal(2, 2), torch.ones(2, 2, device="meta"))
+    with pytest.raises(TypeError, match=r"requires a gradient must be real, got torch\.complex128"):
+        bridge.wrap(abs)(normal(2) * 1j)
+    with pytest.raises(ValueError, match="tanh: the batch of vmap must have a sample"):
+        torch.func.vmap(bridge.wrap(F.tanh))(normal(0, 2))
 
 
 def test_work_is_queued_on_torchs_current_stream(gpu, normal):
