@@ -62,6 +62,14 @@ def test_batch_norm_inside_forget_moves_its_statistics_once(rng, device):
     assert_allclose(link.avg_var, 0.75 + data.var(0, ddof=1) / 4)
 
 
+def test_the_batch_norm_function_inside_forget_moves_its_statistics_once(rng, device):
+    data = rng.standard_normal((6, 3), np.float32) + 5
+    x, mean = Variable(device.send(data)), device.send(np.zeros(3, np.float32))
+    y = F.forget(lambda x: F.batch_normalization(x, None, None, running_mean=mean, decay=0.75), x)
+    F.sum(y**3).backward()
+    assert_allclose(mean, data.mean(0) / 4)
+
+
 def test_forget_with_integers_no_arguments_or_no_graph():
     W = Variable(np.arange(6.0).reshape(3, 2))
     y = F.forget(lambda ids: F.embed_id(ids, W) ** 2, np.array([2, 2])) + F.forget(lambda: W[0])

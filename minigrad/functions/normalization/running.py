@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, Shape, is_writable
 from minigrad.backends.dispatch import kernels
+from minigrad.configuration import config
 from minigrad.functions._arguments import floats, shaped
 from minigrad.functions.normalization.nodes import Normalize
 from minigrad.functions.normalization.primitives import FAMILY
@@ -27,6 +28,8 @@ class Running(NamedTuple):
                 raise bad_value(op, name, "be writable, as it is updated in place", "a read-only array")
 
     def follow(self, node: Normalize) -> None:
+        if config.in_recomputing:  # The first pass has counted this batch.
+            return
         if self.mean is not None:
             self._move(self.mean, node, node.centre + node.offset)
         if self.var is not None:
