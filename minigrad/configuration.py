@@ -83,7 +83,10 @@ def _checked(name: str, value: Any) -> Any:
 
 
 config = _Config()
+"""The settings of the current thread, as attributes. `using_config` changes one for a block."""
+
 global_config = _GlobalConfig()
+"""The defaults of all threads. A new name that is assigned here becomes a setting."""
 
 
 @contextlib.contextmanager

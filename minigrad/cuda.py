@@ -30,11 +30,14 @@ __all__ = [
     "to_gpu",
 ]
 
-# Whether CuPy, a driver and a card are all there. It is found out when it is read.
 available: bool
-# The module and its array class. Without CuPy they are stand-ins, for `is` and `isinstance` to be false of.
+"""Whether CuPy, a driver and a card are all there. It is found out when it is read."""
+
 cupy: Any
+"""The CuPy module, or without it a stand-in, so that `xp is cuda.cupy` is false."""
+
 ndarray: Any
+"""CuPy's array class, or without it a stand-in that nothing is an instance of."""
 
 
 class _NoCuPy:

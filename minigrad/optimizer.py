@@ -15,5 +15,5 @@ __all__ = [
     "WeightDecay",
 ]
 
-# Every optimizer here works from gradients, so Chainer's two base classes are one.
 GradientMethod = Optimizer
+"""`Optimizer`. Every optimizer here works from gradients, so Chainer's two base classes are one."""

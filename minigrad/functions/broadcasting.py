@@ -66,6 +66,7 @@ def mean(x: Tensor, axis: Any = None, weights: "Tensor | None" = None, keepdims:
 
 
 average = mean
+"""Another name for `mean`."""
 
 
 def sum_to(x: Tensor, shape: Any) -> Variable:
