@@ -57,7 +57,7 @@ def run(options: Options, device: Any, ranks: Ranks) -> dict[str, float]:
         content = ranks.from_first(content)
         with ranks.together():
             saved = None if content is None else checkpoint.load(out / CHECKPOINT, content)
-            trainer, validation_set, identity = _prepare(options, saved, device, ranks)
+            trainer, validation_set, identity = prepare(options, saved, device, ranks)
             if first:
                 stack.enter_context(outputs.claimed(out))
                 # Again, as checking the data can take minutes, in which another run may have come and gone.
@@ -81,12 +81,18 @@ def _earlier_run(options: Options) -> bytes | None:
     if not options.overwrite:
         remedy = "--resume or --overwrite" if file.exists() else "--overwrite: it has no checkpoint to resume"
         outputs.refuse_existing(options.out, OUTPUTS, remedy)
+    if options.resume and not (options.data or options.recipe):
+        # A mistyped --out must not start a run on the generated shapes.
+        raise UserError(
+            f"--resume needs a checkpoint, but {options.out} holds none. "
+            "Check --out, or give --data or --recipe to start from the beginning"
+        )
     if options.resume:
         note(f"{options.out} holds no checkpoint, so training starts from the beginning.")
     return None
 
 
-def _prepare(
+def prepare(
     options: Options, saved: checkpoint.Checkpoint | None, device: Any, ranks: Ranks
 ) -> tuple[Trainer, Dataset, dict[str, Any]]:
     """The trainer, the validation set, and what a checkpoint must know of this run."""

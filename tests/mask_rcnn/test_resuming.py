@@ -119,3 +119,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(words, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"cannot be written: No space left on device\n.*of step 2"):
         main([*words, str(tmp_path / "run")])
     assert len(saved(tmp_path / "run").state["history"]) == 2
+
+
+def test_a_mistyped_folder_is_not_resumed_on_generated_shapes(words, tmp_path):
+    with pytest.raises(SystemExit, match=r"--resume needs a checkpoint, but .*typo holds none"):
+        main(["train", "--resume", "--out", str(tmp_path / "typo")])
+    assert not (tmp_path / "typo").exists()
