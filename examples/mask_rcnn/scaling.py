@@ -19,7 +19,8 @@ def fit(recipe: Recipe, chosen: dict[str, Any], objects: Array, images: int, ran
     `objects` has a row for each training object: its box's two sides, and its image's longer side.
     """
     size, reach, side = np.sqrt(objects[:, 0] * objects[:, 1]), objects[:, :2].max(axis=1), objects[:, 2]
-    image_size = chosen.get("image_size", _image_size(size, reach, side, recipe.crop))
+    largest_crop = chosen.get("crop", 2 * recipe.crop)
+    image_size = chosen.get("image_size", _image_size(size, reach, side, recipe.crop, largest_crop))
     scale = image_size / side if image_size else 1
     small, large = np.percentile(size * scale, 5), np.percentile(reach * scale, 95)
 
@@ -40,10 +41,10 @@ def fit(recipe: Recipe, chosen: dict[str, Any], objects: Array, images: int, ran
     return dataclasses.replace(recipe, **fitted | chosen)
 
 
-def _image_size(size: Array, reach: Array, side: Array, crop: int) -> int:
+def _image_size(size: Array, reach: Array, side: Array, crop: int, largest_crop: int) -> int:
     """0 if the objects suit the crop as they are. The figures in comments are for a crop of 256."""
     typical = np.median(size)
-    if crop / 20 <= typical <= crop / 4 and np.percentile(reach, 95) <= crop:
+    if crop / 20 <= typical <= crop / 4 and np.percentile(reach, 95) <= min(crop, largest_crop):
         return 0
     if typical < crop / 20:
         # Under 13 pixels, an object is three cells of the finest map. Enlarge it to 24, at most fourfold.
@@ -53,5 +54,5 @@ def _image_size(size: Array, reach: Array, side: Array, crop: int) -> int:
         wanted = max(crop * 3 / 16 / np.median(size / side), crop / 16 / np.percentile(size / side, 10))
         wanted = min(wanted, np.median(side))
     # Large objects must fit the largest crop, and an image smaller than a crop would only be padded.
-    wanted = min(wanted, 2 * crop / np.percentile(reach / side, 95), MAX_IMAGE_SIZE)
-    return max(32 * round(wanted / 32), crop)
+    wanted = min(wanted, largest_crop / np.percentile(reach / side, 95), MAX_IMAGE_SIZE)
+    return max(32 * round(wanted / 32), min(crop, largest_crop))

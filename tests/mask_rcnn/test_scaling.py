@@ -54,6 +54,13 @@ def test_the_users_choices_hold_and_the_rest_follows_them():
     assert fitted(50, 200, 800, anchor_sizes=(2, 3, 4, 5, 6)).anchor_sizes == (2, 3, 4, 5, 6)
 
 
+@pytest.mark.parametrize("objects", [(20, 200, 800), (20, 600, 640), (300, 3500, 4000)])
+def test_objects_fit_a_crop_that_the_user_chose(objects):
+    recipe = fitted(*objects, crop=128)
+    large = np.geomspace(*objects[:2], 101)[95] * recipe.image_size / objects[2]
+    assert recipe.crop == 128 and 96 <= large <= 128 + 16  # Image sizes are rounded to 32.
+
+
 @pytest.mark.parametrize("new", [(20, 25), (37, 46), (161, 201)])
 @pytest.mark.parametrize("centre", [(30, 41), (2, 97), (79, 0)])
 def test_a_resized_patch_is_the_resized_mask(new, centre):
