@@ -7,18 +7,30 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from .boxes import Array
 from .data import Patch
 from .errors import UserError
 
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# Pillow may not read these. A phone's photographs are then reported, rather than passed over.
+SUFFIXES |= {".avif", ".heic", ".heif", ".jp2"}
 MAX_PIXELS = 250_000_000
 # `opened` applies the limit above. Pillow's own is below the size of some cameras' pictures.
 Image.MAX_IMAGE_PIXELS = None
 # Cameras write damaged EXIF blocks around sound pictures.
 warnings.filterwarnings("ignore", ".*EXIF", UserWarning, "PIL")
+# What brings an image of each EXIF orientation upright.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def files_under(folder: Path) -> list[Path]:
@@ -64,11 +76,17 @@ def inspect(file: Path) -> tuple[tuple[int, int], int]:
     return (width, height) if orientation in (5, 6, 7, 8) else (height, width), orientation
 
 
+def turned_upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the EXIF block, and fails on a tag of an unexpected type."""
+    image.load()
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
 def read_rgb(file: Path, upright: bool = True) -> Array:
     """`upright` applies the EXIF rotation, as viewers do. Transparency is dropped."""
-    with opened(file) as image:
-        if upright:
-            ImageOps.exif_transpose(image, in_place=True)
+    with opened(file) as stored:
+        image = turned_upright(stored) if upright else stored
         if image.mode.startswith(("I", "F")):
             return np.dstack([_as_bytes(np.asarray(image))] * 3)
         return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))

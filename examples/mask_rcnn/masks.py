@@ -16,20 +16,28 @@ MAX_OUTLINE = 2_000_000
 
 def encode(mask: Patch, size: tuple[int, ...]) -> Runs:
     """The run lengths of a mask in an image of `size`, ready for JSON."""
-    whole = np.zeros(size, np.uint8, order="F")
-    height, width = mask.pixels.shape
-    whole[mask.top : mask.top + height, mask.left : mask.left + width] = mask.pixels
-    return {"size": list(size), "counts": rle.encode(whole)["counts"].decode()}
+    # Only the mask's own columns, here and in `decode`. A whole photograph for each object takes seconds.
+    columns = mask.window(0, mask.left, size[0], mask.pixels.shape[1]).ravel(order="F")
+    edges = np.flatnonzero(np.diff(columns, prepend=False, append=False)) + mask.left * size[0]
+    return {"size": list(size), "counts": _from_edges(edges, size)["counts"].decode()}
 
 
 def decode(mask: Runs) -> Patch:
     left, top, width, height = map(int, rle.toBbox(mask))
-    return Patch(top, left, rle.decode(mask)[top : top + height, left : left + width].astype(bool, order="C"))
+    rows, counts = mask["size"][0], mask["counts"]
+    ends = _lengths(counts if isinstance(counts, str) else counts.decode()).cumsum() - left * rows
+    lengths = np.diff(ends.clip(0, width * rows), prepend=0)
+    columns = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(width, rows)
+    return Patch(top, left, columns.T[top : top + height].copy())
 
 
 def sides(mask: Runs) -> Array:
     """The width and height of the mask's box."""
     return rle.toBbox(mask)[2:]
+
+
+def area(mask: Runs) -> int:
+    return int(rle.area(mask))
 
 
 def from_segmentation(segmentation: Any, size: tuple[int, int]) -> tuple[Runs, bool]:
@@ -63,10 +71,14 @@ def from_labels(labels: Array) -> list[Runs]:
     masks = []
     for runs in np.split(order, np.flatnonzero(np.diff(values[order])) + 1):
         if values[runs[0]] != 0:
-            counts = np.diff([0, *np.stack([edges[runs], edges[runs + 1]], axis=1).ravel(), flat.size])
-            plain = {"size": labels.shape, "counts": np.trim_zeros(counts, "b").tolist()}
-            masks.append(rle.frPyObjects(plain, *labels.shape))
+            masks.append(_from_edges(np.stack([edges[runs], edges[runs + 1]], axis=1).ravel(), labels.shape))
     return masks
+
+
+def _from_edges(edges: Array, size: tuple[int, ...]) -> Runs:
+    """`edges` are where a mask starts and stops in turn, counted in pixels down one column after another."""
+    counts = np.diff(edges, prepend=0, append=size[0] * size[1])
+    return rle.frPyObjects({"size": size, "counts": np.trim_zeros(counts, "b").tolist()}, *size)
 
 
 def _from_runs(segmentation: Runs, size: tuple[int, int]) -> Runs:

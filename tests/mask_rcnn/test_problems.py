@@ -146,14 +146,17 @@ def test_another_splits_image_does_not_stand_in_for_a_missing_one(tmp_path):
 
 
 def test_problems_of_label_images(tmp_path):
-    for i in range(3):
+    for i in (0, 1, 2, 4):
         save(tmp_path / "images" / f"{i}.png", pixels(i))
     for name, size in {"1.png": (3, 4), "2.jpg": (HEIGHT, WIDTH), "3.png": (HEIGHT, WIDTH)}.items():
         save(tmp_path / "masks" / name, np.ones(size, np.uint8))
+    page = Image.new("L", (WIDTH, HEIGHT))
+    page.save(tmp_path / "masks" / "4.tif", save_all=True, append_images=[page])
     lines = [
         r"0\.png must have one label image",
         r"1\.png is 4x3",
         r"2\.jpg must be in a lossless",
+        r"4\.tif must hold all its objects on one page, got 2",
         "3.png has no",
     ]
     with pytest.raises(UserError, match=".*\n.*".join(lines)):

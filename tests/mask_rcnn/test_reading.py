@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import re
 import shutil
+import tracemalloc
 import unicodedata
 
 import numpy as np
@@ -10,10 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from PIL import Image
+from PIL import Image, ImageOps
 from pycocotools import mask as rle
 
 from examples.mask_rcnn import images, masks, scoring
+from examples.mask_rcnn.data import Patch
 from examples.mask_rcnn.inference import Detection
 from examples.mask_rcnn.reading.splits import for_scoring, for_training
 
@@ -38,6 +41,7 @@ LAYOUTS = {
     "nested": "annotations/instances_Train.json images/Train annotations/instances_Valid.json images/Val",
     "split folders": "train/_annotations.coco.json train valid/_annotations.coco.json valid",
     "split folders with images": "train/labels.json train/data val/labels.json val/data",
+    "named like masks": "train.json segmentation_images segmentation/val.json segmentation/images",
     "two files": "train.json pictures val.json pictures",
 }
 
@@ -115,6 +119,10 @@ def test_label_images(name, paint, tmp_path):
             save(folder / "images" / f"{i}.png", pixels(i))
             (folder / "masks").mkdir(exist_ok=True)
             paint(labels).save(folder / "masks" / name.format(i))
+    for split, kind in itertools.product(("train", "valid"), ("images", "masks")):
+        shutil.copytree(tmp_path / "split" / split / kind, tmp_path / "inside" / kind / split)
+    save(tmp_path / "inside" / "images" / "test" / "9.png", pixels(9))
+    assert_clean(tmp_path / "inside", ["object"] * 2)
     assert_clean(tmp_path / "split", ["object"] * 2)
     assert_holds(for_training(tmp_path / "whole")[0], [0, 1, 3, 4, 5, 6], ["object"] * 2)
 
@@ -125,6 +133,25 @@ def test_run_lengths_agree_with_pycocotools(labels):
     for value, ours in zip(values, masks.from_labels(labels), strict=True):
         assert ours == rle.encode(np.asfortranarray(labels == value, np.uint8))
         assert masks.from_segmentation(ours | {"counts": ours["counts"].decode()}, labels.shape)[0] == ours
+        patch = masks.decode(ours)
+        np.testing.assert_array_equal(patch.window(0, 0, *labels.shape), labels == value)
+        assert masks.encode(patch, labels.shape)["counts"].encode() == ours["counts"]
+
+
+@pytest.mark.parametrize("shape", [(0, 0), (0, 2), (2, 3)])
+def test_an_empty_mask_as_run_lengths(shape):
+    ours = masks.encode(Patch(1, 2, np.zeros(shape, bool)), (4, 5))
+    assert ours["counts"].encode() == rle.encode(np.zeros((4, 5), np.uint8, order="F"))["counts"]
+
+
+def test_a_small_mask_does_not_cost_a_whole_photograph():
+    tracemalloc.start()
+    try:
+        patch = masks.decode(masks.encode(Patch(900, 2000, np.eye(20, dtype=bool)), (4000, 6000)))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert patch[:2] == (900, 2000) and (patch.pixels == np.eye(20)).all() and peak < 10**6
 
 
 def each(table, **fields):
@@ -356,3 +383,78 @@ def test_the_order_of_a_file_does_not_change_what_is_held_out(tmp_path):
     content = json.loads((tmp_path / "labels.json").read_bytes())
     save(tmp_path / "labels.json", content | {"images": content["images"][::-1]})
     assert_holds(for_training(tmp_path)[1], [2])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_rotation_beside_a_tag_of_the_wrong_type(orientation, tmp_path):
+    file, exif = tmp_path / "0.jpg", Image.Exif()
+    exif.update({271: "camera", 274: orientation})
+    Image.fromarray(pixels(0)).save(file, exif=exif)
+    with Image.open(file) as image:
+        expected = np.asarray(ImageOps.exif_transpose(image))
+    # The maker's name, as text, becomes the value of tag 296, which should be a number.
+    assert file.read_bytes().count(b"\x01\x0f\0\2") == 1
+    file.write_bytes(file.read_bytes().replace(b"\x01\x0f\0\2", b"\x01\x28\0\2"))
+    np.testing.assert_array_equal(images.read_rgb(file), expected)
+
+
+def test_spaces_around_a_name(folder):
+    edit(folder, each("images", file_name=lambda row: f" {row['file_name']} "))
+    assert_clean(folder)
+
+
+def test_scoring_a_runs_own_data_takes_the_images_that_the_run_scored(tmp_path):
+    write(tmp_path, range(7), "labels.json", "images")
+    save(tmp_path / "labels.json", coco(range(7)) | {"annotations": coco(range(3))["annotations"]})
+    training, validation = for_training(tmp_path)
+    scored = for_scoring(tmp_path, NAMES, [entry.digest for entry in training.entries], False)
+    assert len(scored) == 2 and scored.entries == validation.entries
+
+
+def test_scoring_does_not_read_the_training_images(folder, monkeypatch):
+    real, opened = images.inspect, []
+    monkeypatch.setattr(images, "inspect", lambda file: opened.append(file.name) or real(file))
+    assert_holds(for_scoring(folder, NAMES, [], False), [5, 6])
+    assert sorted(opened) == ["5.png", "6.png"]
+
+
+@pytest.mark.parametrize(
+    ("change", "pattern"),
+    [
+        (lambda root: save(root / "eval.json", coco([6])), r"instances_val\.json, and not .*eval\.json"),
+        (
+            lambda root: save(root / "annotations" / "instances_val.json", coco([4, 5])),
+            r"also training images flatter the scores: 4\.png\.",
+        ),
+        (
+            lambda root: edit(root, each("annotations", iscrowd=lambda row: row["category_id"] - 1)),
+            "every object is marked iscrowd are left out: tea",
+        ),
+        (
+            lambda root: edit(root, lambda content: content["categories"][0].update(name="_background_")),
+            r"background class \(5\) in .*instances_train\.json are left out",
+        ),
+    ],
+)
+def test_what_is_left_out_or_misleading_is_said(change, pattern, folder, capsys):
+    change(folder)
+    for_training(folder)
+    assert re.search(pattern, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "text"),
+    [
+        (lambda labels: labels, None),
+        (lambda labels: 255 - labels, "The background must be 0"),
+        (lambda labels: (labels > 0) * (pixels(0)[..., 0] // 8), "each shade has become an object"),
+    ],
+)
+def test_doubtful_label_images_get_a_note(spoil, text, tmp_path, capsys):
+    for i, objects in enumerate(OBJECTS):
+        labels = np.uint8(rectangle(*objects[0][1:]) + 2 * rectangle(*objects[1][1:]))
+        save(tmp_path / "images" / f"{i}.png", pixels(i))
+        save(tmp_path / "masks" / f"{i}.png", spoil(labels))
+    for_training(tmp_path)
+    *doubts, _ = capsys.readouterr().err.splitlines()
+    assert [text in doubt for doubt in doubts] == ([True] if text else [])

@@ -59,6 +59,10 @@ def read(file: Path, content: Any, finder: Finder) -> Listing:
     entries, more = check_all(lambda image: _entry(image, names), found)
     if slivers := [image.file.name for image in found if image.has_slivers]:
         note(f"Degenerate polygons beside an object's sound ones are passed over in {some(slivers, 20)}.")
+    if count := sum(
+        bool(BACKGROUND.fullmatch(names.get(_key(row.get("category_id")), ""))) for row in annotations
+    ):
+        note(f"Annotations of the background class ({count:,}) in {file} are left out.")
     objects = [labelled for entry in entries for labelled in entry.objects]
     if objects and all(labelled.crowd for labelled in objects):
         note(f"Every object in {file} is marked iscrowd, so they are taken as single objects.")

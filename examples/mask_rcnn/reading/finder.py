@@ -13,7 +13,9 @@ from .listing import composed
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
 _SPLITS |= {"test": "test", "testing": "test"}
 # Folders of pictures that are named after the images, but are not them.
-_DERIVED = re.compile(r"masks?|labels?|segmentation\w*|visuali[sz]ations?|thumb(nail)?s")
+_DERIVED = re.compile(
+    r"masks?|labels?|segmentations?(class|object)?(png|visuali[sz]ation)?|visuali[sz]ations?|thumb(nail)?s"
+)
 
 
 def split_of(relative: Path) -> str | None:
@@ -46,24 +48,26 @@ class Finder:
             for start in range(len(parts)):
                 files = self.endings.get(parts[start:], [])
                 if start == len(parts) - 1:
-                    files = self._likely(files, split)
+                    files = self._likely(files, split, listed_in)
                 if files:
                     return self._choose(files, name, listed_in, split)
         if os.path.isfile(direct):
             return direct
         raise UserError(f"{name} is missing: {listed_in} lists it, but it is not under {self.root}")
 
-    def _likely(self, files: list[Path], split: str | None) -> list[Path]:
+    def _likely(self, files: list[Path], split: str | None, listed_in: Path) -> list[Path]:
         """With only the last part of a name to go by, a mask or another split's 1.jpg must not stand in."""
         if split is None:
             allowed = self.with_folders
         else:
             allowed = {split, None} if split in self.with_folders else {"train", "val", None}
+        # The folders that lead to the annotation file may be called anything.
+        own = set(_parts(str(listed_in.parent.relative_to(self.root))))
         return [
             file
             for file in files
             if self.splits[file.parent] in allowed
-            and not any(map(_DERIVED.fullmatch, _parts(str(file.parent.relative_to(self.root)))))
+            and not any(map(_DERIVED.fullmatch, set(_parts(str(file.parent.relative_to(self.root)))) - own))
         ]
 
     def _choose(self, files: list[Path], name: str, listed_in: Path, split: str | None) -> Path:
@@ -84,4 +88,5 @@ class Finder:
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    return tuple(part for part in re.split(r"[\\/]", composed(path).casefold()) if part not in ("", "."))
+    parts = (part.strip() for part in re.split(r"[\\/]", composed(path).casefold()))
+    return tuple(part for part in parts if part not in ("", "."))

@@ -1,25 +1,42 @@
 """`images/` beside `masks/`, where each value but 0 in an image's label image is one object."""
 
 import collections
+import math
 import re
 from pathlib import Path
 
 import numpy as np
-from PIL import ImageOps
 
 from .. import images, masks
 from ..boxes import Array
 from ..errors import UserError, note, some
+from .finder import split_of
 from .listing import Entry, Labelled, Listing, check_all, check_count, composed, digest
 
 CLASS_NAME = "object"
 _ENDING = re.compile(r"[_.-](masks?|labels?|seg)$")
 
 
-def folders(parent: Path) -> tuple[Path, Path] | None:
-    """The folders of images and of label images, if `parent` has both."""
-    children = {child.name.lower(): child for child in parent.iterdir() if child.is_dir()}
-    return (children["images"], children["masks"]) if {"images", "masks"} <= children.keys() else None
+def folders(parent: Path) -> dict[Path, Path]:
+    """Each folder of images in `parent`, with its folder of label images. A split has a pair of its own."""
+    children = _subfolders(parent)
+    if not {"images", "masks"} <= children.keys():
+        return {}
+    image_folder, mask_folder = children["images"], children["masks"]
+    image_parts, mask_parts = _subfolders(image_folder), _subfolders(mask_folder)
+    splits = {split_of(Path(name)) for name in image_parts} - {None}
+    if (
+        len(splits) == len(image_parts) > 1
+        and all(name in mask_parts for name in image_parts if split_of(Path(name)) != "test")
+        and not any(file.suffix.lower() in images.SUFFIXES for file in image_folder.iterdir())
+    ):
+        return {folder: mask_parts[name] for name, folder in image_parts.items() if name in mask_parts}
+    return {image_folder: mask_folder}
+
+
+def _subfolders(parent: Path) -> dict[str, Path]:
+    children = sorted(child for child in parent.iterdir() if not child.name.startswith("."))
+    return {child.name.lower(): child for child in children if child.is_dir()}
 
 
 def read(image_folder: Path, mask_folder: Path) -> Listing:
@@ -46,12 +63,29 @@ def read(image_folder: Path, mask_folder: Path) -> Listing:
         return _entry(number, file, found[0])
 
     entries, more = check_all(entry, list(enumerate(files, 1)))
+    _note_doubts(entries, mask_folder)
+    return Listing(entries, {CLASS_NAME: 1}, more + problems)
+
+
+def _note_doubts(entries: list[Entry], mask_folder: Path) -> None:
+    """Any picture is a valid label image, so the usual mistakes can only be pointed out."""
     if max((len(entry.objects) for entry in entries), default=0) == 1:
         note(
             f"No label image in {mask_folder} has more than one value besides 0, so each shows one object. "
             "If they show several, give each object a value of its own."
         )
-    return Listing(entries, {CLASS_NAME: 1}, more + problems)
+    if full := [
+        e.file.name for e in entries if sum(masks.area(o.mask) for o in e.objects) == math.prod(e.size)
+    ]:
+        note(
+            f"The background must be 0, black or transparent, but no pixel is in the labels of {some(full)}."
+        )
+    fills = [masks.area(o.mask) / masks.sides(o.mask).prod() for entry in entries for o in entry.objects]
+    if fills and np.median(fills) < 0.1:
+        note(
+            f"Most of the {len(fills):,} objects in {mask_folder} fill under a tenth of their boxes. "
+            "If the label images were resized or have soft edges, each shade has become an object."
+        )
 
 
 def _entry(number: int, file: Path, label_file: Path) -> Entry:
@@ -66,10 +100,12 @@ def _entry(number: int, file: Path, label_file: Path) -> Entry:
 
 
 def _read_labels(file: Path) -> Array:
-    with images.opened(file) as image:
-        if image.format in ("JPEG", "MPO"):
+    with images.opened(file) as stored:
+        if stored.format in ("JPEG", "MPO"):
             raise UserError(f"{file} must be in a lossless format such as PNG: JPEG blurs labels together")
-        ImageOps.exif_transpose(image, in_place=True)
+        if (pages := getattr(stored, "n_frames", 1)) > 1:
+            raise UserError(f"{file} must hold all its objects on one page, got {pages} pages")
+        image = images.turned_upright(stored)
         if len(image.getbands()) == 1:
             return np.nan_to_num(np.asarray(image))
         # Each colour is a label. Black and transparent pixels are the background.

@@ -1,27 +1,49 @@
 """Which files of a folder hold the training labels, and which the validation labels."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
-from ..errors import UserError, some
+from ..errors import UserError, note, some
 from . import coco, label_images
 from .finder import Finder, split_of
 from .listing import Listing
 
+Reader = Callable[[], Listing]
+
 
 def read(data: Path) -> list[Listing]:
     """The training listing, and then the validation listing if there is one."""
+    with _explained():
+        return [reader() for reader in _readers(data)]
+
+
+def read_last(data: Path) -> tuple[Listing, bool]:
+    """The validation listing and true, or else the only one and false. Checking the other would be slow."""
+    with _explained():
+        *others, last = _readers(data)
+        return last(), bool(others)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
     try:
-        if data.is_file():
-            data = data.absolute()
-            root = data.parent.parent if data.parent.name.lower() == "annotations" else data.parent
-            return [coco.read(data, coco.parse(data), Finder(root))]
-        folders = [data, *sorted(child for child in data.iterdir() if child.is_dir() and _visible(child))]
-        return _read_coco(data, folders) or _read_label_images(data, folders)
+        yield
     except OSError as error:
         raise UserError(f"--data cannot be read: {error.filename}: {error.strerror}") from None
 
 
-def _read_coco(root: Path, folders: list[Path]) -> list[Listing]:
+def _readers(data: Path) -> list[Reader]:
+    if data.is_file():
+        data = data.absolute()
+        root = data.parent.parent if data.parent.name.lower() == "annotations" else data.parent
+        return [partial(coco.read, data, coco.parse(data), Finder(root))]
+    folders = [data, *sorted(child for child in data.iterdir() if child.is_dir() and _visible(child))]
+    return _coco_readers(data, folders) or _label_image_readers(data, folders)
+
+
+def _coco_readers(root: Path, folders: list[Path]) -> list[Reader]:
     files = [file for folder in folders for file in sorted(folder.glob("*.[jJ][sS][oO][nN]"))]
     files = list(filter(_visible, files))
     # COCO's own folder also holds captions and key points.
@@ -31,18 +53,20 @@ def _read_coco(root: Path, folders: list[Path]) -> list[Listing]:
         content = coco.parse(file)
         if isinstance(content, dict) and content.keys() & {"images", "annotations"}:
             contents[file] = content
-    finder = Finder(root) if contents else None
-    return [coco.read(file, contents[file], finder) for file in _choose(root, list(contents)) if finder]
+    if not contents:
+        return []
+    finder = Finder(root)
+    return [partial(coco.read, file, contents[file], finder) for file in _choose(root, list(contents))]
 
 
-def _read_label_images(root: Path, folders: list[Path]) -> list[Listing]:
-    pairs = {folder: pair for folder in folders if (pair := label_images.folders(folder))}
+def _label_image_readers(root: Path, folders: list[Path]) -> list[Reader]:
+    pairs = dict(pair for folder in folders for pair in label_images.folders(folder).items())
     if not pairs:
         raise UserError(
             f"--data must hold a COCO file (JSON with images, annotations and categories), or the folders "
             f"images and masks, itself or one folder down. {root} has neither"
         )
-    return [label_images.read(*pairs[folder]) for folder in _choose(root, list(pairs))]
+    return [partial(label_images.read, folder, pairs[folder]) for folder in _choose(root, list(pairs))]
 
 
 def _choose(root: Path, sources: list[Path]) -> list[Path]:
@@ -56,7 +80,10 @@ def _choose(root: Path, sources: list[Path]) -> list[Path]:
                 f"--data must hold one set of labels to train on and at most one to validate on, got "
                 f"{some(rivals)}. Put train or val in their names, or pass one file as --data"
             )
-    return training + validation or sources
+    chosen = training + validation or sources
+    if unused := [source for source in sources if source not in chosen]:
+        note(f"Using {some(chosen)}, and not {some(unused)}.")
+    return chosen
 
 
 def _visible(path: Path) -> bool:

@@ -23,6 +23,9 @@ def for_training(data: Path, skip_bad: bool = False) -> tuple[LabelledImages, La
     training, validation = listings[0].entries, listings[-1].entries
     if len(listings) == 1:
         training, validation = _hold_out(data, training)
+    digests = {entry.digest for entry in training}
+    if shared := [entry.file.name for entry in validation if entry.digest in digests]:
+        note(f"Validation images that are also training images flatter the scores: {some(shared)}.")
     if empty := [entry.file.name for entry in training if not _classes([entry])]:
         note(f"Images with no object are not trained on: {some(empty)}.")
     training = [entry for entry in training if _classes([entry])]
@@ -32,6 +35,9 @@ def for_training(data: Path, skip_bad: bool = False) -> tuple[LabelledImages, La
         note(f"Regions marked iscrowd ({crowds:,}) are trained on neither as objects nor as background.")
 
     present = _classes(training)
+    named = {labelled.class_name for entry in listings[0].entries for labelled in entry.objects}
+    if lost := sorted(named - _classes(listings[0].entries)):
+        note(f"Classes whose every object is marked iscrowd are left out: {some(lost)}.")
     category_ids = {name: number for name, number in listings[0].category_ids.items() if name in present}
     if len(category_ids) > MAX_CLASSES:
         raise UserError(f"{data} must have at most {MAX_CLASSES:,} classes, got {len(category_ids):,}")
@@ -40,17 +46,20 @@ def for_training(data: Path, skip_bad: bool = False) -> tuple[LabelledImages, La
 
 def for_scoring(data: Path, class_names: list[str], trained_on: list[str], skip_bad: bool) -> LabelledImages:
     """The validation set if there is one, and otherwise the images that the model has not been trained on."""
-    listings = layout.read(data)
-    _settle_problems(data, listings[-1:], skip_bad)
-    entries, seen = listings[-1].entries, set(trained_on)
-    if len(listings) == 1 and any(entry.digest in seen for entry in entries):
-        unseen = [entry for entry in entries if entry.digest not in seen]
+    listing, is_validation = layout.read_last(data)
+    _settle_problems(data, [listing], skip_bad)
+    entries, seen = listing.entries, set(trained_on)
+    if not is_validation and any(entry.digest in seen for entry in entries):
+        unseen, held = [entry for entry in entries if entry.digest not in seen], _fifth(entries)
+        if seen == {entry.digest for entry in entries if _classes([entry])} - held:
+            # The run's own data. It scored only a fifth of the empty images, and the scores must agree.
+            unseen = [entry for entry in entries if entry.digest in held]
         if _classes(unseen):
             note(f"Scoring the {len(unseen):,} of {len(entries):,} images that the model was not trained on.")
             entries = unseen
         else:
             note("The model was trained on these images, so the scores say little about new ones.")
-    return _scored(data, entries, listings[-1], class_names)
+    return _scored(data, entries, listing, class_names)
 
 
 def _settle_problems(data: Path, listings: list[Listing], skip_bad: bool) -> None:
@@ -62,19 +71,22 @@ def _settle_problems(data: Path, listings: list[Listing], skip_bad: bool) -> Non
         note(report("Left out:", problems))
 
 
-def _hold_out(data: Path, entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """A fifth of the images with objects, and a fifth of the rest. Copies of one file stay on one side."""
+def _fifth(entries: list[Entry]) -> set[str]:
+    """A fifth of the images with objects and of the rest, as digests, so that copies stay on one side."""
     ordered = sorted(entries, key=lambda entry: (composed(entry.file.stem), entry.file))
     full = list(dict.fromkeys(entry.digest for entry in ordered if _classes([entry])))
     empty = list(dict.fromkeys(entry.digest for entry in ordered if not _classes([entry])))
-    if len(full) < 2:
-        raise UserError(
-            f"{data} must have two images with objects, to train and to validate, got {len(full)}"
-        )
     held = set()
     for digests, least in ((full, 1), (empty, 0)):
         count = max(round(len(digests) / 5), least)
         held |= {digests[i] for i in np.random.default_rng(SPLIT_SEED).permutation(len(digests))[:count]}
+    return held
+
+
+def _hold_out(data: Path, entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
+    if (count := len({entry.digest for entry in entries if _classes([entry])})) < 2:
+        raise UserError(f"{data} must have two images with objects, to train and to validate, got {count}")
+    held = _fifth(entries)
     validation = [entry for entry in entries if entry.digest in held]
     note(
         f"{data} has no validation set, so a seeded fifth is held out, {len(validation):,} of "
