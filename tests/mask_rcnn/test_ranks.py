@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from benchmarks import ranks as benchmark
 from examples.mask_rcnn import run
 from examples.mask_rcnn.data import random_crop
 from examples.mask_rcnn.losses import training_losses
@@ -15,7 +17,7 @@ from examples.mask_rcnn.model import load_model
 from examples.mask_rcnn.training import learning_rate
 from minigrad import optimizers
 
-from .children import assert_same_run, ended, started, waiting
+from .children import ROOT, assert_same_run, ended, started, waiting
 from .folders import write_standard
 
 MPIEXEC = [shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec", "-n", "2"]
@@ -88,3 +90,13 @@ def test_a_launcher_of_another_mpi_is_noticed(tmp_path, monkeypatch):
     with started([*WORDS, tmp_path / "run"], tmp_path) as child:
         code, output = ended(child)
     assert code == 1 and "2 processes were started, but MPI sees this one alone" in output
+
+
+def test_the_benchmark_reports_two_ranks_against_one(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    benchmark.main(["--steps", "1", "--rounds", "1"])
+    one, two = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
+    assert (one[0], one[3], two[0]) == ("1", "1.00", "2")
+    assert float(two[3]) == pytest.approx(float(two[1]) / float(one[1]), abs=0.02)
+    with pytest.raises(SystemExit, match="--data cannot be read"):
+        benchmark.main(["--data", "nowhere"])
