@@ -40,6 +40,9 @@ def machine() -> str:
         f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "numba", "torch", "torchvision")
     ]
     processor = found[1] if found else platform.machine()
+    # OPENBLAS_CORETYPE can hold NumPy to an older kernel, at half the rate, while torch keeps its own.
+    pools = importlib.import_module("threadpoolctl").threadpool_info()
+    versions += [f"BLAS kernel {pool['architecture']}" for pool in pools if pool.get("architecture")]
     return f"{processor}, {threads.thread_count()} threads. {', '.join(versions)}"
 
 
