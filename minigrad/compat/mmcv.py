@@ -5,7 +5,7 @@ from typing import Any
 from minigrad._errors import integer, integers, one_of, positive
 from minigrad.functions._arguments import on_device
 from minigrad.functions.points.ops import pool_points
-from minigrad.functions.roi.arguments import five_columns, roi_map
+from minigrad.functions.roi.arguments import roi_map, with_batch_column
 from minigrad.functions.roi.rules import Integration
 from minigrad.link import Link
 from minigrad.variable import Tensor, Variable
@@ -16,7 +16,7 @@ __all__ = ["PrRoIPool", "RoIAwarePool3d", "prroi_pool"]
 @on_device("features", "rois")
 def prroi_pool(features: Tensor, rois: Tensor, output_size: Any, spatial_scale: float = 1.0) -> Variable:
     """`F.roi_precise_pooling_2d` for `rois` of (R, 5) as (batch, x1, y1, x2, y2)."""
-    boxes = five_columns("prroi_pool", roi_map("prroi_pool", "features", features), "rois", rois)
+    boxes = with_batch_column("prroi_pool", roi_map("prroi_pool", "features", features), "rois", rois)
     return boxes.pool(boxes.regions(Integration(), output_size, spatial_scale, "output_size"), box_grad=True)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from minigrad._errors import bad_value, integer, positive, real
 from minigrad.backends.devices import Array, array_module
 from minigrad.functions._arguments import on_device
-from minigrad.functions.roi.arguments import Boxes, box_variable, five_columns, roi_map
+from minigrad.functions.roi.arguments import Boxes, box_variable, roi_map, with_batch_column
 from minigrad.functions.roi.maxima.nodes import maximum_of_bins
 from minigrad.functions.roi.rules import Rounding, Sampling
 from minigrad.functions.roi.suppression import suppress
@@ -69,7 +69,7 @@ def _boxes(op: str, input: Any, boxes: Any) -> Boxes:
                 xp.concatenate([xp.full((len(corners), 1), i, np.float64), corners.astype(np.float64)], 1)
             )
         boxes = xp.concatenate(rows)
-    return five_columns(
+    return with_batch_column(
         op,
         x,
         "boxes",

@@ -9,16 +9,8 @@ from torch import Tensor
 from minigrad._errors import bad_type, bad_value, integer, integers, one_of
 from minigrad.compat import mmcv, torchvision
 from minigrad.functions.points.ops import pool_points
-from minigrad.functions.roi.arguments import (
-    Boxes,
-    box_variable,
-    finite_rows,
-    five_columns,
-    roi_map,
-    row_indices,
-)
+from minigrad.functions.roi.arguments import Boxes, box_variable, roi_map, with_batch_column
 from minigrad.functions.roi.rules import Sampling
-from minigrad.functions.shape import concat
 from minigrad.torch.autograd import wrap
 from minigrad.variable import Variable
 
@@ -146,17 +138,14 @@ _pool, _precise = wrap(torchvision.roi_pool), wrap(mmcv.prroi_pool)
 def _align(x: Variable, rois: Variable, *settings: Any) -> Variable:
     op = "roi_align"
     x = roi_map(op, "input", x)
-    return _sample(five_columns(op, x, "boxes", _columns(op, rois, 2)), *settings)
+    return _sample(with_batch_column(op, x, "boxes", _columns(op, rois, 2)), *settings)
 
 
 @_named("roi_align_3d")
 def _align_3d(x: Variable, rois: Variable, *settings: Any) -> Variable:
     op = "roi_align_3d"
-    x, rois = roi_map(op, "input", x, 3), _columns(op, rois, 3)
-    array = finite_rows(op, "boxes", rois)
-    images = row_indices(op, "the first column of boxes", array[:, 0], len(array), len(x))
-    corners = concat([rois[:, 3:0:-1], rois[:, 6:3:-1]])
-    return _sample(Boxes(op, [x], corners, corners.array.astype("float64", order="C"), images), *settings)
+    x = roi_map(op, "input", x, 3)
+    return _sample(with_batch_column(op, x, "boxes", _columns(op, rois, 3)), *settings)
 
 
 def _columns(op: str, rois: Any, axes: int) -> Variable:

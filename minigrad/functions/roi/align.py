@@ -8,7 +8,7 @@ from typing import Any
 from minigrad._errors import bad_type, bad_value, integers, is_sequence, positive
 from minigrad.backends.dispatch import kernels
 from minigrad.functions._arguments import on_device, same_dtype
-from minigrad.functions.roi.arguments import five_columns, roi_map, row_indices, sampling, with_indices
+from minigrad.functions.roi.arguments import roi_map, row_indices, sampling, with_batch_column, with_indices
 from minigrad.functions.roi.geometry import Regions
 from minigrad.functions.roi.maxima.nodes import maximum_of_bins
 from minigrad.functions.roi.separable import FAMILY
@@ -49,7 +49,7 @@ def roi_average_align_2d(
             raise bad_type(op, "a call", "have either roi_indices and outsize, or outh and outw", "both")
         size = (outh if roi_indices is None else roi_indices, outw if by_name else outsize)
         boxes, rule = (
-            five_columns(op, x, "rois", rois),
+            with_batch_column(op, x, "rois", rois),
             sampling(op, sampling_ratio, aligned, zero_is_automatic=True),
         )
         return boxes.pool(boxes.regions(rule, size, spatial_scale, "outh and outw"), box_grad)

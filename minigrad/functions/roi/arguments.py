@@ -19,7 +19,12 @@ from minigrad.variable import Variable
 
 FOUR = "(R, 4) as (y1, x1, y2, x2)"
 FIVE = "(R, 5) as (batch, x1, y1, x2, y2)"
-_LAYOUTS = {4: f"{FOUR}, not {FIVE}", 5: f"{FIVE}, not {FOUR}", 6: "(R, 6) as (z1, y1, x1, z2, y2, x2)"}
+_LAYOUTS = {
+    4: f"{FOUR}, not {FIVE}",
+    5: f"{FIVE}, not {FOUR}",
+    6: "(R, 6) as (z1, y1, x1, z2, y2, x2)",
+    7: "(R, 7) as (batch, x1, y1, z1, x2, y2, z2)",
+}
 
 
 @dataclasses.dataclass
@@ -54,11 +59,13 @@ def with_indices(op: str, maps: Sequence[Variable], rois: Any, roi_indices: Any)
     )
 
 
-def five_columns(op: str, x: Variable, name: str, rois: Any) -> Boxes:
-    columns = box_variable(op, name, rois, 5)
+def with_batch_column(op: str, x: Variable, name: str, rois: Any) -> Boxes:
+    """Each row is an image's index and two corners, which come fastest axis first."""
+    axes = x.ndim - 2
+    columns = box_variable(op, name, rois, 1 + 2 * axes)
     array = finite_rows(op, name, columns)
     images = row_indices(op, f"the first column of {name}", array[:, 0], len(array), len(x))
-    order = [(slice(None), slice(i, i - 2, -1)) for i in (2, 4)]
+    order = [(slice(None), slice(i, i - axes, -1)) for i in (axes, 2 * axes)]
     corners = (
         concat([columns[index] for index in order])
         if columns.requires_grad

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from minigrad.functions._arguments import on_device
-from minigrad.functions.roi.arguments import five_columns, roi_map, with_indices
+from minigrad.functions.roi.arguments import roi_map, with_batch_column, with_indices
 from minigrad.functions.roi.maxima.nodes import maximum_of_bins
 from minigrad.functions.roi.rules import Integration, Rounding
 from minigrad.variable import Tensor, Variable
@@ -69,7 +69,7 @@ def roi_pooling_2d(x: Tensor, rois: Tensor, outh: int, outw: int, spatial_scale:
     """
     op = "roi_pooling_2d"
     x = roi_map(op, "x", x)
-    regions = five_columns(op, x, "rois", rois).regions(
+    regions = with_batch_column(op, x, "rois", rois).regions(
         Rounding(inclusive=True), (outh, outw), spatial_scale, "outh and outw"
     )
     return maximum_of_bins(op, x, regions, 0)
