@@ -12,7 +12,7 @@ docs: $(VENV)/.has-docs
 	$(BIN)/python -m mkdocs build
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(PYTEST_FLAGS)
 ifeq ($(SIMULATE),yes)
 	$(BIN)/python -m pytest -q --device sim -n auto --maxprocesses 8 $(PYTEST_FLAGS)
 else
@@ -24,6 +24,7 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $$(find minigrad tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

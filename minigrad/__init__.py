@@ -1,32 +1,18 @@
 """A small define-by-run autograd framework whose ops can be differentiated to any order."""
 
 from minigrad import (
-    _absent,
-    _aliases,
-    backend,
     compat,
     computational_graph,
-    cuda,
     dataset,
-    distributed,
     functions,
     gradient_check,
-    initializer,
-    initializers,
-    iterators,
     links,
-    optimizer,
-    optimizer_hooks,
     optimizers,
-    reporter,
     serializers,
     testing,
-    utils,
 )
-from minigrad import backprop as backprop  # For Variable.backward. Not public.
-from minigrad.array_function import Function
 from minigrad.backends.placement import get_device, using_device
-from minigrad.configuration import (
+from minigrad.backends.settings import (
     config,
     force_backprop_mode,
     get_dtype,
@@ -36,14 +22,17 @@ from minigrad.configuration import (
     set_debug,
     using_config,
 )
-from minigrad.function_node import FunctionNode, grad
-from minigrad.initializer import Initializer
-from minigrad.link import Chain, ChainList, Link
-from minigrad.optimizer import GradientMethod, Optimizer, UpdateRule
-from minigrad.parameter import Parameter
-from minigrad.reporter import Reporter, get_current_reporter, report, report_scope
-from minigrad.sequential import Sequential
-from minigrad.variable import Variable, as_array, as_variable
+from minigrad.compat.chainer import absent, backend, cuda, members, optimizer, paths, utils
+from minigrad.compat.chainer.array_function import Function
+from minigrad.compat.chainer.optimizer import GradientMethod, Optimizer, UpdateRule
+from minigrad.engine import FunctionNode, Variable, as_array, as_variable, grad
+from minigrad.links import initializer, initializers, reporter
+from minigrad.links.initializer import Initializer
+from minigrad.links.link import Chain, ChainList, Link, Sequential
+from minigrad.links.parameter import Parameter
+from minigrad.links.reporter import Reporter, get_current_reporter, report, report_scope
+from minigrad.optimizers import hooks as optimizer_hooks
+from minigrad.training import distributed, iterators
 
 __version__ = "0.1.0"
 
@@ -98,5 +87,7 @@ __all__ = [
     "utils",
 ]
 
-_aliases.install()
-_absent.install()
+members.add_members()
+paths.add_paths()
+absent.add_errors()
+del absent, members, paths

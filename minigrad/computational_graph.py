@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from minigrad._errors import bad_type, bad_value, one_of
-from minigrad.function import FunctionNode
-from minigrad.variable import Variable, VariableNode
+from minigrad.engine import FunctionNode, Variable, VariableNode
+from minigrad.engine.graph import node_of
 
 __all__ = ["ComputationalGraph", "build_computational_graph"]
 
@@ -81,7 +81,7 @@ def build_computational_graph(
     for output in [outputs] if isinstance(outputs, Variable | FunctionNode) else outputs:
         if not isinstance(output, Variable | FunctionNode):
             raise bad_type(op, "each output", "be a Variable or a FunctionNode", type(output).__name__)
-        nodes.append(output._node if isinstance(output, Variable) else output)
+        nodes.append(node_of(output) if isinstance(output, Variable) else output)
 
     sources: dict[Node, list[Node]] = {}
     for node in nodes:  # It grows meanwhile.

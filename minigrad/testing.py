@@ -8,12 +8,11 @@ import numpy as np
 from minigrad._errors import bad_value, integer
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.placement import CPU, Device, get_gpu, using_device
-from minigrad.backprop import grad
-from minigrad.configuration import force_backprop_mode
+from minigrad.backends.settings import force_backprop_mode
+from minigrad.engine import Variable, grad
 from minigrad.functions._arguments import variable
 from minigrad.gradient_check.values import Function, input_arrays
-from minigrad.link import Link
-from minigrad.variable import Variable
+from minigrad.links.link import Link
 
 __all__ = ["assert_allclose", "assert_cpu_gpu_equal"]
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import minigrad
 from minigrad.backends import blas, blocks, threads
-from minigrad.backends.dispatch import kernels
+from minigrad.backends.arrays import kernels
 
 # Only so that a broken pool fails instead of hanging.
 PATIENCE = 120
@@ -186,9 +186,7 @@ def test_a_finished_run_keeps_nothing_of_its_task(monkeypatch):
 @pytest.mark.parametrize("shape", [(2, 300, 530), (3, 9, 600), (1, 513, 16), (2, 17, 17)])
 def test_transposing_tiles_and_strips_with_ragged_ends(shape, rng):
     a = rng.standard_normal(shape, np.float32)
-    np.testing.assert_array_equal(
-        kernels("minigrad.backends.arrays", a).swap_last_axes(a), a.transpose(0, 2, 1)
-    )
+    np.testing.assert_array_equal(kernels(a).swap_last_axes(a), a.transpose(0, 2, 1))
 
 
 def test_an_install_that_cannot_be_written_still_compiles(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import minigrad
 import minigrad.functions as F
 import minigrad.links as L
-from minigrad import _absent
+from minigrad.compat.chainer import absent
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_an_import_form(statement, expected):
     assert namespace["x"] is expected
 
 
-@pytest.mark.parametrize("path", _absent._REASONS)
+@pytest.mark.parametrize("path", absent._REASONS)
 def test_a_name_that_is_out_of_scope_says_so_however_it_is_asked_for(path):
     module, _, name = path.rpartition(".")
     pattern = f"^{path}: .* out of minigrad's scope.* plain training loop"

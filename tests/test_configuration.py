@@ -1,10 +1,11 @@
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import minigrad.links as L
-from minigrad import config, global_config, using_config
+from minigrad import Reporter, config, global_config, no_backprop_mode, report, using_config
 
 
 def on_another_thread(function):
@@ -27,6 +28,30 @@ def test_a_setting_belongs_to_its_thread_and_a_default_to_all():
     with using_config("train", False, global_config):
         assert not config.train and not on_another_thread(lambda: config.train)
     assert config.train
+
+
+def test_overlapping_tasks_keep_their_own_settings_and_reporters():
+    async def request(name, turns):
+        with no_backprop_mode(), using_config("dtype", name), Reporter() as reporter:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            report({name: (config.dtype, config.enable_backprop, config.train)})
+        return reporter.observation, config.enable_backprop
+
+    async def serve():
+        with using_config("train", False):
+            return await asyncio.gather(request("float16", 1), request("float64", 2))
+
+    assert asyncio.run(serve()) == [({name: (name, False, False)}, True) for name in ("float16", "float64")]
+    assert config.enable_backprop and config.train and config.dtype == np.float32
+
+
+def test_leaving_a_block_restores_only_its_own_key():
+    with using_config("train", False):
+        config.debug = True
+    assert config.debug
+    del config.debug
+    assert not config.debug
 
 
 def test_dtype_chooses_the_parameters_dtype():

@@ -6,12 +6,12 @@ import weakref
 
 import numpy as np
 import pytest
+from minigrad.utils import type_check
 
 import minigrad
 import minigrad.functions as F
 from minigrad import Function, FunctionNode, Variable, cuda
 from minigrad.testing import assert_allclose
-from minigrad.utils import type_check
 
 
 class Exp(Function):

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from minigrad.cuda import to_cpu
 
 import minigrad.functions as F
 from minigrad import Variable, grad
-from minigrad.cuda import to_cpu
 
 SHAPE = (3, 3, 2, 3)
 places = st.integers(-3, 3)

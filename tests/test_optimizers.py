@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from minigrad.cuda import to_cpu
+from minigrad.optimizer_hooks import GradientClipping, WeightDecay
 
 import minigrad
 import minigrad.functions as F
 from minigrad import Parameter
-from minigrad.cuda import to_cpu
-from minigrad.optimizer_hooks import GradientClipping, WeightDecay
 from minigrad.optimizers import SGD, Adam, AMSGrad, MomentumSGD, RMSprop
 from minigrad.testing import assert_allclose
 

@@ -1,6 +1,9 @@
 """What is public is kept for good, so it is listed by hand. The examples use nothing else."""
 
 import ast
+import importlib
+import inspect
+import sys
 import tomllib
 
 import pytest
@@ -14,22 +17,25 @@ PUBLIC = {
 
 
 def exported(module):
-    """`__all__`, read from the source so that torch need not be there. None for a name that is no module."""
-    path = ROOT.joinpath(*module.split("."))
-    for file in (path / "__init__.py", path.with_suffix(".py")):
-        # Letter case matters: `Parameter` is not parameter.py.
-        if file.exists() and path.name.islower():
-            for node in ast.parse(file.read_text("utf-8")).body:
-                if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) == "__all__":
-                    return ast.literal_eval(node.value)
-    return None
+    """`__all__`. That of a module which is not loaded is read from its source, so torch need not be there."""
+    if module in sys.modules:
+        return sys.modules[module].__all__
+    source = ROOT.joinpath(*module.split("."), "__init__.py").read_text("utf-8")
+    (names,) = [
+        n for n in ast.parse(source).body if isinstance(n, ast.Assign) and n.targets[0].id == "__all__"
+    ]
+    return ast.literal_eval(names.value)
 
 
 def test_the_list_is_what_the_modules_export():
+    importlib.import_module("minigrad")
     found, modules = {}, ["minigrad", "minigrad.torch"]
     for module in modules:
         found[module] = sorted(exported(module))
-        modules += [f"{module}.{name}" for name in found[module] if exported(f"{module}.{name}")]
+        members = {name: getattr(sys.modules.get(module), name, None) for name in found[module]}
+        modules += [
+            f"{module}.{n}" for n, value in members.items() if inspect.ismodule(value) and n != "cupy"
+        ]
     assert found == {module: sorted(names) for module, names in PUBLIC.items()}
 
 

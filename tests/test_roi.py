@@ -4,12 +4,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from minigrad.cuda import to_cpu
 
 import minigrad
 import minigrad.functions as F
 import minigrad.links as L
 from minigrad import Variable, grad
-from minigrad.cuda import to_cpu
 from minigrad.testing import assert_allclose
 
 from .op_table.roi import BOXES, FIVE, IMAGES, SMOOTH, X, align, max_align

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from minigrad.iterators import SerialIterator
 
 import minigrad
 from minigrad import Reporter, Variable, report
 from minigrad.dataset import concat_examples
-from minigrad.iterators import SerialIterator
 from minigrad.testing import assert_allclose
 
 from .test_configuration import on_another_thread

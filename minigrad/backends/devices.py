@@ -10,6 +10,7 @@ from minigrad._errors import bad_type
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
+PartialShape: TypeAlias = tuple[int | None, ...]  # None is a size that is not known yet.
 
 FLOATS = frozenset(np.dtype(name) for name in ("float16", "float32", "float64"))
 

@@ -1,24 +1,29 @@
-"""The one place that chooses an implementation.
-
-A family of primitives is a package with a module for each implementation: `cpu` (NumPy), `jit`
-(Numba and the thread pool) and `cuda` (CuPy). They define the same functions. Each is imported on
-first use, so `import minigrad` loads neither Numba nor CuPy.
-"""
+"""The one place that chooses an implementation."""
 
 import functools
 import importlib
 import warnings
-from types import ModuleType
+from typing import Generic, TypeVar, cast
 
 from minigrad.backends.devices import Array, is_cuda
-from minigrad.configuration import config
+from minigrad.backends.settings import config
+
+K = TypeVar("K")
 
 
-def kernels(family: str, array: Array) -> ModuleType:
-    """The module of the package `family` that should work on `array`."""
-    if is_cuda(array):
-        return _load(family, "cuda")
-    return _load(family, "jit" if cpu_kernels() == "numba" else "cpu")
+class Family(Generic[K]):
+    """A package's kernels, in three modules that each follow the Protocol `K`. Call it on an array for one.
+
+    The modules are `cpu` (NumPy), `jit` (Numba and the thread pool) and `cuda` (CuPy). Each is imported on
+    first use, so `import minigrad` loads neither Numba nor CuPy. Beside the Protocol, a line under
+    `TYPE_CHECKING` assigns all three to it, which is how mypy holds them to it.
+    """
+
+    def __init__(self, package: str) -> None:
+        self._load = functools.cache(lambda name: importlib.import_module(f"{package}.{name}"))
+
+    def __call__(self, array: Array) -> K:
+        return cast(K, self._load("cuda" if is_cuda(array) else "jit" if cpu_kernels() == "numba" else "cpu"))
 
 
 def cpu_kernels() -> str:
@@ -48,8 +53,3 @@ def _numba_problem() -> str | None:
             warnings.warn(f"minigrad cannot use its Numba kernels: {problem}", stacklevel=2)
             return problem
     return None
-
-
-@functools.cache
-def _load(family: str, implementation: str) -> ModuleType:
-    return importlib.import_module(f"{family}.{implementation}")

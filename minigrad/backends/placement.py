@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._absent import chainerx_message
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import is_array, is_cuda
 
@@ -74,7 +73,7 @@ def get_device(device_spec: Any) -> Device:
     if isinstance(device_spec, Device):
         return device_spec
     if isinstance(device_spec, str) and device_spec.startswith("native"):
-        raise ValueError(chainerx_message(f"get_device({device_spec!r})"))
+        raise ValueError(f"get_device({device_spec!r}): ChainerX is out of minigrad's scope. Use 'cpu'")
     match = re.fullmatch(r"(cpu|@numpy|-\d+)|cuda|(?:cuda:|@cupy:)?(\d+)", _spelling(device_spec), re.ASCII)
     if match is None:
         rule = "be 'cpu', 'cuda', 'cuda:N', a GPU's number or -1"
@@ -149,17 +148,17 @@ def device_of(array: Any) -> Device:
 
 def fill(array: Any, values: Any) -> None:
     """`array[...] = values`, from values on any device."""
-    with beside(array):
+    with device_scope(array):
         array[...] = device_of(array).send(values)
 
 
-def beside(array: Any) -> Scope:
+def device_scope(array: Any) -> Scope:
     """Make the array's device current. CuPy works on the current device, wherever its operands are."""
     return array.device if is_cuda(array) else contextlib.nullcontext()
 
 
 def one_device(op: str, named_arrays: Iterable[tuple[str, Any]]) -> Scope:
-    """`beside` the first array, after checking that all the others are there too."""
+    """`device_scope` the first array, after checking that all the others are there too."""
     first = first_name = None
     for name, array in named_arrays:
         if first is None:
@@ -167,4 +166,4 @@ def one_device(op: str, named_arrays: Iterable[tuple[str, Any]]) -> Scope:
         elif device_of(array) != device_of(first):
             rule = f"be on {device_of(first)}, as {first_name} is (see to_device)"
             raise bad_value(op, name, rule, f"an array on {device_of(array)}")
-    return beside(first)
+    return device_scope(first)

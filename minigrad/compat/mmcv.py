@@ -3,12 +3,12 @@
 from typing import Any
 
 from minigrad._errors import integer, integers, one_of, positive
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import on_device
 from minigrad.functions.points.ops import pool_points
 from minigrad.functions.roi.arguments import roi_map, with_batch_column
 from minigrad.functions.roi.rules import Integration
-from minigrad.link import Link
-from minigrad.variable import Tensor, Variable
+from minigrad.links.link import Link
 
 __all__ = ["PrRoIPool", "RoIAwarePool3d", "prroi_pool"]
 

@@ -7,12 +7,11 @@ import numpy as np
 
 from minigrad._errors import bad_value, integer, integers
 from minigrad.backends.devices import Array, array_module
-from minigrad.backends.dispatch import kernels
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, index_array, on_device, variable
 from minigrad.functions.points.ops import pool_points
-from minigrad.functions.sparse.nodes import FAMILY
+from minigrad.functions.sparse import kernels
 from minigrad.functions.sparse.patterns import Members, Picks
-from minigrad.variable import Tensor, Variable
 
 __all__ = ["roiaware_pool3d", "roiaware_pool3d_grad"]
 
@@ -47,7 +46,7 @@ def roiaware_pool3d_grad(
     gy, points = floats(op, "grad_out", grad_out, ndim=5).array, integer(op, "npoints", npoints, least=0)
     if not gy.size:
         raise bad_value(op, "grad_out", "not be empty", f"an empty one of shape {gy.shape}")
-    xp, family, voxels = array_module(gy), kernels(FAMILY, gy), math.prod(gy.shape[:4])
+    xp, family, voxels = array_module(gy), kernels(gy), math.prod(gy.shape[:4])
     rows = gy.reshape(voxels, -1)
 
     if _mode(op, "pool_method", pool_method) == "max":

@@ -6,12 +6,12 @@ import numpy as np
 
 from minigrad._errors import bad_value, integer, positive, real
 from minigrad.backends.devices import Array, array_module
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import on_device
 from minigrad.functions.roi.arguments import Boxes, box_variable, roi_map, with_batch_column
 from minigrad.functions.roi.maxima.nodes import maximum_of_bins
 from minigrad.functions.roi.rules import Rounding, Sampling
 from minigrad.functions.roi.suppression import suppress
-from minigrad.variable import Tensor, Variable
 
 __all__ = ["nms", "roi_align", "roi_pool"]
 

@@ -1,7 +1,6 @@
 """Differentiable ops. Each takes Variables or arrays, and can be differentiated to any order."""
 
-from minigrad.functions import arithmetic as arithmetic  # For Variable's operators. Not public.
-from minigrad.functions import moves as moves  # Likewise.
+from minigrad.functions import operators as operators  # Not public.
 from minigrad.functions.activation import (
     elu,
     identity,

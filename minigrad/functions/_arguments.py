@@ -11,7 +11,7 @@ import numpy as np
 from minigrad._errors import bad_type, bad_value, integer, is_sequence
 from minigrad.backends.devices import FLOATS, Array, Shape, is_array
 from minigrad.backends.placement import one_device
-from minigrad.variable import Variable, as_variable
+from minigrad.engine import Variable, as_variable
 
 P = ParamSpec("P")
 R = TypeVar("R")

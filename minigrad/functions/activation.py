@@ -5,14 +5,13 @@ from typing import Any
 from minigrad._errors import positive, real
 from minigrad.backends.devices import Array, array_module, widen
 from minigrad.backends.pointwise import pointwise, rectified, where_positive
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import floats, on_device, one_axis, variable
 from minigrad.functions.elementwise import Gate, Unary, clip, exp
-from minigrad.variable import Tensor, Variable
 
 
-class ReLU(FunctionNode):
+class ReLU(Op):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_outputs((0,))
         return (pointwise(rectified, *inputs),)
@@ -21,7 +20,7 @@ class ReLU(FunctionNode):
         return WherePositive(self.get_retained_outputs()[0].array).apply(grads)
 
 
-class WherePositive(FunctionNode):
+class WherePositive(Op):
     def __init__(self, signs: Array) -> None:
         self.signs = signs
 
@@ -32,7 +31,7 @@ class WherePositive(FunctionNode):
         return WherePositive(self.signs).apply(grads)
 
 
-class Leak(FunctionNode):
+class Leak(Op):
     """Multiplies by `slope` where `signs` is not positive. Without `signs`, that is the leaky ReLU."""
 
     def __init__(self, slope: float, signs: Array | None = None) -> None:
@@ -77,7 +76,7 @@ class Softplus(Unary):
         return gy * sigmoid(x if self.beta == 1 else x * self.beta)
 
 
-class Identity(FunctionNode):
+class Identity(Op):
     def forward(self, inputs: Arrays) -> Arrays:
         return inputs
 

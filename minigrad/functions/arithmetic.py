@@ -1,27 +1,25 @@
 """What Variable's operators compute. Operands broadcast, and a constant takes the Variable's dtype."""
 
 import operator
-from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value
-from minigrad.backends.devices import Array, array_module, is_array, is_cuda, widen
-from minigrad.backends.dispatch import kernels
-from minigrad.backends.placement import beside, one_device
+from minigrad.backends.arrays import kernels
+from minigrad.backends.devices import array_module, is_array, is_cuda, widen
+from minigrad.backends.placement import device_scope, one_device
 from minigrad.backends.pointwise import pointwise
-from minigrad.configuration import config
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.backends.settings import config
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Operand, Tensor, Variable, Variables
 from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, variable
 from minigrad.functions.broadcasting import sum_to
 from minigrad.functions.elementwise import log
-from minigrad.variable import Operand, Tensor, Variable
 
 _NUMBERS = (int, float, np.integer, np.floating)
 
 
-class Binary(FunctionNode):
+class Binary(Op):
     def partial(self, index: int, gy: Variable) -> Variable:
         """The gradient of one operand, still in the broadcast shape."""
         raise NotImplementedError
@@ -30,7 +28,7 @@ class Binary(FunctionNode):
         gradients = []
         for i in indexes:
             gradient, shape = self.partial(i, grads[0]), self.inputs[i].shape
-            gradients.append(gradient if gradient._node.shape == shape else sum_to(gradient, shape))
+            gradients.append(gradient if gradient.shape == shape else sum_to(gradient, shape))
         return gradients
 
 
@@ -56,8 +54,7 @@ class Multiply(Binary):
         return (pointwise(operator.mul, *inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
-        other = Variable._at(self.inputs[1 - index], self._input_arrays[1 - index])
-        return Multiply().apply((gy, other))[0]
+        return Multiply().apply((gy, self.get_retained_inputs()[1 - index]))[0]
 
 
 class Divide(Binary):
@@ -70,16 +67,9 @@ class Divide(Binary):
         return -(gy / b) * (a / b) if index else gy / b
 
 
-def _floored(function: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
-    """`a // b` or `a % b`."""
-    if is_cuda(a) and a.dtype.kind == "f":
-        return kernels("minigrad.backends.arrays", a).divmod_floats(a, b)[function is operator.mod]
-    return function(a, b)
-
-
 class FloorDivide(Binary):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (_floored(operator.floordiv, *inputs),)
+        return (kernels(inputs[0]).floor_divide(*inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
         return Variable(gy.xp.zeros_like(gy.array), requires_grad=False)
@@ -88,11 +78,11 @@ class FloorDivide(Binary):
 class Remainder(Binary):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        return (_floored(operator.mod, *inputs),)
+        return (kernels(inputs[0]).remainder(*inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
         a, b = self.get_retained_inputs()
-        return gy * -_floored(operator.floordiv, a.array, b.array) if index else gy
+        return gy * -kernels(a.array).floor_divide(a.array, b.array) if index else gy
 
 
 class Power(Binary):
@@ -108,7 +98,7 @@ class Power(Binary):
         return gy * b * a ** (b - ((a.array != 0) | (b.array != 0)))
 
 
-class Scale(FunctionNode):
+class Scale(Op):
     """Multiplication by a number, which need not keep its input alive as Multiply must."""
 
     def __init__(self, factor: float) -> None:
@@ -122,7 +112,7 @@ class Scale(FunctionNode):
         return Scale(self.factor).apply(grads)
 
 
-class RaiseTo(FunctionNode):
+class RaiseTo(Op):
     """A power with a number for its exponent, for which NumPy has fast paths."""
 
     def __init__(self, exponent: float) -> None:
@@ -139,7 +129,7 @@ class RaiseTo(FunctionNode):
         return (gy * self.exponent * (x if self.exponent == 2 else x ** (self.exponent - 1)),)
 
 
-class Negative(FunctionNode):
+class Negative(Op):
     def forward(self, inputs: Arrays) -> Arrays:
         return (pointwise(operator.neg, *inputs),)
 
@@ -226,9 +216,9 @@ def _constant(op: str, value: Any, like: Variable) -> Variable:
     if like.dtype.kind != "f" and not np.can_cast(dtype, like.dtype):
         _check_fits(op, value, like.dtype)
     if is_array(value):
-        with beside(value):
+        with device_scope(value):
             return Variable(value.astype(like.dtype, copy=False), requires_grad=False)
-    with beside(like.array):
+    with device_scope(like.array):
         return Variable(array_module(like.array).full((), value, like.dtype), requires_grad=False)
 
 
@@ -237,7 +227,7 @@ def _check_fits(op: str, value: Any, dtype: np.dtype[Any]) -> None:
     if is_array(value) and (not value.size or (is_cuda(value) and not config.check_values)):
         return
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    with beside(value):
+    with device_scope(value):
         for extreme in map(int, (value.min(), value.max()) if is_array(value) else (value,)):
             if not low <= extreme <= high:
                 raise bad_value(op, "a constant", f"fit the Variable's dtype, {dtype} (see F.cast)", extreme)

@@ -6,13 +6,12 @@ from typing import Any
 from minigrad._errors import bad_value, integer, is_sequence
 from minigrad.backends.devices import Shape, array_module, sum_dtype
 from minigrad.backends.pointwise import summed
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import floats, on_device, same_dtype, shaped, some_axes, variable
 from minigrad.functions.shape import cast, reshape
-from minigrad.variable import Tensor, Variable
 
 
-class Sum(FunctionNode):
+class Sum(Op):
     """Sums over `axes` and divides by `count`, before a float16 result is narrowed and could overflow."""
 
     def __init__(self, axes: tuple[int, ...], shape: Shape, count: int = 1) -> None:
@@ -31,7 +30,7 @@ class Sum(FunctionNode):
         return (broadcast_to(gy if self.count <= 1 else gy * (1 / self.count), shape),)
 
 
-class BroadcastTo(FunctionNode):
+class BroadcastTo(Op):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 

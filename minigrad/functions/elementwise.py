@@ -6,13 +6,14 @@ from typing import Any, cast
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, array_module
 from minigrad.backends.pointwise import pointwise
-from minigrad.configuration import config
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.backends.settings import config
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
+from minigrad.engine.graph import retained_arrays
+from minigrad.engine.variable import result
 from minigrad.functions._arguments import floats
-from minigrad.variable import Tensor, Variable
 
 
-class Unary(FunctionNode):
+class Unary(Op):
     """Keeps the one array that its derivative is written in: the input, or else the output."""
 
     keeps_output = False
@@ -31,13 +32,13 @@ class Unary(FunctionNode):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         if self.only_operators and not (config.enable_backprop or config.debug):
-            (array,), formula = self._output_arrays or self._input_arrays, cast(Any, self.gradient)
-            return (Variable._of(pointwise(formula, array, grads[0]._array), True),)
+            (array,), formula = retained_arrays(self), cast(Any, self.gradient)
+            return (result(pointwise(formula, array, grads[0]._array), True),)
         (kept,) = self.get_retained_outputs() if self.keeps_output else self.get_retained_inputs()
         return (self.gradient(kept, grads[0]),)
 
 
-class Gate(FunctionNode):
+class Gate(Op):
     """Multiplies by a boolean mask, which is a quarter the size of a float32 one."""
 
     def __init__(self, mask: Array) -> None:

@@ -7,14 +7,13 @@ import numpy as np
 from minigrad._errors import bad_value
 from minigrad.backends.devices import array_module, sum_dtype
 from minigrad.backends.pointwise import pointwise
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import float_pair, floats, on_device, one_axis, some_axes
 from minigrad.functions.arithmetic import Binary
 from minigrad.functions.elementwise import exp, log
-from minigrad.functions.indexing import only
+from minigrad.functions.indexing import zero_outside
 from minigrad.functions.shape import cast, squeeze
-from minigrad.variable import Tensor, Variable
 
 
 class Choose(Binary):
@@ -29,10 +28,10 @@ class Choose(Binary):
     def partial(self, index: int, gy: Variable) -> Variable:
         a, b = (x.array for x in self.get_retained_inputs())
         first_wins = a >= b if self.larger else a <= b
-        return only(~first_wins if index else first_wins, gy)
+        return zero_outside(~first_wins if index else first_wins, gy)
 
 
-class Extreme(FunctionNode):
+class Extreme(Op):
     """Keeps the axes that it reduces, with size 1."""
 
     def __init__(self, largest: bool, axes: tuple[int, ...]) -> None:
@@ -46,7 +45,7 @@ class Extreme(FunctionNode):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,), (y,) = self.get_retained_inputs(), self.get_retained_outputs()
-        return (only(x.array == y.array, grads[0]),)
+        return (zero_outside(x.array == y.array, grads[0]),)
 
 
 @on_device("x1", "x2")

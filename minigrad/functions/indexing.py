@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer
+from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import Array, Shape, array_module, is_array, is_cuda, sum_dtype
-from minigrad.backends.dispatch import kernels
-from minigrad.backends.placement import beside, one_device
-from minigrad.configuration import config
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.backends.placement import device_scope, one_device
+from minigrad.backends.settings import config
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
 from minigrad.functions._arguments import (
     broadcast_shape,
     floats,
@@ -21,10 +21,9 @@ from minigrad.functions._arguments import (
     variable,
 )
 from minigrad.functions.broadcasting import sum_to
-from minigrad.variable import Tensor, Variable, as_variable
 
 
-class GetItem(FunctionNode):
+class GetItem(Op):
     def __init__(self, index: tuple[Any, ...]) -> None:
         self.index = index
 
@@ -35,7 +34,7 @@ class GetItem(FunctionNode):
         return PutItem(self.index, self.inputs[0].shape).apply(grads)
 
 
-class PutItem(FunctionNode):
+class PutItem(Op):
     """The transpose of GetItem: adds values into zeros."""
 
     def __init__(self, index: tuple[Any, ...], shape: Shape) -> None:
@@ -47,8 +46,7 @@ class PutItem(FunctionNode):
         if any(map(is_array, self.index)):
             # An index array may name one element twice.
             out = xp.zeros(self.shape, sum_dtype(values.dtype))
-            add_at = kernels("minigrad.backends.arrays", out).add_at if is_cuda(out) else xp.add.at
-            add_at(out, self.index, values)
+            kernels(out).add_at(out, self.index, values)
         else:
             out = xp.zeros(self.shape, values.dtype)
             out[self.index] = values
@@ -92,7 +90,7 @@ def embed_id(x: Tensor, W: Tensor, ignore_label: int | None = None) -> Variable:
     counted = counted_labels(op, "x", ids, len(W), ignore_label)
     if ignore_label is None:
         return W[ids]
-    return only(counted[..., None], W[W.xp.asarray(ids * counted)])
+    return zero_outside(counted[..., None], W[W.xp.asarray(ids * counted)])
 
 
 @on_device("x", "t")
@@ -137,7 +135,7 @@ def _picked(op: str, name: str, x: Variable, slices: Any) -> tuple[Variable, tup
             _frozen(op, name, x, part) for part in (slices if isinstance(slices, tuple) else (slices,))
         )
         if is_cuda(x.array):
-            with beside(x.array):
+            with device_scope(x.array):
                 _check_bounds(index, x.shape)
                 index = tuple(_sent(part, x) if is_array(part) else part for part in index)
         return GetItem(index).apply((x,))[0], index
@@ -193,7 +191,7 @@ def _extremes(part: Any) -> list[int]:
     return [int(part.min()), int(part.max())]
 
 
-class Where(FunctionNode):
+class Where(Op):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0,))
         return (array_module(inputs[0]).where(*inputs),)
@@ -223,6 +221,6 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Variable:
     return Where().apply((condition, x, y))[0]
 
 
-def only(mask: Array, x: Variable) -> Variable:
+def zero_outside(mask: Array, x: Variable) -> Variable:
     """`x` where `mask` holds and 0 elsewhere, even where a product would give NaN."""
     return where(mask, x, x.xp.zeros((), x.dtype))

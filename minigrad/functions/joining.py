@@ -8,15 +8,14 @@ import numpy as np
 
 from minigrad._errors import bad_value, integer, is_sequence
 from minigrad.backends.devices import Shape
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import on_device, one_axis, shaped, variable
 from minigrad.functions.broadcasting import broadcast_to
 from minigrad.functions.indexing import along
 from minigrad.functions.shape import concat, expand_dims, flatten, join, parts_of, reshape, squeeze
-from minigrad.variable import Tensor, Variable
 
 
-class Split(FunctionNode):
+class Split(Op):
     """One node for all the pieces, so that the backward fills the gradient once."""
 
     def __init__(self, edges: Sequence[int], axis: int) -> None:

@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_value, integer, real
+from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import array_module, sum_dtype
-from minigrad.backends.dispatch import kernels
 from minigrad.backends.pointwise import summed
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import broadcast_shape, floats, on_device, shaped, some_axes
 from minigrad.functions.broadcasting import sum_to
 from minigrad.functions.elementwise import Gate
 from minigrad.functions.shape import cast, reshape, squeeze
-from minigrad.variable import Tensor, Variable
 
 
-class MatMul(FunctionNode):
+class MatMul(Op):
     def __init__(self, transa: bool, transb: bool) -> None:
         self.transa, self.transb = transa, transb
 
@@ -26,7 +25,7 @@ class MatMul(FunctionNode):
         self.retain_inputs((0, 1))
         a, b = inputs
         a, b = a.swapaxes(-1, -2) if self.transa else a, b.swapaxes(-1, -2) if self.transb else b
-        return (kernels("minigrad.backends.arrays", a).matmul(a, b),)
+        return (kernels(a).matmul(a, b),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (a, b), (gy,) = self.get_retained_inputs(), grads
@@ -85,7 +84,7 @@ def linear(x: Tensor, W: Tensor, b: "Tensor | None" = None, n_batch_axes: int = 
     return reshape(y, batch + (out_size,))
 
 
-class Norm(FunctionNode):
+class Norm(Op):
     """Keeps the axes that it reduces, with size 1."""
 
     def __init__(self, axes: tuple[int, ...]) -> None:

@@ -4,15 +4,14 @@ from typing import Any
 
 from minigrad._errors import bad_type, bad_value, integer, one_of, positive
 from minigrad.backends.devices import Array, array_module, sum_dtype
-from minigrad.configuration import config
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.backends.settings import config
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import floats, index_array, on_device, shaped, variable
 from minigrad.functions.activation import log_softmax, sigmoid
 from minigrad.functions.elementwise import absolute, clip
-from minigrad.functions.indexing import counted_labels, every_label, only
+from minigrad.functions.indexing import counted_labels, every_label, zero_outside
 from minigrad.functions.shape import cast, reshape
-from minigrad.variable import Tensor, Variable, as_variable
 
 
 @on_device("x", "t", "class_weight")
@@ -50,8 +49,8 @@ def softmax_cross_entropy(
 
     chosen = labels[:, None] == xp.arange(classes).reshape((classes,) + (1,) * (x.ndim - 2))
     # Selecting, where a product would turn the -inf of a masked class or ignored row into NaN.
-    scores = log_softmax(only(counted[:, None], _wide(x)))
-    picked = only(chosen & counted[:, None], -scores)
+    scores = log_softmax(zero_outside(counted[:, None], _wide(x)))
+    picked = zero_outside(chosen & counted[:, None], -scores)
     if class_weight is not None:
         weights = shaped(op, "class_weight", floats(op, "class_weight", class_weight), (classes,))
         picked = picked * reshape(cast(weights, picked.dtype), (classes,) + (1,) * (x.ndim - 2))
@@ -63,10 +62,10 @@ def _soft_losses(x: Variable, t: Array, divergence: bool) -> Variable:
     shares = t.astype(scores.dtype)
     if divergence:
         scores = scores - x.xp.log(shares + 1e-7)  # Chainer's guard against log(0).
-    return -broadcasting.sum(only(shares != 0, scores) * shares, 1)
+    return -broadcasting.sum(zero_outside(shares != 0, scores) * shares, 1)
 
 
-class SigmoidCrossEntropy(FunctionNode):
+class SigmoidCrossEntropy(Op):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
         x, t = inputs
@@ -96,8 +95,8 @@ def sigmoid_cross_entropy(x: Tensor, t: Tensor, normalize: bool = True, reduce: 
     if config.check_values:
         ok = ~counted | ((targets.array >= 0) & (targets.array <= 1))
         every_label(op, "t", "be in [0, 1], or be -1 to be ignored", ok, t.array)
-    (losses,) = SigmoidCrossEntropy().apply((only(counted, logits), targets))
-    return cast(_reduce(only(counted, losses), counted, normalize, reduce), x.dtype)
+    (losses,) = SigmoidCrossEntropy().apply((zero_outside(counted, logits), targets))
+    return cast(_reduce(zero_outside(counted, losses), counted, normalize, reduce), x.dtype)
 
 
 @on_device("x", "t")

@@ -1,14 +1,12 @@
 """Moves between devices, as part of a graph."""
 
-import weakref
-
 from minigrad.backends.placement import Device, device_of
-from minigrad.configuration import force_backprop_mode
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
-from minigrad.variable import Variable
+from minigrad.backends.settings import force_backprop_mode
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
+from minigrad.engine.graph import apply_in_place
 
 
-class Move(FunctionNode):
+class Move(Op):
     def __init__(self, target: Device) -> None:
         self.target = target
 
@@ -20,10 +18,10 @@ class Move(FunctionNode):
         return Move(self.source).apply(grads)
 
 
+def move(x: Variable, target: Device) -> Variable:
+    return Move(target).apply((x,))[0]
+
+
 def move_in_place(x: Variable, target: Device) -> None:
-    """Make `x` the output of a Move, whose input takes its old place in the graph."""
-    before = Variable._at(x._node, x.array)
     with force_backprop_mode():
-        (after,) = Move(target).apply((before,))
-    before._node.variable, after._node.variable = weakref.ref(before), weakref.ref(x)
-    x._node, x._array = after._node, after.array
+        apply_in_place(Move(target), x)

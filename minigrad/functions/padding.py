@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, one_of
+from minigrad.engine import Tensor, Variable
 from minigrad.functions import extrema
 from minigrad.functions._arguments import floats, on_device
 from minigrad.functions.broadcasting import broadcast_to, mean
@@ -13,7 +14,6 @@ from minigrad.functions.indexing import along
 from minigrad.functions.joining import resized
 from minigrad.functions.linear_algebra import matmul
 from minigrad.functions.shape import concat, expand_dims, reshape, swapaxes
-from minigrad.variable import Tensor, Variable
 
 # The keyword that each mode takes, and its default.
 _KEYWORDS: dict[str, dict[str, Any]] = {

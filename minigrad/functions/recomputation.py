@@ -1,73 +1,19 @@
-"""Trading time for memory: a stretch of the graph is dropped, and built again by the backward.
+"""Trading time for memory: a stretch of the graph is dropped, and built again by the backward."""
 
-A function may use Variables besides its arguments, such as a link's parameters. So it is run with a graph,
-in which ranks tell what was computed from the arguments. What that part reads from elsewhere is *captured*,
-and becomes a further input of the one node that replaces it.
-"""
-
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad._errors import bad_type, bad_value
-from minigrad.backends.placement import beside
-from minigrad.backprop import grad
-from minigrad.configuration import config, force_backprop_mode, using_config
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.backends.settings import config, force_backprop_mode, using_config
+from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Tensor, Variable, Variables, grad
+from minigrad.engine.graph import Section
 from minigrad.functions._arguments import on_device, variable
-from minigrad.functions.activation import Identity
-from minigrad.functions.noise.ops import taped
-from minigrad.variable import Tensor, Variable, VariableNode
-
-# Each is above the rank of every node that exists when it is taken.
-_fresh_ranks = itertools.count(1 << 40, 1 << 40)
-
-
-class _Trace:
-    """One call of `func`, and the part of its graph that depends on its arguments."""
-
-    def __init__(self, func: Callable[..., Any], xs: Variables) -> None:
-        self.rank = next(_fresh_ranks)
-        self.arguments = [self.alias(x) for x in xs]
-        outputs = _outputs(func(*self.arguments))
-        # With the arguments beside them, even outputs that ignore those lie in the traced part.
-        self.outputs = Identity().apply((*outputs, *self.arguments))[: len(outputs)]
-
-        self.functions: dict[FunctionNode, None] = {}
-        captured: dict[VariableNode, None] = {}
-        nodes = [y._node for y in self.outputs]
-        while nodes:
-            node = nodes.pop()
-            if node.rank < self.rank and node.requires_grad:
-                captured[node] = None
-            elif node.rank > self.rank and node.creator is not None and node.creator not in self.functions:
-                self.functions[node.creator] = None
-                nodes.extend(node.creator.inputs)
-        self.captured = [self._stand_in(node) for node in captured]
-
-    def alias(self, x: Variable) -> Variable:
-        (y,) = Identity().apply((x,)) if x.requires_grad else (Variable(x.array),)
-        y._node.rank = self.rank
-        return y
-
-    def _stand_in(self, node: VariableNode) -> Variable:
-        """A node holds no values, and none are needed: only a shape and a dtype."""
-        xp = self.outputs[0].xp
-        with beside(self.outputs[0].array):
-            return Variable._at(node, xp.broadcast_to(xp.empty((), node.dtype), node.shape))
-
-    def sources(self) -> list[Variable]:
-        """The arguments, then an alias put in place of each captured node.
-
-        One captured node may descend from another, and a gradient in the aliases counts no path twice.
-        """
-        aliases = {x._node: self.alias(x) for x in self.captured}
-        for function in self.functions:
-            function.inputs = tuple(aliases[x]._node if x in aliases else x for x in function.inputs)
-        return [*self.arguments, *aliases.values()]
+from minigrad.functions.noise.ops import repeatable_draws
 
 
 class Forget(FunctionNode):
+    """Stands for a whole Section. Its inputs are the arguments, and then what the section captured."""
+
     def __init__(self, func: Callable[..., Any], count: int, results: Arrays, draws: list[Any]) -> None:
         self.func, self.count, self.results, self.draws = func, count, results, draws
 
@@ -77,12 +23,16 @@ class Forget(FunctionNode):
         return results
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        with force_backprop_mode(), using_config("in_recomputing", True), taped(self.draws, replay=True):
-            trace = _Trace(self.func, self.get_retained_inputs())
-            sources = trace.sources()
-        if [x.shape for x in sources] != [x.shape for x in self.inputs] or len(trace.outputs) != len(grads):
+        with (
+            force_backprop_mode(),
+            using_config("in_recomputing", True),
+            repeatable_draws(self.draws, replay=True),
+        ):
+            section = Section(lambda *xs: _outputs(self.func(*xs)), self.get_retained_inputs())
+            sources = section.sources()
+        if [x.shape for x in sources] != [x.shape for x in self.inputs] or len(section.outputs) != len(grads):
             raise bad_value("forget", "func", "do the same at every call", "another graph the second time")
-        outputs, seeds = zip(*((y, g) for y, g in zip(trace.outputs, grads) if g is not None))
+        outputs, seeds = zip(*((y, g) for y, g in zip(section.outputs, grads) if g is not None))
         wanted = [sources[i] for i in indexes]
         return grad(outputs, wanted, seeds, enable_double_backprop=config.enable_backprop)
 
@@ -100,10 +50,10 @@ def forget(func: Callable[..., Any], *xs: Tensor) -> Any:
     inputs = tuple(variable("forget", f"xs[{i}]", x) for i, x in enumerate(xs))
     if config.enable_backprop and inputs:
         draws: list[Any] = []
-        with taped(draws, replay=False):
-            trace = _Trace(func, inputs)
-        node = Forget(func, len(inputs), tuple(y.array for y in trace.outputs), draws)
-        outputs = node.apply((*inputs, *trace.captured))
+        with repeatable_draws(draws, replay=False):
+            section = Section(lambda *xs: _outputs(func(*xs)), inputs)
+        node = Forget(func, len(inputs), tuple(y.array for y in section.outputs), draws)
+        outputs = node.apply((*inputs, *section.captured))
     else:
         outputs = _outputs(func(*inputs))
     return outputs[0] if len(outputs) == 1 else outputs

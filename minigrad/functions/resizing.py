@@ -8,14 +8,13 @@ from minigrad._errors import bad_value, integer, integers, one_of
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.layout import inverse_permutation, memory_order
 from minigrad.backends.placement import device_of
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import floats, variable
 from minigrad.functions.indexing import along
 from minigrad.functions.shape import cast, reshape, transpose
-from minigrad.variable import Tensor, Variable
 
 
-class Resample(FunctionNode):
+class Resample(Op):
     """Along one axis, adds `weights[k] * x[sources[k]]` to `y[targets[k]]`. The tables are on the host."""
 
     def __init__(self, axis: int, size: int, targets: Array, sources: Array, weights: Array) -> None:

@@ -11,12 +11,11 @@ from minigrad._errors import bad_type, bad_value, integer, is_sequence
 from minigrad.backends.devices import Shape, array_module
 from minigrad.backends.layout import inverse_permutation
 from minigrad.backends.pointwise import pointwise
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import on_device, one_axis, same_dtype, some_axes, variable
-from minigrad.variable import Tensor, Variable
 
 
-class Reshape(FunctionNode):
+class Reshape(Op):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
@@ -43,7 +42,7 @@ def reshape(x: Tensor, shape: Any) -> Variable:
     return x if x.shape == tuple(sizes) else Reshape(tuple(sizes)).apply((x,))[0]
 
 
-class Transpose(FunctionNode):
+class Transpose(Op):
     def __init__(self, axes: tuple[int, ...]) -> None:
         self.axes = axes
 
@@ -102,7 +101,7 @@ def rollaxis(x: Tensor, axis: int, start: int = 0) -> Variable:
     return transpose(x, [*before, axis, *after])
 
 
-class Concat(FunctionNode):
+class Concat(Op):
     def __init__(self, axis: int) -> None:
         self.axis = axis
 
@@ -137,7 +136,7 @@ def join(op: str, parts: list[Variable], axis: int) -> Variable:
     return Concat(axis).apply(parts)[0]
 
 
-class Cast(FunctionNode):
+class Cast(Op):
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
 

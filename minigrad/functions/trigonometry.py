@@ -4,12 +4,11 @@ from typing import Any
 
 from minigrad.backends.devices import Array, array_module, sum_dtype
 from minigrad.backends.pointwise import pointwise
-from minigrad.function import Arrays
+from minigrad.engine import Arrays, Tensor, Variable
 from minigrad.functions._arguments import float_pair, floats, on_device
 from minigrad.functions.arithmetic import Binary
 from minigrad.functions.elementwise import Unary
 from minigrad.functions.shape import cast
-from minigrad.variable import Tensor, Variable
 
 
 class Sin(Unary):

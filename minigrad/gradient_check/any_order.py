@@ -6,18 +6,10 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_value, integer, positive
-from minigrad.backprop import grad
-from minigrad.configuration import force_backprop_mode
+from minigrad.backends.settings import force_backprop_mode
+from minigrad.engine import Variable, grad
 from minigrad.gradient_check.differences import change, compare, dot
-from minigrad.gradient_check.values import (
-    Function,
-    copies,
-    input_arrays,
-    like,
-    output_variables,
-    widened,
-)
-from minigrad.variable import Variable
+from minigrad.gradient_check.values import Function, copies, input_arrays, like, output_variables, widened
 
 
 def check_gradients(

@@ -8,7 +8,7 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value, positive
 from minigrad.backends.devices import Array, is_array
-from minigrad.backends.placement import CPU, beside
+from minigrad.backends.placement import CPU, device_scope
 from minigrad.gradient_check.values import copies, like
 
 
@@ -43,7 +43,7 @@ def numerical_grad(
         original = np.asarray(CPU.send(x[index]))[()]
 
         def at(step: float) -> tuple[float, list[Array]]:
-            with beside(x):
+            with device_scope(x):
                 x[index] = original + step
             # The step that the dtype really took, and copies, as an output may be a view of x.
             return float(x[index]), copies(f())
@@ -58,7 +58,7 @@ def numerical_grad(
                 middle = at(0)[1] if center_outputs is None else copies(center_outputs)
                 check_smooth([before, at(-eps / 2)[1], middle, at(eps / 2)[1], after], diff_atol, diff_rtol)
         finally:
-            with beside(x):
+            with device_scope(x):
                 x[index] = original
         return change(before, after, grad_outputs) / (high - low)
 

@@ -10,19 +10,11 @@ import numpy as np
 from minigrad._errors import bad_value, positive
 from minigrad.backends.devices import Array
 from minigrad.backends.placement import CPU
-from minigrad.backprop import grad
-from minigrad.configuration import force_backprop_mode
+from minigrad.backends.settings import force_backprop_mode
+from minigrad.engine import Variable, grad
 from minigrad.functions import cast
 from minigrad.gradient_check.differences import change, check_smooth, compare, dot
-from minigrad.gradient_check.values import (
-    Function,
-    as_tuple,
-    copies,
-    input_arrays,
-    like,
-    output_variables,
-)
-from minigrad.variable import Variable
+from minigrad.gradient_check.values import Function, as_tuple, copies, input_arrays, like, output_variables
 
 
 def check_backward(

@@ -8,7 +8,7 @@ import numpy as np
 from minigrad._errors import bad_type
 from minigrad.backends.devices import Array, is_array
 from minigrad.backends.placement import CPU, device_of
-from minigrad.variable import Variable, as_variable
+from minigrad.engine import Variable, as_variable
 
 Function = Callable[..., Any]
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from minigrad import functions as F
-from minigrad import initializers
 from minigrad._errors import bad_value, integer
-from minigrad._state import Outline
+from minigrad.backends.devices import PartialShape
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats
-from minigrad.link import Chain, Link
-from minigrad.parameter import Parameter
-from minigrad.variable import Tensor, Variable
+from minigrad.links import initializers
+from minigrad.links.link import Chain, Link
+from minigrad.links.parameter import Parameter
 
 
 class _Weighted(Link):
@@ -21,7 +21,7 @@ class _Weighted(Link):
         self,
         inputs: int | None,
         outputs: int,
-        outline: Outline,
+        partial_shape: PartialShape,
         nobias: bool,
         initialW: Any,
         initial_bias: Any,
@@ -29,7 +29,7 @@ class _Weighted(Link):
         super().__init__()
         with self.init_scope():
             self.W = Parameter(initializers.as_initializer(initialW))
-            self.W._outline = outline
+            self.W._partial_shape = partial_shape
             # W draws its random numbers before b does, as in Chainer.
             if inputs is not None:
                 self._initialize_params(inputs)

@@ -1,14 +1,16 @@
 """Convolutions and their transposes. `initialW` and `initial_bias` are as in `Linear`."""
 
-from collections.abc import Iterable
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, ParamSpec
 
 from minigrad import functions as F
 from minigrad._errors import bad_value, integer, integers, is_sequence
-from minigrad.backends.devices import Shape
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats
 from minigrad.links.connection import _Weighted
-from minigrad.variable import Tensor, Variable
+
+P = ParamSpec("P")
 
 
 class _Sliding(_Weighted):
@@ -30,10 +32,7 @@ class _Sliding(_Weighted):
         self.groups = integer(op, "groups", groups, least=1)
         self.out_channels = self._channels("out_channels", out_channels)
         self.in_channels = None if in_channels is None else self._channels("in_channels", in_channels)
-        # The axis that depends on the input is the one in which two input sizes differ.
-        shapes = self._weight_shape(self.groups), self._weight_shape(2 * self.groups)
-        outline = tuple(a if a == b else None for a, b in zip(*shapes))
-        super().__init__(self.in_channels, self.out_channels, outline, *weights)
+        super().__init__(self.in_channels, self.out_channels, self._weight_shape(None), *weights)
 
     def _initialize_params(self, inputs: int, /) -> None:
         self.W.initialize(self._weight_shape(self._channels("x's channels", inputs)))
@@ -43,7 +42,7 @@ class _Sliding(_Weighted):
         names = "in_channels", "out_channels", "ksize", "stride", "pad", "nobias", "dilate", "groups"
         return [(name, self.b is None if name == "nobias" else getattr(self, name)) for name in names]
 
-    def _weight_shape(self, in_channels: int) -> Shape:
+    def _weight_shape(self, in_channels: int | None) -> Any:
         raise NotImplementedError
 
     def _channels(self, name: str, count: Any) -> int:
@@ -83,20 +82,14 @@ class ConvolutionND(_Sliding):
         super().__init__(ndim, sizes, steps, (nobias, initialW, initial_bias))
         self.cover_all = cover_all
 
-    def _weight_shape(self, in_channels: int) -> Shape:
-        return (self.out_channels, in_channels // self.groups, *self._kernel)
+    def _weight_shape(self, in_channels: int | None) -> Any:
+        return (self.out_channels, in_channels and in_channels // self.groups, *self._kernel)
 
     def forward(self, x: Tensor) -> Variable:
         function = F.convolution_2d if len(self._kernel) == 2 else F.convolution_nd
+        operands = self._input(x), self.W, self.b
         return function(
-            self._input(x),
-            self.W,
-            self.b,
-            self.stride,
-            self.pad,
-            self.cover_all,
-            dilate=self.dilate,
-            groups=self.groups,
+            *operands, self.stride, self.pad, self.cover_all, dilate=self.dilate, groups=self.groups
         )
 
 
@@ -125,20 +118,14 @@ class DeconvolutionND(_Sliding):
         super().__init__(ndim, sizes, steps, (nobias, initialW, initial_bias))
         self.outsize = outsize
 
-    def _weight_shape(self, in_channels: int) -> Shape:
+    def _weight_shape(self, in_channels: int | None) -> Any:
         return (in_channels, self.out_channels // self.groups, *self._kernel)
 
     def forward(self, x: Tensor) -> Variable:
         function = F.deconvolution_2d if len(self._kernel) == 2 else F.deconvolution_nd
+        operands = self._input(x), self.W, self.b
         return function(
-            self._input(x),
-            self.W,
-            self.b,
-            self.stride,
-            self.pad,
-            self.outsize,
-            dilate=self.dilate,
-            groups=self.groups,
+            *operands, self.stride, self.pad, self.outsize, dilate=self.dilate, groups=self.groups
         )
 
 
@@ -204,85 +191,38 @@ class DilatedConvolution2D(ConvolutionND):
         super().__init__(2, *sizes, stride, pad, nobias, initialW, initial_bias, dilate=dilate)
 
 
-class Convolution1D(ConvolutionND):
-    """`ConvolutionND` over inputs of shape (N, C, L)."""
+def _with_axes(
+    ndim: int, init: Callable[Concatenate[Any, int, P], None]
+) -> Callable[Concatenate[Any, P], None]:
+    """A constructor with its first argument, `ndim`, filled in."""
 
-    def __init__(
-        self,
-        in_channels: int | None,
-        out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
-        nobias: bool = False,
-        initialW: Any = None,
-        initial_bias: Any = None,
-        cover_all: bool = False,
-        dilate: Any = 1,
-        groups: int = 1,
-    ) -> None:
-        sizes = in_channels, out_channels, ksize
-        super().__init__(1, *sizes, stride, pad, nobias, initialW, initial_bias, cover_all, dilate, groups)
+    def __init__(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        init(self, ndim, *args, **kwargs)
+
+    others = [parameter for name, parameter in inspect.signature(init).parameters.items() if name != "ndim"]
+    vars(__init__)["__signature__"] = inspect.Signature(others)
+    return __init__
+
+
+class Convolution1D(ConvolutionND):
+    """`ConvolutionND` over inputs of shape (N, C, L), with all its arguments but `ndim`."""
+
+    __init__ = _with_axes(1, ConvolutionND.__init__)
 
 
 class Convolution3D(ConvolutionND):
-    """`ConvolutionND` over inputs of shape (N, C, D, H, W)."""
+    """`ConvolutionND` over inputs of shape (N, C, D, H, W), with all its arguments but `ndim`."""
 
-    def __init__(
-        self,
-        in_channels: int | None,
-        out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
-        nobias: bool = False,
-        initialW: Any = None,
-        initial_bias: Any = None,
-        cover_all: bool = False,
-        dilate: Any = 1,
-        groups: int = 1,
-    ) -> None:
-        sizes = in_channels, out_channels, ksize
-        super().__init__(3, *sizes, stride, pad, nobias, initialW, initial_bias, cover_all, dilate, groups)
+    __init__ = _with_axes(3, ConvolutionND.__init__)
 
 
 class Deconvolution1D(DeconvolutionND):
-    """`DeconvolutionND` over inputs of shape (N, C, L)."""
+    """`DeconvolutionND` over inputs of shape (N, C, L), with all its arguments but `ndim`."""
 
-    def __init__(
-        self,
-        in_channels: int | None,
-        out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
-        nobias: bool = False,
-        outsize: Any = None,
-        initialW: Any = None,
-        initial_bias: Any = None,
-        dilate: Any = 1,
-        groups: int = 1,
-    ) -> None:
-        sizes = in_channels, out_channels, ksize
-        super().__init__(1, *sizes, stride, pad, nobias, outsize, initialW, initial_bias, dilate, groups)
+    __init__ = _with_axes(1, DeconvolutionND.__init__)
 
 
 class Deconvolution3D(DeconvolutionND):
-    """`DeconvolutionND` over inputs of shape (N, C, D, H, W)."""
+    """`DeconvolutionND` over inputs of shape (N, C, D, H, W), with all its arguments but `ndim`."""
 
-    def __init__(
-        self,
-        in_channels: int | None,
-        out_channels: Any,
-        ksize: Any = None,
-        stride: Any = 1,
-        pad: Any = 0,
-        nobias: bool = False,
-        outsize: Any = None,
-        initialW: Any = None,
-        initial_bias: Any = None,
-        dilate: Any = 1,
-        groups: int = 1,
-    ) -> None:
-        sizes = in_channels, out_channels, ksize
-        super().__init__(3, *sizes, stride, pad, nobias, outsize, initialW, initial_bias, dilate, groups)
+    __init__ = _with_axes(3, DeconvolutionND.__init__)

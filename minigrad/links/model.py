@@ -5,8 +5,8 @@ from typing import Any
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.functions.loss import accuracy, softmax_cross_entropy
-from minigrad.link import Chain
-from minigrad.reporter import report
+from minigrad.links.link import Chain
+from minigrad.links.reporter import report
 
 
 class Classifier(Chain):

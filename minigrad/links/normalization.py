@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from minigrad import functions as F
-from minigrad import initializers
 from minigrad._errors import bad_value, integer
 from minigrad.backends.devices import Array, float_dtype, sum_dtype
-from minigrad.configuration import config
+from minigrad.backends.settings import config
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import feature_map, floats, some_axes
-from minigrad.link import Link
-from minigrad.parameter import Parameter
-from minigrad.variable import Tensor, Variable
+from minigrad.links import initializers
+from minigrad.links.link import Link
+from minigrad.links.parameter import Parameter
 
 
 class BatchNormalization(Link):

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from minigrad._errors import bad_type
-from minigrad._state import Slot, attribute_slot
-from minigrad.backends.placement import beside, using_device
-from minigrad.link import Link
+from minigrad.backends.placement import device_scope, using_device
+from minigrad.engine import Variable
+from minigrad.links.link import Link
+from minigrad.links.parameter import Parameter
+from minigrad.links.slots import Slot, attribute_slot
 from minigrad.optimizers.hookable import Hook, Hookable
 from minigrad.optimizers.hyperparameters import Hyperparameter
 from minigrad.optimizers.rules import UpdateRule
-from minigrad.parameter import Parameter
-from minigrad.variable import Variable
 
 __all__ = ["Optimizer", "UpdateRule"]
 
@@ -83,7 +83,7 @@ class Optimizer(Hookable):
             _fill_gradients(params)
             if getattr(hook, "call_for_each_param", False):
                 for param in params:
-                    with beside(param.array):
+                    with device_scope(param.array):
                         hook(self._rule(param), param)
             else:
                 with using_device(self._link().device):
@@ -115,5 +115,5 @@ class Optimizer(Hookable):
 def _fill_gradients(params: Iterable[Parameter]) -> None:
     for param in params:
         if param.grad is None:
-            with beside(param.array):
+            with device_scope(param.array):
                 param.grad = param.xp.zeros(param.shape, param.dtype)

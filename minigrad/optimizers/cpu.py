@@ -16,9 +16,8 @@ def momentum(w: Array, g: Array, v: Array, lr: float, momentum: float) -> None:
     w += v
 
 
-def adam(
-    w: Array, g: Array, m: Array, v: Array, rate: float, pull1: float, pull2: float, eps: float, keep: float
-) -> None:
+def adam(w: Array, g: Array, m: Array, v: Array, numbers: tuple[float, ...]) -> None:
+    rate, pull1, pull2, eps, keep = numbers
     # A block at a time, so that the dozen passes over it find it in the cache.
     for span in blocks.stream(w.size, 2):
         at = span.slice
@@ -27,7 +26,7 @@ def adam(
         w[at] = keep * w[at] - rate * m[at] / (np.sqrt(v[at]) + eps)
 
 
-def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, *numbers: float) -> None:
+def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, numbers: tuple[float, ...]) -> None:
     rate, pull1, pull2, eps, keep, low, high = numbers
     for span in blocks.stream(w.size, 2):
         at = span.slice
@@ -37,9 +36,8 @@ def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, *numbers: 
         w[at] = keep * w[at] - np.clip(rate / (np.sqrt(vhat[at]) + eps), low, high) * m[at]
 
 
-def rmsprop(
-    w: Array, g: Array, ms: Array, lr: float, alpha: float, pull: float, inner: float, outer: float
-) -> None:
+def rmsprop(w: Array, g: Array, ms: Array, numbers: tuple[float, ...]) -> None:
+    lr, alpha, pull, inner, outer = numbers
     for span in blocks.stream(w.size, 2):
         at = span.slice
         ms[at] = alpha * ms[at] + pull * g[at] * g[at]

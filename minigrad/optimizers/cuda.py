@@ -49,17 +49,15 @@ def momentum(w: Array, g: Array, v: Array, lr: float, momentum: float) -> None:
     _momentum(g, lr, momentum, w, v)
 
 
-def adam(
-    w: Array, g: Array, m: Array, v: Array, rate: float, pull1: float, pull2: float, eps: float, keep: float
-) -> None:
-    _adam(g, rate, pull1, pull2, eps, keep, w, m, v)
+def adam(w: Array, g: Array, m: Array, v: Array, numbers: tuple[float, ...]) -> None:
+    _adam(g, *numbers, w, m, v)
 
 
-def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, *numbers: float) -> None:
+def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, numbers: tuple[float, ...]) -> None:
     _bounded_adam(g, *numbers, w, m, v, vhat)
 
 
-def rmsprop(w: Array, g: Array, ms: Array, *numbers: float) -> None:
+def rmsprop(w: Array, g: Array, ms: Array, numbers: tuple[float, ...]) -> None:
     _rmsprop(g, *numbers, w, ms)
 
 

@@ -1,28 +1,32 @@
 """Updates in Numba: one pass over memory each. They round exactly as the NumPy ones do."""
 
 from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.compiler import Kernel, exact_kernel, kernel
+from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import run
 
+F = TypeVar("F", bound=Callable[..., None])
 
-def _threaded(function: Kernel) -> Callable[..., None]:
+
+def _threaded(function: F) -> F:
     """Compile a kernel whose arguments are flat arrays and then numbers, and run it in blocks."""
     compiled = exact_kernel(function)
 
-    def update(w: Array, *others: Array | float) -> None:
+    def update(w: Array, *others: Any) -> None:
         arrays = [w, *(other for other in others if isinstance(other, np.ndarray))]
-        numbers = [w.dtype.type(other) for other in others[len(arrays) - 1 :]]
+        real = w.dtype.type
+        numbers = [tuple(map(real, n)) if type(n) is tuple else real(n) for n in others[len(arrays) - 1 :]]
         if w.size < 2 * blocks.STREAM:
             compiled(*arrays, *numbers)  # Most parameters are small, and the pool would double their cost.
         else:
             run(lambda span: compiled(*(a[span.slice] for a in arrays), *numbers), blocks.stream(w.size, 1))
 
-    return update
+    return cast(F, update)
 
 
 @_threaded
@@ -39,9 +43,8 @@ def momentum(w: Array, g: Array, v: Array, lr: float, momentum: float) -> None:
 
 
 @_threaded
-def adam(
-    w: Array, g: Array, m: Array, v: Array, rate: float, pull1: float, pull2: float, eps: float, keep: float
-) -> None:
+def adam(w: Array, g: Array, m: Array, v: Array, numbers: tuple[float, ...]) -> None:
+    rate, pull1, pull2, eps, keep = numbers
     for i in range(w.size):
         m[i] += pull1 * (g[i] - m[i])
         v[i] += pull2 * (g[i] * g[i] - v[i])
@@ -49,20 +52,8 @@ def adam(
 
 
 @_threaded
-def bounded_adam(
-    w: Array,
-    g: Array,
-    m: Array,
-    v: Array,
-    vhat: Array,
-    rate: float,
-    pull1: float,
-    pull2: float,
-    eps: float,
-    keep: float,
-    low: float,
-    high: float,
-) -> None:
+def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, numbers: tuple[float, ...]) -> None:
+    rate, pull1, pull2, eps, keep, low, high = numbers
     for i in range(w.size):
         m[i] += pull1 * (g[i] - m[i])
         v[i] += pull2 * (g[i] * g[i] - v[i])
@@ -71,9 +62,8 @@ def bounded_adam(
 
 
 @_threaded
-def rmsprop(
-    w: Array, g: Array, ms: Array, lr: float, alpha: float, pull: float, inner: float, outer: float
-) -> None:
+def rmsprop(w: Array, g: Array, ms: Array, numbers: tuple[float, ...]) -> None:
+    lr, alpha, pull, inner, outer = numbers
     for i in range(w.size):
         ms[i] = alpha * ms[i] + pull * g[i] * g[i]
         w[i] -= lr * g[i] / (np.sqrt(ms[i] + inner) + outer)

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from types import ModuleType
 from typing import Any
 
 from minigrad._errors import bad_value, positive, real
 from minigrad.backends.devices import Array, array_module
 from minigrad.optimizers.base import Optimizer
 from minigrad.optimizers.hyperparameters import Hyperparameter, HyperparameterProxy
+from minigrad.optimizers.kernels import Kernels
 from minigrad.optimizers.rules import FusedRule, UpdateRule
 
 
@@ -37,8 +37,8 @@ class _Method(Optimizer):
 
 
 class SGDRule(FusedRule):
-    def _step(self, module: ModuleType, *arrays: Array) -> None:
-        module.sgd(*arrays, self.hyperparam.lr)
+    def _step(self, kernels: Kernels, w: Array, g: Array, *state: Array) -> None:
+        kernels.sgd(w, g, self.hyperparam.lr)
 
 
 class SGD(_Method):
@@ -55,8 +55,8 @@ class MomentumSGDRule(FusedRule):
     def _state_names(self) -> tuple[str, ...]:
         return ("v",)
 
-    def _step(self, module: ModuleType, *arrays: Array) -> None:
-        module.momentum(*arrays, self.hyperparam.lr, self.hyperparam.momentum)
+    def _step(self, kernels: Kernels, w: Array, g: Array, *state: Array) -> None:
+        kernels.momentum(w, g, state[0], self.hyperparam.lr, self.hyperparam.momentum)
 
 
 class MomentumSGD(_Method):
@@ -74,10 +74,10 @@ class RMSpropRule(FusedRule):
     def _state_names(self) -> tuple[str, ...]:
         return ("ms",)
 
-    def _step(self, module: ModuleType, *arrays: Array) -> None:
+    def _step(self, kernels: Kernels, w: Array, g: Array, *state: Array) -> None:
         hp = self.hyperparam
         inner, outer = (hp.eps, 0.0) if hp.eps_inside_sqrt else (0.0, hp.eps)
-        module.rmsprop(*arrays, hp.lr, hp.alpha, 1 - hp.alpha, inner, outer)
+        kernels.rmsprop(w, g, state[0], (hp.lr, hp.alpha, 1 - hp.alpha, inner, outer))
 
 
 class RMSprop(_Method):
@@ -115,21 +115,20 @@ class AdamRule(FusedRule):
     def _state_names(self) -> tuple[str, ...]:
         return ("m", "v", "vhat") if self.hyperparam.amsgrad else ("m", "v")
 
-    def _step(self, module: ModuleType, *arrays: Array) -> None:
+    def _step(self, kernels: Kernels, w: Array, g: Array, *state: Array) -> None:
         hp = self.hyperparam
         eta = hp.eta
         numbers = eta * self.alpha_t, 1 - hp.beta1, 1 - hp.beta2, hp.eps, 1 - eta * hp.weight_decay_rate
         if not (hp.amsgrad or hp.adabound):
-            module.adam(*arrays, *numbers)
+            kernels.adam(w, g, state[0], state[1], numbers)
             return
         low, high = 0.0, math.inf
         if hp.adabound:
             # A schedule of alpha moves the bounds along with it.
             final = eta * hp.final_lr * (hp.alpha / self.initial_alpha if self.initial_alpha else 1)
             low, high = final * (1 - 1 / (hp.gamma * self.t + 1)), final * (1 + 1 / (hp.gamma * self.t))
-        if not hp.amsgrad:
-            arrays += (array_module(arrays[0]).zeros_like(arrays[0]),)  # The larger of v and 0 is v.
-        module.bounded_adam(*arrays, *numbers, low, high)
+        vhat = state[2] if hp.amsgrad else array_module(w).zeros_like(w)  # The larger of v and 0 is v.
+        kernels.bounded_adam(w, g, state[0], state[1], vhat, (*numbers, low, high))
 
 
 class Adam(_Method):

@@ -2,21 +2,19 @@
 
 import copy
 import functools
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from minigrad._errors import bad_value
-from minigrad._state import Slot, attribute_slot
 from minigrad.backends.devices import Array, is_cuda, is_writable, sum_dtype, widen
-from minigrad.backends.dispatch import kernels
-from minigrad.backends.placement import beside, one_device
+from minigrad.backends.placement import device_scope, one_device
+from minigrad.engine import Variable, loss_scale, set_gradient
+from minigrad.links.parameter import Parameter
+from minigrad.links.slots import Slot, attribute_slot
 from minigrad.optimizers.hookable import Hookable
 from minigrad.optimizers.hyperparameters import Hyperparameter
-from minigrad.parameter import Parameter
-
-FAMILY = "minigrad.optimizers"
+from minigrad.optimizers.kernels import Kernels, kernels
 
 
 class UpdateRule(Hookable):
@@ -42,11 +40,11 @@ class UpdateRule(Hookable):
         if not self.enabled or param.array is None:
             return
         self.t += 1
-        with beside(param.array):
+        with device_scope(param.array):
             if not self.state:
                 self.init_state(param)
-            if param._loss_scale and param.grad is not None and (self._hooks or not self._unscales):
-                param.grad, param._loss_scale = param.grad / param._loss_scale, None
+            if (self._hooks or not self._unscales) and loss_scale(param) != 1:
+                set_gradient(param, Variable(param.grad / loss_scale(param)))
             for hook in self._hooks_at("pre"):
                 hook(self, param)
             self.update_core(param)
@@ -115,8 +113,8 @@ class FusedRule(UpdateRule):
     def _state_layout(self, param: Parameter) -> tuple[Any, Any]:
         return sum_dtype(param.dtype), param._known_shape()
 
-    def _step(self, module: ModuleType, *arrays: Array) -> None:
-        """Run a kernel of `module` on the weights, the gradient and the state: flat, and of one dtype."""
+    def _step(self, kernels: Kernels, w: Array, g: Array, *state: Array) -> None:
+        """Run a kernel on the weights, the gradient and the state: flat, and of one dtype."""
         raise NotImplementedError
 
     def _check(self, op: str, path: str, param: Parameter) -> None:
@@ -139,12 +137,12 @@ class FusedRule(UpdateRule):
         xp = param.xp
         weights = xp.ascontiguousarray(widen(param.array))
         gradient = xp.ascontiguousarray(param.grad, weights.dtype)
-        if param._loss_scale is not None:
-            gradient = gradient / weights.dtype.type(param._loss_scale)
+        if loss_scale(param) != 1:
+            gradient = gradient / weights.dtype.type(loss_scale(param))
         arrays = [weights, gradient, *(self.state[name] for name in self._state_names())]
         # The kernels check no bounds, and a hook may have replaced an array since `_check`.
         if any(array.size != weights.size for array in arrays):
             self._check(type(self).__name__, param.name or "the parameter", param)
-        self._step(kernels(FAMILY, weights), *(array.reshape(-1) for array in arrays))
+        self._step(kernels(weights), *(array.reshape(-1) for array in arrays))
         if weights is not param.array:
             param.array[...] = weights.reshape(param.shape)

@@ -6,8 +6,8 @@ import warnings
 from typing import IO, Any
 
 from minigrad._errors import bad_type
-from minigrad._state import Slot
-from minigrad.link import Link
+from minigrad.links.link import Link
+from minigrad.links.slots import Slot
 
 File = str | os.PathLike[str] | IO[bytes]
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type
-from minigrad._state import Slot
 from minigrad.backends.devices import Array, Shape
-from minigrad.link import Link
+from minigrad.links.link import Link
+from minigrad.links.slots import Slot
 from minigrad.serializers.archive import DAMAGE, KINDS, Header, Reader
 from minigrad.serializers.arguments import File, file_name, slots_of
 

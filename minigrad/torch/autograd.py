@@ -6,7 +6,7 @@ minigrad function too, and so becomes a node of the same kind. Every order follo
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from torch.utils import _pytree as pytree
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_array
 from minigrad.backends.placement import Device
-from minigrad.backprop import grad
-from minigrad.configuration import config, force_backprop_mode, using_config
+from minigrad.backends.settings import config, force_backprop_mode, using_config
+from minigrad.engine import Variable, VariableNode, as_variable, grad
+from minigrad.engine.graph import creators, node_of, retained_arrays
+from minigrad.engine.variable import stand_in
 from minigrad.torch.crossing import as_array, common_device, exportable, following_torch, owner
-from minigrad.variable import Variable, VariableNode, as_variable
 
 
 def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,7 +116,9 @@ class _Call:
 
     def watch(self, tensors: Sequence[torch.Tensor], arrays: Sequence[Array]) -> None:
         """Saving is not enough: under checkpointing or `save_on_cpu`, torch no longer looks for changes."""
-        read = set(map(owner, _retained_arrays(self.outputs or ())))
+        read = {
+            owner(array) for function in creators(self.outputs or ()) for array in retained_arrays(function)
+        }
         kept = [x for x, array in zip(tensors, arrays) if owner(array) in read and not x.is_inference()]
         self.watched = [*self.watched, *((x.detach(), _stamp(x)) for x in kept)]
 
@@ -148,7 +151,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def forward(call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with following_torch(call.device), using_config("enable_backprop", any(call.tracked)):
             arrays = [as_array(x, call.device) for x in tensors]
-            xs = [Variable._at(node, array) for node, array in zip(call.inputs, arrays)]
+            xs = [stand_in(node, array) for node, array in zip(call.inputs, arrays)]
             xs += [Variable(arrays[i], requires_grad=call.tracked[i]) for i in range(len(xs), len(arrays))]
             ys = call.function(*xs)
 
@@ -160,7 +163,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
                 taken.add(owner(results[-1]))
             outputs = tuple(torch.from_dlpack(array) for array in results)
             if any(call.tracked):
-                call.inputs, call.outputs = [x._node for x in xs], [y._node for y in ys]
+                call.inputs, call.outputs = list(map(node_of, xs)), list(map(node_of, ys))
                 call.watch([*tensors, *outputs], [*arrays, *results])
             return outputs
 
@@ -189,7 +192,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
                 again = call.again(xs)
                 ys = [again[i] for i in given]
             else:
-                ys = [Variable._at(call.outputs[i], gy.array) for i, gy in zip(given, gys)]
+                ys = [stand_in(call.outputs[i], gy.array) for i, gy in zip(given, gys)]
             record = config.enable_backprop
             return grad(ys, [xs[i] for i in wanted], gys, enable_double_backprop=record, unused="zeros")
 
@@ -209,13 +212,3 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
             for i in range(info.batch_size)
         ]
         return tuple(map(torch.stack, zip(*samples))), 0
-
-
-def _retained_arrays(outputs: Sequence[VariableNode]) -> Iterator[Array]:
-    nodes, seen = list(outputs), set()
-    while nodes:
-        function = nodes.pop().creator
-        if function is not None and function not in seen:
-            seen.add(function)
-            nodes += function.inputs
-            yield from (*function._input_arrays, *function._output_arrays)

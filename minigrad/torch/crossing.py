@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from minigrad._errors import bad_value
+from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import FLOATS, Array, is_writable
-from minigrad.backends.dispatch import kernels
 from minigrad.backends.placement import CPU, Device, get_device
-from minigrad.configuration import config, using_config
+from minigrad.backends.settings import config, using_config
 
 
 def common_device(op: str, tensors: Sequence[torch.Tensor]) -> Device:
@@ -57,7 +57,7 @@ def exportable(array: Array, contiguous: bool) -> Array:
     if contiguous and not array.flags.c_contiguous:
         if array.dtype not in FLOATS:  # The GPU's transposing kernel takes no others.
             return array.copy()
-        array = kernels("minigrad.backends.arrays", array).channels_first(array)
+        array = kernels(array).channels_first(array)
     return array if is_writable(array) and min(array.strides, default=0) >= 0 else array.copy()
 
 

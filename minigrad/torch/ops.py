@@ -8,11 +8,11 @@ from torch import Tensor
 
 from minigrad._errors import bad_type, bad_value, integer, integers, one_of
 from minigrad.compat import mmcv, torchvision
+from minigrad.engine import Variable
 from minigrad.functions.points.ops import pool_points
 from minigrad.functions.roi.arguments import Boxes, box_variable, roi_map, with_batch_column
 from minigrad.functions.roi.rules import Sampling
 from minigrad.torch.autograd import wrap
-from minigrad.variable import Variable
 
 _CORNERS = {2: "x1, y1, x2, y2", 3: "x1, y1, z1, x2, y2, z2"}
 _MODES = ("max", "avg")

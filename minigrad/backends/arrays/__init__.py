@@ -1,3 +1,27 @@
-"""Matrix products and changes of layout, which every family needs."""
+"""Matrix products, changes of layout and single passes over arrays, which every family needs."""
 
-__all__: list[str] = []
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from minigrad.backends.devices import Array, Shape
+from minigrad.backends.dispatch import Family
+
+
+class Kernels(Protocol):
+    def matmul(self, a: Array, b: Array) -> Array: ...
+    def channels_first(self, x: Array) -> Array: ...
+    def channels_last(self, x: Array) -> Array: ...
+    def streamed(self, function: Callable[..., Array], arrays: Sequence[Array]) -> Array: ...
+    def total(self, x: Array, axes: tuple[int, ...]) -> Array: ...
+    def add_at(self, out: Array, index: Any, values: Array) -> None: ...
+    def floor_divide(self, a: Array, b: Array) -> Array: ...
+    def remainder(self, a: Array, b: Array) -> Array: ...
+    def at_least(self, generator: Any, ratio: float, shape: Shape) -> Array: ...
+
+
+kernels: Family[Kernels] = Family(__name__)
+
+if TYPE_CHECKING:
+    from minigrad.backends.arrays import cpu, cuda, jit
+
+    _: tuple[Kernels, ...] = cpu, jit, cuda

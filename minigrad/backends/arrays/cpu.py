@@ -1,11 +1,11 @@
 """Matrix products and changes of layout in NumPy. BLAS brings its own threads."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from minigrad.backends.devices import Array, widen
+from minigrad.backends.devices import Array, Shape, widen
 from minigrad.backends.layout import move_channels_last
 
 T = TypeVar("T")
@@ -43,3 +43,13 @@ def swap_last_axes(a: Array) -> Array:
 def channels_last(x: Array) -> Array:
     """(N, C, ...) to a contiguous (N, ..., C), in at least float32. Free if memory is in that order."""
     return np.ascontiguousarray(move_channels_last(widen(x)))
+
+
+def at_least(generator: Any, ratio: float, shape: Shape) -> Array:
+    """Which of these uniform draws are at least `ratio`."""
+    return np.asarray(generator.random_sample(shape) >= ratio)
+
+
+add_at: Callable[..., None] = np.add.at
+floor_divide: Callable[..., Array] = np.floor_divide
+remainder: Callable[..., Array] = np.remainder

@@ -1,14 +1,16 @@
 """Matrix products, sums and changes of layout on a GPU. float16 stays float16: cuBLAS sums it in float32."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
+import numpy as np
 
-from minigrad.backends.devices import Array
+from minigrad.backends.devices import Array, Shape
 from minigrad.backends.launch import BLOCK, WARP, Source, parts
-from minigrad.backends.layout import is_channels_last, memory_order, move_channels_last
-from minigrad.configuration import config
+from minigrad.backends.layout import inverse_permutation, is_channels_last, memory_order, move_channels_last
+from minigrad.backends.settings import config
 
 TRANSPOSE = Source("backends/arrays/transpose.cu")
 
@@ -29,7 +31,7 @@ _add_runs = cupy.ElementwiseKernel(
     "minigrad_add_runs",
 )
 # As Python divides. CuPy's own takes the floor of a rounded quotient, so that 1 // 0.1 is 10 and not 9.
-divmod_floats = cupy.ElementwiseKernel(
+_divmod = cupy.ElementwiseKernel(
     "T a, T b",
     "T quotient, T remainder",
     """
@@ -39,6 +41,19 @@ divmod_floats = cupy.ElementwiseKernel(
     remainder = T(opposite ? rest + y : rest);
     """,
     "minigrad_divmod",
+)
+# Draw i of SplitMix64 depends only on the seed and i. So a mask needs one number from the host, and no
+# generator on the card that would have to be seeded apart from NumPy's.
+_at_least = cupy.ElementwiseKernel(
+    "uint64 seed, float64 ratio",
+    "bool kept",
+    """
+    unsigned long long z = seed + (i + 1ULL) * 0x9e3779b97f4a7c15ULL;
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111ebULL;
+    kept = double((z ^ (z >> 31)) >> 11) / double(1ULL << 53) >= ratio;
+    """,
+    "minigrad_at_least",
 )
 
 
@@ -73,6 +88,30 @@ def channels_first(x: Array) -> Array:
         return x.copy()
     n, channels, *size = x.shape
     return swap_last_axes(move_channels_last(x).reshape(n, math.prod(size), channels)).reshape(x.shape)
+
+
+def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
+    """CuPy walks and writes in C order. On channels-last maps its reads would be scattered, and the next
+    convolution would have to transpose the result back.
+    """
+    lead = max(arrays, key=lambda array: (array.ndim, array.size, 0 not in array.strides))
+    if lead.flags.c_contiguous or 0 in lead.strides:
+        return function(*arrays)
+    order = memory_order(lead)
+    views = [array[(None,) * (lead.ndim - array.ndim)].transpose(order) for array in arrays]
+    return function(*views).transpose(inverse_permutation(order))
+
+
+def floor_divide(a: Array, b: Array) -> Array:
+    return _divmod(a, b)[0] if a.dtype.kind == "f" else a // b
+
+
+def remainder(a: Array, b: Array) -> Array:
+    return _divmod(a, b)[1] if a.dtype.kind == "f" else a % b
+
+
+def at_least(generator: Any, ratio: float, shape: Shape) -> Array:
+    return _at_least(generator.randint(2**64, dtype=np.uint64), np.float64(ratio), cupy.empty(shape, bool))
 
 
 def total(x: Array, axes: tuple[int, ...]) -> Array:

@@ -17,7 +17,7 @@ from minigrad.backends.layout import is_channels_last, memory_order, move_channe
 from minigrad.backends.pointwise import rectified, where_positive
 from minigrad.backends.threads import run
 
-__all__ = ["channels_first", "channels_last", "matmul", "run_products", "streamed", "swap_last_axes", "total"]
+add_at, at_least, floor_divide, remainder = cpu.add_at, cpu.at_least, cpu.floor_divide, cpu.remainder
 
 _TILE = 256
 _WIDE = (np.dtype(np.float32), np.dtype(np.float64))

@@ -4,10 +4,10 @@ from typing import Any
 
 from minigrad._errors import bad_value, integer, integers, is_sequence, one_of
 from minigrad.backends.devices import Shape
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device, shaped
 from minigrad.functions._windows import Pads
 from minigrad.functions.convolution.ops import deconvolve
-from minigrad.variable import Tensor, Variable
 
 _OP = "conv2d_transpose"
 

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from minigrad import initializers
 from minigrad._errors import bad_value, integer, one_of, real
 from minigrad.backends.devices import sum_dtype
-from minigrad.configuration import config
+from minigrad.backends.settings import config
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device, shaped
 from minigrad.functions.normalization import ops as norms
 from minigrad.functions.normalization.running import Running
-from minigrad.link import Link
-from minigrad.parameter import Parameter
-from minigrad.variable import Tensor, Variable
+from minigrad.links import initializers
+from minigrad.links.link import Link
+from minigrad.links.parameter import Parameter
 
 _FORMATS = ("NC", "NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC")
 

@@ -3,18 +3,15 @@
 from typing import Any
 
 from minigrad._errors import bad_value, integer
-from minigrad.backends.dispatch import kernels
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import feature_map, floats, on_device, shaped
 from minigrad.functions._windows import Window, sliding, spreading
+from minigrad.functions.convolution import kernels
 from minigrad.functions.shape import cast
-from minigrad.variable import Tensor, Variable
-
-FAMILY = "minigrad.functions.convolution"
 
 
-class _Face(FunctionNode):
+class _Face(Op):
     def __init__(self, window: Window, groups: int) -> None:
         self.window, self.groups = window, groups
 
@@ -40,7 +37,7 @@ class _Face(FunctionNode):
 class Convolution(_Face):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        return (kernels(FAMILY, inputs[0]).convolve(self.window, self.groups, *inputs),)
+        return (kernels(inputs[0]).convolve(self.window, self.groups, *inputs),)
 
     def partials(self, x: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
         return [(Deconvolution, g, W), (WeightGradient, x, g)]
@@ -49,7 +46,7 @@ class Convolution(_Face):
 class Deconvolution(_Face):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        return (kernels(FAMILY, inputs[0]).deconvolve(self.window, self.groups, *inputs),)
+        return (kernels(inputs[0]).deconvolve(self.window, self.groups, *inputs),)
 
     def partials(self, y: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
         return [(Convolution, g, W), (WeightGradient, g, y)]
@@ -58,7 +55,7 @@ class Deconvolution(_Face):
 class WeightGradient(_Face):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        return (kernels(FAMILY, inputs[0]).weight_gradient(self.window, self.groups, *inputs),)
+        return (kernels(inputs[0]).weight_gradient(self.window, self.groups, *inputs),)
 
     def partials(self, x: Variable, y: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
         return [(Deconvolution, y, g), (Convolution, x, g)]

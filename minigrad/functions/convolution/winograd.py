@@ -13,7 +13,8 @@ import math
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.jit import channels_last, matmul, run_products
+from minigrad.backends.arrays.jit import channels_last, matmul
+from minigrad.backends.blas import run_products
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, widen
 from minigrad.backends.layout import move_channels_first

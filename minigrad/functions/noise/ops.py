@@ -1,35 +1,28 @@
 """Ops that draw random numbers. All come from NumPy's global generator, so `numpy.random.seed` fixes them."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from minigrad._errors import bad_value, real
-from minigrad.backends.devices import Array, is_cuda
-from minigrad.configuration import config
+from minigrad.backends.arrays import kernels
+from minigrad.backends.settings import config
+from minigrad.engine import Tensor
 from minigrad.functions._arguments import floats, on_device, same_dtype, shaped, variable
 from minigrad.functions.broadcasting import broadcast_to
 from minigrad.functions.elementwise import Gate, exp
-from minigrad.variable import Tensor, Variable
 
-
-class _Source(threading.local):
-    """`generator()` is asked once for each draw, which lets `forget` make the same draws again."""
-
-    def __init__(self) -> None:
-        self.generator: Callable[[], Any] = lambda: np.random
-
-
-_source = _Source()
+# Asked for the generator once for each draw, which lets `forget` make the same draws again.
+_source: ContextVar[Callable[[], Any]] = ContextVar("minigrad.noise", default=lambda: np.random)
 
 
 @contextlib.contextmanager
-def taped(states: list[Any], replay: bool) -> Iterator[None]:
+def repeatable_draws(states: list[Any], replay: bool) -> Iterator[None]:
     """Add the generator's state before each draw to `states`, or with `replay` draw from those in turn."""
-    outer, remaining = _source.generator, iter(states)
+    outer, remaining = _source.get(), iter(states)
 
     def recording() -> Any:
         generator = outer()
@@ -45,11 +38,11 @@ def taped(states: list[Any], replay: bool) -> Iterator[None]:
         generator.set_state(state)
         return generator
 
-    _source.generator = replaying if replay else recording
+    _source.set(replaying if replay else recording)
     try:
         yield
     finally:
-        _source.generator = outer
+        _source.set(outer)
 
 
 @on_device("x", "mask")
@@ -72,20 +65,10 @@ def dropout(x: Tensor, ratio: float = 0.5, *, mask: "Tensor | None" = None, retu
             raise bad_value("dropout", "mask", f"broadcast to x's shape {x.shape}", mask.shape) from None
         y = x * mask.astype(x.dtype)  # A copy, since the caller may refill it before the backward.
     else:
-        kept, factor = _kept(x, ratio), 1 / (1 - ratio)
+        kept, factor = kernels(x.array).at_least(_source.get()(), ratio, x.shape), 1 / (1 - ratio)
         y = Gate(kept).apply((x,))[0] * factor
         mask = x.xp.asarray(kept * factor, x.dtype) if return_mask else None
     return (y, mask) if return_mask else y
-
-
-def _kept(x: Variable, ratio: float) -> Array:
-    generator = _source.generator()
-    if not is_cuda(x.array):
-        return np.asarray(generator.random_sample(x.shape) >= ratio)
-    from minigrad.functions.noise.cuda import at_least
-
-    seed = generator.randint(2**64, dtype=np.uint64)
-    return at_least(seed, np.float64(ratio), x.xp.empty(x.shape, bool))
 
 
 @on_device("mean", "ln_var", "eps")
@@ -99,7 +82,7 @@ def gaussian(mean: Tensor, ln_var: Tensor, *, eps: "Tensor | None" = None, retur
     ln_var = shaped(op, "ln_var", floats(op, "ln_var", ln_var), mean.shape)
     same_dtype(op, "ln_var", ln_var, mean)
     if eps is None:
-        eps = mean.device.send(np.asarray(_source.generator().standard_normal(mean.shape), mean.dtype))
+        eps = mean.device.send(np.asarray(_source.get()().standard_normal(mean.shape), mean.dtype))
     eps = shaped(op, "eps", floats(op, "eps", eps), mean.shape).array
     y = mean + exp(ln_var * 0.5) * eps
     return (y, eps) if return_eps else y

@@ -1,1 +1,43 @@
 """Batch, instance, group and layer normalization."""
+
+from typing import TYPE_CHECKING, Protocol
+
+from minigrad.backends.devices import Array
+from minigrad.backends.dispatch import Family
+from minigrad.functions.normalization.statistics import Grouping, Statistics
+
+
+class Kernels(Protocol):
+    def moments(
+        self, a: Array, centre_a: Array | None, b: Array, centre_b: Array | None
+    ) -> tuple[Array, Array]: ...
+    def combine(
+        self,
+        centre: Array | None,
+        alpha: Array,
+        a: Array,
+        shift: Array,
+        beta: Array | None = None,
+        b: Array | None = None,
+    ) -> Array: ...
+    def normalize(
+        self, x: Array, gamma: Array, beta: Array, grouping: Grouping
+    ) -> tuple[Array, Statistics]: ...
+    def normalize_backward(
+        self,
+        x: Array,
+        gamma: Array,
+        gy: Array,
+        statistics: Statistics,
+        grouping: Grouping,
+        wanted: tuple[int, ...],
+    ) -> dict[int, Array]: ...
+    def decay_toward(self, running: Array, value: Array, decay: float) -> None: ...
+
+
+kernels: Family[Kernels] = Family(__name__)
+
+if TYPE_CHECKING:
+    from minigrad.functions.normalization import cpu, cuda, jit
+
+    _: tuple[Kernels, ...] = cpu, jit, cuda

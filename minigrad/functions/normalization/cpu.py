@@ -1,18 +1,22 @@
 """The passes of normalization in NumPy. Sums are in float64, since NumPy's are pairwise on one axis only."""
 
+import functools
+
 import numpy as np
 
 from minigrad.backends.devices import Array
-
-
-def sums(a: Array) -> Array:
-    return a.sum(axis=2, dtype=np.float64)
+from minigrad.functions.normalization.statistics import (
+    Grouping,
+    Statistics,
+    backward_tables,
+    offset_and_variance,
+)
 
 
 def moments(a: Array, centre_a: Array | None, b: Array, centre_b: Array | None) -> tuple[Array, Array]:
     u = _centred(a, centre_a)
     v = u if b is a and centre_b is centre_a else _centred(b, centre_b)
-    return sums(u), np.einsum("ncs,ncs->nc", u, v, dtype=np.float64)
+    return u.sum(2, np.float64), np.einsum("ncs,ncs->nc", u, v, dtype=np.float64)
 
 
 def combine(
@@ -32,6 +36,26 @@ def combine(
     if beta is not None and b is not None:
         out += b * _spread(beta, a)
     return out
+
+
+def normalize(x: Array, gamma: Array, beta: Array, grouping: Grouping) -> tuple[Array, Statistics]:
+    average = functools.partial(grouping.average, x.shape)
+    centre = average(x.sum(2, np.float64)).astype(x.dtype)
+    offset, variance = offset_and_variance(average, *moments(x, centre, x, centre))
+    variance = np.maximum(variance, 0)
+    scale = gamma * (variance + grouping.eps) ** -0.5
+    return combine(centre, scale, x, beta - offset * scale), Statistics(centre, offset, variance)
+
+
+def normalize_backward(
+    x: Array, gamma: Array, gy: Array, statistics: Statistics, grouping: Grouping, wanted: tuple[int, ...]
+) -> dict[int, Array]:
+    """The gradients of x, gamma and beta, by their index. At least those that are wanted."""
+    (centre, offset, variance), average = statistics, functools.partial(grouping.average, x.shape)
+    (g_beta, products), inverse = moments(gy, None, x, centre), (variance + grouping.eps) ** -0.5
+    g_gamma, slope, shift = backward_tables(average, gamma, offset, inverse, g_beta, products)
+    found = {0: combine(centre, slope, x, shift, gamma * inverse, gy)} if 0 in wanted else {}
+    return found | {1: g_gamma, 2: g_beta}
 
 
 def decay_toward(running: Array, value: Array, decay: float) -> None:

@@ -13,6 +13,7 @@ from minigrad.backends.arrays.cuda import channels_first, channels_last
 from minigrad.backends.devices import Array
 from minigrad.backends.launch import BLOCK, WARP, Source, parts, record
 from minigrad.backends.layout import is_channels_last
+from minigrad.functions.normalization.statistics import Grouping, Statistics
 
 NORMALIZATION = Source("functions/normalization/passes.cu", "functions/normalization/fused.cu")
 
@@ -100,12 +101,11 @@ def combine(
     return run.combine(tables, run.arranged(a), None if b is None else run.arranged(b))
 
 
-def normalize(
-    x: Array, gamma: Array, beta: Array, width: int, across_batch: bool, eps: float
-) -> tuple[Array, Array, Array, Array]:
-    """The result of `Normalize`, and its centre, offset and variance."""
+def normalize(x: Array, gamma: Array, beta: Array, grouping: Grouping) -> tuple[Array, Statistics]:
+    width, across_batch, eps = grouping
     if not x.size:
-        return cupy.empty(x.shape, x.dtype), cupy.zeros(x.shape[:2], x.dtype), *cupy.zeros((2, *x.shape[:2]))
+        zeros = cupy.zeros(x.shape[:2])
+        return cupy.empty(x.shape, x.dtype), Statistics(zeros.astype(x.dtype), zeros, zeros)
     run, centre = _Passes(x, width, across_batch), None
     x, gamma, beta = run.arranged(x), _vector(gamma, x), _vector(beta, x)
     # The first round measures from one of the values. If that is an outlier, the variance loses digits,
@@ -114,20 +114,13 @@ def normalize(
         sums, tables, statistics = run.sums("survey", x, centre), run.tables(4), run.tables(2, np.float64)
         run.launch("forward_tables", run.sets * WARP, x, centre, sums, gamma, beta, eps, tables, statistics)
         centre = tables[0]
-    return run.combine(tables, x, None), tables[0], statistics[0], statistics[1]
+    return run.combine(tables, x, None), Statistics(tables[0], statistics[0], statistics[1])
 
 
 def normalize_backward(
-    x: Array,
-    gamma: Array,
-    gy: Array,
-    statistics: tuple[Array, Array, Array],
-    width: int,
-    across_batch: bool,
-    eps: float,
-    wanted: tuple[int, ...],
+    x: Array, gamma: Array, gy: Array, statistics: Statistics, grouping: Grouping, wanted: tuple[int, ...]
 ) -> dict[int, Array]:
-    """The gradients of x, gamma and beta, by their index. At least those that are wanted."""
+    width, across_batch, eps = grouping
     if not x.size:
         return {0: cupy.empty(x.shape, x.dtype), 1: cupy.zeros_like(gamma), 2: cupy.zeros_like(gamma)}
     run, (centre, offset, variance), found = _Passes(x, width, across_batch), statistics, {}

@@ -13,50 +13,31 @@ from minigrad.backends.compiler import exact_kernel
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import run
 from minigrad.functions.normalization.passes import Passes
+from minigrad.functions.normalization.statistics import Grouping, Statistics
 
 
-def normalize(
-    x: Array, gamma: Array, beta: Array, width: int, across_batch: bool, eps: float
-) -> tuple[Array, Array, Array, Array]:
-    """The result, and its centre, offset and variance."""
+def normalize(x: Array, gamma: Array, beta: Array, grouping: Grouping) -> tuple[Array, Statistics]:
+    width, across_batch, eps = grouping
     passes, statistics = Passes(x), np.zeros((2, *x.shape[:2]))
     if not x.size:
-        return np.empty_like(x), passes.tables[0], statistics[0], statistics[1]
+        return np.empty_like(x), Statistics(passes.tables[0], *statistics)
     # The sums are measured from one of the values. If that is an outlier, the variance loses digits, which
     # float64 sums can spare for float32 but not for float64. So that is summed again, from the mean.
     passes.centres[...] = np.repeat(x[: 1 if across_batch else len(x), ::width, 0], width, axis=1)
     affine, x = np.concatenate([gamma, beta], dtype=np.float64), passes.arranged(x)
 
     def tables(first: int, end: int) -> None:
-        _forward_tables(
-            passes.parts,
-            passes.centres,
-            affine,
-            passes.length,
-            width,
-            across_batch,
-            eps,
-            passes.tables,
-            statistics,
-            first,
-            end,
-        )
+        given = passes.parts, passes.centres, affine, passes.length
+        _forward_tables(*given, width, across_batch, eps, passes.tables, statistics, first, end)
 
     y = _in_turn(passes, x, x, None, tables, across_batch, rounds=2 if x.dtype == np.float64 else 1)
-    return y, passes.tables[0], statistics[0], statistics[1]
+    return y, Statistics(passes.tables[0], *statistics)
 
 
 def normalize_backward(
-    x: Array,
-    gamma: Array,
-    gy: Array,
-    statistics: tuple[Array, Array, Array],
-    width: int,
-    across_batch: bool,
-    eps: float,
-    wanted: tuple[int, ...],
+    x: Array, gamma: Array, gy: Array, statistics: Statistics, grouping: Grouping, wanted: tuple[int, ...]
 ) -> dict[int, Array]:
-    """The gradients of x, and those of gamma and beta for each sample, by their index."""
+    width, across_batch, eps = grouping
     passes, found, (centre, offset, variance) = Passes(x), np.zeros((2, *x.shape[:2])), statistics
     if not x.size:
         return {0: np.empty_like(x), 1: found[0], 2: found[1]}

@@ -12,11 +12,11 @@ import numpy as np
 from minigrad._errors import bad_value, integer, real
 from minigrad.backends.devices import Array, Shape, sum_dtype
 from minigrad.backends.layout import inverse_permutation
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import feature_map, floats, on_device, shaped, some_axes
 from minigrad.functions.normalization.nodes import FixedNormalize, Normalize
 from minigrad.functions.normalization.running import Running
 from minigrad.functions.shape import cast, reshape, transpose
-from minigrad.variable import Tensor, Variable
 
 
 @on_device("x", "gamma", "beta", "running_mean", "running_var")

@@ -6,16 +6,13 @@ than the spread costs no accuracy. It is not a statistic: any constant would giv
 """
 
 from minigrad.backends.devices import Array
-from minigrad.backends.dispatch import kernels
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Op, Variable, Variables
 from minigrad.functions.broadcasting import sum_to
+from minigrad.functions.normalization import kernels
 from minigrad.functions.shape import cast
-from minigrad.variable import Variable
-
-FAMILY = "minigrad.functions.normalization"
 
 
-class Moments(FunctionNode):
+class Moments(Op):
     """With u = a - centre_a and v = b - centre_b: the tables sum(u) and sum(u * v)."""
 
     def __init__(self, centre_a: Array | None, centre_b: Array | None) -> None:
@@ -24,20 +21,20 @@ class Moments(FunctionNode):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
         a, b = inputs
-        return kernels(FAMILY, a).moments(a, self.centres[0], b, self.centres[1])
+        return kernels(a).moments(a, self.centres[0], b, self.centres[1])
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         a, b = self.get_retained_inputs()
         zero = a.xp.zeros((1, 1))
         g_sum, g_product = (zero if g is None else g for g in grads)
-        if indexes == (0, 1) and a._node is b._node and self.centres[0] is self.centres[1]:
+        if indexes == (0, 1) and self.inputs[0] is self.inputs[1] and self.centres[0] is self.centres[1]:
             # A sum of squares. Both gradients go to one input, so one pass gives their total.
             return Combine(self.centres[0]).apply((g_product * 2, a, g_sum))[0], None
         operands = [(g_product, b, g_sum), (g_product, a, zero)]
         return [Combine(self.centres[1 - i]).apply(operands[i])[0] for i in indexes]
 
 
-class Combine(FunctionNode):
+class Combine(Op):
     """`alpha * (a - centre) + shift`, and `+ beta * b` if given. Inputs: alpha, a, shift, beta, b."""
 
     def __init__(self, centre: Array | None) -> None:
@@ -45,7 +42,7 @@ class Combine(FunctionNode):
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(range(len(inputs)))
-        return (kernels(FAMILY, inputs[1]).combine(self.centre, *inputs),)
+        return (kernels(inputs[1]).combine(self.centre, *inputs),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         inputs, (g,) = self.get_retained_inputs(), grads

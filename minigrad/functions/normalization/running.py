@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, Shape, is_writable
-from minigrad.backends.dispatch import kernels
-from minigrad.configuration import config
+from minigrad.backends.settings import config
+from minigrad.engine import Variable
 from minigrad.functions._arguments import floats, shaped
+from minigrad.functions.normalization import kernels
 from minigrad.functions.normalization.nodes import Normalize
-from minigrad.functions.normalization.primitives import FAMILY
-from minigrad.variable import Variable
 
 
 class Running(NamedTuple):
@@ -31,11 +30,11 @@ class Running(NamedTuple):
         if config.in_recomputing:  # The first pass has counted this batch.
             return
         if self.mean is not None:
-            self._move(self.mean, node, node.centre + node.offset)
+            self._move(self.mean, node, node.statistics.centre + node.statistics.offset)
         if self.var is not None:
             correction = node.count / max(node.count - 1, 1) if self.unbiased else 1
-            self._move(self.var, node, node.variance * correction)
+            self._move(self.var, node, node.statistics.variance * correction)
 
     def _move(self, array: Array, node: Normalize, table: Array) -> None:
-        value = table[0] if node.across_batch else table.sum(0) / len(table)
-        kernels(FAMILY, array).decay_toward(array, value.reshape(array.shape), self.decay)
+        value = table[0] if node.grouping.across_batch else table.sum(0) / len(table)
+        kernels(array).decay_toward(array, value.reshape(array.shape), self.decay)

@@ -7,15 +7,15 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer, integers, one_of
 from minigrad.backends.devices import Array, Shape, array_module
-from minigrad.backends.dispatch import kernels
 from minigrad.backends.placement import CPU
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device
+from minigrad.functions.points import kernels
 from minigrad.functions.roi.arguments import box_variable, finite_rows, row_indices
+from minigrad.functions.sparse import kernels as sparse_kernels
 from minigrad.functions.sparse import nodes as sparse
 from minigrad.functions.sparse.patterns import Members, Picks, run_starts
-from minigrad.variable import Tensor, Variable
 
-FAMILY = "minigrad.functions.points"
 _CLOUDS = 1 << 31
 
 
@@ -84,7 +84,7 @@ def pool_points(
         order, ranges = _by_cloud(op, *clouds, len(boxes), len(points))
         ordered = points.array[order]
     columns = xp.ascontiguousarray(ordered.T, np.float64)
-    voxels, found = kernels(FAMILY, columns).find_members(frames, ranges, columns, grid)
+    voxels, found = kernels(columns).find_members(frames, ranges, columns, grid)
     members = _averaging(voxels, order[found], cap, (len(boxes) * math.prod(grid), len(points)))
     pooled = _maxima(features, members) if mode == "max" else sparse.SumMembers(members).apply((features,))[0]
     return pooled.reshape(len(boxes), *grid, features.shape[1])
@@ -127,7 +127,7 @@ def _averaging(voxels: Array, points: Array, cap: int | None, shape: tuple[int, 
 
 def _maxima(features: Variable, members: Members) -> Variable:
     """Gather the winners of the voxels that have points, and then put those rows in their places."""
-    xp, winners = features.xp, kernels(sparse.FAMILY, features.array).best_members(features.array, members)
+    xp, winners = features.xp, sparse_kernels(features.array).best_members(features.array, members)
     as_map = features.T[None]
     (best,) = sparse.Gather(Picks(as_map.shape, xp.zeros(1, np.int64), winners[None])).apply((as_map,))
     filled = len(winners)

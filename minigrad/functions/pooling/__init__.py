@@ -1,1 +1,21 @@
 """Pooling over sliding windows."""
+
+from typing import TYPE_CHECKING, Protocol
+
+from minigrad.backends.devices import Array
+from minigrad.backends.dispatch import Family
+from minigrad.functions._windows import Window
+
+
+class Kernels(Protocol):
+    def max_pool(self, x: Array, window: Window) -> tuple[Array, Array]: ...
+    def scatter(self, y: Array, winners: Array, window: Window) -> Array: ...
+    def gather(self, x: Array, winners: Array, window: Window) -> Array: ...
+
+
+kernels: Family[Kernels] = Family(__name__)
+
+if TYPE_CHECKING:
+    from minigrad.functions.pooling import cpu, cuda, jit
+
+    _: tuple[Kernels, ...] = cpu, jit, cuda

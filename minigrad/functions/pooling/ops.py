@@ -7,34 +7,31 @@ from typing import Any
 
 from minigrad._errors import bad_value, integers, real
 from minigrad.backends.devices import Array, array_module, sum_dtype
-from minigrad.backends.dispatch import kernels
 from minigrad.backends.pointwise import pointwise
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import feature_map, floats, on_device
 from minigrad.functions._windows import Window, sliding, spreading
 from minigrad.functions.broadcasting import mean
+from minigrad.functions.pooling import kernels
 from minigrad.functions.pooling.taps import tap_slices
 from minigrad.functions.shape import cast, reshape
-from minigrad.variable import Tensor, Variable
-
-FAMILY = "minigrad.functions.pooling"
 
 
-class MaxPooling(FunctionNode):
+class MaxPooling(Op):
     """Once the winners are known this is a Gather, so Scatter and Gather give every derivative."""
 
     def __init__(self, window: Window) -> None:
         self.window = window
 
     def forward(self, inputs: Arrays) -> Arrays:
-        y, self.winners = kernels(FAMILY, inputs[0]).max_pool(inputs[0], self.window)
+        y, self.winners = kernels(inputs[0]).max_pool(inputs[0], self.window)
         return (y,)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return Scatter(self.winners, self.window).apply(grads)
 
 
-class _Routed(FunctionNode):
+class _Routed(Op):
     """`winners` has the small map's shape, and holds flat cells of the large map or -1 for none."""
 
     def __init__(self, winners: Array, window: Window) -> None:
@@ -43,7 +40,7 @@ class _Routed(FunctionNode):
 
 class Scatter(_Routed):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (kernels(FAMILY, inputs[0]).scatter(inputs[0], self.winners, self.window),)
+        return (kernels(inputs[0]).scatter(inputs[0], self.winners, self.window),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return Gather(self.winners, self.window).apply(grads)
@@ -51,13 +48,13 @@ class Scatter(_Routed):
 
 class Gather(_Routed):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (kernels(FAMILY, inputs[0]).gather(inputs[0], self.winners, self.window),)
+        return (kernels(inputs[0]).gather(inputs[0], self.winners, self.window),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return Scatter(self.winners, self.window).apply(grads)
 
 
-class WindowSum(FunctionNode):
+class WindowSum(Op):
     """Sums each window, or when `transposed` adds each cell to its window. Then divides by `count`."""
 
     def __init__(self, window: Window, transposed: bool, count: int = 1) -> None:

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from minigrad._errors import bad_type, bad_value, integers, is_sequence, positive
-from minigrad.backends.dispatch import kernels
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import on_device, same_dtype
+from minigrad.functions.roi import kernels
 from minigrad.functions.roi.arguments import roi_map, row_indices, sampling, with_batch_column, with_indices
 from minigrad.functions.roi.geometry import Regions
 from minigrad.functions.roi.maxima.nodes import maximum_of_bins
-from minigrad.functions.roi.separable import FAMILY
-from minigrad.variable import Tensor, Variable
 
 
 @on_device("x", "rois", "roi_indices")
@@ -128,9 +127,7 @@ def roi_pyramid_align_2d(
     scales = tuple(positive(op, "scales", scale) for scale in scales)
     boxes = with_indices(op, maps, rois, roi_indices)
     if levels is None:
-        chosen = kernels(FAMILY, boxes.array).levels_by_size(
-            boxes.array, round(math.log2(scales[0])), len(maps)
-        )
+        chosen = kernels(boxes.array).levels_by_size(boxes.array, round(math.log2(scales[0])), len(maps))
     else:
         chosen = row_indices(op, "levels", levels, len(boxes.array), len(maps))
     bins, rule = integers(op, "outsize", outsize, 2, least=1), sampling(op, sampling_ratio, aligned)

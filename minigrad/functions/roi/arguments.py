@@ -8,14 +8,14 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integers, is_sequence, positive, size
 from minigrad.backends.devices import Array
-from minigrad.backends.dispatch import kernels
-from minigrad.configuration import config
+from minigrad.backends.settings import config
+from minigrad.engine import Variable
 from minigrad.functions._arguments import every_row, floats, shaped, variable
+from minigrad.functions.roi import kernels
 from minigrad.functions.roi.geometry import Regions
 from minigrad.functions.roi.rules import Rule, Sampling
-from minigrad.functions.roi.separable import FAMILY, Pool
+from minigrad.functions.roi.separable import Pool
 from minigrad.functions.shape import cast, concat
-from minigrad.variable import Variable
 
 FOUR = "(R, 4) as (y1, x1, y2, x2)"
 FIVE = "(R, 5) as (batch, x1, y1, x2, y2)"
@@ -102,7 +102,7 @@ def row_indices(op: str, name: str, indices: Any, rows: int, limit: int) -> Arra
     checked = shaped(op, name, variable(op, name, indices), (rows,))
     if checked.dtype.kind not in "iuf":
         raise bad_type(op, name, "hold integers", checked.dtype)
-    valid = kernels(FAMILY, checked.array).indices_within(checked.array, limit)
+    valid = kernels(checked.array).indices_within(checked.array, limit)
     if config.check_values:
         every_row(op, name, f"be whole numbers in [0, {limit})", valid >= 0, checked.array)
     return valid

@@ -13,7 +13,7 @@ from minigrad.backends.arrays.cuda import channels_last
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.launch import BLOCK, WARP, Source, address, parts, record
 from minigrad.backends.layout import move_channels_first
-from minigrad.configuration import config
+from minigrad.backends.settings import config
 from minigrad.functions.roi.geometry import FAR, Regions
 from minigrad.functions.roi.rules import Integration, Rounding, Sampling
 

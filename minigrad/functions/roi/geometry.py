@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad._caching import cached_property
 from minigrad.backends import blocks
+from minigrad.backends.caching import cached_property
 from minigrad.backends.devices import Array, Shape
 from minigrad.backends.placement import CPU
 from minigrad.functions.roi.rules import Entries, Rule, Side

@@ -16,7 +16,7 @@ from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.layout import move_channels_first
 from minigrad.backends.threads import run
-from minigrad.function import Arrays
+from minigrad.engine import Arrays
 from minigrad.functions.roi.cpu import indices_within, levels_by_size
 from minigrad.functions.roi.geometry import Group, Regions, Weights
 

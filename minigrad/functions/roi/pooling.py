@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import on_device
 from minigrad.functions.roi.arguments import roi_map, with_batch_column, with_indices
 from minigrad.functions.roi.maxima.nodes import maximum_of_bins
 from minigrad.functions.roi.rules import Integration, Rounding
-from minigrad.variable import Tensor, Variable
 
 
 @on_device("x", "rois", "roi_indices")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.backends.devices import Array, array_module
+from minigrad.engine import Variable
 from minigrad.functions.indexing import where
 from minigrad.functions.shape import concat
-from minigrad.variable import Variable
 
 
 class Side(NamedTuple):

@@ -11,22 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.backends.arrays import kernels as array_kernels
 from minigrad.backends.devices import Array, array_module
-from minigrad.backends.dispatch import kernels
 from minigrad.backends.layout import move_channels_first
-from minigrad.backprop import grad
-from minigrad.configuration import config, force_backprop_mode
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.backends.settings import config, force_backprop_mode
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables, grad
 from minigrad.functions.indexing import where
+from minigrad.functions.roi import kernels
 from minigrad.functions.roi.geometry import FAR, Regions
 from minigrad.functions.roi.rules import Entries, Integration, Sampling, Side
 from minigrad.functions.shape import concat
-from minigrad.variable import Variable
-
-FAMILY = "minigrad.functions.roi"
 
 
-class Pool(FunctionNode):
+class Pool(Op):
     """Inputs: the maps, and then the boxes in float64 if they are to get a gradient."""
 
     def __init__(self, regions: Regions) -> None:
@@ -35,7 +32,7 @@ class Pool(FunctionNode):
     def forward(self, inputs: Arrays) -> Arrays:
         if len(inputs) > self.levels:
             self.retain_inputs(range(len(inputs)))
-        return (kernels(FAMILY, inputs[0]).pool(inputs[: self.levels], self.regions),)
+        return (kernels(inputs[0]).pool(inputs[: self.levels], self.regions),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         kept, found = self.get_retained_inputs(), {}
@@ -47,7 +44,7 @@ class Pool(FunctionNode):
         return [found[i] for i in indexes]
 
 
-class Spread(FunctionNode):
+class Spread(Op):
     """Inputs: the pooled values, and then the boxes as in Pool."""
 
     def __init__(self, regions: Regions) -> None:
@@ -56,7 +53,7 @@ class Spread(FunctionNode):
     def forward(self, inputs: Arrays) -> Arrays:
         if len(inputs) > 1:
             self.retain_inputs((0, 1))
-        return tuple(kernels(FAMILY, inputs[0]).spread(inputs[0], self.regions))
+        return tuple(kernels(inputs[0]).spread(inputs[0], self.regions))
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         kept, maps = self.get_retained_inputs(), _with_zeros(grads, self.regions)
@@ -72,7 +69,7 @@ class Spread(FunctionNode):
 MAPS, Y, WEIGHTS = range(3)
 
 
-class Face(FunctionNode):
+class Face(Op):
     """The gradient of the form in one operand. Its inputs are the others, in order."""
 
     def __init__(self, regions: Regions, cells: list[Array], operand: int) -> None:
@@ -86,7 +83,7 @@ class Face(FunctionNode):
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(range(len(inputs)))
-        xp, family = array_module(inputs[0]), kernels(FAMILY, inputs[0])
+        xp, family = array_module(inputs[0]), kernels(inputs[0])
         maps, y, *weights = self._operands(inputs)
         given = [Entries(c, w[0] if w else xp.ones(c.shape)) for c, w in zip(self.cells, weights)]
         regions = dataclasses.replace(self.regions, given=tuple(given))
@@ -111,11 +108,11 @@ class Face(FunctionNode):
         ]
 
 
-class _ChannelsLast(FunctionNode):
+class _ChannelsLast(Op):
     """The same values, transposed in memory once for all the Faces that will read them."""
 
     def forward(self, inputs: Arrays) -> Arrays:
-        arrange = kernels("minigrad.backends.arrays", inputs[0]).channels_last
+        arrange = array_kernels(inputs[0]).channels_last
         return tuple(move_channels_first(arrange(x)).astype(x.dtype, copy=False) for x in inputs)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:

@@ -6,12 +6,11 @@ import numpy as np
 
 from minigrad._errors import bad_type, real
 from minigrad.backends.devices import Array
-from minigrad.backends.dispatch import kernels
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import index_array, on_device, shaped, variable
+from minigrad.functions.roi import kernels
 from minigrad.functions.roi.arguments import box_variable, finite_rows
 from minigrad.functions.roi.geometry import FAR
-from minigrad.functions.roi.separable import FAMILY
-from minigrad.variable import Tensor, Variable
 
 
 @on_device("boxes", "scores", "groups")
@@ -41,5 +40,5 @@ def suppress(boxes: Variable, scores: Any, threshold: float, groups: Any = None)
     rows = order[ranks]
     run_ends = xp.searchsorted(labels[rows], labels[rows], side="right")
     columns = xp.ascontiguousarray(xp.clip(corners[rows], -FAR, FAR).T)
-    kept = kernels(FAMILY, corners).suppress(columns, run_ends, threshold)
+    kept = kernels(corners).suppress(columns, run_ends, threshold)
     return order[xp.sort(ranks[kept])].astype(np.int64, copy=False)

@@ -9,7 +9,7 @@ from minigrad.backends.arrays.cuda import add_in_order, channels_last
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.launch import Source, address, record
 from minigrad.backends.layout import move_channels_first
-from minigrad.configuration import config
+from minigrad.backends.settings import config
 from minigrad.functions.sparse.patterns import Members, Picks
 
 SPARSE = Source("functions/sparse/sparse.cu")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from minigrad._caching import cached_property
+from minigrad.backends.caching import cached_property
 from minigrad.backends.devices import Array, Shape, array_module
 
 

@@ -11,7 +11,7 @@ from minigrad.backends.compiler import exact_kernel
 from minigrad.backends.devices import Array
 from minigrad.backends.layout import move_channels_first
 from minigrad.backends.threads import run
-from minigrad.function import Arrays
+from minigrad.engine import Arrays
 from minigrad.functions.roi.geometry import Regions
 from minigrad.functions.roi.maxima.cpu import probes_of, unfilled
 

@@ -6,23 +6,20 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, real
-from minigrad.backends.dispatch import kernels
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
 from minigrad.functions.roi.geometry import Regions
+from minigrad.functions.roi.maxima import kernels
 from minigrad.functions.sparse.nodes import Scatter
 from minigrad.functions.sparse.patterns import Picks
-from minigrad.variable import Variable
-
-FAMILY = "minigrad.functions.roi.maxima"
 
 
-class BinMaximum(FunctionNode):
+class BinMaximum(Op):
     def __init__(self, regions: Regions, empty: float) -> None:
         self.regions, self.empty = regions, empty
 
     def forward(self, inputs: Arrays) -> Arrays:
         (x,), regions = inputs, self.regions
-        y, cells, fractions = kernels(FAMILY, x).bin_maxima(x, regions, self.empty)
+        y, cells, fractions = kernels(x).bin_maxima(x, regions, self.empty)
         self.picks = Picks(x.shape, regions.images, cells, fractions)
         return (y,)
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from numpy import ndarray
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_cuda
-from minigrad.backends.placement import beside, one_device
-from minigrad.configuration import config
-from minigrad.utils.type_check import InTypes, InvalidType
-from minigrad.variable import Tensor, Variable, VariableNode, as_variable
-
-__all__ = ["FunctionNode"]
+from minigrad.backends.placement import device_scope, one_device
+from minigrad.backends.settings import current
+from minigrad.engine.variable import Tensor, Variable, VariableNode, as_variable, result, stand_in
 
 Arrays: TypeAlias = tuple[Array, ...]
 Indexes: TypeAlias = tuple[int, ...]
@@ -28,25 +25,25 @@ class FunctionNode:
 
     A backward is made of ops, so it can be differentiated in turn. A node keeps only the arrays that
     its forward asks for, with `retain_inputs` and `retain_outputs`.
+
+    Set `gives_up_gradients = True` in a class whose backward keeps none of the gradients that it gets or
+    returns, and returns only new arrays or views of those it got. They are then not copied, but added to
+    in place and handed to the user.
     """
 
     inputs: tuple[VariableNode, ...] = ()
     outputs: list[weakref.ref[VariableNode]]
     rank = 0
+    gives_up_gradients = False
 
     _applied = False
-    _checks_types = False
+    _check_inputs: Callable[[list[Array]], None] | None = None
     _train = True
     _deterministic = False
     _input_indexes: Indexes = ()
     _output_indexes: Indexes = ()
     _input_arrays: Sequence[Array] = ()
     _output_arrays: Sequence[Array] = ()
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # So that the ops which have no check do not pay for a call.
-        cls._checks_types = cls.check_type_forward is not FunctionNode.check_type_forward
 
     @property
     def label(self) -> str:
@@ -72,8 +69,8 @@ class FunctionNode:
             nodes.append(node)
             arrays.append(array)
 
-        if self._checks_types and config.type_check:
-            self._check_types(arrays)
+        if self._check_inputs is not None:
+            self._check_inputs(arrays)
         if on_host:
             results = self.forward(tuple(arrays))
         else:
@@ -83,44 +80,23 @@ class FunctionNode:
             raise bad_type(self.label, "forward", "return a tuple of arrays", type(results).__name__)
         self._applied = True
 
-        outputs = (
-            (Variable._of(results[0], requires_grad),)
-            if len(results) == 1
-            else tuple(Variable._of(y, requires_grad) for y in results)
-        )
+        outputs, config = tuple([result(y, requires_grad) for y in results]), current()
         if config.debug:
             stop_at_nan(self.label, outputs)
         if requires_grad and config.enable_backprop:
             self.inputs, self.rank = tuple(nodes), rank
-            self._record(arrays, outputs)
+            self.outputs = list(map(self._adopt, outputs))
+            self._train, self._deterministic = config.train, config.deterministic
+            if self._input_indexes:
+                self._input_arrays = [arrays[i] for i in self._input_indexes]
+            if self._output_indexes:
+                self._output_arrays = [outputs[i]._array for i in self._output_indexes]
         return outputs
-
-    def _check_types(self, arrays: list[Array]) -> None:
-        try:
-            self.check_type_forward(InTypes(arrays))
-        except InvalidType as error:
-            types = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
-            error.msg = f"{self.label}: {error}. The inputs are {types}"
-            raise
-
-    def _record(self, arrays: list[Array], outputs: Variables) -> None:
-        self.outputs = list(map(self._adopt, outputs))
-        self._train, self._deterministic = config.train, config.deterministic
-        if self._input_indexes:
-            self._input_arrays = [arrays[i] for i in self._input_indexes]
-        if self._output_indexes:
-            self._output_arrays = [outputs[i]._array for i in self._output_indexes]
 
     def _adopt(self, output: Variable) -> weakref.ref[VariableNode]:
         node = output._node
         node.creator, node.rank = self, self.rank + 1
         return weakref.ref(node)
-
-    def check_type_forward(self, in_types: Any) -> None:
-        """Override this to check the input arrays before `forward`, with `utils.type_check.expect`.
-
-        `in_types` is a tuple that also has `size()`. It is skipped while `config.type_check` is false.
-        """
 
     def forward(self, inputs: Arrays) -> tuple[Any, ...]:
         """Compute the outputs. Override this, or `forward_cpu` and `forward_gpu`."""
@@ -152,7 +128,7 @@ class FunctionNode:
     def get_retained_inputs(self) -> Variables:
         """In `backward`: the retained inputs, as Variables in their places in the graph."""
         kept = zip(self._input_indexes, self._input_arrays)
-        return tuple([Variable._at(self.inputs[i], array) for i, array in kept])
+        return tuple([stand_in(self.inputs[i], array) for i, array in kept])
 
     @property
     def output_data(self) -> tuple[Any, ...]:
@@ -166,7 +142,7 @@ class FunctionNode:
         for i, array in zip(self._output_indexes, self._output_arrays):
             node = self.outputs[i]()
             if node is not None and node.creator is self:
-                outputs.append(Variable._at(node, array))
+                outputs.append(stand_in(node, array))
             else:
                 # The output was dropped or unchained, yet higher derivatives must flow through it.
                 outputs.append(Variable(array))
@@ -174,9 +150,15 @@ class FunctionNode:
         return tuple(outputs)
 
 
+class Op(FunctionNode):
+    """The base of minigrad's own ops."""
+
+    gives_up_gradients = True
+
+
 def stop_at_nan(where: str, variables: Iterable[Variable | None]) -> None:
     for x in variables:
         if x is not None and x.dtype.kind == "f":
-            with beside(x.array):
+            with device_scope(x.array):
                 if x.xp.isnan(x.array).any():
                     raise RuntimeError(f"{where} produced NaN (config.debug is on)")

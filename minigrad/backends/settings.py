@@ -1,10 +1,10 @@
-"""Settings: process-wide defaults, which each thread may override."""
+"""Settings: process-wide defaults, which each thread or asyncio task may override."""
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -23,13 +23,13 @@ __all__ = [
 ]
 
 _CPU_KERNELS = ("auto", "numpy", "numba")
-_ALIASES = {"cudnn_deterministic": "deterministic"}
+# Other names of settings.
+ALIASES: dict[str, str] = {}
 
 
-class _Config(threading.local):
-    """The settings as this thread sees them. Assign one, or use `using_config`."""
+class Settings:
+    """The class attributes are the defaults. An instance holds one context's overrides, and never changes."""
 
-    # The class attributes are the defaults, and an instance attribute is one thread's override.
     train: bool = True
     enable_backprop: bool = True
     dtype: np.dtype[Any] = np.dtype(np.float32)
@@ -39,39 +39,53 @@ class _Config(threading.local):
     cpu_kernels: str = one_of(
         "minigrad", "MINIGRAD_CPU_KERNELS", os.environ.get("MINIGRAD_CPU_KERNELS") or "auto", _CPU_KERNELS
     )
-    type_check: bool = True
     keep_graph_on_report: bool = False
     # True while `F.forget` runs its function for the second time.
     in_recomputing: bool = False
-    # Chainer programs set these. They do nothing.
-    autotune: bool = False
-    cudnn_fast_batch_normalization: bool = False
-    lazy_grad_sum: bool = False
-    use_cudnn: str = "auto"
-    use_cudnn_tensor_core: str = "auto"
-    use_ideep: str = "never"
-    warn_nondeterministic: bool = False
 
-    @property
-    def cudnn_deterministic(self) -> bool:
-        return self.deterministic
+    if TYPE_CHECKING:  # Programs declare keys of their own.
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+
+_current = ContextVar("minigrad.config", default=Settings())  # noqa: B039
+# What `config` reads, for the code that every op passes through.
+current = _current.get
+
+
+def _override(name: str, *value: Any) -> None:
+    """Give a setting a value in this context, or with none, return it to its default."""
+    settings = Settings()
+    vars(settings).update(vars(current()))
+    if value:
+        setattr(settings, name, *value)
+    else:
+        vars(settings).pop(name, None)
+    _current.set(settings)
+
+
+class _Config:
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(current(), ALIASES.get(name, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        name = _ALIASES.get(name, name)
-        if not hasattr(_Config, name):
-            keys = sorted(key for key in vars(_Config) if not key.startswith("_"))
+        name = ALIASES.get(name, name)
+        if not hasattr(Settings, name):
+            keys = sorted(key for key in vars(Settings) if not key.startswith("_"))
             raise bad_value("config", "the key", f"be one of {keys} or set on global_config", repr(name))
-        super().__setattr__(name, _checked(name, value))
+        _override(name, _checked(name, value))
+
+    def __delattr__(self, name: str) -> None:
+        _override(ALIASES.get(name, name))
 
 
 class _GlobalConfig:
-    """The default settings of all threads. A new name set here becomes a key."""
-
     def __getattr__(self, name: str) -> Any:
-        return getattr(_Config, _ALIASES.get(name, name))
+        return getattr(Settings, ALIASES.get(name, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(_Config, _ALIASES.get(name, name), _checked(name, value))
+        setattr(Settings, ALIASES.get(name, name), _checked(name, value))
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -82,8 +96,12 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
-config = _Config()
-"""The settings of the current thread, as attributes. `using_config` changes one for a block."""
+config = cast(Settings, _Config())
+"""The settings, as attributes. `using_config` changes one for a block.
+
+They follow the context, as `numpy.errstate` does: an asyncio task starts with those of its creator and keeps
+its changes to itself, and a new thread starts with the defaults.
+"""
 
 global_config = _GlobalConfig()
 """The defaults of all threads. A new name that is assigned here becomes a setting."""
@@ -91,8 +109,8 @@ global_config = _GlobalConfig()
 
 @contextlib.contextmanager
 def using_config(name: str, value: Any, config: Any = config) -> Iterator[None]:
-    """Change one setting inside a `with` block: for this thread, unless `global_config` is given."""
-    name = _ALIASES.get(name, name)
+    """Change one setting inside a `with` block: for this thread or task, or for all with `global_config`."""
+    name = ALIASES.get(name, name)
     had_value = config is global_config or name in vars(config)
     before = getattr(config, name, None)
     setattr(config, name, value)
@@ -126,5 +144,5 @@ def is_debug() -> bool:
 
 
 def set_debug(debug: bool) -> None:
-    """Set `config.debug` for this thread."""
+    """Set `config.debug` for this thread or task."""
     config.debug = debug

@@ -11,14 +11,14 @@ from typing import Any, Self, TypeVar, cast
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer, one_of
-from minigrad._state import Slot
 from minigrad.backends import threads
 from minigrad.backends.devices import is_array, sum_dtype
 from minigrad.backends.placement import CPU
-from minigrad.link import Link
+from minigrad.engine import Variable, loss_scale, set_gradient
+from minigrad.links.link import Link
+from minigrad.links.parameter import Parameter
+from minigrad.links.slots import Slot
 from minigrad.optimizers.base import Optimizer
-from minigrad.parameter import Parameter
-from minigrad.variable import Variable
 
 __all__ = ["Communicator", "create_communicator", "create_multi_node_optimizer"]
 
@@ -147,7 +147,7 @@ class Communicator:
 
     def _average_gradients(self, params: list[Parameter]) -> None:
         # Gradients stay multiplied by their loss scale, or float16 would lose them. 0 stands for no gradient.
-        own = np.array([0 if param.grad is None else param._loss_scale or 1 for param in params], np.float64)
+        own = np.array([0 if param.grad is None else loss_scale(param) for param in params], np.float64)
         common = own.copy()
         self._comm.Allreduce(_mpi().IN_PLACE, common, _mpi().MAX)
         scales = {param: float(scale) for param, scale in zip(params, common) if scale}
@@ -158,12 +158,12 @@ class Communicator:
             parts = [part.reshape(param.shape) for param, part in zip(group, np.split(flat, ends[:-1]))]
             for param, part in zip(group, parts):
                 gradient = 0 if param.grad is None else CPU.send(param.grad)
-                factor = scales[param] / (param._loss_scale or 1) / self.size
+                factor = scales[param] / loss_scale(param) / self.size
                 np.multiply(gradient, factor, out=part, dtype=flat.dtype)
             self._comm.Allreduce(_mpi().IN_PLACE, flat)
             for param, part in zip(group, parts):
-                param.grad = param.device.send(part.astype(param.dtype, copy=False))
-                param._loss_scale = None if scales[param] == 1 else scales[param]
+                mean = param.device.send(part.astype(param.dtype, copy=False))
+                set_gradient(param, Variable(mean), scales[param])
 
 
 def create_multi_node_optimizer(actual_optimizer: AnyOptimizer, communicator: Communicator) -> AnyOptimizer:

@@ -4,11 +4,12 @@ import math
 
 from minigrad._errors import bad_type, positive, real
 from minigrad.backends.devices import Array, array_module, is_cuda, is_writable, sum_dtype, widen
-from minigrad.backends.dispatch import kernels
-from minigrad.backends.placement import beside
+from minigrad.backends.placement import device_scope
+from minigrad.engine import loss_scale
+from minigrad.links.parameter import Parameter
 from minigrad.optimizers.base import Optimizer
-from minigrad.optimizers.rules import FAMILY, UpdateRule
-from minigrad.parameter import Parameter
+from minigrad.optimizers.kernels import kernels
+from minigrad.optimizers.rules import UpdateRule
 
 __all__ = ["GradientClipping", "WeightDecay"]
 
@@ -29,8 +30,8 @@ class WeightDecay:
     def __call__(self, rule: UpdateRule, param: Parameter) -> None:
         if param.array is None or param.grad is None:
             return
-        rate = real(self.name, "rate", self.rate) * (param._loss_scale or 1)
-        with beside(param.array):
+        rate = real(self.name, "rate", self.rate) * loss_scale(param)
+        with device_scope(param.array):
             weights = _flat(param.array)
             gradient = _writable_gradient(param)
             if gradient.flags.c_contiguous and (gradient.dtype, gradient.size) == (
@@ -38,7 +39,7 @@ class WeightDecay:
                 weights.size,
             ):
                 # A step of SGD with the roles swapped: one pass, and no temporary array.
-                kernels(FAMILY, weights).sgd(gradient.reshape(-1), weights, -rate)
+                kernels(weights).sgd(gradient.reshape(-1), weights, -rate)
             else:
                 gradient += rate * weights.reshape(param.shape)
 
@@ -64,21 +65,21 @@ class GradientClipping:
             return
         threshold, home = positive(self.name, "threshold", self.threshold), params[0].device
         squares = [home.send(_squared_norm(p)) for p in params]
-        with beside(squares[0]):
+        with device_scope(squares[0]):
             factor = threshold / home.xp.maximum(home.xp.sqrt(sum(squares)), threshold)
         # On a GPU, looking at the factor would wait for all the work before it.
         if not is_cuda(factor) and factor == 1:
             return
         for p in params:
-            with beside(p.array):
+            with device_scope(p.array):
                 gradient = _writable_gradient(p)
                 gradient *= p.device.send(factor).astype(sum_dtype(gradient.dtype))
 
 
 def _squared_norm(param: Parameter) -> Array:
-    with beside(param.grad):
-        total = kernels(FAMILY, param.grad).squared_norm(_flat(param.grad))
-        return total if param._loss_scale is None else total / param._loss_scale**2
+    with device_scope(param.grad):
+        total = kernels(param.grad).squared_norm(_flat(param.grad))
+        return total if loss_scale(param) == 1 else total / loss_scale(param) ** 2
 
 
 def _flat(array: Array) -> Array:

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad._errors import bad_value, integer
-from minigrad._state import Slot, attribute_slot
 from minigrad.backends.devices import Array
+from minigrad.links.slots import Slot, attribute_slot
 
 __all__ = ["SerialIterator"]
 

@@ -6,26 +6,40 @@ cycle, and reference counting frees a graph as soon as its last Variable goes.
 
 from __future__ import annotations
 
+import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-import minigrad  # The operators look up minigrad.functions when called, which breaks the import cycle.
-from minigrad._absent import no_chainerx
 from minigrad._errors import bad_type, bad_value
-from minigrad._state import Outline
-from minigrad.backends.devices import Array, Shape, array_module, is_array
-from minigrad.backends.placement import CPU, Device, beside, device_of, fill, get_device, get_gpu, one_device
+from minigrad.backends.devices import Array, PartialShape, Shape, array_module, is_array
+from minigrad.backends.placement import (
+    CPU,
+    Device,
+    device_of,
+    device_scope,
+    fill,
+    get_device,
+    get_gpu,
+    one_device,
+)
 
 if TYPE_CHECKING:
-    from minigrad.function import FunctionNode
-
-__all__ = ["Variable", "as_array", "as_variable"]
+    from minigrad.engine.function import FunctionNode
 
 Tensor: TypeAlias = "Variable | Array"
 Operand: TypeAlias = "Variable | Array | np.number[Any] | float"
+Operator: TypeAlias = "Callable[[Variable, Operand], Variable]"
+
+# What the operators and methods below compute. `functions/operators.py` fills it.
+ops = types.SimpleNamespace()
+
+
+def _both_ways(name: str) -> tuple[Operator, Operator]:
+    """The methods for `variable op other` and for `other op variable`."""
+    return (lambda x, other: getattr(ops, name)(x, other)), (lambda x, other: getattr(ops, name)(other, x))
 
 
 class VariableNode:
@@ -59,7 +73,7 @@ class Variable:
     _name: str | None = None
     _array: Any = None
     _grad_var: Variable | None = None
-    _loss_scale: float | None = None  # What `grad` has been multiplied by.
+    _loss_scale: float | None = None
 
     def __init__(
         self,
@@ -75,23 +89,6 @@ class Variable:
         self.array = data
         if grad is not None:
             self.grad = grad
-
-    @classmethod
-    def _of(cls, array: Any, requires_grad: bool) -> Variable:
-        """The constructor's work for an op's result, in a third of its time."""
-        if type(array) is not np.ndarray:
-            return cls(array, requires_grad=requires_grad)
-        variable, dtype = object.__new__(cls), array.dtype
-        node = variable._node = VariableNode(variable, requires_grad and dtype.kind == "f")
-        variable._array, node.shape, node.dtype = array, array.shape, dtype
-        return variable
-
-    @classmethod
-    def _at(cls, node: VariableNode, array: Array) -> Variable:
-        """A stand-in at an existing node, whose own Variable may be gone."""
-        variable = cls.__new__(cls)
-        variable._node, variable._array = node, array
-        return variable
 
     @property
     def name(self) -> str | None:
@@ -210,7 +207,7 @@ class Variable:
         if self.creator is None:
             self.array = device.send(self._array)
         else:
-            minigrad.functions.moves.move_in_place(self, device)
+            ops.move_in_place(self, device)
         self._grad_var = None if gradient is None else Variable(gradient)
 
     def to_cpu(self) -> None:
@@ -221,9 +218,7 @@ class Variable:
         """`to_device`, to the current GPU unless `device` names another."""
         self.to_device(get_gpu("to_gpu", device))
 
-    to_chx = from_chx = no_chainerx
-
-    def _known_shape(self) -> Outline | None:
+    def _known_shape(self) -> PartialShape | None:
         return None if self._array is None else self.shape
 
     def _value(self) -> Array:
@@ -243,7 +238,9 @@ class Variable:
         The walk starts from `self.grad`, or from 1 if that is None and the size is 1. `retain_grad` keeps
         intermediate gradients too. `loss_scale` multiplies the starting 1, and optimizers divide it out.
         """
-        minigrad.backprop.backward(self, retain_grad, enable_double_backprop, loss_scale)
+        from minigrad.engine.backprop import backward  # It is built on this module.
+
+        backward(self, retain_grad, enable_double_backprop, loss_scale)
 
     def cleargrad(self) -> None:
         """Set the gradient to None."""
@@ -253,7 +250,7 @@ class Variable:
         """Set the gradient to zeros, if there is an array to take their shape from."""
         self.cleargrad()
         if self._array is not None:
-            with beside(self._array):
+            with device_scope(self._array):
                 self.grad = self.xp.zeros_like(self._array)
 
     def copydata(self, var: Variable) -> None:
@@ -269,11 +266,11 @@ class Variable:
         if var.grad_var is None:
             return
         check_gradient("addgrad", "the gradient of var", var.grad_var, self.shape, self.dtype)
-        (moved,) = minigrad.functions.moves.Move(self.device).apply((var.grad_var,))
+        moved = ops.move(var.grad_var, self.device)
         if self._grad_var is None:
-            self.grad_var, self._loss_scale = moved * 1, var._loss_scale  # The product has its own memory.
+            set_gradient(self, moved * 1, loss_scale(var))  # The product has its own memory.
         else:
-            self.grad_var = self._grad_var + moved * ((self._loss_scale or 1) / (var._loss_scale or 1))
+            self.grad_var = self._grad_var + moved * (loss_scale(self) / loss_scale(var))
 
     def unchain(self) -> None:
         """Forget the creator, which makes this a leaf."""
@@ -290,23 +287,23 @@ class Variable:
 
     def reshape(self, *shape: Any) -> Variable:
         """`F.reshape`, to a shape given as one argument or as several."""
-        return minigrad.functions.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Variable:
         """`F.transpose`, by axes given as one argument or as several."""
-        return minigrad.functions.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property
     def T(self) -> Variable:
         """With the axes reversed."""
-        return minigrad.functions.transpose(self)
+        return ops.transpose(self)
 
     def mean(self, axis: Any = None, *, weights: Tensor | None = None, keepdims: bool = False) -> Variable:
         """`F.mean`."""
-        return minigrad.functions.mean(self, axis, weights, keepdims)
+        return ops.mean(self, axis, weights, keepdims)
 
     def __getitem__(self, index: Any) -> Variable:
-        return minigrad.functions.get_item(self, index)
+        return ops.get_item(self, index)
 
     def __len__(self) -> int:
         return len(self._value())
@@ -318,60 +315,19 @@ class Variable:
         return self
 
     def __neg__(self) -> Variable:
-        return minigrad.functions.arithmetic.negative(self)
+        return ops.negative(self)
 
     def __abs__(self) -> Variable:
-        return minigrad.functions.absolute(self)
+        return ops.absolute(self)
 
-    def __add__(self, other: Operand) -> Variable:
-        return minigrad.functions.arithmetic.add(self, other)
-
-    def __radd__(self, other: Any) -> Variable:
-        return minigrad.functions.arithmetic.add(self, other)
-
-    def __sub__(self, other: Operand) -> Variable:
-        return minigrad.functions.arithmetic.subtract(self, other)
-
-    def __rsub__(self, other: Any) -> Variable:
-        return minigrad.functions.arithmetic.subtract(other, self)
-
-    def __mul__(self, other: Operand) -> Variable:
-        return minigrad.functions.arithmetic.multiply(self, other)
-
-    def __rmul__(self, other: Any) -> Variable:
-        return minigrad.functions.arithmetic.multiply(self, other)
-
-    def __truediv__(self, other: Operand) -> Variable:
-        return minigrad.functions.arithmetic.divide(self, other)
-
-    def __rtruediv__(self, other: Any) -> Variable:
-        return minigrad.functions.arithmetic.divide(other, self)
-
-    def __floordiv__(self, other: Operand) -> Variable:
-        return minigrad.functions.arithmetic.floor_divide(self, other)
-
-    def __rfloordiv__(self, other: Any) -> Variable:
-        return minigrad.functions.arithmetic.floor_divide(other, self)
-
-    def __mod__(self, other: Operand) -> Variable:
-        return minigrad.functions.arithmetic.remainder(self, other)
-
-    def __rmod__(self, other: Any) -> Variable:
-        return minigrad.functions.arithmetic.remainder(other, self)
-
-    def __pow__(self, other: Operand) -> Variable:
-        return minigrad.functions.arithmetic.power(self, other)
-
-    def __rpow__(self, other: Any) -> Variable:
-        return minigrad.functions.arithmetic.power(other, self)
-
-    def __matmul__(self, other: Tensor) -> Variable:
-        if isinstance(other, Variable):
-            return minigrad.functions.matmul(self, other)
-        return minigrad.functions.matmul(*minigrad.functions.arithmetic.matched("matmul", self, other))
-
-    def __rmatmul__(self, other: Any) -> Variable:
-        return minigrad.functions.matmul(*minigrad.functions.arithmetic.matched("matmul", other, self))
+    __add__ = __radd__ = _both_ways("add")[0]
+    __mul__ = __rmul__ = _both_ways("multiply")[0]
+    __sub__, __rsub__ = _both_ways("subtract")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("power")
+    __matmul__, __rmatmul__ = _both_ways("matmul")
 
     def _use_the_array(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("a Variable cannot be compared, tested for truth or given to NumPy: use its .array")
@@ -409,6 +365,32 @@ def as_array(obj: Any) -> Any:
 def as_variable(obj: Tensor) -> Variable:
     """A Variable as it is, or an array wrapped as a constant."""
     return obj if isinstance(obj, Variable) else Variable(obj, requires_grad=False)
+
+
+def result(array: Any, requires_grad: bool) -> Variable:
+    """The constructor's work for an op's result, in a third of its time."""
+    if type(array) is not np.ndarray:
+        return Variable(array, requires_grad=requires_grad)
+    variable, dtype = object.__new__(Variable), array.dtype
+    node = variable._node = VariableNode(variable, requires_grad and dtype.kind == "f")
+    variable._array, node.shape, node.dtype = array, array.shape, dtype
+    return variable
+
+
+def stand_in(node: VariableNode, array: Array) -> Variable:
+    """A Variable at an existing node, whose own Variable may be gone."""
+    variable = object.__new__(Variable)
+    variable._node, variable._array = node, array
+    return variable
+
+
+def loss_scale(x: Variable) -> float:
+    """What the gradient of `x` has been multiplied by."""
+    return x._loss_scale or 1
+
+
+def set_gradient(x: Variable, gradient: Variable | None, scale: float | None = None) -> None:
+    x.grad_var, x._loss_scale = gradient, scale
 
 
 def check_source(op: str, var: object) -> None:

@@ -2,26 +2,21 @@
 
 import contextlib
 import copy
-import threading
 from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Self
 
-from minigrad.configuration import config
-from minigrad.variable import Variable
+from minigrad.backends.settings import config
+from minigrad.engine import Variable
 
 __all__ = ["Reporter", "get_current_reporter", "report", "report_scope"]
 
 
-class _Current(threading.local):
-    def __init__(self) -> None:
-        self.reporters: list[Reporter] = []
-
-
-_current = _Current()
+_entered: ContextVar[tuple["Reporter", ...]] = ContextVar("minigrad.reporters", default=())
 
 
 class Reporter:
-    """Collects in the dict `observation` what is reported inside `with reporter:`, on that thread."""
+    """Collects in the dict `observation` what is reported inside `with reporter:`, by that thread or task."""
 
     def __init__(self) -> None:
         self.observation: dict[str, Any] = {}
@@ -29,11 +24,11 @@ class Reporter:
         self._observers: dict[int, tuple[str, object]] = {}
 
     def __enter__(self) -> Self:
-        _current.reporters.append(self)
+        _entered.set((*_entered.get(), self))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _current.reporters.pop()
+        _entered.set(_entered.get()[:-1])
 
     @contextlib.contextmanager
     def scope(self, observation: dict[str, Any]) -> Iterator[None]:
@@ -67,16 +62,16 @@ class Reporter:
 
 
 def get_current_reporter() -> Reporter:
-    """The reporter of the innermost `with` block on this thread. With none, an IndexError."""
-    if not _current.reporters:
+    """The reporter of the innermost `with` block of this thread or task. With none, an IndexError."""
+    if not _entered.get():
         raise IndexError("there is no current Reporter: enter one first, with `with reporter:`")
-    return _current.reporters[-1]
+    return _entered.get()[-1]
 
 
 def report(values: Mapping[str, Any], observer: object = None) -> None:
     """`Reporter.report` of the current reporter. With none, do nothing."""
-    if _current.reporters:
-        _current.reporters[-1].report(values, observer)
+    if _entered.get():
+        _entered.get()[-1].report(values, observer)
 
 
 def report_scope(observation: dict[str, Any]) -> contextlib.AbstractContextManager[None]:

@@ -5,7 +5,7 @@ from typing import Any
 from minigrad._errors import bad_type
 from minigrad.backends.devices import is_array
 from minigrad.backends.placement import CPU, Device, device_of, fill, get_device, using_device
-from minigrad.cuda import get_array_module
+from minigrad.compat.chainer.cuda import get_array_module
 
 __all__ = ["Device", "copyto", "get_array_module", "get_device", "get_device_from_array", "using_device"]
 

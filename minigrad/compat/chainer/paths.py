@@ -1,14 +1,38 @@
-"""Chainer's module paths, for names that live elsewhere here.
+"""The import paths that have no file of their own. Programs and pickles use them.
 
-Chainer has a module for each function and link, and programs import from those. Each such path is another
-name for the public module that holds them all.
+Each is another name for the module that holds its names.
 """
 
+import importlib
 import sys
 import types
 
-import minigrad
-
+# For each path in `minigrad`: its module, and then any names of `minigrad` that it offers too.
+_MODULES = {
+    "array_function": "compat.chainer.array_function",
+    "backend": "compat.chainer.backend",
+    "backprop": "engine.backprop grad",
+    "configuration": "backends.settings",
+    "cuda": "compat.chainer.cuda",
+    "distributed": "training.distributed",
+    "function": "engine.function Function FunctionNode force_backprop_mode no_backprop_mode",
+    "function_node": "engine.function FunctionNode grad",
+    "initializer": "links.initializer",
+    "initializers": "links.initializers",
+    "iterators": "training.iterators",
+    "link": "links.link",
+    "optimizer": "compat.chainer.optimizer",
+    "optimizer_hooks": "optimizers.hooks",
+    "parameter": "links.parameter",
+    "reporter": "links.reporter",
+    "sequential": "links.link",
+    "utils": "compat.chainer.utils",
+    "utils.argument": "compat.chainer.utils.argument",
+    "utils.conv": "compat.chainer.utils.conv",
+    "utils.type_check": "compat.chainer.utils.type_check",
+    "variable": "engine.variable Parameter Variable as_array as_variable",
+}
+# Chainer has a module for each function and link.
 # For each of Chainer's packages: the module that stands in for its submodules, and their names.
 _PATHS = {
     "backends": ("cuda", "cuda"),
@@ -56,8 +80,6 @@ _PATHS = {
     "links.normalization": ("links", "batch_normalization group_normalization layer_normalization"),
     "utils": ("utils.conv", "conv_nd"),
 }
-# Names that Chainer also offers in these modules, which come too early in the order of imports to have them.
-_NAMES = {"function": "Function force_backprop_mode no_backprop_mode", "variable": "Parameter"}
 
 
 def _register(path: str, module: types.ModuleType) -> None:
@@ -66,12 +88,18 @@ def _register(path: str, module: types.ModuleType) -> None:
     vars(sys.modules[parent]).setdefault(name, module)  # A function of that name stays what it is.
 
 
-def install() -> None:
+def add_paths() -> None:
+    for path, entry in _MODULES.items():
+        target, *offered = entry.split()
+        module = importlib.import_module(f"minigrad.{target}")
+        if offered:  # In a copy, so that the engine does not get them.
+            namespace = vars(module) | {name: getattr(sys.modules["minigrad"], name) for name in offered}
+            module = types.ModuleType(path)
+            vars(module).update(namespace, __name__=f"minigrad.{path}", __all__=offered)
+        _register(f"minigrad.{path}", module)
     for package, (target, names) in _PATHS.items():
         path = f"minigrad.{package}"
         if path not in sys.modules:
             _register(path, types.ModuleType(path))
         for name in names.split():
             _register(f"{path}.{name}", sys.modules[f"minigrad.{target}"])
-    for module, names in _NAMES.items():
-        vars(getattr(minigrad, module)).update({name: getattr(minigrad, name) for name in names.split()})

@@ -8,25 +8,20 @@ import functools
 import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-import minigrad  # For `repeat`, whose Sequential is built on this module.
-from minigrad import initializers
-from minigrad._absent import no_chainerx
 from minigrad._errors import bad_type, bad_value, integer, is_sequence, one_of
-from minigrad._state import Slot, attribute_slot
-from minigrad._twins import twin_of
 from minigrad.backends.devices import is_array, is_writable
-from minigrad.backends.placement import CPU, Device, beside, fill, get_device, get_gpu
-from minigrad.parameter import Parameter
-from minigrad.variable import Tensor, Variable, as_variable
+from minigrad.backends.placement import CPU, Device, device_scope, fill, get_device, get_gpu
+from minigrad.engine import Tensor, Variable, as_variable
+from minigrad.links import initializers
+from minigrad.links.copying import check_shape, duplicate, sharing_copy
+from minigrad.links.parameter import Parameter
+from minigrad.links.slots import Slot, attribute_slot
 
-if TYPE_CHECKING:
-    from minigrad.sequential import Sequential
-
-__all__ = ["Chain", "ChainList", "Link"]
+__all__ = ["Chain", "ChainList", "Link", "Sequential"]
 
 _REGISTRIES = ("_params", "_persistent", "_children", "_links", "_layers")
 
@@ -249,36 +244,34 @@ class Link:
         """`to_device`, to the current GPU unless `device` names another."""
         return self.to_device(get_gpu("to_gpu", device))
 
-    to_chx = from_chx = no_chainerx
-
     def copy(self, mode: str = "share") -> Self:
         """A copy whose parameters share these arrays ("share"), copy them ("copy") or start anew ("init").
 
         Tied parameters stay tied within the copy. A sharing copy has gradients of its own.
         """
         if one_of("copy", "mode", mode, ("share", "copy", "init")) == "share":
-            twin = twin_of(self, {param: copy.copy(param) for param in self.params()})
-            twin.cleargrads()
+            other = sharing_copy(self, self.links(), {param: copy.copy(param) for param in self.params()})
+            other.cleargrads()
         else:
-            twin = copy.deepcopy(self)
-        twin.name = None
+            other = copy.deepcopy(self)
+        other.name = None
         if mode == "init":
             # deepcopy cloned each initializer's generator, which would only repeat the next draw.
-            for param, (_, original) in dict(zip(twin.params(), self._trainable("copy"))).items():
+            for param, (_, original) in dict(zip(other.params(), self._trainable("copy"))).items():
                 if param.is_initialized:
                     param.initializer = original.initializer
                     param.initialize(param.shape)
-        return twin
+        return other
 
     def __copy__(self) -> Self:
         # With registries of its own, so that changing the copy's attributes leaves the original whole.
-        twin = object.__new__(type(self))
-        vars(twin).update({k: copy.copy(v) if k in _REGISTRIES else v for k, v in vars(self).items()})
-        return twin
+        other = object.__new__(type(self))
+        vars(other).update({k: copy.copy(v) if k in _REGISTRIES else v for k, v in vars(self).items()})
+        return other
 
     def repeat(self, n_repeat: int, mode: str = "init") -> Sequential:
         """A `Sequential` of `n_repeat` times `self.copy(mode)`."""
-        return minigrad.Sequential(*(self.copy(mode) for _ in range(integer("repeat", "n_repeat", n_repeat))))
+        return Sequential(*(self.copy(mode) for _ in range(integer("repeat", "n_repeat", n_repeat))))
 
     def substitute(self, values: Mapping[str, Tensor]) -> Self:
         """A copy that computes with these Variables for parameters: the fast weights of meta-learning.
@@ -298,19 +291,19 @@ class Link:
             if not (is_array(given) or (isinstance(given, Variable) and given.array is not None)):
                 raise bad_type("substitute", path, "be a Variable or an array", repr(given))
             value = as_variable(given)
-            _check_shape("substitute", path, params[path], value)
+            check_shape("substitute", path, params[path], value)
             first = replacements.setdefault(params[path], value)
-            with beside(value.array):
+            with device_scope(value.array):
                 # Written so that NaN equals NaN.
                 if first is not value and ((first.array < value.array) | (first.array > value.array)).any():
                     raise bad_value(
                         "substitute", path, "equal the value of the path it is tied to", "another"
                     )
-        twin = twin_of(self, replacements)
-        for link in twin.links():
+        other = sharing_copy(self, self.links(), replacements)
+        for link in other.links():
             for name in link._persistent:
-                vars(link)[name] = _duplicate(getattr(link, name), link.device)
-        return twin
+                vars(link)[name] = duplicate(getattr(link, name), link.device)
+        return other
 
     def copyparams(self, link: Link, copy_persistent: bool = True) -> None:
         """Copy into these parameters the values that `link` has at the same paths, on whatever device.
@@ -327,7 +320,7 @@ class Link:
             elif is_array(target) and is_array(source) and is_writable(target):
                 fill(target, source)
             else:
-                setattr(owner, name, _duplicate(source, owner.device))
+                setattr(owner, name, duplicate(source, owner.device))
 
     def addgrads(self, link: Link) -> None:
         """Add to these parameters' gradients those that `link` has at the same paths, on whatever device."""
@@ -347,7 +340,7 @@ class Link:
                     if name not in getattr(others.get(prefix), registry, ()):
                         raise bad_value(op, "link", f"have {path}", f"a {type(other).__name__} without it")
                     source = getattr(others[prefix], name)
-                    _check_shape(op, path, getattr(owner, name), source)
+                    check_shape(op, path, getattr(owner, name), source)
                     pairs.append((owner, name, source))
         return pairs
 
@@ -452,23 +445,89 @@ class ChainList(Link, MutableSequence[Any]):
         return [(str(i), link) for i, link in enumerate(self._links)]
 
 
-def _check_shape(op: str, path: str, target: Any, source: Any) -> None:
-    """Of two Variables or arrays, as far as both have one yet."""
-    wanted, given = (
-        value._known_shape() if isinstance(value, Variable) else getattr(value, "shape", None)
-        for value in (target, source)
-    )
-    if wanted is None or given is None:
-        return
-    if len(wanted) != len(given) or any(a != b and None not in (a, b) for a, b in zip(wanted, given)):
-        raise bad_value(op, path, f"have shape {wanted}".replace("None", "any"), given)
+class Sequential(ChainList):
+    """A list of links and functions, each called on the result of the one before. A tuple is unpacked.
+
+    Indexing, `len` and iteration see all the layers. Only the links are children, and they are numbered
+    as Chainer numbers them, so that its files fit: the links of `Sequential(a, relu, b, relu, c)` are
+    "0", "2" and "1". Use `functools.partial` and not a lambda in one that is to be pickled.
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        self._layers: list[Any] = []
+        super().__init__(*layers)
+
+    def forward(self, *x: Any) -> Any:
+        """Call the first layer on `x`, and return the result of the last."""
+        if not self._layers:
+            raise RuntimeError("Sequential has no layers to call")
+        h: Any = x
+        for layer in self._layers:
+            h = layer(*h) if isinstance(h, tuple) else layer(h)
+        return h
+
+    def insert(self, index: int, layer: Any) -> None:
+        """Put a link or a function before `index`."""
+        before = self._layers[:index]
+        self._layers.insert(index, self._checked(layer))
+        if isinstance(layer, Link):
+            # Chainer counts from the first link before this one, where it means the last.
+            first = next((i for i, other in enumerate(before) if isinstance(other, Link)), 0)
+            self._links.insert(first + 1 if before else 0, layer)
+            self._rename()
+
+    def __setitem__(self, index: Any, layer: Any) -> None:
+        index = range(len(self))[index]
+        if self._checked(layer) is not self._layers[index]:
+            del self[index]
+            self.insert(index, layer)
+
+    def __delitem__(self, index: int | slice) -> None:
+        for layer in self._layers[index] if isinstance(index, slice) else [self._layers[index]]:
+            if isinstance(layer, Link):
+                self._links.remove(layer)
+        del self._layers[index]
+        self._rename()
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self._layers[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __add__(self, other: Sequential) -> Sequential:
+        return Sequential(*self, *other) if isinstance(other, Sequential) else NotImplemented
+
+    def flatten(self) -> Sequential:
+        """A Sequential of the same layers, with each nested Sequential replaced by its own."""
+        parts = (layer.flatten() if isinstance(layer, Sequential) else [layer] for layer in self)
+        return Sequential(*(layer for part in parts for layer in part))
+
+    def count_by_layer_type(self, type_name: str) -> int:
+        """How many layers are links of this class, such as "Linear", or functions of this name."""
+        return sum(_type_name(layer) == type_name for layer in self)
+
+    def remove_by_layer_type(self, type_name: str) -> None:
+        """Remove the layers that `count_by_layer_type` counts."""
+        for layer in [layer for layer in self if _type_name(layer) == type_name]:
+            self.remove(layer)
+
+    def _checked(self, layer: Any) -> Any:
+        if not callable(layer):
+            raise bad_type("Sequential", "a layer", "be a link or a function", type(layer).__name__)
+        return layer
+
+    def _printed_children(self) -> Iterable[tuple[object, object]]:
+        return enumerate(layer if isinstance(layer, Link) else _type_name(layer) for layer in self)
 
 
-def _duplicate(value: Any, device: Device) -> Any:
-    if not is_array(value) or value.dtype.kind not in "biufc":
-        return copy.deepcopy(value)
-    with beside(value):
-        return device.send(value.copy())
+def _type_name(layer: Any) -> str:
+    if isinstance(layer, functools.partial):
+        return _type_name(layer.func)
+    return getattr(layer, "__name__", type(layer).__name__)
 
 
 def _restore(param: Parameter, array: Any) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from minigrad._errors import bad_type, bad_value, integer, is_sequence, one_of, real
 from minigrad.backends.devices import Array, Shape, float_dtype, is_array, is_cuda
 from minigrad.backends.placement import CPU, fill, get_device
-from minigrad.configuration import config
-from minigrad.initializer import Initializer, get_fans
+from minigrad.backends.settings import config
+from minigrad.links.initializer import Initializer, get_fans
 
 __all__ = [
     "Constant",

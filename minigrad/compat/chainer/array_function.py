@@ -10,8 +10,9 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_array, is_cuda
-from minigrad.function import Arrays, FunctionNode, Gradients, Indexes, Variables
-from minigrad.variable import Tensor, Variable, VariableNode
+from minigrad.compat.chainer.members import check_types
+from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Tensor, VariableNode, Variables
+from minigrad.engine.variable import stand_in
 
 __all__ = ["Function"]
 
@@ -36,7 +37,11 @@ class Function:
         return type(self).__name__
 
     def check_type_forward(self, in_types: Any) -> None:
-        """As `FunctionNode.check_type_forward`."""
+        """Override this to check the input arrays before `forward`, with `utils.type_check.expect`.
+
+        `in_types` is a tuple that also has `size()`. It is skipped while `config.type_check` is false.
+        A `FunctionNode` may define it too.
+        """
 
     def forward(self, inputs: Arrays) -> tuple[Any, ...]:
         """Map a tuple of arrays to a tuple of arrays. Override this, or `forward_cpu` and `forward_gpu`."""
@@ -102,6 +107,12 @@ class _Adapter(FunctionNode):
     def label(self) -> str:
         return self.function.label
 
+    _check_inputs = check_types
+
+    def retain_inputs(self, indexes: Iterable[int]) -> None:
+        self.kept = tuple(indexes)
+        super().retain_inputs(self.kept)
+
     def check_type_forward(self, in_types: Any) -> None:
         self.function.check_type_forward(in_types)
 
@@ -112,7 +123,7 @@ class _Adapter(FunctionNode):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         self.function._node = weakref.ref(self)
-        kept = dict(zip(self._input_indexes, self._input_arrays))
+        kept = {i: x.array for i, x in zip(self.kept, self.get_retained_inputs())}
         inputs = tuple(kept.get(i) for i in range(len(self.inputs)))
         arrays = self.function.backward(inputs, tuple(None if g is None else g.array for g in grads))
         if not isinstance(arrays, tuple | list):
@@ -125,7 +136,7 @@ class _Adapter(FunctionNode):
                 raise bad_type(self.label, "backward", "return arrays or None", type(array).__name__)
         # The gradients may depend on any input, retained or not. Only its place in the graph matters here.
         sources = [g for g in grads if g is not None]
-        sources += [Variable._at(node, sources[0].array) for node in self.inputs]
+        sources += [stand_in(node, sources[0].array) for node in self.inputs]
         return [
             None if arrays[i] is None else _Last(self.label, arrays[i]).apply(sources)[0] for i in indexes
         ]

@@ -6,12 +6,12 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from minigrad._absent import no_attribute
 from minigrad._errors import integer
 from minigrad.backends import blocks
 from minigrad.backends.devices import array_module, is_cuda
 from minigrad.backends.placement import CPU, get_gpu, gpu_count
-from minigrad.variable import Variable
+from minigrad.compat.chainer.absent import no_attribute
+from minigrad.engine import Variable
 
 __all__ = [
     "available",
@@ -79,7 +79,7 @@ def __getattr__(name: str) -> Any:
     if name in ("cupy", "ndarray"):
         return _cupy() if name == "cupy" else _cupy().ndarray
     if name != "available":
-        no_attribute(__name__, name)
+        no_attribute("minigrad.cuda", name)
     try:
         return gpu_count() > 0
     except RuntimeError:

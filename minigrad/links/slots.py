@@ -6,11 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backends.devices import is_array, is_writable
+from minigrad.backends.devices import PartialShape, is_array, is_writable
 from minigrad.backends.placement import CPU, Device, fill
-
-# A shape in which some sizes may be unknown.
-Outline = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Slot:
     restore: Callable[[Any], None]
     # What a file must match. None accepts anything.
     dtype: np.dtype[Any] | None = None
-    shape: Outline | None = None
+    shape: PartialShape | None = None
     # For an optimizer's state, the key of its step count. A file may lack the state where that count is 0,
     # and Chainer's also where the parameter `awaits_shape`. `restore` then gets None.
     counter: str | None = None

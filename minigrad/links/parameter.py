@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from minigrad import initializers
-from minigrad._state import Outline
-from minigrad.backends.devices import Shape, is_array
-from minigrad.backends.placement import CPU, Device, beside, device_of, get_device
-from minigrad.variable import Variable, check_source
-
-if TYPE_CHECKING:
-    from minigrad.optimizers.base import UpdateRule
+from minigrad.backends.devices import PartialShape, Shape, is_array
+from minigrad.backends.placement import CPU, Device, device_of, device_scope, get_device
+from minigrad.engine.variable import Variable, check_source
+from minigrad.links import initializers
 
 __all__ = ["Parameter"]
 
@@ -26,7 +22,7 @@ class Parameter(Variable):
     """
 
     # What a link knows of the shape before its first input, with None for a size that it does not.
-    _outline: Outline | None = None
+    _partial_shape: PartialShape | None = None
     # Where the array will be made.
     _device = CPU
 
@@ -34,13 +30,13 @@ class Parameter(Variable):
         self, initializer: Any = None, shape: int | Shape | None = None, name: str | None = None
     ) -> None:
         super().__init__(name=name)
-        self.update_rule: UpdateRule | None = None
+        self.update_rule: Any = None  # An optimizer puts its `UpdateRule` here.
         if shape is None and is_array(initializer):
             self.initializer = initializers.Constant(initializer, initializer.dtype)
             if isinstance(initializer, np.ndarray):
                 self.array = np.require(initializer, requirements=["C", "W"])
             else:
-                with beside(initializer):
+                with device_scope(initializer):
                     self.array = initializer.astype(initializer.dtype, order="C", copy=False)
             return
         self.initializer = initializers.as_initializer(np.nan if initializer is None else initializer)
@@ -89,8 +85,12 @@ class Parameter(Variable):
             state = self.update_rule.state
             state.update({name: device.send(array) for name, array in state.items()})
 
-    def _known_shape(self) -> Outline | None:
-        return self._outline if self._array is None else self.shape
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release pickled the partial shape under another name.
+        super().__setstate__({"_partial_shape" if k == "_outline" else k: v for k, v in state.items()})
+
+    def _known_shape(self) -> PartialShape | None:
+        return self._partial_shape if self._array is None else self.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:

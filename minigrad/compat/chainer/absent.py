@@ -1,7 +1,4 @@
-"""Errors for the parts of Chainer that minigrad leaves out.
-
-`minigrad/__init__.py` calls `install` once, for every module in the table. A module needs no code of its own.
-"""
+"""Errors for the parts of Chainer that minigrad leaves out."""
 
 import functools
 import sys
@@ -17,11 +14,11 @@ _HOOKS = "Chainer's link and function hooks are", " Override the link's forward.
 
 _TABLE = {
     "minigrad": {
-        _TRAINER: "training",
         _DATA: "datasets",
         _CHAINERX: "chainerx",
         _HOOKS: "FunctionHook LinkHook function_hook function_hooks link_hook link_hooks",
     },
+    "minigrad.training": {_TRAINER: "Extension StandardUpdater Trainer extensions triggers updaters"},
     "minigrad.backend": {_CHAINERX: "ChainerxDevice from_chx to_chx"},
     "minigrad.dataset": {
         _DATA: "DatasetMixin TabularDataset cache_or_load_file cached_download dataset_mixin download "
@@ -50,6 +47,8 @@ _REASONS = {
     for reason, names in groups.items()
     for name in names.split()
 }
+# A package is searched under the name of its file, which may not be the one in the table.
+_PUBLIC_NAMES: dict[str, str] = {}
 
 
 def _message(name: str, reason: tuple[str, str]) -> str:
@@ -67,26 +66,24 @@ def no_attribute(module: str, name: str) -> NoReturn:
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
-def chainerx_message(name: str) -> str:
-    return _message(name, _CHAINERX)
-
-
 def no_chainerx(owner: object) -> NoReturn:
     """The methods `to_chx` and `from_chx`."""
-    raise NotImplementedError(chainerx_message(type(owner).__name__))
+    raise NotImplementedError(_message(type(owner).__name__, _CHAINERX))
 
 
 class _Finder:
     """`from package import name` discards an AttributeError, but then looks for a submodule of that name."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in _REASONS:
-            raise ImportError(_message(name, _REASONS[name]), name=name)
+        package, _, member = name.rpartition(".")
+        if (path := f"{_PUBLIC_NAMES.get(package, package)}.{member}") in _REASONS:
+            raise ImportError(_message(path, _REASONS[path]), name=name)
 
 
-def install() -> None:
+def add_errors() -> None:
     sys.meta_path.append(_Finder())
     for name in _TABLE.keys() & sys.modules.keys():
         namespace = vars(sys.modules[name])
+        _PUBLIC_NAMES[namespace["__name__"]] = name
         namespace.setdefault("__getattr__", functools.partial(no_attribute, name))
         namespace.setdefault("__path__", [])  # Only a package is searched for submodules.

@@ -1,7 +1,7 @@
 """The classes that optimizers are made of, and the hooks under their older names."""
 
-from minigrad.optimizer_hooks import GradientClipping, WeightDecay
 from minigrad.optimizers.base import Optimizer
+from minigrad.optimizers.hooks import GradientClipping, WeightDecay
 from minigrad.optimizers.hyperparameters import Hyperparameter, HyperparameterProxy
 from minigrad.optimizers.rules import UpdateRule
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.utils import argument, conv, type_check
-from minigrad.utils.conv import get_conv_outsize, get_deconv_outsize
+from minigrad.compat.chainer.utils import argument, conv, type_check
+from minigrad.compat.chainer.utils.conv import get_conv_outsize, get_deconv_outsize
 
 __all__ = ["argument", "conv", "force_array", "get_conv_outsize", "get_deconv_outsize", "type_check"]
 

@@ -7,22 +7,28 @@ from typing import Any
 from numpy import ndarray
 
 from minigrad._errors import bad_type, bad_value, one_of, positive
-from minigrad._ownership import add_in_place, copy, take
-from minigrad.backends.placement import beside
-from minigrad.configuration import config, using_config
-from minigrad.function import FunctionNode, Indexes, Variables, stop_at_nan
-from minigrad.variable import Tensor, Variable, VariableNode, as_variable, check_gradient, check_gradient_of
+from minigrad.backends.placement import device_scope
+from minigrad.backends.settings import current, using_config
+from minigrad.engine.function import FunctionNode, Gradients, Indexes, Variables, stop_at_nan
+from minigrad.engine.ownership import Table, copy, memories
+from minigrad.engine.variable import (
+    Tensor,
+    Variable,
+    VariableNode,
+    as_variable,
+    check_gradient,
+    check_gradient_of,
+    loss_scale,
+    set_gradient,
+)
 
-__all__ = ["grad"]
-
-Table = dict[VariableNode, Variable]
 IsTarget = Callable[[VariableNode], bool]
 
 
-def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, loss_scale: float | None) -> None:
+def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, scale: float | None) -> None:
     if y.grad_var is None and y.size != 1:
         raise bad_value("backward", "a variable whose grad is not set", "have size 1", f"shape {y.shape}")
-    seed = _ones("backward", y, loss_scale) if y.grad_var is None else y.grad_var
+    seed = _ones("backward", y, scale) if y.grad_var is None else y.grad_var
     if y.creator is None:
         y.grad_var = seed
         return
@@ -32,15 +38,18 @@ def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, loss_
         return (retain_grad or node.creator is None) and node.variable() is not None
 
     with using_config("enable_backprop", enable_double_backprop):
-        found = _walk({y._node: seed}, is_target, lowest_rank=0)
+        found = Table(may_own=not enable_double_backprop)
+        found.add(y._node, seed)
+        _walk(found, is_target, lowest_rank=0)
         found.pop(y._node, None)
         for node in list(found):
             if (x := node.variable()) is not None:
-                earlier = x.grad_var if node.creator is None else None
-                if earlier is not None and x._loss_scale != loss_scale:
-                    earlier = earlier * ((loss_scale or 1) / (x._loss_scale or 1))
-                x.grad_var = take(found, node, x) if earlier is None else earlier + found.pop(node)
-                x._loss_scale = loss_scale
+                if x.grad_var is None or node.creator is not None:
+                    set_gradient(x, found.take(node, x), scale)
+                else:
+                    factor = (scale or 1) / loss_scale(x)
+                    earlier = x.grad_var if factor == 1 else x.grad_var * factor
+                    set_gradient(x, earlier + found.pop(node), scale)
     y.grad_var = seed if retain_grad else None
 
 
@@ -72,19 +81,19 @@ def grad(
         return node in wanted or (retain_grad and node.creator is not None and node.variable() is not None)
 
     with using_config("enable_backprop", enable_double_backprop):
-        seeds: Table = {}
+        found = Table(may_own=not enable_double_backprop)
         for y, start in zip(outputs, starts):
-            _add(seeds, y._node, _ones("grad", y, loss_scale) if start is None else start)
+            found.add(y._node, _ones("grad", y, loss_scale) if start is None else start)
         for x, extra in zip(inputs, extras):
             if extra is not None:
-                _add(seeds, x._node, extra)
-        found = _walk(seeds, is_target, min((node.rank for node in wanted), default=0))
+                found.add(x._node, extra)
+        _walk(found, is_target, min((node.rank for node in wanted), default=0))
 
         results: list[Variable | None] = []
         places = {x._node: i for i, x in enumerate(inputs)}  # The last, if an input comes twice.
         for i, x in enumerate(inputs):
             if x._node in found:
-                results.append(take(found, x._node, x) if places[x._node] == i else copy(found[x._node], x))
+                results.append(found.take(x._node, x) if places[x._node] == i else copy(found[x._node], x))
             elif unused == "raise":
                 raise bad_value("grad", f"inputs[{i}]", "lead to the outputs", "one that has no gradient")
             else:
@@ -92,34 +101,37 @@ def grad(
 
         for node in list(found):
             if (between := node.variable()) is not None:
-                between.grad_var = take(found, node, between)
+                between.grad_var = found.take(node, between)
     if set_grad:
         for x, result in zip(inputs, results):
-            x.grad_var = result
-            x._loss_scale = loss_scale
+            set_gradient(x, result, loss_scale)
     return results
 
 
-def _walk(pending: Table, is_target: IsTarget, lowest_rank: int) -> Table:
-    """Carry the gradients in `pending` toward the inputs, and return those of the targets."""
-    found: Table = {}
-    for function, indexes in reversed(_plan(pending, is_target, lowest_rank).items()):
+def _walk(table: Table, is_target: IsTarget, lowest_rank: int) -> None:
+    """Carry the gradients in `table` toward the inputs, and leave there those of the targets."""
+    for function, indexes in reversed(_plan(table, is_target, lowest_rank).items()):
         grad_outputs: list[Any] = []
-        reached = None
+        reached, borrowed = None, []
         for reference in function.outputs:
             node = reference()
-            if node is None or node.creator is not function or node not in pending:
+            if node is None or node.creator is not function or node not in table:
                 grad_outputs.append(None)
                 continue
-            reached = pending.pop(node)
-            grad_outputs.append(reached)
             if is_target(node):
-                found[node] = reached
+                reached = table[node]
+                table.owned.discard(node)
+            else:
+                reached = table.pop(node)
+            grad_outputs.append(reached)
+            if node not in table.owned:
+                borrowed.append(reached)
         if reached is not None:
-            _pass_on(pending, function, indexes, tuple(grad_outputs), reached._array)
-    found.update((node, gradient) for node, gradient in pending.items() if is_target(node))
-    pending.clear()  # So that `found` alone holds them.
-    return found
+            gradients = _call_backward(function, indexes, tuple(grad_outputs), reached._array)
+            _collect(table, function, indexes, gradients, borrowed)
+            del gradients
+    for node in [node for node in table if not is_target(node)]:
+        del table[node]
 
 
 def _plan(
@@ -149,15 +161,16 @@ def _plan(
     return plan
 
 
-def _pass_on(
-    pending: Table, function: FunctionNode, indexes: Indexes, grad_outputs: Variables, array: Any
-) -> None:
-    """Call one backward, where `array` is and in the mode of its forward, and add up what it returns."""
+def _call_backward(
+    function: FunctionNode, indexes: Indexes, grad_outputs: Variables, array: Any
+) -> Gradients:
+    """Where `array` is, and in the mode of the forward. Gives one gradient for each of `indexes`."""
+    config = current()
     if function._train == config.train and type(array) is ndarray:
         gradients = function.backward(indexes, grad_outputs)
     else:
         deterministic = using_config("deterministic", function._deterministic or config.deterministic)
-        with beside(array), using_config("train", function._train), deterministic:
+        with device_scope(array), using_config("train", function._train), deterministic:
             gradients = function.backward(indexes, grad_outputs)
 
     if not isinstance(gradients, (tuple, list)):
@@ -178,16 +191,19 @@ def _pass_on(
         node, got = function.inputs[i], gradient._node
         if got.shape != node.shape or got.dtype != node.dtype:
             check_gradient(function.label, f"the gradient of input {i}", gradient, node.shape, node.dtype)
-        _add(pending, node, gradient)
     if config.debug:
         stop_at_nan(f"the backward of {function.label}", gradients)
+    return gradients
 
 
-def _add(table: Table, node: VariableNode, gradient: Variable) -> None:
-    if node not in table:
-        table[node] = gradient
-    elif not add_in_place(table, node, gradient):
-        table[node] = table[node] + gradient
+def _collect(
+    table: Table, function: FunctionNode, indexes: Indexes, gradients: Gradients, borrowed: list[Variable]
+) -> None:
+    """`borrowed` are those of the output gradients that the walk did not own."""
+    seen = memories([*gradients, *borrowed]) if table.may_own and function.gives_up_gradients else None
+    for k, gradient in enumerate(gradients):
+        if gradient is not None:
+            table.add(function.inputs[indexes[k]], gradient, seen is not None and seen.count(seen[k]) == 1)
 
 
 def _ones(op: str, y: Variable, loss_scale: float | None) -> Variable:
@@ -196,7 +212,7 @@ def _ones(op: str, y: Variable, loss_scale: float | None) -> Variable:
 
 
 def _filled(like: Variable, value: float) -> Any:
-    with beside(like.array):
+    with device_scope(like.array):
         return like.xp.full_like(like.array, value)
 
 

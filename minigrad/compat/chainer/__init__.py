@@ -1,0 +1,1 @@
+"""All that exists only for programs that were written for Chainer."""

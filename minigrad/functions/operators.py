@@ -1,0 +1,20 @@
+"""The ops behind Variable's operators and methods. The engine imports no op, so it is handed these."""
+
+from minigrad.engine import Operand, Variable
+from minigrad.engine.variable import ops
+from minigrad.functions import activation, arithmetic, broadcasting, elementwise, indexing, moves, shape
+from minigrad.functions.linear_algebra import matmul
+
+
+def _matmul(a: Operand, b: Operand) -> Variable:
+    if isinstance(a, Variable) and isinstance(b, Variable):
+        return matmul(a, b)
+    return matmul(*arithmetic.matched("matmul", a, b))
+
+
+ops.add, ops.subtract, ops.negative = arithmetic.add, arithmetic.subtract, arithmetic.negative
+ops.multiply, ops.divide, ops.power = arithmetic.multiply, arithmetic.divide, arithmetic.power
+ops.floor_divide, ops.remainder, ops.matmul = arithmetic.floor_divide, arithmetic.remainder, _matmul
+ops.absolute, ops.mean, ops.get_item = elementwise.absolute, broadcasting.mean, indexing.get_item
+ops.reshape, ops.transpose, ops.identity = shape.reshape, shape.transpose, activation.identity
+ops.move, ops.move_in_place = moves.move, moves.move_in_place

@@ -1,0 +1,1 @@
+"""What a training loop needs: batches, and gradients averaged over MPI."""
