@@ -16,10 +16,10 @@ import numpy as np
 
 import minigrad
 import minigrad.functions as F
-from examples.mask_rcnn.model import MaskRCNN
-from examples.mask_rcnn.recipes import RECIPES
-from examples.mask_rcnn.shapes import Shapes
-from examples.mask_rcnn.training import train
+from minigrad.detection.model.network import MaskRCNN
+from minigrad.detection.model.recipes import RECIPES
+from minigrad.detection.data.shapes import Shapes
+from minigrad.detection.training.trainer import train
 
 from . import cases
 from .cases import Case

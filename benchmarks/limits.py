@@ -166,8 +166,10 @@ _IMPORT = "import time, numpy; t = time.perf_counter(); import minigrad; print(t
 # Importing Numba is counted, as is all the time inside its compiler, which also loads from the cache.
 _COMPILE = """if True:
     import dataclasses, time
-    from examples.mask_rcnn import inference, run, training
-    from examples.mask_rcnn.recipes import RECIPES
+    from minigrad.detection.model import inference
+    from minigrad.detection.command import run
+    from minigrad.detection.training import trainer as training
+    from minigrad.detection.model.recipes import RECIPES
     started = time.perf_counter()
     from numba.core import event
     seconds = [time.perf_counter() - started]

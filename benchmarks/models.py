@@ -11,8 +11,8 @@ from .cases import Case
 
 
 def _setup(data: Path | None) -> tuple[Any, Any]:
-    from examples.mask_rcnn import run  # It needs pycocotools, which the other cases do not.
-    from examples.mask_rcnn.recipes import RECIPES
+    from minigrad.detection.command import run  # It needs pycocotools, which the other cases do not.
+    from minigrad.detection.model.recipes import RECIPES
 
     dataset, _ = run.open_data(data)
     return dataset, run.new_model(RECIPES["reference"], dataset.class_names, 0, None)
@@ -31,7 +31,7 @@ _MARKER = np.zeros((2, 2, 2, 2), np.float32)
 
 
 def training_step(data: Path | None) -> Case:
-    from examples.mask_rcnn.training import train
+    from minigrad.detection.training.trainer import train
 
     @functools.cache
     def ours() -> Any:
@@ -55,7 +55,7 @@ def training_step(data: Path | None) -> Case:
 
 def inference(data: Path | None) -> Case:
     """The heads are untrained and turn no box down, so both sides make the recipe's most detections."""
-    from examples.mask_rcnn.inference import detect
+    from minigrad.detection.model.inference import detect
 
     dataset, model = _setup(data)
     size, scene = 512, dataset[0].image

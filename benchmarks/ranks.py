@@ -17,12 +17,12 @@ import time
 from pathlib import Path
 
 import minigrad
-from examples.mask_rcnn import run
-from examples.mask_rcnn.__main__ import whole_number
-from examples.mask_rcnn.errors import UserError
-from examples.mask_rcnn.options import Options
-from examples.mask_rcnn.ranks import Ranks
-from examples.mask_rcnn.recipes import RECIPES
+from minigrad.detection.command import run
+from minigrad.detection.command.main import whole_number
+from minigrad.detection.errors import UserError
+from minigrad.detection.command.options import Options
+from minigrad.detection.training.ranks import Ranks
+from minigrad.detection.model.recipes import RECIPES
 
 WARMUP = 2
 THREADS = ("MINIGRAD_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")

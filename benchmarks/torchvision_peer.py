@@ -9,12 +9,12 @@ from torchvision.models import detection, resnet18
 from torchvision.models.detection import backbone_utils, faster_rcnn, mask_rcnn
 from torchvision.ops import FrozenBatchNorm2d
 
-from examples.mask_rcnn import pretrained
-from examples.mask_rcnn.data import Dataset, Example, random_crop
-from examples.mask_rcnn.heads import BOX_BINS
-from examples.mask_rcnn.model import MaskRCNN
-from examples.mask_rcnn.recipes import Recipe
-from examples.mask_rcnn.training import learning_rate
+from minigrad.detection.model import pretrained
+from minigrad.detection.data.scenes import Dataset, Example, random_crop
+from minigrad.detection.model.heads import BOX_BINS
+from minigrad.detection.model.network import MaskRCNN
+from minigrad.detection.model.recipes import Recipe
+from minigrad.detection.training.trainer import learning_rate
 
 
 def build(model: MaskRCNN, channels_last: bool) -> Any:

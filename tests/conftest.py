@@ -55,7 +55,7 @@ def pytest_report_header(config):
 
 def pytest_ignore_collect(collection_path, config):
     # These import pycocotools, torch or the inside of CuPy, and use no device.
-    host_only = ["mask_rcnn", "parity", "test_nvrtc.py", "test_cupy_names.py"]
+    host_only = ["detection", "parity", "test_nvrtc.py", "test_cupy_names.py"]
     others = ["gpu"] if config.option.device == "cpu" else host_only
     return collection_path in [TESTS / other for other in others] or None
 

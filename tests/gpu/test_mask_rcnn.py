@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import minigrad
-from examples.mask_rcnn.data import random_crop
-from examples.mask_rcnn.inference import detect
-from examples.mask_rcnn.losses import training_losses
-from examples.mask_rcnn.model import MaskRCNN
-from examples.mask_rcnn.recipes import RECIPES
-from examples.mask_rcnn.shapes import Shapes
-from examples.mask_rcnn.training import train
+from minigrad.detection.data.scenes import random_crop
+from minigrad.detection.model.inference import detect
+from minigrad.detection.model.losses import training_losses
+from minigrad.detection.model.network import MaskRCNN
+from minigrad.detection.model.recipes import RECIPES
+from minigrad.detection.data.shapes import Shapes
+from minigrad.detection.training.trainer import train
 from minigrad.testing import assert_allclose
 
 SHAPES = Shapes(100, stream=0)
@@ -57,8 +57,8 @@ def test_training_and_detection_follow_the_cpu(gpu):
 
 
 def test_the_command(gpu, machine, tmp_path, monkeypatch):
-    run = pytest.importorskip("examples.mask_rcnn.run")
-    from examples.mask_rcnn.__main__ import main
+    run = pytest.importorskip("minigrad.detection.command.run")
+    from minigrad.detection.command.main import main
 
     monkeypatch.setitem(RECIPES, "small", TINY)
     monkeypatch.setattr(run, "open_data", lambda *_: (SHAPES, Shapes(2, stream=1)))

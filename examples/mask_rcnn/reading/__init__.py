@@ -1,1 +1,0 @@
-"""From a folder of labelled images, in any of the usual layouts, to checked data sets."""

@@ -1,0 +1,1 @@
+"""A Mask R-CNN that finds and measures objects in images."""

@@ -1,0 +1,1 @@
+"""The words of the `minigrad` command, and all that they print and write."""

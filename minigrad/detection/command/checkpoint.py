@@ -1,0 +1,70 @@
+"""A run's whole state: a model file that also holds the optimizer, the random streams and the options."""
+
+import io
+import json
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad import cuda, serializers
+
+from ..errors import UserError, some
+from ..model.network import MaskRCNN, load_model
+from .outputs import replacing
+from ..training.trainer import Trainer
+
+FORMAT_VERSION = 1
+
+
+class Checkpoint(NamedTuple):
+    model: MaskRCNN
+    optimizer: bytes
+    state: dict[str, Any]
+
+    def restore(self, trainer: Trainer) -> None:
+        """Bring a new trainer of `self.model` to where the run was."""
+        serializers.load_npz(io.BytesIO(self.optimizer), trainer.optimizer)
+        for stream, state in zip(trainer.streams, self.state["streams"][trainer.ranks.rank]):
+            stream.bit_generator.state = state
+        trainer.history, trainer.seconds = self.state["history"], self.state["seconds"]
+
+
+def save(file: Path, trainer: Trainer, run: dict[str, Any]) -> None:
+    """Every rank calls this, and the first writes. `run` is what a resumed run must agree with."""
+    ranks = trainer.ranks
+    streams = ranks.share([stream.bit_generator.state for stream in trainer.streams])
+    with ranks.together():
+        if ranks.rank == 0:
+            _check_finite(trainer)
+            state = {"format": FORMAT_VERSION, "run": run, "streams": streams}
+            with replacing(file) as stream:
+                serializers.save_npz(stream, trainer.model, compression=False)
+                with zipfile.ZipFile(stream, "a") as archive:
+                    progress = {"history": trainer.history, "seconds": trainer.seconds}
+                    archive.writestr("state.json", json.dumps(state | progress))
+                    with archive.open("optimizer.npz", "w", force_zip64=True) as entry:
+                        serializers.save_npz(entry, trainer.optimizer, compression=False)
+
+
+def load(file: Path, content: bytes) -> Checkpoint:
+    """`content` is the file's, which only the first rank may be able to read."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            state, optimizer = json.loads(archive.read("state.json")), archive.read("optimizer.npz")
+    except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
+        raise UserError(f"{file} must be a whole checkpoint, got: {error}") from None
+    if state["format"] != FORMAT_VERSION:
+        raise UserError(f"{file} must be a checkpoint of format {FORMAT_VERSION}, got {state['format']}")
+    return Checkpoint(load_model(file, content), optimizer, state)
+
+
+def _check_finite(trainer: Trainer) -> None:
+    """A finite loss can have an infinite gradient, and the result must not replace a good checkpoint."""
+    params = trainer.model.namedparams()
+    if bad := [path for path, param in params if not np.isfinite(cuda.to_cpu(param.array)).all()]:
+        raise UserError(
+            f"training diverged, which a lower --lr may prevent: after step {len(trainer.history)}, "
+            f"these weights are not finite: {some(bad, 3)}"
+        )

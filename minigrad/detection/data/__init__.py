@@ -1,0 +1,1 @@
+"""Images, and the labels of the usual tools, as checked data sets."""

@@ -1,0 +1,104 @@
+"""Checked entries as a data set, whose pixels and masks are decoded when they are needed."""
+
+import collections
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from . import images
+from . import masks
+from ..model.boxes import Array
+from .scenes import Scene
+from ..errors import UserError
+from .listing import Entry
+
+# The decoded images and masks that are kept for later crops.
+CACHE_BYTES = 256 * 2**20
+
+
+class LabelledImages:
+    """The classes are the keys of `category_ids`. Scenes have a longer side of `image_size`, if not 0."""
+
+    def __init__(self, entries: list[Entry], category_ids: dict[str, Any], image_size: int = 0) -> None:
+        self.entries, self.category_ids, self.image_size = entries, category_ids, image_size
+        self.class_names = list(category_ids)
+        self._labels = {name: label for label, name in enumerate(category_ids, 1)}
+        self._cache: collections.OrderedDict[int, Scene] = collections.OrderedDict()
+        self._cached_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: int) -> Scene:
+        if index not in self._cache:
+            self._cache[index] = self._decode(index)
+            self._cached_bytes += _bytes(self._cache[index])
+        self._cache.move_to_end(index)
+        while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
+            self._cached_bytes -= _bytes(self._cache.popitem(last=False)[1])
+        return self._cache[index]
+
+    def image(self, index: int) -> Array:
+        entry = self.entries[index]
+        image = images.read_rgb(entry.file, entry.upright)
+        if image.shape[:2] != entry.size:
+            raise UserError(f"{entry.file} has changed its size since it was checked")
+        return image
+
+    def annotations(self) -> dict[str, Any]:
+        return {
+            "images": [
+                {"id": e.id, "file_name": e.file.name, "height": e.size[0], "width": e.size[1]}
+                for e in self.entries
+            ],
+            "categories": [{"id": number, "name": name} for name, number in self.category_ids.items()],
+            "annotations": [
+                {
+                    "image_id": entry.id,
+                    "category_id": self.category_ids[name],
+                    "segmentation": mask,
+                    "iscrowd": int(crowd),
+                }
+                for entry in self.entries
+                for name, mask, crowd in entry.objects
+                if name in self.category_ids
+            ],
+        }
+
+    def object_sizes(self) -> Array:
+        """For each object: its box's width and height, and the longer side of its image."""
+        return np.array(
+            [[*masks.sides(o.mask), max(e.size)] for e in self.entries for o in e.objects if not o.crowd]
+        )
+
+    def fingerprint(self) -> str:
+        """Changes with anything that training would see."""
+        total = hashlib.sha256()
+        for entry in self.entries:
+            objects = [(name, mask["counts"], crowd) for name, mask, crowd in entry.objects]
+            total.update(ascii((entry.digest, entry.upright, objects)).encode())
+        total.update(ascii(self.class_names).encode())
+        return total.hexdigest()
+
+    def _decode(self, index: int) -> Scene:
+        entry, image = self.entries[index], self.image(index)
+        if self.image_size:
+            image = images.resize(image, self.image_size)
+        objects, labels, crowds = [], [], []
+        for name, mask, crowd in entry.objects:
+            patch = masks.decode(mask)
+            if image.shape[:2] != entry.size:
+                patch = images.resize_patch(patch, entry.size, image.shape[:2])
+            if crowd:
+                crowds.append(patch)
+            else:
+                objects.append(patch)
+                labels.append(self._labels[name])
+        return Scene(image, objects, labels, tuple(crowds))
+
+
+def _bytes(scene: Scene) -> int:
+    # Each array also costs a few hundred bytes of Python objects, which is most of a small mask.
+    arrays = [scene.image, *(patch.pixels for patch in (*scene.masks, *scene.crowds))]
+    return sum(array.nbytes + 300 for array in arrays)

@@ -1,0 +1,92 @@
+"""Finding the image that an annotation file names, though the name was written on another machine."""
+
+import collections
+import os
+import re
+import urllib.parse
+from pathlib import Path
+
+from . import images
+from ..errors import UserError, some
+from .listing import composed
+
+_SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
+_SPLITS |= {"test": "test", "testing": "test"}
+# Folders of pictures that are named after the images, but are not them.
+_DERIVED = re.compile(
+    r"masks?|labels?|segmentations?(class|object)?(png|visuali[sz]ation)?|visuali[sz]ations?|thumb(nail)?s"
+)
+
+
+def split_of(relative: Path) -> str | None:
+    """The split (train, val or test), if the words of a path name exactly one."""
+    named = {_SPLITS[word] for word in re.findall("[a-z]+", str(relative).lower()) if word in _SPLITS}
+    return named.pop() if len(named) == 1 else None
+
+
+class Finder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        # Each image under every ending of its path: (c,), (b, c) and (a, b, c).
+        self.endings: dict[tuple[str, ...], list[Path]] = collections.defaultdict(list)
+        self.splits: dict[Path, str | None] = {}
+        for file in images.files_under(root):
+            relative = file.relative_to(root)
+            parts = _parts(str(relative))
+            for start in range(len(parts)):
+                self.endings[parts[start:]].append(file)
+            self.splits[file.parent] = split_of(relative.parent)
+        self.with_folders = set(self.splits.values())
+
+    def find(self, name: str, listed_in: Path) -> Path:
+        """The image whose path ends most like `name`, but for letter case and the kind of slash."""
+        direct = listed_in.parent / name.replace("\\", "/")
+        if not os.path.isabs(name) and os.path.isfile(direct):
+            return direct
+        split = split_of(listed_in.relative_to(self.root))
+        for parts in (_parts(name), _parts(urllib.parse.unquote(name))):
+            for start in range(len(parts)):
+                files = self.endings.get(parts[start:], [])
+                if start == len(parts) - 1:
+                    files = self._likely(files, split, listed_in)
+                if files:
+                    return self._choose(files, name, listed_in, split)
+        if os.path.isfile(direct):
+            return direct
+        raise UserError(f"{name} is missing: {listed_in} lists it, but it is not under {self.root}")
+
+    def _likely(self, files: list[Path], split: str | None, listed_in: Path) -> list[Path]:
+        """With only the last part of a name to go by, a mask or another split's 1.jpg must not stand in."""
+        if split is None:
+            allowed = self.with_folders
+        else:
+            allowed = {split, None} if split in self.with_folders else {"train", "val", None}
+        # The folders that lead to the annotation file may be called anything.
+        own = set(_parts(str(listed_in.parent.relative_to(self.root))))
+        return [
+            file
+            for file in files
+            if self.splits[file.parent] in allowed
+            and not any(map(_DERIVED.fullmatch, set(_parts(str(file.parent.relative_to(self.root)))) - own))
+        ]
+
+    def _choose(self, files: list[Path], name: str, listed_in: Path, split: str | None) -> Path:
+        def merit(file: Path) -> tuple[bool, ...]:
+            return (
+                self.splits[file.parent] == split,
+                self.splits[file.parent] is None,
+                file.is_relative_to(listed_in.parent),
+                file.parent.name.lower() == "images",
+                composed(name).endswith(composed(file.name)),
+            )
+
+        most = max(map(merit, files))
+        best = [file for file in files if merit(file) == most]
+        if len(best) > 1:
+            raise UserError(f"{name} in {listed_in} needs its folder, as it could be any of {some(best)}")
+        return best[0]
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    parts = (part.strip() for part in re.split(r"[\\/]", composed(path).casefold()))
+    return tuple(part for part in parts if part not in ("", "."))

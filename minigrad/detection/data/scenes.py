@@ -1,0 +1,99 @@
+"""Labelled images, and the random crops that are trained on."""
+
+import dataclasses
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..model import boxes
+from ..model.boxes import Array
+from ..errors import UserError
+
+# An object with fewer pixels than this in a crop is left out of it.
+MIN_PIXELS = 4
+# After this many crops with no object, the next ones are placed over an object.
+BLIND_CROPS = 10
+
+
+class Patch(NamedTuple):
+    """A mask kept as the part of the image that holds it. Hundreds of whole ones would not fit in memory."""
+
+    top: int
+    left: int
+    pixels: Array
+
+    @classmethod
+    def of(cls, mask: Array) -> "Patch":
+        top, left, bottom, right = map(int, boxes.around(mask[None])[0])
+        return cls(top, left, mask[top:bottom, left:right].astype(bool))
+
+    def touches(self, top: int, left: int, height: int, width: int) -> bool:
+        rows, columns = self.pixels.shape
+        return -rows < self.top - top < height and -columns < self.left - left < width
+
+    def window(self, top: int, left: int, height: int, width: int) -> Array:
+        """The mask within a window of the image."""
+        out = np.zeros((height, width), bool)
+        y, x = self.top - top, self.left - left
+        seen = self.pixels[max(-y, 0) : max(height - y, 0), max(-x, 0) : max(width - x, 0)]
+        out[max(y, 0) : max(y, 0) + seen.shape[0], max(x, 0) : max(x, 0) + seen.shape[1]] = seen
+        return out
+
+
+class Scene(NamedTuple):
+    image: Array  # RGB bytes, (H, W, 3)
+    masks: list[Patch]
+    labels: list[int]  # from 1
+    crowds: tuple[Patch, ...] = ()  # regions of objects that are not labelled one by one
+
+
+class Dataset(Protocol):
+    class_names: list[str]
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Scene: ...
+
+    def image(self, index: int) -> Array:
+        """The image at the size of its annotations."""
+
+    def annotations(self) -> dict[str, Any]:
+        """The truth in COCO's format, with images in index order and categories in label order."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    image: Array
+    masks: Array  # (K, H, W)
+    boxes: Array
+    labels: Array
+    crowd: Array | None = None  # (H, W)
+
+
+def random_crop(dataset: Dataset, size: int, rng: np.random.Generator, shard: range | None = None) -> Example:
+    """A square with at least one object, flipped at random. A smaller image is padded with black.
+
+    It comes from one of the images whose indices are in `shard`, or from any.
+    """
+    shard = shard or range(len(dataset))
+    for attempt in range(1000):
+        image, patches, labels, crowds = dataset[shard[int(rng.integers(len(shard)))]]
+        top, left = (int(rng.integers(max(n - size, 0) + 1)) for n in image.shape[:2])
+        if attempt >= BLIND_CROPS and patches:
+            patch = patches[int(rng.integers(len(patches)))]
+            corner = np.add(patch[:2], np.array(patch.pixels.shape) // 2) - rng.integers(size, size=2)
+            top, left = np.minimum(corner, np.subtract(image.shape[:2], size)).clip(0).tolist()
+        place = top, left, size, size
+        windows = {i: patch.window(*place) for i, patch in enumerate(patches) if patch.touches(*place)}
+        kept = [i for i, window in windows.items() if np.count_nonzero(window) >= MIN_PIXELS]
+        if not kept:
+            continue
+        image = image[top : top + size, left : left + size]
+        image = np.pad(image, [(0, size - image.shape[0]), (0, size - image.shape[1]), (0, 0)])
+        down, across = (slice(None, None, step) for step in rng.choice([1, -1], 2))
+        masks = np.stack([windows[i][down, across] for i in kept])
+        crowd = np.any([patch.window(*place)[down, across] for patch in crowds], axis=0) if crowds else None
+        return Example(image[down, across], masks, boxes.around(masks), np.array(labels)[kept], crowd)
+    raise UserError(
+        f"no object of {MIN_PIXELS} pixels or more was found in 1,000 crops. Try a larger --image-size"
+    )

@@ -1,0 +1,135 @@
+"""From an image to scored boxes and masks."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+import minigrad
+import minigrad.functions as F
+from minigrad import Variable, cuda
+
+from . import boxes
+from .boxes import Array
+from ..data.scenes import Patch
+from .heads import BOX_CODE_WEIGHTS
+from .network import MaskRCNN
+
+# The mask head takes this many boxes at a time, which bounds its memory.
+MASK_BATCH = 100
+# A longer image is taken in overlapping tiles, for the same reason.
+TILE = 1536
+
+
+class Detection(NamedTuple):
+    box: Array
+    label: int
+    score: float
+    mask: Patch
+
+
+def detect(model: MaskRCNN, image: Array) -> list[Detection]:
+    """The objects in RGB bytes of (H, W, 3), best first, in that image's pixels whatever the model's size."""
+    recipe, size, detections = model.recipe, image.shape[:2], []
+    if recipe.image_size:
+        from ..data.images import resize  # A model that does not resize needs no Pillow.
+
+        image = resize(image, recipe.image_size)
+    scale = np.tile(np.divide(size, image.shape[:2]), 2).astype(np.float32)
+    tiles = list(itertools.product(*(_spans(n, recipe.crop) for n in image.shape[:2])))
+    for down, across in tiles:
+        corner = np.array([down.start, across.start] * 2, np.float32)
+        for box, label, score, mask in _detect_tile(model, image[down.pixels, across.pixels]):
+            y, x = (box[:2] + box[2:]) / 2 + corner[:2]
+            if down.owns(y) and across.owns(x):
+                box = boxes.clip((box + corner) * scale, size)
+                detections.append(
+                    Detection(box, int(label), float(score), paste(mask, box, size, recipe.aligned))
+                )
+    if len(tiles) == 1 or not detections:
+        return detections
+    # Both tiles find an object that is on their border.
+    rois, labels, scores = (np.array(column) for column in list(zip(*detections))[:3])
+    return [detections[i] for i in F.nms(rois, scores, 0.5, groups=labels)]
+
+
+class _Span(NamedTuple):
+    """A tile along one axis. It answers for the objects whose centres are from `first` to `last`."""
+
+    start: int
+    stop: int
+    first: float
+    last: float
+
+    @property
+    def pixels(self) -> slice:
+        return slice(self.start, self.stop)
+
+    def owns(self, centre: float) -> bool:
+        return self.first <= centre <= self.last
+
+
+def _spans(length: int, crop: int) -> list[_Span]:
+    """Tiles overlap by a crop, which is the largest object that the model knows."""
+    if length <= TILE:
+        return [_Span(0, length, -math.inf, math.inf)]
+    edges = np.linspace(0, length, math.ceil(length / max(TILE - crop, crop)) + 1).astype(int).tolist()
+    # Two tiles may put one object's centre a little apart, so their shares overlap a little too.
+    margin, slack = crop // 2, crop / 16
+    return [
+        _Span(max(a - margin, 0), min(b + margin, length), a - slack, b + slack)
+        for a, b in itertools.pairwise(edges)
+    ]
+
+
+def _detect_tile(model: MaskRCNN, image: Array) -> Iterator[tuple[Array, int, float, Array]]:
+    """Each object's box, label, score and square of probabilities."""
+    masks: list[Array] = []
+    with minigrad.no_backprop_mode(), minigrad.using_config("train", False):
+        found = model.propose(image[None])
+        rois, labels, scores = _best_boxes(model, found.levels, found.proposals[0], image.shape[:2])
+        for start in range(0, len(rois), MASK_BATCH):
+            rows = slice(start, start + MASK_BATCH)
+            masks.extend(
+                cuda.to_cpu(F.sigmoid(model.mask_head(found.levels, [rois[rows]], labels[rows])).array)
+            )
+    return zip(rois, labels, scores, masks)
+
+
+def _best_boxes(
+    model: MaskRCNN, levels: list[Variable], proposals: Array, size: tuple[int, ...]
+) -> tuple[Array, Array, Array]:
+    logits, codes = model.box_head(levels, [proposals])
+    chances, moves = cuda.to_cpu([F.softmax(logits).array, codes.array])
+    rows, labels = np.nonzero(chances[:, 1:] > 0.05)
+    labels += 1
+    rois = boxes.clip(boxes.decode(proposals[rows], moves[rows, labels] / BOX_CODE_WEIGHTS), size)
+    real = (boxes.sizes(rois) >= 1e-2).all(axis=1)
+    rois, labels, scores = rois[real], labels[real], chances[rows, labels][real]
+    kept = F.nms(rois, scores, 0.5, groups=labels)[: model.recipe.detections_per_image]
+    return rois[kept], labels[kept], scores[kept]
+
+
+def paste(mask: Array, box: Array, size: tuple[int, ...], aligned: bool) -> Patch:
+    """Stretch a box's square of probabilities over the image's pixels, and cut it at one half."""
+    # A border of zeros lets the mask fade out at the box's edge. The box grows with it.
+    padded = np.pad(mask, 1)
+    margin = (box[2:] - box[:2]) / len(mask)
+    starts, stops = box[:2] - margin, box[2:] + margin
+    if not aligned:
+        starts, stops = np.trunc(starts), np.trunc(stops) + 1
+    top, rows = _resampling(starts[0], stops[0], len(padded), size[0])
+    left, columns = _resampling(starts[1], stops[1], len(padded), size[1])
+    # einsum, since BLAS would wake its threads for each of these tiny products.
+    stretched = np.einsum("yj,xj->yx", np.einsum("yi,ij->yj", rows, padded), columns)
+    return Patch(top, left, stretched > 0.5)
+
+
+def _resampling(start: float, stop: float, cells: int, limit: int) -> tuple[int, Array]:
+    """The first pixel in [start, stop], and the matrix that interpolates `cells` values at each of them."""
+    first = max(int(np.floor(start)), 0)
+    centres = np.arange(first, min(int(np.ceil(stop)), limit)) + 0.5
+    places = np.clip((centres - start) / (stop - start) * cells - 0.5, 0, cells - 1)
+    return first, np.maximum(1 - np.abs(places[:, None] - np.arange(cells)), 0)

@@ -1,0 +1,95 @@
+"""The five losses of a training step."""
+
+import numpy as np
+
+import minigrad.functions as F
+from minigrad import Variable
+
+from . import boxes
+from . import targets
+from .boxes import Array
+from ..data.scenes import Example
+from .heads import BOX_CODE_WEIGHTS
+from .network import MaskRCNN
+
+Losses = dict[str, Variable]
+
+
+def training_losses(model: MaskRCNN, batch: list[Example], rng: np.random.Generator) -> Losses:
+    """The losses on images of one size, each of which holds at least one object."""
+    found = model.propose(np.stack([example.image for example in batch]))
+    losses = _proposal_losses(np.concatenate(found.anchors), found.logits, found.codes, batch, rng)
+
+    # The true boxes join the proposals, so that the heads have positives from the first step.
+    candidates = [
+        np.concatenate([proposals, truth.boxes]) for proposals, truth in zip(found.proposals, batch)
+    ]
+    count = model.recipe.boxes_per_image
+    samples = [targets.sample_proposals(rois, truth, count, rng) for rois, truth in zip(candidates, batch)]
+    losses |= _box_losses(model, found.levels, candidates, samples, batch)
+    losses["mask"] = _mask_loss(model, found.levels, candidates, samples, batch)
+    return losses
+
+
+def _proposal_losses(
+    anchors: Array, logits: Variable, codes: Variable, batch: list[Example], rng: np.random.Generator
+) -> Losses:
+    samples = [targets.sample_anchors(anchors, truth, rng) for truth in batch]
+    rows = [sample.rows for sample in samples]
+    is_object = np.concatenate(
+        [np.arange(len(r)) < len(sample.positives) for r, sample in zip(rows, samples)]
+    )
+    images, chosen = boxes.image_indices(rows), np.concatenate(rows)
+    wanted = _wanted_codes([anchors] * len(batch), samples, batch)
+    return {
+        "proposal_class": F.sigmoid_cross_entropy(logits[images, chosen], logits.device.send(is_object)),
+        "proposal_box": _smooth_l1(codes[images[is_object], chosen[is_object]], wanted) / len(chosen),
+    }
+
+
+def _box_losses(
+    model: MaskRCNN,
+    levels: list[Variable],
+    candidates: list[Array],
+    samples: list[targets.Sampled],
+    batch: list[Example],
+) -> Losses:
+    rois = [rows[s.rows] for rows, s in zip(candidates, samples)]
+    labels = np.concatenate(
+        [np.pad(truth.labels[s.objects], (0, len(s.negatives))) for truth, s in zip(batch, samples)]
+    )
+    logits, codes = model.box_head(levels, rois)
+    positives = np.flatnonzero(labels)
+    wanted = _wanted_codes(candidates, samples, batch) * BOX_CODE_WEIGHTS
+    return {
+        "class": F.softmax_cross_entropy(logits, logits.device.send(labels)),
+        "box": _smooth_l1(codes[positives, labels[positives]], wanted) / len(labels),
+    }
+
+
+def _mask_loss(
+    model: MaskRCNN,
+    levels: list[Variable],
+    candidates: list[Array],
+    samples: list[targets.Sampled],
+    batch: list[Example],
+) -> Variable:
+    rois = [rows[sample.positives] for rows, sample in zip(candidates, samples)]
+    labels = np.concatenate([truth.labels[sample.objects] for truth, sample in zip(batch, samples)])
+    logits = model.mask_head(levels, rois, labels)
+    wanted = [
+        targets.mask_targets(truth.masks, sample.objects, rows, logits.shape[1], model.recipe.aligned)
+        for truth, sample, rows in zip(batch, samples, rois)
+    ]
+    return F.sigmoid_cross_entropy(logits, logits.device.send(np.concatenate(wanted)))
+
+
+def _wanted_codes(candidates: list[Array], samples: list[targets.Sampled], batch: list[Example]) -> Array:
+    pairs = zip(candidates, samples, batch)
+    return np.concatenate(
+        [boxes.encode(rows[s.positives], truth.boxes[s.objects]) for rows, s, truth in pairs]
+    )
+
+
+def _smooth_l1(codes: Variable, wanted: Array, beta: float = 1 / 9) -> Variable:
+    return F.sum(F.huber_loss(codes, codes.device.send(wanted), beta)) / beta

@@ -1,0 +1,69 @@
+"""Which anchors and boxes are trained on, and what each should predict."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import minigrad.functions as F
+
+from . import boxes
+from .boxes import Array
+from ..data.scenes import Example
+
+
+class Sampled(NamedTuple):
+    """A random choice among one image's candidate boxes."""
+
+    positives: Array  # rows of the candidates
+    negatives: Array
+    objects: Array  # for each positive, the true object that it matches
+
+    @property
+    def rows(self) -> Array:
+        return np.concatenate([self.positives, self.negatives])
+
+
+def sample_anchors(anchors: Array, truth: Example, rng: np.random.Generator) -> Sampled:
+    overlaps = boxes.iou(truth.boxes, anchors)
+    best = overlaps.max(axis=0)
+    # An object's best anchors count even when they are poor, so that every object is learnt.
+    favourite = ((overlaps == overlaps.max(axis=1, keepdims=True)) & (overlaps > 0)).any(axis=0)
+    positive = (best >= 0.7) | favourite
+    negative = _outside_crowds((best < 0.3) & ~positive, anchors, truth)
+    return _sample(overlaps, positive, negative, 256, 0.5, rng)
+
+
+def sample_proposals(proposals: Array, truth: Example, count: int, rng: np.random.Generator) -> Sampled:
+    overlaps = boxes.iou(truth.boxes, proposals)
+    positive = overlaps.max(axis=0) >= 0.5
+    return _sample(overlaps, positive, _outside_crowds(~positive, proposals, truth), count, 0.25, rng)
+
+
+def mask_targets(masks: Array, objects: Array, rois: Array, size: int, aligned: bool) -> Array:
+    """Each object's mask as seen through its box, as soft targets of (R, size, size)."""
+    used, index = np.unique(objects, return_inverse=True)
+    maps = masks[used, None].astype(np.float32)
+    return F.roi_average_align_2d(maps, rois, index, size, 1.0, aligned=aligned).array[:, 0].clip(0, 1)
+
+
+def _outside_crowds(negative: Array, candidates: Array, truth: Example) -> Array:
+    """A box that is half in a crowd may well be on an object, and so is no example of the background."""
+    if truth.crowd is None:
+        return negative
+    sums = np.pad(truth.crowd.cumsum(axis=0).cumsum(axis=1), (1, 0))
+    y1, x1, y2, x2 = boxes.clip(candidates.round(), truth.crowd.shape).astype(int).T
+    covered = sums[y2, x2] - sums[y1, x2] - sums[y2, x1] + sums[y1, x1]
+    return negative & (2 * covered < np.maximum((y2 - y1) * (x2 - x1), 1))
+
+
+def _sample(
+    overlaps: Array,
+    positive: Array,
+    negative: Array,
+    count: int,
+    positive_share: float,
+    rng: np.random.Generator,
+) -> Sampled:
+    positives = rng.permutation(np.flatnonzero(positive))[: int(count * positive_share)]
+    negatives = rng.permutation(np.flatnonzero(negative))[: count - len(positives)]
+    return Sampled(positives, negatives, overlaps[:, positives].argmax(axis=0))

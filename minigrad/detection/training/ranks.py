@@ -1,0 +1,65 @@
+"""The processes of one run: those that `mpiexec` started, or this one alone."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from minigrad import distributed
+
+from ..errors import UserError
+
+T = TypeVar("T")
+
+# Where the launchers of MPICH, Open MPI and Slurm put the number of processes.
+_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+class Ranks:
+    """With no communicator this is a single process, which needs no MPI."""
+
+    def __init__(self, comm: distributed.Communicator | None = None) -> None:
+        self.comm = comm
+        self.rank: int = comm.rank if comm else 0
+        self.size: int = comm.size if comm else 1
+        self.intra_rank: int = comm.intra_rank if comm else 0
+
+    @classmethod
+    def launched(cls) -> "Ranks":
+        size = next((os.environ[name] for name in _SIZES if name in os.environ), "1")
+        if size == "1":
+            return cls()
+        try:
+            comm = distributed.create_communicator()
+        except RuntimeError as error:
+            raise UserError(str(error)) from None
+        if comm.size == 1:
+            raise UserError(
+                f"{size} processes were started, but MPI sees this one alone. "
+                "Use the mpiexec of the MPI library that mpi4py loads"
+            )
+        return cls(comm)
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return [value] if self.comm is None else self.comm.allreduce_obj([value])
+
+    def from_first(self, value: T) -> T:
+        return value if self.comm is None else self.comm.bcast_obj(value)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """A UserError on any rank is raised on all, so none waits for it. The block must not communicate."""
+        message = None
+        try:
+            yield
+        except UserError as error:
+            message = f"on rank {self.rank}: {error}" if self.rank else str(error)
+        if first := next(filter(None, self.share(message)), None):
+            raise UserError(first)
+
+    def averaging(self, optimizer: Any) -> Any:
+        return distributed.create_multi_node_optimizer(optimizer, self.comm) if self.comm else optimizer
+
+
+ALONE = Ranks()

@@ -1,0 +1,58 @@
+"""Fitting a recipe's image size, crop, anchors and length to the data."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from ..model.boxes import Array
+from ..model.recipes import Recipe
+
+MAX_IMAGE_SIZE = 16384
+PASSES = 10
+
+
+def fit(recipe: Recipe, chosen: dict[str, Any], objects: Array, images: int, ranks: int = 1) -> Recipe:
+    """Fields in `chosen` are the user's, and the others follow them.
+
+    `objects` has a row for each training object: its box's two sides, and its image's longer side.
+    """
+    size, reach, side = np.sqrt(objects[:, 0] * objects[:, 1]), objects[:, :2].max(axis=1), objects[:, 2]
+    largest_crop = chosen.get("crop", 2 * recipe.crop)
+    image_size = chosen.get("image_size", _image_size(size, reach, side, recipe.crop, largest_crop))
+    scale = image_size / side if image_size else 1
+    small, large = np.percentile(size * scale, 5), np.percentile(reach * scale, 95)
+
+    # A crop should often hold a large object whole, but gains nothing by being larger than the image.
+    crop = min(1.5 * large, image_size or side.max(), 2 * recipe.crop)
+    # The five levels' anchors double. They start at the small objects, and must reach the large ones.
+    first = 2 ** round(math.log2(np.clip(max(small, large / 16), 8, 32)))
+    batch = chosen.get("batch_size", recipe.batch_size) * ranks
+    fitted = {
+        "image_size": image_size,
+        "crop": max(32 * math.ceil(crop / 32), recipe.crop),
+        "anchor_sizes": tuple(first * 2**level for level in range(5)),
+        # The heads start from nothing, and need a few hundred steps however few the images are.
+        "steps": max(
+            100 * math.ceil(PASSES * images / batch / 100), 300 if recipe.pretrained else recipe.steps
+        ),
+    }
+    return dataclasses.replace(recipe, **fitted | chosen)
+
+
+def _image_size(size: Array, reach: Array, side: Array, crop: int, largest_crop: int) -> int:
+    """0 if the objects suit the crop as they are. The figures in comments are for a crop of 256."""
+    typical = np.median(size)
+    if crop / 20 <= typical <= crop / 4 and np.percentile(reach, 95) <= min(crop, largest_crop):
+        return 0
+    if typical < crop / 20:
+        # Under 13 pixels, an object is three cells of the finest map. Enlarge it to 24, at most fourfold.
+        wanted = min(crop * 3 / 32 / np.median(size / side), 4 * np.median(side))
+    else:
+        # Shrink the typical object to 48 pixels, which is ample for a mask of 28, but keep small ones at 16.
+        wanted = max(crop * 3 / 16 / np.median(size / side), crop / 16 / np.percentile(size / side, 10))
+        wanted = min(wanted, np.median(side))
+    # Large objects must fit the largest crop, and an image smaller than a crop would only be padded.
+    wanted = min(wanted, largest_crop / np.percentile(reach / side, 95), MAX_IMAGE_SIZE)
+    return max(32 * round(wanted / 32), min(crop, largest_crop))

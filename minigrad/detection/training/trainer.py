@@ -1,0 +1,74 @@
+"""The training loop."""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+import numpy as np
+
+from minigrad import optimizers
+
+from ..data.scenes import Dataset, random_crop
+from ..errors import UserError
+from ..model.losses import training_losses
+from ..model.network import MaskRCNN
+from .ranks import ALONE, Ranks
+from ..model.recipes import Recipe
+
+
+def learning_rate(recipe: Recipe, step: int) -> float:
+    """A linear warm-up times a cosine decay. `step` counts from 0."""
+    warmup = min((step + 1) / recipe.warmup, 1)
+    return recipe.learning_rate * warmup * (1 + math.cos(math.pi * step / recipe.steps)) / 2
+
+
+class Trainer:
+    """All that changes in training: the model, the optimizer, the random streams and the losses so far."""
+
+    def __init__(self, model: MaskRCNN, dataset: Dataset, seed: int, ranks: Ranks = ALONE) -> None:
+        self.model, self.dataset, self.ranks = model, dataset, ranks
+        self.shard = range(ranks.rank, len(dataset), ranks.size)
+        # Two streams a rank, so that the crops do not depend on how many boxes the model has proposed.
+        self.streams = np.random.default_rng(seed).spawn(2 * ranks.size)[2 * ranks.rank :][:2]
+        self.optimizer = optimizers.Adam().setup(model)
+        self._updater = ranks.averaging(self.optimizer)
+        for param in model.params():
+            if param.update_rule is not None:
+                param.update_rule.enabled = param.requires_grad
+        self.history: list[dict[str, float]] = []
+        self.seconds = 0.0
+
+    def step(self) -> dict[str, float]:
+        """Take one step, and give its losses and their "total", as means over the ranks."""
+        with self.ranks.together():
+            own = self._gradients()
+        shared = self.ranks.share(own)
+        self.optimizer.alpha = learning_rate(self.model.recipe, len(self.history))
+        with np.errstate(all="ignore"):
+            self._updater.update()
+        self.model.cleargrads()
+        losses = {name: statistics.fmean(values[name] for values in shared) for name in own}
+        self.history.append({"total": sum(losses.values()), **losses})
+        return self.history[-1]
+
+    def _gradients(self) -> dict[str, float]:
+        recipe, (crops, sampling) = self.model.recipe, self.streams
+        batch = [random_crop(self.dataset, recipe.crop, crops, self.shard) for _ in range(recipe.batch_size)]
+        # An overflow, here or in the update, is reported by the name of the loss or weight that it spoils.
+        with np.errstate(all="ignore"):
+            losses = training_losses(self.model, batch, sampling)
+            values = {name: loss.item() for name, loss in losses.items()}
+            if bad := [name for name, value in values.items() if not math.isfinite(value)]:
+                raise UserError(
+                    f"training diverged, which a lower --lr may prevent: at step {len(self.history) + 1}, "
+                    f"these losses are not finite: {', '.join(bad)}"
+                )
+            first, *others = losses.values()
+            sum(others, first).backward()
+        return values
+
+
+def train(model: MaskRCNN, dataset: Dataset, seed: int) -> Iterator[dict[str, float]]:
+    """Take the recipe's steps one by one, giving each step's losses."""
+    trainer = Trainer(model, dataset, seed)
+    return (trainer.step() for _ in range(model.recipe.steps))

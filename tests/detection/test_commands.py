@@ -1,0 +1,198 @@
+"""train, evaluate and predict, and the model file that joins them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools import mask as rle
+from pycocotools.coco import COCO
+
+from minigrad.detection.command import pictures
+from minigrad.detection.command import run
+from minigrad.detection.command.main import main
+from minigrad.detection.data.scenes import Patch
+from minigrad.detection.model.inference import Detection, detect
+from minigrad.detection.model.network import FORMAT_VERSION, load_model
+from minigrad.detection.data.shapes import Shapes
+
+from .folders import save
+
+MODELS = Path(__file__).parent / "models"
+SCENE = Shapes(1, stream=1)[0].image
+
+
+def command(*words):
+    main(list(map(str, words)))
+
+
+def test_train_then_evaluate_and_predict(coco_folder, tmp_path, capsys):
+    out, predicted = tmp_path / "runs" / "first", tmp_path / "predicted"
+    options = [
+        "--steps",
+        "2",
+        "--batch-size",
+        "1",
+        "--lr",
+        "1e-4",
+        "--image-size",
+        "64",
+        "--anchor-sizes",
+        "8,12,16,24,32",
+    ]
+    command("train", "--data", coco_folder, "--recipe", "small", "--out", out, *options)
+    scores = capsys.readouterr().out.partition(", final loss")[0]
+    assert {path.name for path in out.iterdir()} - {".lock"} == set(run.OUTPUTS)
+    metrics = json.loads((out / "metrics.json").read_text())
+    assert list(metrics) == ["mask_ap", "mask_ap50", "box_ap", "final_loss", "seconds_per_step"]
+    for name in ("loss.png", "predictions.png"):
+        with Image.open(out / name) as picture:
+            assert np.asarray(picture.convert("L")).std() > 10
+    recipe = load_model(out / "model.npz").recipe
+    assert (recipe.batch_size, recipe.learning_rate, recipe.image_size) == (1, 1e-4, 64)
+    assert recipe.anchor_sizes == (8, 12, 16, 24, 32)
+
+    for model in (out, out / "checkpoint.npz"):
+        command("evaluate", "--model", model, "--data", coco_folder)
+        assert capsys.readouterr().out == f"{scores}, on 3 images\n"
+
+    # The results open in pycocotools, and the model file alone gives them again.
+    truth = COCO(coco_folder / "annotations" / "instances_val.json")
+    truth.dataset["info"] = {}
+    stored = truth.loadRes(str(out / "detections.json")).imgToAnns[1]
+    model, image = (
+        shutil.move(f, tmp_path) for f in (out / "model.npz", coco_folder / "images" / "val1.png")
+    )
+    shutil.rmtree(coco_folder)
+    command("predict", "--model", model, image, "--out", predicted)
+    again = json.loads((predicted / "detections.json").read_text())
+    assert again and again == [{name: row[name] for name in again[0]} for row in stored]
+    assert {(row["category_id"], row["category_name"]) for row in again} <= {
+        (7, "disc"),
+        (14, "square"),
+        (21, "triangle"),
+    }
+
+
+def test_evaluate_matches_classes_by_name(coco_folder, monkeypatch, capsys):
+    """The file numbers its classes otherwise than the model, and the detections are the true discs."""
+    scenes = iter(Shapes(3, stream=1)[i] for i in range(3))
+
+    def discs(model, image):
+        scene = next(scenes)
+        return [
+            Detection(np.zeros(4), 1, 0.9, m) for m, label in zip(scene.masks, scene.labels) if label == 1
+        ]
+
+    monkeypatch.setattr("minigrad.detection.command.applying.detect", discs)
+    command("evaluate", "--model", MODELS / "format2.npz", "--data", coco_folder)
+    assert capsys.readouterr().out == "mask AP 33.3, mask AP50 33.3, box AP 0.0, on 3 images\n"
+
+
+def test_predict_on_a_folder(tmp_path):
+    photos, out = tmp_path / "photos", tmp_path / "photos" / "out"
+    for name in ("a.png", "a.JPG", "été/b c.png"):
+        save(photos / name, SCENE[:48])
+    (photos / "broken.jpg").write_text("not a picture")
+    (photos / "notes.txt").write_text("not a picture")
+    words = ["predict", "--model", MODELS / "format2.npz", photos, "--out", out]
+    with pytest.raises(SystemExit, match=r"1 of 4 images were left out:\n.*broken\.jpg cannot be read"):
+        command(*words)
+    results = json.loads((out / "detections.json").read_text())
+    assert {(row["image_id"], row["file_name"]) for row in results} == {
+        (1, "a.JPG"),
+        (2, "a.png"),
+        (4, "été/b c.png"),
+    }
+    assert all(rle.decode(row["segmentation"]).shape == (48, 96) for row in results)
+
+    (photos / "broken.jpg").unlink()
+    with pytest.raises(SystemExit, match=r"already holds detections\.json.*--overwrite"):
+        command(*words)
+    command(*words, "--overwrite")
+    overlays = {path.relative_to(out).as_posix() for path in out.rglob("*.png")}
+    assert overlays == {"a.png_overlay.png", "a.JPG_overlay.png", "été/b c_overlay.png"}
+
+
+@pytest.mark.parametrize("count", [1, pictures.MAX_CAPTIONS + 1])
+def test_an_overlay_tints_the_mask_and_shows_the_class_name(count, tmp_path):
+    found = [Detection(np.array([100.0, 200, 300, 500]), 1, 0.9, Patch(100, 200, np.ones((200, 300), bool)))]
+    found += [
+        Detection(np.array([390.0, i, 391, i + 1]), 1, 0.9, Patch(390, i, np.ones((1, 1), bool)))
+        for i in range(count - 1)
+    ]
+    found.append(Detection(np.array([0.0, 0, 50, 50]), 1, 0.4, Patch(0, 0, np.ones((50, 50), bool))))
+
+    def drawn(name):
+        panel = pictures.panel(np.full((400, 700, 3), 90, np.uint8), found, 2048)
+        pictures.draw_overlay(tmp_path / "overlay.png", panel, [name])
+        with Image.open(tmp_path / "overlay.png") as picture:
+            return np.asarray(picture.convert("RGB"))
+
+    overlay = drawn("$crème_^$")
+    changed = (overlay != 90).any(axis=2)
+    assert changed.shape == (400, 700) and changed[101:299, 201:499].all()
+    assert not changed[:380, :195].any() and not changed[305:380].any()
+    assert (overlay != drawn("tea")).any()
+
+
+# The files in models/ date from when their formats were new. Add one for each format, and never remake one.
+SAVED = {
+    1: ([1, 2, 3], 0.170705, [18.14, 45.02, 29.15, 57.77], 143),
+    2: ([0, 5, "x"], 0.181956, [32.35, 0, 50.61, 9.69], 170),
+}
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_format_still_opens(version):
+    model, (ids, score, box, area) = load_model(MODELS / f"format{version}.npz"), SAVED[version]
+    assert (model.class_names, model.category_ids) == (["disc", "square", "triangle"], ids)
+    best = detect(model, SCENE)[0]
+    assert (best.label, best.score) == (2, pytest.approx(score, abs=1e-4))
+    assert best.box == pytest.approx(box, abs=0.02) and best.mask.pixels.sum() == pytest.approx(area, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("words", "pattern"),
+    [
+        ("train --out run --device tpu", "--device tpu: .*must be 'cpu', 'cuda'"),
+        ("train --out run --device cuda:999", "--device cuda:999: (CUDA needs|.*one that is visible)"),
+        ("train --out run --data nowhere", "--data cannot be read: nowhere"),
+        ("train --out run --image-size 64", "--image-size needs --data"),
+        ("train --out run --backbone-weights nothing", "--backbone-weights must be a safetensors file"),
+        ("train --out file/run", "--out must be a folder that can be written"),
+        ("evaluate --data . --model nothing", "nothing cannot be read"),
+        ("evaluate --data . --model file", "file must be a Mask R-CNN"),
+        ("evaluate --data . --model other.npz", "other.npz must be a Mask R-CNN"),
+        ("evaluate --data . --model later.npz", "later.npz must have a format up to 2, got 99"),
+        ("predict --model model.npz nowhere --out run", "nowhere must be an image, or a folder"),
+    ],
+)
+def test_bad_input_ends_with_one_line(words, pattern, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("file").touch()
+    np.savez("other.npz", weights=[1])
+    np.savez("later.npz", settings=json.dumps({"format": 99}))
+    shutil.copy(MODELS / "format2.npz", "model.npz")
+    with pytest.raises(SystemExit, match=f"^error: {pattern}"):
+        main(words.split())
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--lr 0",
+        "--lr nan",
+        "--batch-size 0",
+        "--image-size 5",
+        "--anchor-sizes 8 16",
+        "--anchor-sizes 5,4,3,2,2",
+    ],
+)
+def test_a_bad_number_names_its_option(option, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        command("train", "--out", tmp_path, *option.split())
+    assert f"argument {option.split()[0]}: must be" in capsys.readouterr().err

@@ -1,0 +1,72 @@
+"""Training, end to end."""
+
+import dataclasses
+import statistics
+
+import numpy as np
+import pytest
+
+import minigrad
+from minigrad.detection.command import run
+from minigrad.detection.command.applying import validate
+from minigrad.detection.errors import UserError
+from minigrad.detection.model.inference import detect
+from minigrad.detection.model.network import MaskRCNN
+from minigrad.detection.model.recipes import RECIPES
+from minigrad.detection.data.shapes import Shapes
+from minigrad.detection.training.trainer import learning_rate, train
+
+SHAPES = Shapes(1000, stream=0)
+
+
+def test_the_loss_falls_and_unseen_shapes_are_found():
+    model = MaskRCNN(dataclasses.replace(RECIPES["small"], steps=200, warmup=10), SHAPES.class_names)
+    history = list(train(model, SHAPES, seed=0))
+
+    def mean(name, steps):
+        return statistics.fmean(losses[name] for losses in steps)
+
+    # The box head's box loss counts positives only, so it first rises as proposals begin to hit objects.
+    for name in ("total", "proposal_class", "proposal_box", "class", "mask"):
+        assert mean(name, history[-20:]) < 0.7 * mean(name, history[:3]), name
+    assert validate(model, Shapes(20, stream=1))["mask_ap50"] > 20
+
+
+def test_one_seed_gives_one_result_and_numpy_agrees_with_numba(tiny):
+    def history(seed, kernels="numba"):
+        with minigrad.using_config("cpu_kernels", kernels):
+            return list(train(run.new_model(tiny, SHAPES.class_names, seed, None), SHAPES, seed))
+
+    assert history(1) == history(1) != history(2)
+    assert history(1, "numpy")[0] == pytest.approx(history(1)[0], rel=1e-4)
+
+
+def test_a_pretrained_backbone_keeps_its_first_layer_and_its_norms(tiny):
+    model = MaskRCNN(dataclasses.replace(tiny, pretrained=True), SHAPES.class_names)
+    before = dict(model.copy("copy").resnet.namedparams())
+    list(train(model, SHAPES, seed=0))
+    for path, param in model.resnet.namedparams():
+        assert np.array_equal(param.array, before[path].array) == (
+            "/bn/" in path or path.startswith("/stem")
+        ), path
+    assert not model.resnet.stages[0][0].first.bn.avg_mean.any()
+
+
+def test_the_schedule():
+    rates = [learning_rate(RECIPES["reference"], step) for step in (0, 250, 500)]
+    assert rates == pytest.approx([2e-5, 5e-4, 0])
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(tiny):
+    model = MaskRCNN(tiny, SHAPES.class_names)
+    model.mask_head.seg.b.array[:] = np.nan
+    with pytest.raises(UserError, match=r"at step 1, these losses are not finite: mask$"):
+        next(train(model, SHAPES, seed=0))
+
+
+def test_an_image_of_any_size_and_one_with_nothing_in_it(tiny):
+    model, image = MaskRCNN(tiny, SHAPES.class_names), SHAPES[0].image[:5, :37]
+    found = detect(model, image)
+    assert found and all((d.box >= 0).all() and (d.box <= [5, 37, 5, 37]).all() for d in found)
+    model.box_head.conf.b.array[0] = 100
+    assert detect(model, image) == []
