@@ -16,9 +16,9 @@ import numpy as np
 
 import minigrad
 import minigrad.functions as F
+from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
-from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.training.trainer import train
 
 from . import cases

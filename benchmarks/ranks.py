@@ -19,10 +19,10 @@ from pathlib import Path
 import minigrad
 from minigrad.detection.command import run
 from minigrad.detection.command.main import whole_number
-from minigrad.detection.errors import UserError
 from minigrad.detection.command.options import Options
-from minigrad.detection.training.ranks import Ranks
+from minigrad.detection.errors import UserError
 from minigrad.detection.model.recipes import RECIPES
+from minigrad.detection.training.ranks import Ranks
 
 WARMUP = 2
 THREADS = ("MINIGRAD_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")

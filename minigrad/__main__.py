@@ -1,6 +1,8 @@
-"""`python -m minigrad`: what is installed, and a quick check that each family of ops works with it."""
+"""The `minigrad` command, which is also `python -m minigrad`.
 
-import argparse
+Its words go to the detector. With none, it says what is installed and checks each family of ops.
+"""
+
 import importlib.metadata
 import platform
 import sys
@@ -15,6 +17,7 @@ from minigrad import optimizers
 from minigrad.backends import threads
 from minigrad.backends.dispatch import cpu_kernels
 from minigrad.backends.placement import Device, gpu_count
+from minigrad.detection.command import main as command
 from minigrad.gradient_check import check_gradients
 from minigrad.testing import assert_cpu_gpu_equal
 
@@ -105,7 +108,9 @@ def passes(title: str, check: Callable[..., None], *arguments: Any, **options: A
 
 
 def main(argv: list[str] | None = None) -> int:
-    argparse.ArgumentParser("python -m minigrad", description=__doc__).parse_args(argv)
+    if words := sys.argv[1:] if argv is None else argv:
+        command.main(words)
+        return 0
     gpus, results = describe(), []
     for name, (func, inputs) in families().items():
         results.append(passes(f"{name}: second derivatives on the CPU", check_gradients, func, inputs))

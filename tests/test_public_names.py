@@ -1,4 +1,4 @@
-"""What is public is kept for good, so it is listed by hand. The examples use nothing else."""
+"""What is public is kept for good, so it is listed. The examples and the detector use nothing else."""
 
 import ast
 import importlib
@@ -39,8 +39,11 @@ def test_the_list_is_what_the_modules_export():
     assert found == {module: sorted(names) for module, names in PUBLIC.items()}
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "examples").rglob("*.py")), ids=lambda file: file.name)
-def test_examples_use_public_names_only(file):
+USERS = [*(ROOT / "examples").glob("*.py"), *(ROOT / "minigrad/detection").rglob("*.py")]
+
+
+@pytest.mark.parametrize("file", sorted(USERS), ids=lambda file: file.name)
+def test_examples_and_the_detector_use_public_names_only(file):
     nodes = list(ast.walk(ast.parse(file.read_text("utf-8"))))
     paths, used = {}, set()
     for node in nodes:

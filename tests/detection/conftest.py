@@ -4,8 +4,8 @@ import json
 import pytest
 from PIL import Image
 
-from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.data.shapes import Shapes
+from minigrad.detection.model.recipes import RECIPES
 
 from .children import TINY
 from .folders import write_standard

@@ -10,13 +10,12 @@ from PIL import Image
 from pycocotools import mask as rle
 from pycocotools.coco import COCO
 
-from minigrad.detection.command import pictures
-from minigrad.detection.command import run
+from minigrad.detection.command import pictures, run
 from minigrad.detection.command.main import main
 from minigrad.detection.data.scenes import Patch
+from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.model.inference import Detection, detect
 from minigrad.detection.model.network import FORMAT_VERSION, load_model
-from minigrad.detection.data.shapes import Shapes
 
 from .folders import save
 

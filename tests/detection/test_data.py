@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from minigrad.detection.model import boxes
-from minigrad.detection.model import pretrained
-from minigrad.detection.training import scoring
-from minigrad.detection.model.backbone import ResNet
 from minigrad.detection.data.scenes import Patch, Scene, random_crop
-from minigrad.detection.errors import UserError
-from minigrad.detection.model.inference import Detection
-from minigrad.detection.data.splits import for_training
-from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.data.shapes import SIZE, Shapes
+from minigrad.detection.data.splits import for_training
+from minigrad.detection.errors import UserError
+from minigrad.detection.model import boxes, pretrained
+from minigrad.detection.model.backbone import ResNet
+from minigrad.detection.model.inference import Detection
+from minigrad.detection.model.recipes import RECIPES
+from minigrad.detection.training import scoring
 
 
 def whole(patch, size=SIZE):

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from minigrad.detection.model import boxes
-from minigrad.detection.model import targets
 from minigrad.detection.data.scenes import Example, Patch
+from minigrad.detection.model import boxes, targets
 from minigrad.detection.model.inference import paste
 from minigrad.detection.model.proposals import make_anchors, propose
 from minigrad.testing import assert_allclose

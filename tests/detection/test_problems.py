@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from minigrad.detection.command.main import main
-from minigrad.detection.errors import UserError
 from minigrad.detection.data.splits import for_training
+from minigrad.detection.errors import UserError
 
 from .folders import HEIGHT, WIDTH, assert_holds, coco, edit, pixels, save, write
 

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from benchmarks import ranks as benchmark
+from minigrad import optimizers
 from minigrad.detection.command import run
 from minigrad.detection.data.scenes import random_crop
 from minigrad.detection.model.losses import training_losses
 from minigrad.detection.model.network import load_model
 from minigrad.detection.training.trainer import learning_rate
-from minigrad import optimizers
 
 from .children import ROOT, assert_same_run, ended, started, waiting
 from .folders import write_standard

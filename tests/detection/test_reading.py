@@ -15,12 +15,11 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image, ImageOps
 from pycocotools import mask as rle
 
-from minigrad.detection.data import images
-from minigrad.detection.data import masks
-from minigrad.detection.training import scoring
+from minigrad.detection.data import images, masks
 from minigrad.detection.data.scenes import Patch
-from minigrad.detection.model.inference import Detection
 from minigrad.detection.data.splits import for_scoring, for_training
+from minigrad.detection.model.inference import Detection
+from minigrad.detection.training import scoring
 
 from .folders import (
     HEIGHT,

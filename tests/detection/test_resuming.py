@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from minigrad.detection.command import checkpoint
-from minigrad.detection.training import trainer as training
 from minigrad.detection.command.main import main
 from minigrad.detection.model.recipes import RECIPES
+from minigrad.detection.training import trainer as training
 
 from .children import assert_same_run, ended, started, waiting
 from .folders import edit

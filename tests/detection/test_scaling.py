@@ -8,14 +8,14 @@ import pytest
 from PIL import Image
 
 from minigrad.detection.data import images
-from minigrad.detection.model import inference
-from minigrad.detection.data.scenes import Patch
-from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.data.dataset import LabelledImages
+from minigrad.detection.data.scenes import Patch
+from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.data.splits import for_training
+from minigrad.detection.model import inference
+from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.training.scaling import fit
-from minigrad.detection.data.shapes import Shapes
 from minigrad.testing import assert_allclose
 
 from .folders import pixels, rectangle

@@ -9,11 +9,11 @@ import pytest
 import minigrad
 from minigrad.detection.command import run
 from minigrad.detection.command.applying import validate
+from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.errors import UserError
 from minigrad.detection.model.inference import detect
 from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
-from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.training.trainer import learning_rate, train
 
 SHAPES = Shapes(1000, stream=0)

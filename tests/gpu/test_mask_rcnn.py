@@ -7,11 +7,11 @@ import pytest
 
 import minigrad
 from minigrad.detection.data.scenes import random_crop
+from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.model.inference import detect
 from minigrad.detection.model.losses import training_losses
 from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
-from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.training.trainer import train
 from minigrad.testing import assert_allclose
 

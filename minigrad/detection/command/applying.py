@@ -6,13 +6,12 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..data import images
-from . import outputs
-from . import pictures
-from ..training import scoring
 from ..data.scenes import Dataset
 from ..errors import UserError, report
 from ..model.inference import detect
 from ..model.network import MaskRCNN
+from ..training import scoring
+from . import outputs, pictures
 
 PICTURED_IMAGES = 12
 OVERLAY = "_overlay.png"

@@ -12,8 +12,8 @@ from minigrad import cuda, serializers
 
 from ..errors import UserError, some
 from ..model.network import MaskRCNN, load_model
-from .outputs import replacing
 from ..training.trainer import Trainer
+from .outputs import replacing
 
 FORMAT_VERSION = 1
 

@@ -10,16 +10,16 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import minigrad
 
 from ..errors import UserError
 from ..model.network import MaskRCNN, load_model
-from .options import FLAGS, Options
-from ..training.ranks import ALONE, Ranks
 from ..model.recipes import RECIPES
+from ..training.ranks import ALONE, Ranks
 from ..training.scaling import MAX_IMAGE_SIZE
+from .options import FLAGS, Options
 
 SCORES = "mask AP {mask_ap:.1f}, mask AP50 {mask_ap50:.1f}, box AP {box_ap:.1f}"
 
@@ -61,7 +61,11 @@ class AnchorSizes(argparse.Action):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"python -m {__package__}", description="Mask R-CNN on minigrad.")
+    parser = argparse.ArgumentParser(
+        "minigrad",
+        description="Find, outline and count objects in images, with a Mask R-CNN trained on your labels.",
+        epilog="With no command, minigrad checks its install.",
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     train, evaluate, predict = (
         commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
@@ -123,8 +127,8 @@ def train(args: argparse.Namespace, device: Any, ranks: Ranks) -> None:
 
 
 def evaluate(args: argparse.Namespace, device: Any) -> None:
-    from .applying import validate
     from ..data.splits import for_scoring
+    from .applying import validate
 
     model = _model(args, device)
     dataset = for_scoring(args.data, model.class_names, model.trained_on, args.skip_bad)
@@ -160,7 +164,7 @@ def _dispatch(args: argparse.Namespace, ranks: Ranks) -> None:
             (evaluate if args.command == "evaluate" else predict)(args, device)
     except ModuleNotFoundError as error:
         raise UserError(
-            f'the example needs {error.name}. In the minigrad checkout, run: pip install ".[examples]"'
+            f'the detector needs {error.name}. In the minigrad checkout, run: pip install ".[detection]"'
         ) from None
 
 
@@ -170,6 +174,9 @@ class _Silence(io.StringIO):
 
 
 def main(argv: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Names of files and classes may hold letters that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args, ranks = make_parser().parse_args(argv), ALONE
     try:
         ranks = Ranks.launched()
@@ -182,9 +189,3 @@ def main(argv: list[str] | None = None) -> None:
         if ranks.size > 1:
             raise  # That ends the other ranks, which may be waiting for this one.
         sys.exit(128 + signal.SIGINT)
-
-
-if __name__ == "__main__":
-    # Names of files and classes may hold letters that the terminal lacks.
-    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
-    main()

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 import minigrad.functions as F
 
 from ..data import images
-from ..model.boxes import Array
 from ..errors import some
+from ..model.boxes import Array
 from ..model.inference import Detection
 from .outputs import replacing
 

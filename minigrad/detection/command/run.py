@@ -14,22 +14,19 @@ from tqdm import tqdm
 
 from minigrad import serializers
 
-from . import applying
-from . import checkpoint
-from . import outputs
-from . import pictures
-from ..model import pretrained
-from ..training import scaling
-from ..data.scenes import Dataset
-from ..errors import UserError, note, some
-from ..model.network import MaskRCNN
-from .options import FLAGS, Options
-from ..training.ranks import Ranks
 from ..data import splits
 from ..data.dataset import LabelledImages
-from ..model.recipes import RECIPES, Recipe
+from ..data.scenes import Dataset
 from ..data.shapes import Shapes
+from ..errors import UserError, note, some
+from ..model import pretrained
+from ..model.network import MaskRCNN
+from ..model.recipes import RECIPES, Recipe
+from ..training import scaling
+from ..training.ranks import Ranks
 from ..training.trainer import Trainer
+from . import applying, checkpoint, outputs, pictures
+from .options import FLAGS, Options
 
 CHECKPOINT = "checkpoint.npz"
 OUTPUTS = ("model.npz", "loss.png", "detections.json", "predictions.png", "metrics.json", CHECKPOINT)

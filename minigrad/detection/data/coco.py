@@ -7,9 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import images
-from . import masks
 from ..errors import UserError, note, some
+from . import images, masks
 from .finder import Finder
 from .listing import Entry, Labelled, Listing, check_all, check_count, composed, digest
 

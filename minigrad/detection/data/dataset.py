@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from . import images
-from . import masks
-from ..model.boxes import Array
-from .scenes import Scene
 from ..errors import UserError
+from ..model.boxes import Array
+from . import images, masks
 from .listing import Entry
+from .scenes import Scene
 
 # The decoded images and masks that are kept for later crops.
 CACHE_BYTES = 256 * 2**20

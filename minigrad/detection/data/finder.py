@@ -6,8 +6,8 @@ import re
 import urllib.parse
 from pathlib import Path
 
-from . import images
 from ..errors import UserError, some
+from . import images
 from .listing import composed
 
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from ..errors import UserError
 from ..model.boxes import Array
 from .scenes import Patch
-from ..errors import UserError
 
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 # Pillow may not read these. A phone's photographs are then reported, rather than passed over.

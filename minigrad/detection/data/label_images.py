@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from . import images
-from . import masks
-from ..model.boxes import Array
 from ..errors import UserError, note, some
+from ..model.boxes import Array
+from . import images, masks
 from .finder import split_of
 from .listing import Entry, Labelled, Listing, check_all, check_count, composed, digest
 

@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import UserError, note, some
-from . import coco
-from . import label_images
+from . import coco, label_images
 from .finder import Finder, split_of
 from .listing import Listing
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..errors import UserError
 from ..model import boxes
 from ..model.boxes import Array
-from ..errors import UserError
 
 # An object with fewer pixels than this in a crop is left out of it.
 MIN_PIXELS = 4

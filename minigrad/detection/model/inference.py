@@ -11,9 +11,9 @@ import minigrad
 import minigrad.functions as F
 from minigrad import Variable, cuda
 
+from ..data.scenes import Patch
 from . import boxes
 from .boxes import Array
-from ..data.scenes import Patch
 from .heads import BOX_CODE_WEIGHTS
 from .network import MaskRCNN
 

@@ -5,10 +5,9 @@ import numpy as np
 import minigrad.functions as F
 from minigrad import Variable
 
-from . import boxes
-from . import targets
-from .boxes import Array
 from ..data.scenes import Example
+from . import boxes, targets
+from .boxes import Array
 from .heads import BOX_CODE_WEIGHTS
 from .network import MaskRCNN
 

@@ -13,9 +13,9 @@ import numpy as np
 import minigrad
 from minigrad import Variable, cuda, serializers
 
+from ..errors import UserError
 from .backbone import FeaturePyramid, ResNet
 from .boxes import Array
-from ..errors import UserError
 from .heads import BoxHead, MaskHead, ProposalHead
 from .proposals import make_anchors, propose
 from .recipes import Recipe

@@ -6,9 +6,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from ..errors import UserError, some
 from .backbone import ResNet
 from .boxes import Array
-from ..errors import UserError, some
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 

@@ -6,9 +6,9 @@ import numpy as np
 
 import minigrad.functions as F
 
+from ..data.scenes import Example
 from . import boxes
 from .boxes import Array
-from ..data.scenes import Example
 
 
 class Sampled(NamedTuple):

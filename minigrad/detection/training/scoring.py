@@ -8,8 +8,8 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from ..model.inference import Detection
 from ..data.masks import encode
+from ..model.inference import Detection
 
 Results = list[dict[str, Any]]
 

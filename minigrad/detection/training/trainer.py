@@ -12,8 +12,8 @@ from ..data.scenes import Dataset, random_crop
 from ..errors import UserError
 from ..model.losses import training_losses
 from ..model.network import MaskRCNN
-from .ranks import ALONE, Ranks
 from ..model.recipes import Recipe
+from .ranks import ALONE, Ranks
 
 
 def learning_rate(recipe: Recipe, step: int) -> float:
