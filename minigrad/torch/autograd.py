@@ -1,7 +1,8 @@
 """A minigrad function as one node of torch's graph.
 
 The node keeps minigrad's graph of the call. Its backward is `minigrad.grad` over that graph, which is a
-minigrad function too, and so becomes a node of the same kind. Every order follows.
+minigrad function too, and so becomes a node of the same kind. Every order follows. Forward mode
+is the backward of that backward, in its upstream gradient.
 """
 
 import dataclasses
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 from minigrad._errors import bad_type, bad_value
@@ -19,6 +21,7 @@ from minigrad.backends.settings import config, force_backprop_mode, using_config
 from minigrad.engine import Variable, VariableNode, as_variable, grad
 from minigrad.engine.graph import creators, node_of, retained_arrays
 from minigrad.engine.variable import stand_in
+from minigrad.functional import pushforward
 from minigrad.torch.crossing import as_array, common_device, exportable, following_torch, owner
 
 
@@ -79,9 +82,13 @@ def _is_narrow(x: torch.Tensor) -> bool:
     )
 
 
-# Torch has no public way to ask these two. Where it does not tell, yes is right too, and only costs memory.
+# Torch has no public way to ask these three. Where it does not tell, yes is right too, and only costs memory.
 def _is_transformed() -> bool:
     return getattr(torch._C, "_are_functorch_transforms_active", lambda: True)()
+
+
+def _in_forward_mode() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def _keeps_graph() -> bool:
@@ -130,7 +137,10 @@ class _Call:
                     "modified by an inplace operation. Change a clone of it instead"
                 )
 
-    def again(self, xs: Sequence[Variable]) -> list[Variable]:
+    def again(self, xs: Sequence[Variable], wanted: Sequence[int]) -> list[Variable]:
+        """For when vmap ran one call for each sample, and their graphs are gone."""
+        for i in wanted:
+            xs[i].requires_grad = True
         deterministic = using_config("deterministic", self.deterministic or config.deterministic)
         with force_backprop_mode(), using_config("train", self.train), deterministic:
             return self.function(*xs)
@@ -141,6 +151,9 @@ def _run(call: _Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]
     # Inside torch.func, `requires_grad` speaks for the innermost transform only.
     transformed = _is_transformed()
     call.tracked = [torch.is_grad_enabled() and (transformed or x.requires_grad) for x in tensors]
+    if _in_forward_mode():  # Which `no_grad` does not stop.
+        dual = [transformed or forward_ad.unpack_dual(x).tangent is not None for x in tensors]
+        call.tracked = [a or b for a, b in zip(call.tracked, dual)]
     if any(call.tracked) and torch.jit.is_tracing():  # All runs of the trace would share this call's graph.
         raise RuntimeError(f"{call.op}: torch.jit.trace cannot record its gradient. Trace under no_grad()")
     return _Node.apply(call, *tensors)
@@ -171,6 +184,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[torch.Tensor, ...]) -> None:
         ctx.call, *tensors = inputs
         ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.floating = [y.is_floating_point() for y in outputs]
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -186,10 +201,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
 
         def pull(*variables: Variable) -> list[Variable]:
             xs, gys = variables[:count], variables[count:]
-            if call.outputs is None:  # vmap ran one call for each sample, and their graphs are gone.
-                for i in wanted:
-                    xs[i].requires_grad = True
-                again = call.again(xs)
+            if call.outputs is None:
+                again = call.again(xs, wanted)
                 ys = [again[i] for i in given]
             else:
                 ys = [stand_in(call.outputs[i], gy.array) for i, gy in zip(given, gys)]
@@ -199,6 +212,26 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         reverse = _Call(call.op, pull, call.device, True, call.inputs, watched=call.watched)
         found = dict(zip(wanted, _run(reverse, [*saved, *(grads[i] for i in given)])))
         return None, *(found.get(i) for i in range(count))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        saved, call, floating, count = ctx.saved_tensors, ctx.call, ctx.floating, len(tangents)
+        given = {i: t for i, t in enumerate(tangents) if t is not None and saved[i].is_floating_point()}
+        wanted = list(given)
+
+        def push(*variables: Variable) -> list[Variable]:
+            xs, xp = variables[:count], call.device.xp
+            if call.outputs is None:
+                ys = call.again(xs, wanted)
+            else:  # Only their places in the graph matter.
+                ys = [stand_in(y, xp.broadcast_to(xp.zeros((), y.dtype), y.shape)) for y in call.outputs]
+            ys = [y for y, is_floating in zip(ys, floating) if is_floating]
+            found = pushforward(ys, [xs[i] for i in wanted], config.enable_backprop)(variables[count:])
+            return [as_variable(xp.zeros(y.shape, y.dtype)) if t is None else t for t, y in zip(found, ys)]
+
+        forward = _Call(call.op, push, call.device, call.is_backward, call.inputs, watched=call.watched)
+        results = iter(_run(forward, [*saved, *(t.to(saved[i].dtype) for i, t in given.items())]))
+        return tuple(next(results) if is_floating else None for is_floating in floating)
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], call: _Call, *tensors: torch.Tensor) -> tuple[Any, int]:

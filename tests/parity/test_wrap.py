@@ -265,9 +265,22 @@ TRANSFORMS = {
     "vmap of jacrev twice": lambda f: torch.func.vmap(torch.func.jacrev(torch.func.jacrev(f)), (0, None)),
     "vmap of jacrev, unrecorded": lambda f: torch.no_grad()(torch.func.vmap(torch.func.jacrev(f), (0, None))),
     "grad of vmap": lambda f: torch.func.grad(lambda a, b: torch.func.vmap(f, (0, None))(a, b).prod()),
+    "jvp": lambda f: lambda a, b: torch.func.jvp(f, (a, b), (a.sin(), b.cos())),
+    "jacfwd": lambda f: torch.func.jacfwd(f, (0, 1)),
+    "jacfwd, unrecorded": lambda f: torch.no_grad()(torch.func.jacfwd(f, 1)),
+    "hessian": lambda f: torch.func.hessian(f, (0, 1)),
+    "hessian, unrecorded": lambda f: torch.no_grad()(torch.func.hessian(f, 1)),
+    "jacfwd twice": lambda f: torch.func.jacfwd(torch.func.jacfwd(f, 1), (0, 1)),
+    "jacrev of jacfwd": lambda f: torch.func.jacrev(torch.func.jacfwd(f, 1), (0, 1)),
+    "jacfwd of hessian": lambda f: torch.func.jacfwd(torch.func.hessian(f, 1), 1),
+    "vmap of hessian": lambda f: torch.func.vmap(torch.func.hessian(f), (0, None)),
+    "jacfwd of vmap": lambda f: torch.func.jacfwd(torch.func.vmap(f, (0, None)), (0, 1)),
 }
+# Torch's forward mode loads rules that are written in TorchScript.
+forward_mode = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 
 
+@forward_mode
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_torch_func(name, normal):
     inputs = normal(3, 3).detach(), normal(3).detach()
@@ -290,11 +303,32 @@ def test_tracing_a_gradient_raises(normal):
         torch.jit.trace(lambda x: bridge.wrap(F.tanh)(x), normal(3))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_forward_mode_raises(normal):
-    x = normal(3).detach()
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(bridge.wrap(F.tanh), (x,), (x,))
+@forward_mode
+def test_gradcheck_of_forward_mode(normal):
+    x, box = normal(1, 2, 6, 6), normal(1, 4) / 10 + normal(1).new_tensor([0.7, 1.3, 4.2, 4.4])
+
+    def pooled(x, box):
+        return bridge.roi_align(x, [box], 2, sampling_ratio=2, aligned=True)
+
+    assert torch.autograd.gradcheck(pooled, (x, box), check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(pooled, (x, box), check_fwd_over_rev=True, fast_mode=True)
+
+
+@forward_mode
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_tangent_comes_from_the_one_run_and_skips_integers(mode, normal, rng):
+    @bridge.wrap
+    def func(x, other):
+        return x * x.device.send(rng.random(200)), F.argmax(x), other * 2
+
+    x, tangent, dual = normal(200).detach(), normal(200).detach(), torch.autograd.forward_ad
+    with mode(), dual.dual_level():
+        y, place, constant = map(dual.unpack_dual, func(dual.make_dual(x, tangent), x))
+    torch.testing.assert_close(y.tangent, y.primal / x * tangent)
+    assert place.tangent is None and not constant.tangent.any()
+    assert torch.func.jvp(lambda x: bridge.wrap(F.argmax)(x) * x, (x,), (tangent,))[1].equal(
+        x.argmax() * tangent
+    )
 
 
 # Dynamo looks at the `grad` of a tensor that enters a graph, which warns for one that is no leaf.

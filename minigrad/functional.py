@@ -1,0 +1,224 @@
+"""Derivatives of a function, called as in `torch.autograd.functional`.
+
+`inputs` is one array or Variable, or a tuple of them, which `func` gets as Variables. It returns one Variable
+or a tuple, and runs once. Results are Variables, and are in a tuple where `inputs` or the outputs are.
+
+With `create_graph` the results can be differentiated again, in `inputs`, in `v` and in all that `func` reads.
+By default it is on only inside the `func` of another of these calls, so they nest as they are. Where an
+output does not depend on an input the derivative is 0, or with `strict` an error.
+"""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minigrad import functions as F
+from minigrad._errors import bad_type, bad_value, one_of
+from minigrad.backends.devices import Array
+from minigrad.backends.placement import device_scope
+from minigrad.backends.settings import config, force_backprop_mode
+from minigrad.engine import Variable, as_variable, grad
+from minigrad.engine.variable import check_gradient_of
+
+__all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
+
+Function = Callable[..., Any]
+# A linear map, from some Variables to others. None stands for zero, on both sides.
+Linear = Callable[[Sequence[Variable | None]], list[Variable | None]]
+
+_STRATEGIES = ("reverse-mode", "forward-mode")
+_nested = contextvars.ContextVar("nested", default=False)
+
+
+def vjp(
+    func: Function, inputs: Any, v: Any = None, create_graph: bool | None = None, strict: bool = False
+) -> tuple[Any, Any]:
+    """`func(*inputs)`, and `v` times its Jacobian. `v` is like the outputs, or None for a single number."""
+    call = _Call("vjp", func, inputs, create_graph, strict)
+    return call.value(), call.vjp(v)
+
+
+def jvp(
+    func: Function, inputs: Any, v: Any = None, create_graph: bool | None = None, strict: bool = False
+) -> tuple[Any, Any]:
+    """`func(*inputs)`, and its Jacobian times `v`. `v` is like `inputs`, or None for a single number.
+
+    It costs two backward passes.
+    """
+    call = _Call("jvp", func, inputs, create_graph, strict)
+    found = pushforward(call.ys, call.xs, call.record)(call.vectors(v, call.xs))
+    return call.value(), call.like_outputs(call.filled(found, call.ys, "output"))
+
+
+def hvp(
+    func: Function, inputs: Any, v: Any = None, create_graph: bool | None = None, strict: bool = False
+) -> tuple[Any, Any]:
+    """`func(*inputs)`, which is a single number, and its Hessian times `v`. `v` is like `inputs`."""
+    gradient = _Gradient("hvp", func, strict)
+    call = _Call("hvp", gradient, inputs, create_graph, strict)
+    return call.result(gradient.value), call.vjp(v)  # A Hessian is symmetric, which saves a backward.
+
+
+def jacobian(
+    func: Function,
+    inputs: Any,
+    create_graph: bool | None = None,
+    strict: bool = False,
+    vectorize: bool = False,
+    strategy: str = "reverse-mode",
+) -> Any:
+    """The derivative of each output in each input: `result[i][j]` has the axes of output i, then of input j.
+
+    "reverse-mode" takes a backward for each element of the outputs, and "forward-mode" for each of the
+    inputs. `vectorize` has no effect.
+    """
+    one_of("jacobian", "strategy", strategy, _STRATEGIES)
+    call = _Call("jacobian", func, inputs, create_graph, strict)
+    return call.like_outputs(call.jacobian(strategy))
+
+
+def hessian(
+    func: Function,
+    inputs: Any,
+    create_graph: bool | None = None,
+    strict: bool = False,
+    vectorize: bool = False,
+    outer_jacobian_strategy: str = "reverse-mode",
+) -> Any:
+    """The `jacobian` of the gradient of `func`, which returns a single number."""
+    one_of("hessian", "outer_jacobian_strategy", outer_jacobian_strategy, _STRATEGIES)
+    call = _Call("hessian", _Gradient("hessian", func, strict), inputs, create_graph, strict)
+    return call.like_inputs(call.jacobian(outer_jacobian_strategy))
+
+
+def pullback(ys: Sequence[Variable | None], xs: Sequence[Variable], record: bool) -> Linear:
+    """The transposed Jacobian of `ys` in `xs`."""
+
+    def pull(vs: Sequence[Variable | None]) -> list[Variable | None]:
+        pairs = [(y, v) for y, v in zip(ys, vs) if y is not None and y.requires_grad and v is not None]
+        return grad([y for y, _ in pairs], xs, [v for _, v in pairs], enable_double_backprop=record)
+
+    return pull
+
+
+def pushforward(ys: Sequence[Variable], xs: Sequence[Variable], record: bool) -> Linear:
+    """The Jacobian itself. A backward is linear in its upstream gradient, so this is the backward of one."""
+    upstream = [Variable(_zeros(y)) for y in ys]
+    return pullback(pullback(ys, xs, record=True)(upstream), upstream, record)
+
+
+class _Call:
+    """One run of `func`, with its graph."""
+
+    def __init__(self, op: str, func: Function, inputs: Any, record: bool | None, strict: bool) -> None:
+        if not callable(func):
+            raise bad_type(op, "func", "be callable", type(func).__name__)
+        self.op, self.strict = op, strict
+        self.record = _nested.get() and config.enable_backprop if record is None else bool(record)
+        given, self.like_inputs = _unpack(op, "inputs", inputs)
+        for x in given:
+            if x.dtype.kind != "f":
+                raise bad_type(op, "inputs", "be floating", x.dtype)
+        token = _nested.set(True)
+        try:
+            with force_backprop_mode():
+                # Each is new, so `func` may also read the caller's Variable, or get it twice.
+                self.xs = [
+                    F.identity(x) if self.record and x.requires_grad else Variable(x.array) for x in given
+                ]
+                self.ys, self.like_outputs = _unpack(op, "what func returns", func(*self.xs))
+        finally:
+            _nested.reset(token)
+
+    def result(self, y: Variable) -> Variable:
+        return y if self.record else as_variable(y.array)
+
+    def value(self) -> Any:
+        return self.like_outputs([self.result(y) for y in self.ys])
+
+    def vectors(self, v: Any, like: list[Variable]) -> list[Variable]:
+        if v is None:
+            if len(like) != 1 or like[0].size != 1:
+                raise bad_value(self.op, "v", f"be given, with shapes {[x.shape for x in like]}", None)
+            return [as_variable(_zeros(like[0], one_at=0))]
+        vs, _ = _unpack(self.op, "v", v)
+        if len(vs) != len(like):
+            raise bad_value(self.op, "v", f"have {len(like)} arrays", len(vs))
+        for i, (vector, x) in enumerate(zip(vs, like)):
+            check_gradient_of(self.op, f"v[{i}]" if len(vs) > 1 else "v", vector, x)
+        return vs
+
+    def filled(self, found: Sequence[Variable | None], like: list[Variable], kind: str) -> list[Variable]:
+        for i, x in enumerate(found):
+            if x is None and self.strict:
+                raise bad_value(self.op, f"{kind} {i}", "have a derivative, as strict is on", "none")
+        return [as_variable(_zeros(y)) if x is None else self.result(x) for x, y in zip(found, like)]
+
+    def vjp(self, v: Any) -> Any:
+        found = pullback(self.ys, self.xs, self.record)(self.vectors(v, self.ys))
+        return self.like_inputs(self.filled(found, self.xs, "input"))
+
+    def jacobian(self, strategy: str) -> list[Any]:
+        xs, ys = self.xs, self.ys
+        if strategy == "reverse-mode":
+            blocks = self._matrices(pullback(ys, xs, self.record), ys, xs, "input", axis=0)
+        else:
+            transposed = self._matrices(pushforward(ys, xs, self.record), xs, ys, "output", axis=-1)
+            blocks = [list(row) for row in zip(*transposed)]
+        with force_backprop_mode():
+            return [
+                self.like_inputs([block.reshape(y.shape + x.shape) for block, x in zip(row, xs)])
+                for row, y in zip(blocks, ys)
+            ]
+
+    def _matrices(
+        self, apply: Linear, sources: list[Variable], targets: list[Variable], kind: str, axis: int
+    ) -> list[list[Variable]]:
+        """For each source and target, what `apply` makes of the unit vectors, stacked along `axis`."""
+        blocks = []
+        for i, source in enumerate(sources):
+            vs: list[Variable | None] = [None] * len(sources)
+            lines = []
+            for k in range(source.size):
+                vs[i] = as_variable(_zeros(source, one_at=k))
+                lines.append(self.filled(apply(vs), targets, kind))
+            with force_backprop_mode():
+                stacked = [F.stack(parts, axis) for parts in zip(*lines)]
+            blocks.append(stacked or [as_variable(_zeros(x).ravel()[:0]) for x in targets])
+        return blocks
+
+
+class _Gradient:
+    """The gradient of `func` as a function. It keeps the `value` of `func`."""
+
+    value: Variable
+
+    def __init__(self, op: str, func: Function, strict: bool) -> None:
+        if not callable(func):
+            raise bad_type(op, "func", "be callable", type(func).__name__)
+        self.op, self.func, self.strict = op, func, strict
+
+    def __call__(self, *xs: Variable) -> tuple[Variable, ...]:
+        call = _Call(self.op, self.func, xs, True, self.strict)
+        if len(call.ys) != 1 or call.ys[0].size != 1:
+            raise bad_value(self.op, "func", "return a single number", f"shapes {[y.shape for y in call.ys]}")
+        self.value = call.ys[0]
+        return call.vjp(None)
+
+
+def _unpack(op: str, name: str, value: Any) -> tuple[list[Variable], Callable[[Sequence[Any]], Any]]:
+    """The Variables of one or of a tuple, and a function that packs others in the same way."""
+    is_tuple = isinstance(value, tuple | list)
+    items = value if is_tuple else [value]
+    if not items or not all(isinstance(x, Variable) or hasattr(x, "dtype") for x in items):
+        got = ", ".join(type(x).__name__ for x in items) or "an empty tuple"
+        raise bad_type(op, name, "be an array, a Variable or a tuple of them", got)
+    return list(map(as_variable, items)), tuple if is_tuple else lambda values: values[0]
+
+
+def _zeros(like: Variable, one_at: int | None = None) -> Array:
+    with device_scope(like.array):
+        array = like.xp.zeros(like.size, like.dtype)
+        if one_at is not None:
+            array[one_at] = 1
+        return array.reshape(like.shape)
