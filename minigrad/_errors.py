@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+# The most cells that an argument may ask for, in one channel of one image or box.
+MOST_CELLS = 2**30
+
 
 def bad_value(op: str, name: str, rule: str, got: object) -> ValueError:
     return ValueError(f"{op}: {name} must {rule}, got {got}")
@@ -38,6 +41,14 @@ def integers(op: str, name: str, value: Any, count: int, least: int) -> tuple[in
     if len(values) != count:
         raise bad_value(op, name, f"be an integer or {count} of them", repr(value))
     return tuple(size(op, name, item, least) for item in values)
+
+
+def grid_size(op: str, name: str, value: Any, count: int, side: int = 4096) -> tuple[int, ...]:
+    """The size of an output that the caller is free to choose, as `integers`."""
+    sizes = integers(op, name, value, count, least=1)
+    if max(sizes) > side or math.prod(sizes) > MOST_CELLS:
+        raise bad_value(op, name, f"be at most {side} on an axis and {MOST_CELLS} cells in all", value)
+    return sizes
 
 
 def real(op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:

@@ -136,7 +136,7 @@ def small_blocks(monkeypatch):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """The GPU's other paths: several chunks, 64-bit indices and no atomics. The simulator plays CuPy 13."""
-    monkeypatch.setattr(simulator.machine, "promotes_by_value", True)
+    monkeypatch.setattr(simulator.machine, "plays_cupy_13", True)
     monkeypatch.setattr(blocks, "WORKSPACE", 4000)
     monkeypatch.setattr("minigrad.backends.launch.LARGE", 0)
     monkeypatch.setattr("minigrad.functions.normalization.cuda.WALK", 1)

@@ -131,11 +131,8 @@ def check_spoilt(row, call):
     is_huge = any(isinstance(value, int) and value >= HUGE for value in call.options.values())
     try:
         y = result_of(row.op, call)
-    except (ValueError, TypeError, MemoryError) as error:
-        too_big = isinstance(error, MemoryError) or str(error).startswith(
-            ("array is too big", "Maximum allowed")
-        )
-        assert str(error).startswith(f"{row.op_name}: ") or (is_huge and too_big)
+    except (ValueError, TypeError) as error:
+        assert str(error).startswith(f"{row.op_name}: ")
         return
     # The references loop over what is asked for, so test_a_window_far_larger_than_the_map stands in there.
     assert_near(y, in_numpy(result_of, row.op, call) if is_huge else expected_of(row, call))

@@ -8,6 +8,8 @@ from minigrad.backends import blocks
 from minigrad.backends.arrays import cpu, kernels
 from minigrad.backends.devices import Array, array_module
 
+_BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
+
 
 def pointwise(function: Callable[..., Array], *arrays: Array) -> Array:
     """`function(*arrays)`, in the order that memory is in."""
@@ -29,4 +31,24 @@ def rectified(x: Array) -> Array:
 
 
 def where_positive(values: Array, signs: Array) -> Array:
-    return values * (signs > 0)
+    return masked(values, signs > 0)
+
+
+def masked(values: Array, mask: Array) -> Array:
+    """`values` where `mask` holds, and 0 elsewhere. A product would turn a masked infinity into NaN."""
+    if type(values) is np.ndarray:
+        # A product of the bits, which is ten times as fast as `where` on an irregular mask.
+        return (values.view(_BITS[values.itemsize]) * mask).view(values.dtype)
+    return array_module(values).where(mask, values, values.dtype.type(0))
+
+
+def signs_of(x: Array) -> Array:
+    """-1, 0, 1 or NaN. CuPy 13's `sign` gives 0 for NaN."""
+    xp = array_module(x)
+    return np.sign(x) if xp is np else xp.where(xp.isnan(x), x, xp.sign(x))
+
+
+def ascending(x: Array) -> Array:
+    """A stable `argsort` of floats, with NaN last. CuPy sorts by bits, so NaN and 0 must lose their signs."""
+    xp = array_module(x)
+    return xp.argsort(xp.where(xp.isnan(x), np.nan, x + 0), kind="stable")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, integer, integers
+from minigrad._errors import bad_value, grid_size, integer
 from minigrad.backends.devices import Array, array_module
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, index_array, on_device, variable
@@ -26,7 +26,7 @@ def roiaware_pool3d(
     """
     op = "roiaware_pool3d"
     grid, cap = (
-        integers(op, "out_size", out_size, 3, least=1),
+        grid_size(op, "out_size", out_size, 3),
         integer(op, "max_pts_per_voxel", max_pts_per_voxel, 1) - 1,
     )
     return pool_points(op, ("pts_feature", "pts"), pts_feature, pts, rois, grid, _mode(op, "mode", mode), cap)

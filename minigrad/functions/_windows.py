@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from minigrad._errors import bad_value, integers, is_sequence, size
+from minigrad._errors import MOST_CELLS, bad_value, integers, is_sequence, size
 from minigrad.backends.devices import Shape
 
 Pads = tuple[tuple[int, int], ...]
@@ -45,6 +45,7 @@ def sliding(
     if min(small) < 1 or min(large) < 1:
         rule = f"be large enough for a window of {extents} with padding {pads}"
         raise bad_value(op, "x", rule, f"a map of {large}")
+    _check_growth(op, "pad", large, small)
     return Window(large, small, ksize, strides, dilations, tuple(before for before, _ in pads))
 
 
@@ -67,6 +68,7 @@ def spreading(
         natural = tuple(n * s for n, s in zip(small, strides))
         allowed = [[n - s + 1, n] for n, s in zip(natural, strides)]
         large = natural if outsize is None else _outsize(op, outsize, allowed)
+        _check_growth(op, "stride", small, large)
         return sliding(op, large, ksize, strides, pad, dilations, cover_all=False)
 
     pads = _pads(op, pad, len(small))
@@ -77,7 +79,14 @@ def spreading(
         large = tuple(n - s + 1 for n, s in zip(natural, strides)) if cover_all else natural
     if min(large) < 1:
         raise bad_value(op, "pad", "leave some output", f"{pad}, which gives a map of {large}")
+    _check_growth(op, "stride and the window's size", small, large)
     return Window(large, small, ksize, strides, dilations, tuple(before for before, _ in pads))
+
+
+def _check_growth(op: str, name: str, given: Shape, made: Shape) -> None:
+    if math.prod(made) > max(MOST_CELLS, 64 * math.prod(given)):
+        rule = f"give a map of at most {MOST_CELLS} cells, or 64 times the input's"
+        raise bad_value(op, name, rule, f"a map of {made}")
 
 
 def _outsize(op: str, outsize: Any, allowed: list[list[int]]) -> Shape:

@@ -2,13 +2,19 @@
 
 from typing import Any
 
+import numpy as np
+
 from minigrad._errors import positive, real
 from minigrad.backends.devices import Array, array_module, widen
-from minigrad.backends.pointwise import pointwise, rectified, where_positive
+from minigrad.backends.pointwise import pointwise, rectified, summed, where_positive
+from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
+from minigrad.engine.graph import retained_arrays
+from minigrad.engine.variable import result
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import floats, on_device, one_axis, variable
-from minigrad.functions.elementwise import Gate, Unary, clip, exp
+from minigrad.functions.broadcasting import Gate, gated
+from minigrad.functions.elementwise import Unary, clip, exp
 
 
 class ReLU(Op):
@@ -17,39 +23,42 @@ class ReLU(Op):
         return (pointwise(rectified, *inputs),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return WherePositive(self.get_retained_outputs()[0].array).apply(grads)
+        (y,) = retained_arrays(self)
+        if config.enable_backprop or config.debug:
+            return WherePositive().apply((grads[0], y))
+        return (result(pointwise(where_positive, grads[0]._array, y), True),)
 
 
 class WherePositive(Op):
-    def __init__(self, signs: Array) -> None:
-        self.signs = signs
+    """The first input where the second, a constant, is positive. Elsewhere 0."""
 
     def forward(self, inputs: Arrays) -> Arrays:
-        return (pointwise(where_positive, inputs[0], self.signs),)
+        self.retain_inputs((1,))
+        return (pointwise(where_positive, *inputs),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return WherePositive(self.signs).apply(grads)
+        return WherePositive().apply((grads[0], *retained_arrays(self)))
 
 
 class Leak(Op):
-    """Multiplies by `slope` where `signs` is not positive. Without `signs`, that is the leaky ReLU."""
+    """Multiplies the first input by `slope` where the last is not positive. Of one, it is the leaky ReLU."""
 
-    def __init__(self, slope: float, signs: Array | None = None) -> None:
-        self.slope, self.signs = slope, signs
+    def __init__(self, slope: float) -> None:
+        self.slope = slope
 
     def forward(self, inputs: Arrays) -> Arrays:
-        (x,) = inputs
-        y = pointwise(self._leaked, x, x if self.signs is None else self.signs)
-        if self.signs is None:
-            self.signs = y if self.slope >= 0 else x  # The next layer keeps the output anyway.
-        return (y,)
+        if len(inputs) == 1 and self.slope > 0:
+            self.retain_outputs((0,))  # It has the same signs, and the next layer keeps it anyway.
+        else:
+            self.retain_inputs((len(inputs) - 1,))
+        return (pointwise(self._leaked, inputs[0], inputs[-1]),)
 
     def _leaked(self, values: Array, signs: Array) -> Array:
         passes = (signs > 0).astype(values.dtype)  # Arithmetic is several times faster than `where`.
         return (values * (passes + (1 - passes) * self.slope)).astype(values.dtype, copy=False)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Leak(self.slope, self.signs).apply(grads)
+        return Leak(self.slope).apply((grads[0], *retained_arrays(self)))
 
 
 class ELU(Unary):
@@ -118,9 +127,10 @@ class Softmax(Unary):
 
     def value(self, xp: Any, x: Array) -> Array:
         powers = xp.exp(_below_zero(x, self.axis))
-        return (powers / powers.sum(self.axis, keepdims=True)).astype(x.dtype, copy=False)
+        return (powers / _total(powers, self.axis)).astype(x.dtype, copy=False)
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
+        gy = gated(y.array != 0, gy)  # One infinity at a masked class would spoil all the others.
         return y * (gy - broadcasting.sum(y * gy, self.axis, keepdims=True))
 
 
@@ -128,11 +138,18 @@ class LogSoftmax(Softmax):
     def value(self, xp: Any, x: Array) -> Array:
         shifted = _below_zero(x, self.axis)
         if x.size:
-            shifted -= xp.log(xp.exp(shifted).sum(self.axis, keepdims=True))
+            shifted -= xp.log(_total(xp.exp(shifted), self.axis))
         return shifted.astype(x.dtype, copy=False)
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
         return gy - exp(y) * broadcasting.sum(gy, self.axis, keepdims=True)
+
+
+def _total(x: Array, axis: int) -> Array:
+    """The sum, with the axis kept. It is pairwise only along memory, so a long one across takes float64."""
+    if x.shape[axis] <= 64 or (type(x) is np.ndarray and x.strides[axis] == x.itemsize):
+        return x.sum(axis, keepdims=True)
+    return summed(x, (axis,)).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]).astype(x.dtype, copy=False)
 
 
 def _below_zero(x: Array, axis: int) -> Array:
@@ -146,12 +163,14 @@ def relu(x: Tensor) -> Variable:
 
 def leaky_relu(x: Tensor, slope: float = 0.2) -> Variable:
     """`x` where it is positive, and `slope * x` elsewhere. The derivative at 0 is `slope`."""
-    return Leak(real("leaky_relu", "slope", slope)).apply((floats("leaky_relu", "x", x),))[0]
+    slope = real("leaky_relu", "slope", slope)
+    return (Leak(slope) if slope else ReLU()).apply((floats("leaky_relu", "x", x),))[0]
 
 
 def elu(x: Tensor, alpha: float = 1.0) -> Variable:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    return ELU(real("elu", "alpha", alpha)).apply((floats("elu", "x", x),))[0]
+    alpha = real("elu", "alpha", alpha)
+    return (ELU(alpha) if alpha else ReLU()).apply((floats("elu", "x", x),))[0]
 
 
 def softplus(x: Tensor, beta: float = 1.0) -> Variable:

@@ -1,5 +1,6 @@
-"""What Variable's operators compute. Operands broadcast, and a constant takes the Variable's dtype."""
+"""What Variable's operators compute. Operands broadcast, and results have the Variable's dtype."""
 
+import math
 import operator
 from typing import Any, TypeGuard
 
@@ -7,16 +8,19 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.arrays import kernels
-from minigrad.backends.devices import array_module, is_array, is_cuda, widen
+from minigrad.backends.devices import is_array, is_cuda, widen
 from minigrad.backends.placement import device_scope, one_device
 from minigrad.backends.pointwise import pointwise
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Operand, Tensor, Variable, Variables
 from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, variable
-from minigrad.functions.broadcasting import sum_to
+from minigrad.functions.broadcasting import gated, sum_to
 from minigrad.functions.elementwise import log
+from minigrad.functions.shape import cast
 
 _NUMBERS = (int, float, np.integer, np.floating)
+# By item size, the magnitudes that float16 and float32 hold with all their digits.
+_NORMAL = {2: (6.2e-5, 65504.0), 4: (1.2e-38, 3.4e38)}
 
 
 class Binary(Op):
@@ -82,7 +86,10 @@ class Remainder(Binary):
 
     def partial(self, index: int, gy: Variable) -> Variable:
         a, b = self.get_retained_inputs()
-        return gy * -kernels(a.array).floor_divide(a.array, b.array) if index else gy
+        if not index:
+            return gy
+        times = kernels(a.array).floor_divide(a.array, b.array)
+        return gated(times != 0, gy) * -times
 
 
 class Power(Binary):
@@ -142,39 +149,40 @@ def negative(x: Tensor) -> Variable:
 
 
 def add(a: Operand, b: Operand) -> Variable:
-    return Add().apply(_operands("add", a, b))[0]
+    return _applied(Add(), "add", a, b)
 
 
 def subtract(a: Operand, b: Operand) -> Variable:
-    return Subtract().apply(_operands("subtract", a, b))[0]
+    return _applied(Subtract(), "subtract", a, b)
 
 
 def multiply(a: Operand, b: Operand) -> Variable:
     if isinstance(b, _NUMBERS) and _is_float(a):
-        return Scale(float(b)).apply((a,))[0]
-    return Multiply().apply(_operands("multiply", a, b))[0]
+        factor = float(b)
+        if 1.2e-38 < abs(factor) < 3.4e38 or not factor:
+            return Scale(factor).apply((a,))[0]
+    return _applied(Multiply(), "multiply", a, b)
 
 
 def divide(a: Operand, b: Operand) -> Variable:
     if _is_float(a) and a.dtype == np.float16 and isinstance(b, _NUMBERS) and b != 0:
         return a * (1 / float(b))  # A count to divide by may not fit float16. See Scale.
-    dividend, divisor = _operands("divide", a, b)
-    floats("divide", "the operands", dividend)
-    return Divide().apply((dividend, divisor))[0]
+    floats("divide", "the operands", a if isinstance(a, Variable) else b)
+    return _applied(Divide(), "divide", a, b)
 
 
 def floor_divide(a: Operand, b: Operand) -> Variable:
-    return FloorDivide().apply(_operands("floor_divide", a, b))[0]
+    return _applied(FloorDivide(), "floor_divide", a, b)
 
 
 def remainder(a: Operand, b: Operand) -> Variable:
-    return Remainder().apply(_operands("remainder", a, b))[0]
+    return _applied(Remainder(), "remainder", a, b)
 
 
 def power(a: Operand, b: Operand) -> Variable:
-    if _is_float(a) and isinstance(b, _NUMBERS):
+    if _is_float(a) and isinstance(b, _NUMBERS) and _holds(a, float(b)):
         return RaiseTo(float(b)).apply((a,))[0]
-    return Power().apply(_operands("power", a, b))[0]
+    return _applied(Power(), "power", a, b)
 
 
 def matched(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
@@ -191,16 +199,39 @@ def matched(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
     return a, b
 
 
-def _operands(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
+def _applied(node: Binary, op: str, a: Operand, b: Operand) -> Variable:
     if isinstance(a, Variable) and isinstance(b, Variable):
         # The usual case, which needs none of the checks below.
         x, y = a._array, b._array
         if type(x) is type(y) is np.ndarray and x.dtype == y.dtype and x.shape == y.shape:
-            return a, b
+            return node.apply((a, b))[0]
+    else:
+        given, constant = (a, b) if isinstance(a, Variable) else (b, a)
+        if _is_float(given) and (dtype := _needed_dtype(given, constant)):
+            wide = cast(given, dtype)
+            return cast(_applied(node, op, *((wide, b) if given is a else (a, wide))), given.dtype)
     a, b = matched(op, a, b)
     if a.shape != b.shape and a.shape and b.shape:
         broadcast_shape(op, "the operands", a.shape, b.shape)
-    return a, b
+    return node.apply((a, b))[0]
+
+
+def _needed_dtype(x: Variable, constant: Any) -> str | None:
+    """A wider dtype to compute in, if `constant` might overflow or vanish in that of `x`."""
+    if x.dtype.itemsize not in _NORMAL:
+        return None
+    if type(constant) is np.ndarray and not constant.ndim:
+        constant = constant[()]
+    if isinstance(constant, _NUMBERS):
+        return None if _holds(x, float(constant)) else "float64"
+    if x.dtype == np.float16 and is_array(constant) and not np.can_cast(constant.dtype, x.dtype):
+        return "float32"
+    return None
+
+
+def _holds(x: Variable, number: float) -> bool:
+    least, most = _NORMAL.get(x.dtype.itemsize, (0, math.inf))
+    return not (0 < abs(number) < least or most < abs(number) < math.inf)
 
 
 def _is_float(a: Operand) -> TypeGuard[Variable]:
@@ -218,8 +249,11 @@ def _constant(op: str, value: Any, like: Variable) -> Variable:
     if is_array(value):
         with device_scope(value):
             return Variable(value.astype(like.dtype, copy=False), requires_grad=False)
-    with device_scope(like.array):
-        return Variable(array_module(like.array).full((), value, like.dtype), requires_grad=False)
+    number = np.array(value, like.dtype)  # CuPy itself converts no integer past 64 bits.
+    if is_cuda(like.array):
+        with device_scope(like.array):
+            number = like.xp.full((), number[()], like.dtype)
+    return Variable(number, requires_grad=False)
 
 
 def _check_fits(op: str, value: Any, dtype: np.dtype[Any]) -> None:

@@ -1,11 +1,11 @@
-"""Sums and broadcasts, which are each other's backward."""
+"""Sums and broadcasts, which are each other's backward, and masks."""
 
 import math
 from typing import Any
 
 from minigrad._errors import bad_value, integer, is_sequence
-from minigrad.backends.devices import Shape, array_module, sum_dtype
-from minigrad.backends.pointwise import summed
+from minigrad.backends.devices import Array, Shape, array_module, is_cuda, sum_dtype
+from minigrad.backends.pointwise import masked, pointwise, summed
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import floats, on_device, same_dtype, shaped, some_axes, variable
 from minigrad.functions.shape import cast, reshape
@@ -41,6 +41,24 @@ class BroadcastTo(Op):
         return (sum_to(grads[0], self.inputs[0].shape),)
 
 
+class Gate(Op):
+    """Passes values where a boolean mask holds, with broadcasting, and gives 0 elsewhere."""
+
+    def __init__(self, mask: Array) -> None:
+        self.mask = mask
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (pointwise(masked, inputs[0], self.mask),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return (sum_to(Gate(self.mask).apply(grads)[0], self.inputs[0].shape),)
+
+
+def gated(mask: Array, x: Variable) -> Variable:
+    """A Gate for a mask that seldom stops anything. On a GPU, looking would cost more than the Gate."""
+    return x if not is_cuda(mask) and mask.all() else Gate(mask).apply((x,))[0]
+
+
 def sum(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The sum over `axis` (an integer, several, or None for all). It is accumulated in float64."""
     x = floats("sum", "x", x)
@@ -59,7 +77,8 @@ def mean(x: Tensor, axis: Any = None, weights: "Tensor | None" = None, keepdims:
             shaped("mean", "weights", floats("mean", "weights", weights), sizes), sum_dtype(x.dtype)
         )
         shares = reshape(shares / sum(shares), [n if a in axes else 1 for a, n in enumerate(x.shape)])
-        return cast(sum(cast(x, shares.dtype) * shares, axes, keepdims), x.dtype)
+        counted = x if shares.requires_grad else gated(shares.array != 0, x)
+        return cast(sum(cast(counted, shares.dtype) * shares, axes, keepdims), x.dtype)
     count = math.prod(x.shape[a] for a in axes)
     return Sum(axes, _reduced(x.shape, axes, keepdims), count).apply((x,))[0]
 

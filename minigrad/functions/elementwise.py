@@ -1,16 +1,16 @@
 """Functions of one element at a time."""
 
-import operator
 from typing import Any, cast
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, array_module
-from minigrad.backends.pointwise import pointwise
+from minigrad.backends.pointwise import pointwise, signs_of
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.engine.graph import retained_arrays
 from minigrad.engine.variable import result
 from minigrad.functions._arguments import floats
+from minigrad.functions.broadcasting import Gate, gated
 
 
 class Unary(Op):
@@ -36,19 +36,6 @@ class Unary(Op):
             return (result(pointwise(formula, array, grads[0]._array), True),)
         (kept,) = self.get_retained_outputs() if self.keeps_output else self.get_retained_inputs()
         return (self.gradient(kept, grads[0]),)
-
-
-class Gate(Op):
-    """Multiplies by a boolean mask, which is a quarter the size of a float32 one."""
-
-    def __init__(self, mask: Array) -> None:
-        self.mask = mask
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        return (pointwise(operator.mul, inputs[0], self.mask),)
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Gate(self.mask).apply(grads)
 
 
 class Exp(Unary):
@@ -96,7 +83,7 @@ class Absolute(Unary):
         return xp.abs(x)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
-        return gy * x.xp.sign(x.array)
+        return gated(x.array != 0, gy) * signs_of(x.array)
 
 
 class Clip(Unary):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_value
-from minigrad.backends.devices import array_module, sum_dtype
+from minigrad.backends.devices import array_module, is_cuda, sum_dtype
 from minigrad.backends.pointwise import pointwise
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions import broadcasting
@@ -87,12 +87,18 @@ def argmin(x: Tensor, axis: int | None = None) -> Variable:
 
 @on_device("x")
 def logsumexp(x: Tensor, axis: Any = None) -> Variable:
-    """`log(sum(exp(x), axis))`, without overflow. Of nothing but -inf, it is -inf."""
+    """`log(sum(exp(x), axis))`, without overflow. Of nothing but -inf, it is -inf, with zero gradients."""
     x, axes = _reducible("logsumexp", x, axis)
     wide = cast(x, sum_dtype(x.dtype))
     largest = max(wide.array, axes, keepdims=True).array
     shift = x.xp.where(x.xp.isfinite(largest), largest, 0)  # Any constant gives the same function.
-    with np.errstate(divide="ignore"):
+    possible = wide.array != -np.inf
+    if is_cuda(possible) or not possible.all():
+        # Values of -inf get no gradient, and a row of nothing else must not divide one by its sum of 0.
+        empty = largest == -np.inf
+        total = broadcasting.sum(zero_outside(possible, exp(wide - shift)), axes, keepdims=True)
+        y = zero_outside(~empty, log(total + empty)) + x.xp.where(empty, largest, shift)
+    else:
         y = log(broadcasting.sum(exp(wide - shift), axes, keepdims=True)) + shift
     return cast(squeeze(y, axes), x.dtype)
 

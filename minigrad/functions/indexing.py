@@ -20,7 +20,7 @@ from minigrad.functions._arguments import (
     shaped,
     variable,
 )
-from minigrad.functions.broadcasting import sum_to
+from minigrad.functions.broadcasting import Gate, sum_to
 
 
 class GetItem(Op):
@@ -223,4 +223,4 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Variable:
 
 def zero_outside(mask: Array, x: Variable) -> Variable:
     """`x` where `mask` holds and 0 elsewhere, even where a product would give NaN."""
-    return where(mask, x, x.xp.zeros((), x.dtype))
+    return Gate(mask).apply((x,))[0]

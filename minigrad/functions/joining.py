@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, integer, is_sequence
+from minigrad._errors import MOST_CELLS, bad_value, integer, is_sequence
 from minigrad.backends.devices import Shape
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import on_device, one_axis, shaped, variable
@@ -122,7 +122,10 @@ def _copies(x: Variable, axis: int, count: int, new_axis: int) -> Variable:
 
 
 def _counts(op: str, name: str, counts: Any) -> list[int]:
-    return [integer(op, name, n, least=0) for n in (counts if is_sequence(counts) else [counts])]
+    each = [integer(op, name, n, least=0) for n in (counts if is_sequence(counts) else [counts])]
+    if max(each, default=0) > MOST_CELLS:
+        raise bad_value(op, name, f"be at most {MOST_CELLS}", max(each))
+    return each
 
 
 def _at_least(ndim: int, x: Variable) -> Variable:

@@ -12,8 +12,7 @@ from minigrad.backends.pointwise import summed
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import broadcast_shape, floats, on_device, shaped, some_axes
-from minigrad.functions.broadcasting import sum_to
-from minigrad.functions.elementwise import Gate
+from minigrad.functions.broadcasting import Gate, sum_to
 from minigrad.functions.shape import cast, reshape, squeeze
 
 

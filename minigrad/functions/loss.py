@@ -4,12 +4,14 @@ from typing import Any
 
 from minigrad._errors import bad_type, bad_value, integer, one_of, positive
 from minigrad.backends.devices import Array, array_module, sum_dtype
+from minigrad.backends.pointwise import masked
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import floats, index_array, on_device, shaped, variable
 from minigrad.functions.activation import log_softmax, sigmoid
-from minigrad.functions.elementwise import absolute, clip
+from minigrad.functions.broadcasting import gated
+from minigrad.functions.elementwise import Unary, absolute, clip
 from minigrad.functions.indexing import counted_labels, every_label, zero_outside
 from minigrad.functions.shape import cast, reshape
 
@@ -47,13 +49,19 @@ def softmax_cross_entropy(
     labels = index_array(op, "t", t, x.shape[:1] + x.shape[2:])
     counted = counted_labels(op, "t", labels, classes, ignore_label)
 
-    chosen = labels[:, None] == xp.arange(classes).reshape((classes,) + (1,) * (x.ndim - 2))
-    # Selecting, where a product would turn the -inf of a masked class or ignored row into NaN.
-    scores = log_softmax(zero_outside(counted[:, None], _wide(x)))
-    picked = zero_outside(chosen & counted[:, None], -scores)
+    used, weights = counted, None
     if class_weight is not None:
         weights = shaped(op, "class_weight", floats(op, "class_weight", class_weight), (classes,))
-        picked = picked * reshape(cast(weights, picked.dtype), (classes,) + (1,) * (x.ndim - 2))
+        weights = reshape(cast(weights, sum_dtype(x.dtype)), (classes,) + (1,) * (x.ndim - 2))
+    chosen = labels[:, None] == xp.arange(classes).reshape((classes,) + (1,) * (x.ndim - 2))
+    if weights is not None and not weights.requires_grad:
+        used = counted & (chosen & (weights.array != 0)).any(1)
+    # Selecting, where a product would turn the -inf of a masked class or ignored row into NaN.
+    scores = log_softmax(gated(used[:, None], _wide(x)))
+    chosen &= used[:, None]
+    picked = zero_outside(chosen, -scores)
+    if weights is not None:
+        picked = zero_outside(chosen, picked * weights)
     return cast(_reduce(broadcasting.sum(picked, 1), counted, normalize, reduce), x.dtype)
 
 
@@ -70,7 +78,8 @@ class SigmoidCrossEntropy(Op):
         self.retain_inputs((0, 1))
         x, t = inputs
         xp = array_module(x)
-        return (x * ((x > 0) - t) + xp.log1p(xp.exp(-xp.abs(x))),)
+        slope: Array = (x > 0) - t  # 0 for a logit on its target's side, which may be infinite.
+        return (masked(x, slope != 0) * slope + xp.log1p(xp.exp(-xp.abs(x))),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         x, t = self.get_retained_inputs()
@@ -95,8 +104,20 @@ def sigmoid_cross_entropy(x: Tensor, t: Tensor, normalize: bool = True, reduce: 
     if config.check_values:
         ok = ~counted | ((targets.array >= 0) & (targets.array <= 1))
         every_label(op, "t", "be in [0, 1], or be -1 to be ignored", ok, t.array)
-    (losses,) = SigmoidCrossEntropy().apply((zero_outside(counted, logits), targets))
-    return cast(_reduce(zero_outside(counted, losses), counted, normalize, reduce), x.dtype)
+    (losses,) = SigmoidCrossEntropy().apply((gated(counted, logits), targets))
+    return cast(_reduce(gated(counted, losses), counted, normalize, reduce), x.dtype)
+
+
+class Huber(Unary):
+    def __init__(self, delta: float) -> None:
+        self.delta = delta
+
+    def value(self, xp: Any, x: Array) -> Array:
+        near = xp.clip(x, -self.delta, self.delta).astype(x.dtype, copy=False)
+        return near * (x - near * 0.5)
+
+    def gradient(self, x: Variable, gy: Variable) -> Variable:
+        return gy * clip(x, -self.delta, self.delta)
 
 
 @on_device("x", "t")
@@ -107,9 +128,7 @@ def huber_loss(x: Tensor, t: Tensor, delta: float, reduce: str = "sum_along_seco
     """
     op = "huber_loss"
     x, delta = floats(op, "x", x), positive(op, "delta", delta)
-    difference = _difference(op, x, "t", t)
-    near = clip(difference, -delta, delta)
-    losses = near * (difference - near * 0.5)
+    (losses,) = Huber(delta).apply((_difference(op, x, "t", t),))
     if one_of(op, "reduce", reduce, ("sum_along_second_axis", "no")) != "no":
         if x.ndim < 2:
             raise bad_value(op, "x", "have a second axis to sum along", f"shape {x.shape}")

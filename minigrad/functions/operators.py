@@ -9,6 +9,14 @@ from minigrad.functions.linear_algebra import matmul
 def _matmul(a: Operand, b: Operand) -> Variable:
     if isinstance(a, Variable) and isinstance(b, Variable):
         return matmul(a, b)
+    given, constant = (a, b) if isinstance(a, Variable) else (b, a)
+    if (
+        isinstance(given, Variable)
+        and given.dtype == "float16"
+        and getattr(constant, "dtype", None) != "float16"
+    ):
+        wide = shape.cast(given, "float32")  # The constant may not fit float16.
+        return shape.cast(_matmul(wide, b) if given is a else _matmul(a, wide), given.dtype)
     return matmul(*arithmetic.matched("matmul", a, b))
 
 

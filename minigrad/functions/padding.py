@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, one_of
+from minigrad._errors import MOST_CELLS, bad_type, bad_value, one_of
+from minigrad.backends.pointwise import ascending
 from minigrad.engine import Tensor, Variable
 from minigrad.functions import extrema
 from minigrad.functions._arguments import floats, on_device
@@ -70,6 +71,8 @@ def _pairs(name: str, value: Any, ndim: int, least: int | None) -> Any:
         raise bad_type("pad", name, "hold numbers" if least is None else "hold integers", repr(value))
     if least is not None and (pairs < least).any():
         raise bad_value("pad", name, f"be at least {least}", repr(value))
+    if name == "pad_width" and (pairs > MOST_CELLS).any():
+        raise bad_value("pad", name, f"be at most {MOST_CELLS}", repr(value))
     return pairs if least is None else pairs.astype(np.int64)
 
 
@@ -107,7 +110,9 @@ def _filled(x: Variable, axis: int, side: int, width: int, mode: str, setting: A
 def _median(x: Variable, axis: int) -> Variable:
     size, others = x.shape[axis], [a for a in range(x.ndim) if a != axis]
     rows = reshape(x.transpose([*others, axis]), (x.size // size, size))
-    middle = x.xp.argsort(rows.array)[:, (size - 1) // 2 : size // 2 + 1]
+    order = ascending(rows.array)
+    has_nan = x.xp.isnan(rows.array).any(1, keepdims=True)
+    middle = x.xp.where(has_nan, order[:, -1:], order[:, (size - 1) // 2 : size // 2 + 1])
     return reshape(mean(rows[np.arange(len(rows))[:, None], middle], 1), [x.shape[a] for a in others])
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, integer, integers, one_of
+from minigrad._errors import bad_value, grid_size, integer, one_of
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.layout import inverse_permutation, memory_order
 from minigrad.backends.placement import device_of
@@ -26,11 +26,13 @@ class Resample(Op):
         order, send = memory_order(inputs[0]), device_of(inputs[0]).send
         x, axis = inputs[0].transpose(order), order.index(self.axis)
         # Round r reads the r-th term of every target, so no scatter is needed. One that has run out
-        # reads its last term again with weight 0, and so meets no NaN but its own.
+        # shares its last term among the rounds left: a weight of 0 would turn an infinity into NaN.
         counts = np.bincount(self.targets, minlength=self.size)
         ends, rounds = np.cumsum(counts), np.arange(counts.max())[:, None]
         terms = np.minimum(ends - counts + rounds, ends - 1)
-        weights = (self.weights[terms] * (rounds < counts)).astype(x.dtype)
+        weights = (self.weights[terms] / np.where(rounds < counts - 1, 1, len(rounds) - counts + 1)).astype(
+            x.dtype
+        )
         weights = weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis))
         y: Any = None
         for sources, factors in zip(send(self.sources[terms]), send(weights)):
@@ -62,7 +64,7 @@ def resize_images(
     | "nearest" | either | `floor(i * (n / m))` |
     """
     op = "resize_images"
-    x, size = floats(op, "x", x, ndim=4), integers(op, "output_shape", output_shape, 2, least=1)
+    x, size = floats(op, "x", x, ndim=4), grid_size(op, "output_shape", output_shape, 2, side=2**24)
     if 0 in x.shape[2:]:
         raise bad_value(op, "x", "have no empty spatial axis", f"shape {x.shape}")
     one_of(op, "mode", mode, ("bilinear", "nearest"))

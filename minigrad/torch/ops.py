@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minigrad._errors import bad_type, bad_value, integer, integers, one_of
+from minigrad._errors import bad_type, bad_value, grid_size, integer, one_of
 from minigrad.compat import mmcv, torchvision
 from minigrad.engine import Variable
 from minigrad.functions.points.ops import pool_points
@@ -163,6 +163,6 @@ def _pool_points(
     features: Variable, pts: Variable, rois: Variable, size: Any, most: Any, mode: Any
 ) -> Variable:
     op = "roiaware_pool3d"
-    grid, cap = integers(op, "out_size", size, 3, least=1), integer(op, "max_pts_per_voxel", most, 1) - 1
+    grid, cap = grid_size(op, "out_size", size, 3), integer(op, "max_pts_per_voxel", most, 1) - 1
     mode = one_of(op, "mode", _MODES[mode] if type(mode) is int and mode in (0, 1) else mode, _MODES)
     return pool_points(op, ("pts_feature", "pts"), features, pts, rois, grid, mode, cap)

@@ -49,7 +49,7 @@ def operand(value):
 
 def _promoted(operands):
     """CuPy 13 widens floating arrays until the values of the scalars beside them fit."""
-    if not machine.promotes_by_value:
+    if not machine.plays_cupy_13:
         return operands
     smallest = [np.min_scalar_type(x) for x in operands if not isinstance(x, np.ndarray)]
     return [

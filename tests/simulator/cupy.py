@@ -79,12 +79,33 @@ def clip(a, a_min, a_max):
     return _compute(_np.clip, a, a_min, a_max)
 
 
+def _order_of_bits(a):
+    """CuPy's radix sort, which is stable: -NaN is before -inf, and -0 before 0."""
+    if a.dtype.kind == "f":
+        bits = a.view(f"i{a.itemsize}")
+        a = _np.where(bits < 0, bits ^ _np.iinfo(bits.dtype).max, bits)
+    return _np.argsort(a, kind="stable")
+
+
+_order_of_bits.__name__ = "argsort"
+
+
 def sort(a):
-    return _compute(_np.sort, a)
+    def sort(values):
+        return _np.take_along_axis(values, _order_of_bits(values), -1)
+
+    return _compute(sort, a)
 
 
 def argsort(a, *, kind=None):
-    return _compute(_np.argsort, a, kind="stable")  # CuPy has no other kind.
+    return _compute(_order_of_bits, a)
+
+
+def sign(x):
+    def sign(values):
+        return _np.sign(_np.nan_to_num(values) if _machine.plays_cupy_13 else values)
+
+    return _compute(sign, x)
 
 
 def searchsorted(a, v, side="left"):
@@ -128,9 +149,7 @@ def _ufunc(function):
     return lambda *arrays, out=None: _compute(function, *arrays, out=out)
 
 
-abs, exp, log, log1p, sqrt, tanh, sign = map(
-    _ufunc, (_np.abs, _np.exp, _np.log, _np.log1p, _np.sqrt, _np.tanh, _np.sign)
-)
+abs, exp, log, log1p, sqrt, tanh = map(_ufunc, (_np.abs, _np.exp, _np.log, _np.log1p, _np.sqrt, _np.tanh))
 add, maximum, minimum, isfinite, isnan = map(
     _ufunc, (_np.add, _np.maximum, _np.minimum, _np.isfinite, _np.isnan)
 )

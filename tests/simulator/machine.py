@@ -22,7 +22,7 @@ class _Current(threading.local):
 
 class Machine:
     devices = 2
-    promotes_by_value = False  # as CuPy 13 does
+    plays_cupy_13 = False  # which promotes by value, and whose sign of NaN is 0
 
     def __init__(self):
         self.current = _Current()

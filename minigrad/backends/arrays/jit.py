@@ -128,7 +128,8 @@ def _rectified(x: Array, out: Array) -> None:
 @kernel
 def _where_positive(values: Array, signs: Array, out: Array) -> None:
     for i in range(len(values)):
-        out[i] = values[i] * np.float32(signs[i] > 0)
+        value = values[i]  # Read before the choice, so that the loop vectorises.
+        out[i] = value if signs[i] > 0 else np.float32(0)
 
 
 # The same functions, with a last argument for the result.

@@ -12,8 +12,8 @@ from minigrad.backends.arrays import kernels
 from minigrad.backends.settings import config
 from minigrad.engine import Tensor
 from minigrad.functions._arguments import floats, on_device, same_dtype, shaped, variable
-from minigrad.functions.broadcasting import broadcast_to
-from minigrad.functions.elementwise import Gate, exp
+from minigrad.functions.broadcasting import Gate, broadcast_to
+from minigrad.functions.elementwise import exp
 
 # Asked for the generator once for each draw, which lets `forget` make the same draws again.
 _source: ContextVar[Callable[[], Any]] = ContextVar("minigrad.noise", default=lambda: np.random)
@@ -63,7 +63,8 @@ def dropout(x: Tensor, ratio: float = 0.5, *, mask: "Tensor | None" = None, retu
             broadcast_to(mask, x.shape)
         except ValueError:
             raise bad_value("dropout", "mask", f"broadcast to x's shape {x.shape}", mask.shape) from None
-        y = x * mask.astype(x.dtype)  # A copy, since the caller may refill it before the backward.
+        # Copies, since the caller may refill the mask before the backward.
+        y = Gate(mask != 0).apply((x,))[0] * mask.astype(x.dtype)
     else:
         kept, factor = kernels(x.array).at_least(_source.get()(), ratio, x.shape), 1 / (1 - ratio)
         y = Gate(kept).apply((x,))[0] * factor

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, integer, integers, one_of
+from minigrad._errors import bad_type, bad_value, grid_size, integer, one_of
 from minigrad.backends.devices import Array, Shape, array_module
 from minigrad.backends.placement import CPU
 from minigrad.engine import Tensor, Variable
@@ -45,7 +45,7 @@ def roi_aware_pooling_3d(
     if (roi_indices is None) != (point_indices is None):
         raise bad_type(op, "roi_indices and point_indices", "be given together", "only one")
     clouds = None if roi_indices is None else (roi_indices, point_indices)
-    grid, mode = integers(op, "outsize", outsize, 3, least=1), one_of(op, "mode", mode, ("max", "avg"))
+    grid, mode = grid_size(op, "outsize", outsize, 3), one_of(op, "mode", mode, ("max", "avg"))
     return pool_points(
         op, ("features", "points"), features, points, rois, grid, mode, max_points_per_voxel, clouds
     )

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad._errors import bad_type, bad_value, integers, is_sequence, positive
+from minigrad._errors import bad_type, bad_value, grid_size, is_sequence, positive
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import on_device, same_dtype
 from minigrad.functions.roi import kernels
@@ -130,7 +130,7 @@ def roi_pyramid_align_2d(
         chosen = kernels(boxes.array).levels_by_size(boxes.array, round(math.log2(scales[0])), len(maps))
     else:
         chosen = row_indices(op, "levels", levels, len(boxes.array), len(maps))
-    bins, rule = integers(op, "outsize", outsize, 2, least=1), sampling(op, sampling_ratio, aligned)
+    bins, rule = grid_size(op, "outsize", outsize, 2), sampling(op, sampling_ratio, aligned)
     shapes = tuple(x.shape for x in maps)
     return boxes.pool(Regions(boxes.array, boxes.images, chosen, shapes, scales, bins, rule), box_grad)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, integers, is_sequence, positive, size
+from minigrad._errors import bad_type, bad_value, grid_size, is_sequence, positive, size
 from minigrad.backends.devices import Array
 from minigrad.backends.settings import config
 from minigrad.engine import Variable
@@ -17,6 +17,7 @@ from minigrad.functions.roi.rules import Rule, Sampling
 from minigrad.functions.roi.separable import Pool
 from minigrad.functions.shape import cast, concat
 
+MOST_SAMPLES = 256  # along a bin. Only the automatic ratio has a cost that the map bounds.
 FOUR = "(R, 4) as (y1, x1, y2, x2)"
 FIVE = "(R, 5) as (batch, x1, y1, x2, y2)"
 _LAYOUTS = {
@@ -39,7 +40,7 @@ class Boxes:
 
     def regions(self, rule: Rule, outsize: Any, scale: Any, name: str = "outsize") -> Regions:
         """For one map. `name` is what the op calls its `outsize`."""
-        bins = integers(self.op, name, outsize, self.maps[0].ndim - 2, least=1)
+        bins = grid_size(self.op, name, outsize, self.maps[0].ndim - 2)
         levels = self.corners.xp.zeros(len(self.array), np.int64)
         scales, shapes = (positive(self.op, "spatial_scale", scale),), (self.maps[0].shape,)
         return Regions(self.array, self.images, levels, shapes, scales, bins, rule)
@@ -113,6 +114,7 @@ def sampling(op: str, ratio: Any, aligned: bool, axes: int = 2, zero_is_automati
     if len(each) != axes:
         raise bad_value(op, "sampling_ratio", f"be None, an integer or {axes} of those", ratio)
     name, least = ("sampling_ratio", 0) if zero_is_automatic else ("sampling_ratio (None is automatic)", 1)
-    return Sampling(
-        tuple(None if r is None else size(op, name, r, least) or None for r in each), bool(aligned)
-    )
+    ratios = tuple(None if r is None else size(op, name, r, least) or None for r in each)
+    if any(r and r > MOST_SAMPLES for r in ratios):
+        raise bad_value(op, "sampling_ratio", f"be at most {MOST_SAMPLES}", ratio)
+    return Sampling(ratios, bool(aligned))

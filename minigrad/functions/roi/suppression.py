@@ -6,6 +6,7 @@ import numpy as np
 
 from minigrad._errors import bad_type, real
 from minigrad.backends.devices import Array
+from minigrad.backends.pointwise import ascending
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import index_array, on_device, shaped, variable
 from minigrad.functions.roi import kernels
@@ -31,8 +32,7 @@ def suppress(boxes: Variable, scores: Any, threshold: float, groups: Any = None)
     if scores.dtype.kind not in "iuf":
         raise bad_type("nms", "scores", "hold real numbers", scores.dtype)
     xp = scores.xp
-    # Subtracting makes both zeros positive, which a sort by bits would otherwise tell apart.
-    order = xp.argsort(0 - scores.array.astype(np.float64), kind="stable")
+    order = ascending(-scores.array.astype(np.float64))
     labels = xp.zeros_like(order) if groups is None else index_array("nms", "groups", groups, order.shape)
 
     # Each group is made one run, still by falling score, so that a box is compared within its run only.
