@@ -184,7 +184,8 @@ def test_a_copy_keeps_ties_and_lazy_shapes_and_has_its_own_gradients(duplicate, 
     assert np.array_equal(W.array, model.layers[0].W.array) == equal
     twin(normal(4, 3), late=True).backward()
     assert all(param.grad is not None for param in twin.params())
-    assert all(param.grad is None for param in model.params()) and model.late.W.array is None
+    assert all(param.grad is None for param in model.params())
+    assert model.late.W.array is (twin.late.W.array if shares else None)
 
 
 FAN_IN, FAN_OUT = 100 * 6, 300 * 6

@@ -102,8 +102,8 @@ def grad(
         for node in list(found):
             if (between := node.variable()) is not None:
                 between.grad_var = found.take(node, between)
-    if set_grad:
-        for x, result in zip(inputs, results):
+    for x, result in zip(inputs, results):
+        if set_grad or (retain_grad and x.creator is not None and result is not None):
             set_gradient(x, result, loss_scale)
     return results
 

@@ -51,7 +51,7 @@ class FunctionNode:
         return type(self).__name__
 
     def apply(self, inputs: Sequence[Tensor]) -> Variables:
-        """Run the forward and record it in the graph. Raw arrays count as constants."""
+        """Run the forward and record it in the graph. Raw arrays are constants, and None stays None."""
         # Every op passes through here, so it is written for speed: one loop, and few calls.
         if not isinstance(inputs, (tuple, list)):
             raise bad_type(self.label, "inputs", "be a tuple or list", type(inputs).__name__)
@@ -61,7 +61,7 @@ class FunctionNode:
         for given in inputs:
             x = given if isinstance(given, Variable) else as_variable(given)
             node, array = x._node, x._array
-            if type(array) is not ndarray:
+            if type(array) is not ndarray and (array is not None or node.requires_grad):
                 array, on_host = x._value(), False
             if node.rank > rank:
                 rank = node.rank
@@ -74,7 +74,7 @@ class FunctionNode:
         if on_host:
             results = self.forward(tuple(arrays))
         else:
-            with one_device(self.label, [(f"input {i}", array) for i, array in enumerate(arrays)]):
+            with one_device(self.label, [(f"input {i}", a) for i, a in enumerate(arrays) if a is not None]):
                 results = self.forward(tuple(arrays))
         if not isinstance(results, tuple):
             raise bad_type(self.label, "forward", "return a tuple of arrays", type(results).__name__)
@@ -127,8 +127,8 @@ class FunctionNode:
 
     def get_retained_inputs(self) -> Variables:
         """In `backward`: the retained inputs, as Variables in their places in the graph."""
-        kept = zip(self._input_indexes, self._input_arrays)
-        return tuple([stand_in(self.inputs[i], array) for i, array in kept])
+        kept: Iterable[Any] = zip(self._input_indexes, self._input_arrays)
+        return tuple([array if array is None else stand_in(self.inputs[i], array) for i, array in kept])
 
     @property
     def output_data(self) -> tuple[Any, ...]:
@@ -138,11 +138,11 @@ class FunctionNode:
 
     def get_retained_outputs(self) -> Variables:
         """In `backward`: the retained outputs, as Variables in their places in the graph."""
-        outputs = []
+        outputs: list[Any] = []
         for i, array in zip(self._output_indexes, self._output_arrays):
-            node = self.outputs[i]()
-            if node is not None and node.creator is self:
-                outputs.append(stand_in(node, array))
+            node: Any = self.outputs[i]()
+            if array is None or (node is not None and node.creator is self):
+                outputs.append(None if array is None else stand_in(node, array))
             else:
                 # The output was dropped or unchained, yet higher derivatives must flow through it.
                 outputs.append(Variable(array))
@@ -158,7 +158,7 @@ class Op(FunctionNode):
 
 def stop_at_nan(where: str, variables: Iterable[Variable | None]) -> None:
     for x in variables:
-        if x is not None and x.dtype.kind == "f":
+        if x is not None and x.array is not None and x.dtype.kind == "f":
             with device_scope(x.array):
                 if x.xp.isnan(x.array).any():
                     raise RuntimeError(f"{where} produced NaN (config.debug is on)")

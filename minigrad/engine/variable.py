@@ -370,7 +370,7 @@ def as_variable(obj: Tensor) -> Variable:
 def result(array: Any, requires_grad: bool) -> Variable:
     """The constructor's work for an op's result, in a third of its time."""
     if type(array) is not np.ndarray:
-        return Variable(array, requires_grad=requires_grad)
+        return Variable(array, requires_grad=requires_grad and array is not None)
     variable, dtype = object.__new__(Variable), array.dtype
     node = variable._node = VariableNode(variable, requires_grad and dtype.kind == "f")
     variable._array, node.shape, node.dtype = array, array.shape, dtype

@@ -247,10 +247,12 @@ class Link:
     def copy(self, mode: str = "share") -> Self:
         """A copy whose parameters share these arrays ("share"), copy them ("copy") or start anew ("init").
 
-        Tied parameters stay tied within the copy. A sharing copy has gradients of its own.
+        Tied parameters stay tied within the copy. A sharing copy has gradients of its own, and also shares
+        the arrays that are made later, at the first call of either link.
         """
         if one_of("copy", "mode", mode, ("share", "copy", "init")) == "share":
-            other = sharing_copy(self, self.links(), {param: copy.copy(param) for param in self.params()})
+            shared = {p: p._share() if isinstance(p, Parameter) else copy.copy(p) for p in self.params()}
+            other = sharing_copy(self, self.links(), shared)
             other.cleargrads()
         else:
             other = copy.deepcopy(self)
@@ -403,6 +405,11 @@ class ChainList(Link, MutableSequence[Any]):
         super().__init__()
         self._links: list[Link] = []
         self.extend(links)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._in_scope and isinstance(value, Link):
+            raise bad_type(type(self).__name__, name, "be added with append", "a link assigned in init_scope")
+        super().__setattr__(name, value)
 
     def add_link(self, link: Link) -> None:
         """`append`."""

@@ -141,6 +141,12 @@ class GroupNormalization(_PerSample):
     ) -> None:
         super().__init__(size, eps, initial_gamma, initial_beta)
         self.groups = integer("GroupNormalization", "groups", groups, least=1)
+        for param in (self.gamma, self.beta):  # As in Chainer, the dtype is that of now, also with no `size`.
+            param.initializer = _initializer(param.initializer, 0, param.dtype)
+
+    def _checked(self, x: Tensor) -> Variable:
+        _channels(self, x := floats("GroupNormalization", "x", x))
+        return x
 
     def forward(self, x: Tensor) -> Variable:
         return F.group_normalization(self._input(x), self.groups, self.gamma, self.beta, self.eps)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+import weakref
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,6 +27,9 @@ class Parameter(Variable):
     _partial_shape: PartialShape | None = None
     # Where the array will be made.
     _device = CPU
+    # While there is no array: those that will share the first one, and whether `zerograd` was called.
+    _sharers: list[weakref.ref[Parameter]] | None = None
+    _awaits_zeros = False
 
     def __init__(
         self, initializer: Any = None, shape: int | Shape | None = None, name: str | None = None
@@ -45,8 +50,48 @@ class Parameter(Variable):
 
     def initialize(self, shape: int | Shape) -> None:
         """Make a new array of this shape with the initializer, and drop the gradient."""
-        self.array = initializers.generate_array(self.initializer, shape, device=self.device)
-        self.cleargrad()
+        array = initializers.generate_array(self.initializer, shape, device=self.device)
+        self.grad_var = None
+        self.array = array
+
+    @property
+    def array(self) -> Any:
+        """The NumPy or CuPy array, or None while the shape is not known. Also `data`."""
+        return self._array
+
+    @array.setter
+    def array(self, value: Any) -> None:
+        vars(Variable)["array"].fset(self, value)
+        if value is None:
+            return
+        if self._awaits_zeros:
+            self.zerograd()
+        for reference in vars(self).pop("_sharers", ()):
+            if (other := reference()) is not None and other._array is None and other.device == self.device:
+                vars(other).pop("_sharers", None)
+                other.array = self._array
+
+    data = array
+
+    def _share(self) -> Self:
+        """A copy on the same array, or on the one that either of them gets first."""
+        other = copy.copy(self)
+        if self._array is None:
+            other._sharers = self._sharers = sharers = self._sharers or [weakref.ref(self)]
+            sharers[:] = [
+                *(reference for reference in sharers if reference() is not None),
+                weakref.ref(other),
+            ]
+        return other
+
+    def cleargrad(self) -> None:
+        """Set the gradient to None."""
+        self.grad_var, self._awaits_zeros = None, False
+
+    def zerograd(self) -> None:
+        """Set the gradient to zeros: now, or when the parameter gets its shape."""
+        super().zerograd()
+        self._awaits_zeros = self._array is None
 
     @property
     def is_initialized(self) -> bool:
@@ -84,6 +129,9 @@ class Parameter(Variable):
         if self.update_rule is not None:
             state = self.update_rule.state
             state.update({name: device.send(array) for name, array in state.items()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_sharers"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release pickled the partial shape under another name.

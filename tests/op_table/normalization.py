@@ -114,6 +114,7 @@ ROWS = [
             Call(X, *affine(4), groups=2),
             Call(normal(2, 6, 3), *affine(6), groups=1, eps=0.1),
             Call(normal(2, 6, 1, 1), None, normal(6), groups=2),
+            Call(normal(3, 6), *affine(6), groups=2),
         ],
         [Call(X[:0], *affine(4), groups=2)],
         [
@@ -121,6 +122,7 @@ ROWS = [
             NEGATIVE_EPS,
             Bad(Call(X, *affine(4), groups=3), ValueError, "groups must divide x's 4 channels, got 3"),
             Bad(Call(X, *affine(4), groups=0), ValueError, "groups must be at least 1, got 0"),
+            Bad(Call(normal(4), *affine(4)), ValueError, "x must have a batch axis and a channel axis"),
         ],
         large=[Call(x, *affine(x.shape[1]), groups=4) for x in LARGE],
     ),

@@ -123,7 +123,7 @@ class _Adapter(FunctionNode):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         self.function._node = weakref.ref(self)
-        kept = {i: x.array for i, x in zip(self.kept, self.get_retained_inputs())}
+        kept = {i: x.array for i, x in zip(self.kept, self.get_retained_inputs()) if x is not None}
         inputs = tuple(kept.get(i) for i in range(len(self.inputs)))
         arrays = self.function.backward(inputs, tuple(None if g is None else g.array for g in grads))
         if not isinstance(arrays, tuple | list):

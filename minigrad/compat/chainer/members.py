@@ -24,7 +24,7 @@ def check_types(node: Any, arrays: list[Array]) -> None:
         if settings.config.type_check:
             node.check_type_forward(InTypes(arrays))
     except InvalidType as error:
-        types = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
+        types = ", ".join("None" if a is None else f"{a.dtype} {a.shape}" for a in arrays)
         error.msg = f"{node.label}: {error}. The inputs are {types}"
         raise
 

@@ -72,7 +72,9 @@ def group_normalization(
     `gamma` and `beta` are (C,) or None.
     """
     op = "group_normalization"
-    x = feature_map(op, "x", x)
+    x = floats(op, "x", x)
+    if x.ndim < 2:
+        raise bad_value(op, "x", "have a batch axis and a channel axis", f"shape {x.shape}")
     if x.shape[1] % integer(op, "groups", groups, least=1):
         raise bad_value(op, "groups", f"divide x's {x.shape[1]} channels", groups)
     return by_sample(op, x, max(x.shape[1] // int(groups), 1), gamma, beta, eps)
