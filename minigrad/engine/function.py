@@ -127,8 +127,9 @@ class FunctionNode:
 
     def get_retained_inputs(self) -> Variables:
         """In `backward`: the retained inputs, as Variables in their places in the graph."""
-        kept: Iterable[Any] = zip(self._input_indexes, self._input_arrays)
-        return tuple([array if array is None else stand_in(self.inputs[i], array) for i, array in kept])
+        kept = zip(self._input_indexes, self._input_arrays)
+        inputs: list[Any] = [a if a is None else stand_in(self.inputs[i], a) for i, a in kept]
+        return tuple(inputs)
 
     @property
     def output_data(self) -> tuple[Any, ...]:

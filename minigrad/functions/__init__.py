@@ -13,6 +13,8 @@ from minigrad.functions.activation import (
     tanh,
 )
 from minigrad.functions.broadcasting import average, bias, broadcast_to, mean, scale, sum, sum_to
+from minigrad.functions.composed import local_response_normalization, prelu, upsampling_2d
+from minigrad.functions.contraction import einsum
 from minigrad.functions.convolution.ops import (
     convolution_2d,
     convolution_nd,
@@ -110,6 +112,7 @@ __all__ = [
     "depth2space",
     "dilated_convolution_2d",
     "dropout",
+    "einsum",
     "elu",
     "embed_id",
     "exp",
@@ -127,6 +130,7 @@ __all__ = [
     "layer_normalization",
     "leaky_relu",
     "linear",
+    "local_response_normalization",
     "log",
     "log1p",
     "log_softmax",
@@ -145,6 +149,7 @@ __all__ = [
     "norm",
     "normalize",
     "pad",
+    "prelu",
     "relu",
     "repeat",
     "reshape",
@@ -182,6 +187,7 @@ __all__ = [
     "tile",
     "transpose",
     "unpooling_2d",
+    "upsampling_2d",
     "vstack",
     "where",
 ]

@@ -1,6 +1,6 @@
 """Layers with parameters. A size given as None, or left out, is taken from the first input."""
 
-from minigrad.links.connection import Bias, EmbedID, Linear, Scale
+from minigrad.links.connection import Bias, EmbedID, Linear, PReLU, Scale
 from minigrad.links.convolution import (
     Convolution1D,
     Convolution2D,
@@ -38,5 +38,6 @@ __all__ = [
     "InstanceNormalization",
     "LayerNormalization",
     "Linear",
+    "PReLU",
     "Scale",
 ]

@@ -103,6 +103,18 @@ class EmbedID(Link):
         return F.embed_id(x, self.W, ignore_label=self.ignore_label)
 
 
+class PReLU(Link):
+    """`F.prelu`, with slopes `W` of `shape` that start at `init`."""
+
+    def __init__(self, shape: Any = (), init: Any = 0.25) -> None:
+        super().__init__()
+        with self.init_scope():
+            self.W = Parameter(init, shape)
+
+    def forward(self, x: Tensor) -> Variable:
+        return F.prelu(x, self.W)
+
+
 class Bias(Link):
     """`F.bias`: adds `b`, whose first axis lies at `axis` of x. With no `shape`, b is a second input."""
 

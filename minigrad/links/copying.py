@@ -15,7 +15,7 @@ from minigrad.engine import Variable
 _DEPTH = 3
 
 
-def sharing_copy(root: object, links: Iterable[object], replacements: dict[Any, Variable]) -> Any:
+def sharing_copy(root: object, links: Iterable[object], replacements: dict[Any, Any]) -> Any:
     """Copy all the `links` of `root`, with these parameters replaced. What was tied stays tied."""
     new_links = {id(link): copy.copy(link) for link in links}
     copies = new_links | {id(old): new for old, new in replacements.items()}

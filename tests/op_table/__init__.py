@@ -2,6 +2,7 @@
 
 from . import (
     arrangement,
+    composed,
     convolution,
     light,
     losses,
@@ -17,6 +18,7 @@ from . import (
 _MODULES = (
     light,
     arrangement,
+    composed,
     stateful,
     losses,
     convolution,

@@ -37,7 +37,10 @@ _MODULES = {
 _PATHS = {
     "backends": ("cuda", "cuda"),
     "dataset": ("dataset", "convert"),
-    "functions.activation": ("functions", "elu leaky_relu log_softmax relu sigmoid softmax softplus tanh"),
+    "functions.activation": (
+        "functions",
+        "elu leaky_relu log_softmax prelu relu sigmoid softmax softplus tanh",
+    ),
     "functions.array": (
         "functions",
         "broadcast cast concat depth2space expand_dims flatten get_item hstack pad repeat reshape "
@@ -56,21 +59,24 @@ _PATHS = {
     ),
     "functions.math": (
         "functions",
-        "average batch_l2_norm_squared bias clip exponential identity logarithm_1p logsumexp matmul maximum "
-        "minimum minmax scale sqrt square sum trigonometric",
+        "average batch_l2_norm_squared bias clip einsum exponential identity logarithm_1p logsumexp matmul "
+        "maximum minimum minmax scale sqrt square sum trigonometric",
     ),
     "functions.noise": ("functions", "dropout gaussian"),
     "functions.normalization": (
         "functions",
-        "batch_normalization group_normalization l2_normalization layer_normalization",
+        "batch_normalization group_normalization l2_normalization layer_normalization "
+        "local_response_normalization",
     ),
     "functions.pooling": (
         "functions",
         "average_pooling_2d average_pooling_nd max_pooling_2d max_pooling_nd roi_average_align_2d "
-        "roi_average_pooling_2d roi_max_align_2d roi_max_pooling_2d roi_pooling_2d unpooling_2d",
+        "roi_average_pooling_2d roi_max_align_2d roi_max_pooling_2d roi_pooling_2d unpooling_2d "
+        "upsampling_2d",
     ),
     "initializers": ("initializers", "constant normal orthogonal uniform"),
     "iterators": ("iterators", "serial_iterator"),
+    "links.activation": ("links", "prelu"),
     "links.connection": (
         "links",
         "bias convolution_2d convolution_nd deconvolution_2d deconvolution_nd dilated_convolution_2d "

@@ -1,0 +1,71 @@
+"""Layers of older networks, which are a few other ops each."""
+
+import math
+from typing import Any
+
+from minigrad._errors import bad_value, integer, integers, real
+from minigrad.backends.devices import sum_dtype
+from minigrad.backends.layout import move_channels_first, move_channels_last
+from minigrad.engine import Tensor, Variable
+from minigrad.functions._arguments import floats, index_array, on_device
+from minigrad.functions._windows import spreading
+from minigrad.functions.indexing import counted_labels, where
+from minigrad.functions.pooling.ops import Scatter, average_pooling_2d
+from minigrad.functions.shape import cast, reshape
+
+
+@on_device("x", "W")
+def prelu(x: Tensor, W: Tensor) -> Variable:
+    """`W * x` where `x` is negative, and elsewhere `x`. The axes of `W` are those of `x` from axis 1 on."""
+    x, W = floats("prelu", "x", x), floats("prelu", "W", W)
+    if not x.ndim or x.shape[1 : 1 + W.ndim] != W.shape:
+        raise bad_value("prelu", "x", f"have a batch axis and then W's {W.shape}", f"shape {x.shape}")
+    slope = reshape(cast(W, x.dtype), W.shape + (1,) * (x.ndim - 1 - W.ndim))
+    return x * where(x.array < 0, slope, x.xp.ones((), x.dtype))
+
+
+def local_response_normalization(
+    x: Tensor, n: int = 5, k: float = 2, alpha: float = 1e-4, beta: float = 0.75
+) -> Variable:
+    """`x / (k + alpha * s)**beta`, where `s` sums `x**2` over the channels at most `n // 2` away."""
+    op = "local_response_normalization"
+    x, reach = floats(op, "x", x), integer(op, "n", n, least=1) // 2
+    k, alpha, beta = real(op, "k", k), real(op, "alpha", alpha), real(op, "beta", beta)
+    if x.ndim < 2:
+        raise bad_value(op, "x", "have a batch axis and a channel axis", f"shape {x.shape}")
+    if not x.size:
+        return x
+    wide, width = cast(x, sum_dtype(x.dtype)), 2 * reach + 1
+    squares = reshape(wide * wide, (len(x), 1, x.shape[1], math.prod(x.shape[2:])))
+    means = reshape(average_pooling_2d(squares, (width, 1), 1, (reach, 0)), x.shape)
+    return cast(wide * (means * (alpha * width) + k) ** -beta, x.dtype)
+
+
+@on_device("x", "indexes")
+def upsampling_2d(
+    x: Tensor,
+    indexes: Tensor,
+    ksize: Any,
+    stride: Any = None,
+    pad: Any = 0,
+    outsize: Any = None,
+    cover_all: bool = True,
+) -> Variable:
+    """Put each cell of `x` back where `max_pooling_2d(..., return_indices=True)` found it, among zeros.
+
+    The other arguments are those of `unpooling_2d`. Cells that land in one place are added.
+    """
+    op = "upsampling_2d"
+    x, ksize = floats(op, "x", x, ndim=4), integers(op, "ksize", ksize, 2, least=1)
+    window = spreading(
+        op, x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, outsize, cover_all
+    )
+    taps = index_array(op, "indexes", indexes, x.shape).astype("int64")
+    counted_labels(op, "indexes", taps, window.taps, None)
+    xp, (height, width) = x.xp, window.large
+    top, left = (xp.arange(n) * s - p for n, s, p in zip(window.small, window.stride, window.before))
+    rows, columns = top[:, None] + taps // ksize[1], left + taps % ksize[1]
+    inside = (taps >= 0) & (taps < window.taps)
+    inside &= (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    cells = move_channels_last(xp.where(inside, rows * width + columns, -1)).copy()  # As the kernels read it.
+    return Scatter(move_channels_first(cells), window).apply((x,))[0]
