@@ -95,7 +95,7 @@ def test_the_self_check_with_no_gpu_and_with_a_broken_kernel(monkeypatch, capsys
         assert f"NumPy {np.__version__}\ncpu: NumPy kernels\nno GPU: CUDA needs CuPy" in out
         assert "ok      RoIAlign: second derivatives on the CPU" in out and "equals the CPU" not in out
 
-        monkeypatch.setattr("minigrad.functions.pooling.cpu.gather", lambda x, winners, _: 0.0 * winners)
+        monkeypatch.setattr("minigrad.functions.pooling.cpu.scatter", lambda y, w, _: np.zeros(w.map_shape))
         assert main([]) == 1
     out = capsys.readouterr().out
     assert out.count("FAILED") == 1 and "FAILED  max pooling" in out and "ok      RoIAlign" in out

@@ -1,6 +1,5 @@
 """The RoI-aware pooling of Ascend's DrivingSDK."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from minigrad.backends.devices import Array, array_module
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, index_array, on_device, variable
 from minigrad.functions.points.ops import pool_points
-from minigrad.functions.sparse import kernels
-from minigrad.functions.sparse.patterns import Members, Picks
+from minigrad.functions.sparse.nodes import SparseMap
+from minigrad.functions.sparse.patterns import Entries, Winners
 
 __all__ = ["roiaware_pool3d", "roiaware_pool3d_grad"]
 
@@ -46,17 +45,14 @@ def roiaware_pool3d_grad(
     gy, points = floats(op, "grad_out", grad_out, ndim=5).array, integer(op, "npoints", npoints, least=0)
     if not gy.size:
         raise bad_value(op, "grad_out", "not be empty", f"an empty one of shape {gy.shape}")
-    xp, family, voxels = array_module(gy), kernels(gy), math.prod(gy.shape[:4])
-    rows = gy.reshape(voxels, -1)
+    xp, rows = array_module(gy), gy.reshape(-1, gy.shape[4])
+    shapes = (points, gy.shape[4]), rows.shape
 
     if _mode(op, "pool_method", pool_method) == "max":
         winners = _within(op, "argmax", index_array(op, "argmax", argmax, gy.shape), -1, points)
-        picks = Picks(
-            (1, rows.shape[1], points),
-            xp.zeros(1, np.int64),
-            winners.astype(np.int32, order="C").reshape(1, *rows.shape),
-        )
-        return family.scatter(rows.T[None], picks)[0].T
+        cells = winners.astype(np.int32, order="C").reshape(rows.shape)
+        pattern = Winners(shapes, xp.zeros(len(rows), np.int64), cells)
+        return SparseMap(pattern.transposed).forward((rows,))[0]
 
     name = "pts_idx_of_voxels"
     slots = max(variable(op, name, pts_idx_of_voxels, ndim=5).shape[4], 1)
@@ -66,7 +62,7 @@ def roiaware_pool3d_grad(
     members = _within(op, f"the points in {name}", table[..., 1:], 0, points, used)[used].astype(np.int64)
     sources = xp.flatnonzero(used) // max(slots - 1, 1)
     weights = 1.0 / counts.reshape(-1)[sources].astype(np.float64)
-    return family.sum_members(rows, Members(members, sources, weights, (points, voxels)))
+    return SparseMap(Entries(shapes, members, sources).transposed, weights).forward((rows,))[0]
 
 
 def _mode(op: str, name: str, number: Any) -> str:

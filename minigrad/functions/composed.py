@@ -5,13 +5,14 @@ from typing import Any
 
 from minigrad._errors import bad_value, integer, integers, real
 from minigrad.backends.devices import sum_dtype
-from minigrad.backends.layout import move_channels_first, move_channels_last
+from minigrad.backends.layout import move_channels_last
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, index_array, on_device
 from minigrad.functions._windows import spreading
 from minigrad.functions.indexing import counted_labels, where
-from minigrad.functions.pooling.ops import Scatter, average_pooling_2d
+from minigrad.functions.pooling.ops import Routed, average_pooling_2d
 from minigrad.functions.shape import cast, reshape
+from minigrad.functions.sparse.patterns import Winners
 
 
 @on_device("x", "W")
@@ -68,4 +69,5 @@ def upsampling_2d(
     inside = (taps >= 0) & (taps < window.taps)
     inside &= (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
     cells = move_channels_last(xp.where(inside, rows * width + columns, -1)).copy()  # As the kernels read it.
-    return Scatter(move_channels_first(cells), window).apply((x,))[0]
+    winners = Winners(((*x.shape[:2], height, width), x.shape), xp.arange(len(x)), cells)
+    return Routed(winners.transposed, window).apply((x,))[0]

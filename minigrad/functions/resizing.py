@@ -1,5 +1,6 @@
 """Changing the height and width of feature maps."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,47 +8,11 @@ import numpy as np
 from minigrad._errors import bad_value, grid_size, integer, one_of
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.layout import inverse_permutation, memory_order
-from minigrad.backends.placement import device_of
-from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, variable
-from minigrad.functions.indexing import along
 from minigrad.functions.shape import cast, reshape, transpose
-
-
-class Resample(Op):
-    """Along one axis, adds `weights[k] * x[sources[k]]` to `y[targets[k]]`. The tables are on the host."""
-
-    def __init__(self, axis: int, size: int, targets: Array, sources: Array, weights: Array) -> None:
-        self.axis, self.size = axis, size
-        by_target = np.argsort(targets, kind="stable")
-        self.targets, self.sources, self.weights = targets[by_target], sources[by_target], weights[by_target]
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        order, send = memory_order(inputs[0]), device_of(inputs[0]).send
-        x, axis = inputs[0].transpose(order), order.index(self.axis)
-        # Round r reads the r-th term of every target, so no scatter is needed. One that has run out
-        # shares its last term among the rounds left: a weight of 0 would turn an infinity into NaN.
-        counts = np.bincount(self.targets, minlength=self.size)
-        ends, rounds = np.cumsum(counts), np.arange(counts.max())[:, None]
-        terms = np.minimum(ends - counts + rounds, ends - 1)
-        weights = (self.weights[terms] / np.where(rounds < counts - 1, 1, len(rounds) - counts + 1)).astype(
-            x.dtype
-        )
-        weights = weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis))
-        y: Any = None
-        for sources, factors in zip(send(self.sources[terms]), send(weights)):
-            term = x.take(sources, axis)
-            term *= factors
-            if y is not None:
-                term += y
-            y = term
-        if not counts.all():
-            y[along(axis, send(np.flatnonzero(counts == 0)))] = 0
-        return (y.transpose(inverse_permutation(order)),)
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        size = self.inputs[0].shape[self.axis]
-        return Resample(self.axis, size, self.sources, self.targets, self.weights).apply(grads)
+from minigrad.functions.sparse.nodes import SparseMap
+from minigrad.functions.sparse.patterns import Entries
 
 
 def resize_images(
@@ -68,21 +33,23 @@ def resize_images(
     if 0 in x.shape[2:]:
         raise bad_value(op, "x", "have no empty spatial axis", f"shape {x.shape}")
     one_of(op, "mode", mode, ("bilinear", "nearest"))
-    y = cast(x, sum_dtype(x.dtype))
+    # Each axis is resampled where it lies in memory, with all that comes after it for channels.
+    order = memory_order(x.array)
+    y = transpose(cast(x, sum_dtype(x.dtype)), order)
     # Picking along the width is the slower pass, so it gets the fewer rows.
     for axis in (3, 2) if size[0] > x.shape[2] else (2, 3):
-        old, new = x.shape[axis], size[axis - 2]
-        places = _places(old, new, mode, align_corners)
-        below = places.astype(np.int64)
-        share = places - below
-        outputs, inputs, weights = (
-            np.tile(np.arange(new), 2),
-            np.r_[below, below + 1],
-            np.r_[1 - share, share],
-        )
-        used = weights > 0
-        (y,) = Resample(axis, new, outputs[used], inputs[used], weights[used]).apply((y,))
-    return cast(y, x.dtype)
+        y = _resampled(y, order.index(axis), _places(x.shape[axis], size[axis - 2], mode, align_corners))
+    return cast(transpose(y, inverse_permutation(order)), x.dtype)
+
+
+def _resampled(x: Variable, axis: int, places: Array) -> Variable:
+    before, after, below = x.shape[:axis], x.shape[axis + 1 :], places.astype(np.int64)
+    weights = np.column_stack([below + 1 - places, places - below]).ravel()
+    targets, steps = np.divmod(np.flatnonzero(weights), 2)
+    sources, targets, weights = x.device.send([below[targets] + steps, targets, weights[weights != 0]])
+    old, new = ((math.prod(before) * n, math.prod(after)) for n in (x.shape[axis], len(places)))
+    entries = Entries((old, new), sources, targets, copies=math.prod(before))
+    return reshape(SparseMap(entries, weights).apply((reshape(x, old),))[0], (*before, len(places), *after))
 
 
 def _places(old: int, new: int, mode: str, align_corners: bool) -> Array:

@@ -10,6 +10,7 @@ class Kernels(Protocol):
     def find_members(
         self, frames: Array, ranges: Array, columns: Array, grid: Shape
     ) -> tuple[Array, Array]: ...
+    def best_members(self, x: Array, starts: Array, points: Array) -> Array: ...
 
 
 kernels: Family[Kernels] = Family(__name__)

@@ -1,7 +1,10 @@
 """Which points are in which voxel, in NumPy."""
 
+import itertools
+
 import numpy as np
 
+from minigrad.backends import blocks
 from minigrad.backends.devices import Array, Shape
 
 
@@ -24,3 +27,17 @@ def find_members(frames: Array, ranges: Array, columns: Array, grid: Shape) -> t
         voxels.append(voxel)
         members.append(near[inside])
     return np.concatenate(voxels), np.concatenate(members)
+
+
+def best_members(x: Array, starts: Array, points: Array) -> Array:
+    """For each run of `points` and each channel, the point of the first largest value, or the first NaN."""
+    winners = np.empty((len(starts) - 1, x.shape[1]), np.int32)
+    cuts = np.searchsorted(starts, np.arange(0, starts[-1], max(blocks.SCRATCH // max(x.shape[1], 1), 1)))
+    for first, end in itertools.pairwise(np.unique([*cuts, len(winners)])):
+        some, runs = points[starts[first] : starts[end]], starts[first:end] - starts[first]
+        values = x[some]
+        with np.errstate(invalid="ignore"):
+            best = np.repeat(np.maximum.reduceat(values, runs), np.diff(runs, append=len(some)), axis=0)
+        ranks = np.where((values == best) | np.isnan(values), np.arange(len(some))[:, None], len(some))
+        winners[first:end] = some[np.minimum.reduceat(ranks, runs)]
+    return winners

@@ -30,3 +30,9 @@ def find_members(frames: Array, ranges: Array, columns: Array, grid: Shape) -> t
             members = cupy.empty((2, total), np.int64)
             launch(totals, members)
     return members[0], members[1]
+
+
+def best_members(x: Array, starts: Array, points: Array) -> Array:
+    x, winners = cupy.ascontiguousarray(x), cupy.empty((len(starts) - 1, x.shape[1]), np.int32)
+    MEMBERS.launch("best_members", x.dtype, winners.size, x, starts, points, *winners.shape, winners)
+    return winners

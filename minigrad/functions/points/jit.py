@@ -6,7 +6,7 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.compiler import exact_kernel
-from minigrad.backends.devices import Array, Shape
+from minigrad.backends.devices import Array, Shape, widen
 from minigrad.backends.threads import run
 
 
@@ -68,3 +68,23 @@ def _find(
 def _slot(offset: float, side: float, count: int) -> int:
     place = offset / (side / count)
     return int(min(place, count - 1.0)) if place > 0 else 0
+
+
+def best_members(x: Array, starts: Array, points: Array) -> Array:
+    x, winners = np.ascontiguousarray(widen(x)), np.empty((len(starts) - 1, x.shape[1]), np.int32)
+    spans = blocks.stream(len(winners), len(points) * x.shape[1] // max(len(winners), 1))
+    run(lambda span: _best(x, starts, points, winners, *span), spans)
+    return winners
+
+
+@exact_kernel
+def _best(x: Array, starts: Array, points: Array, winners: Array, start: int, stop: int) -> None:
+    best = np.empty(x.shape[1], x.dtype)
+    for k in range(start, stop):
+        winner = winners[k]
+        for i in range(starts[k], starts[k + 1]):
+            values, point, first = x[points[i]], np.int32(points[i]), i == starts[k]
+            for c in range(len(best)):
+                better = first | (values[c] > best[c]) | ((values[c] != values[c]) & (best[c] == best[c]))
+                winner[c] = point if better else winner[c]
+                best[c] = values[c] if better else best[c]

@@ -45,3 +45,21 @@ extern "C" __global__ void find_members(const Cloud cloud, int64* counts, int64 
     }
     if (!members && lane_index() == 0) counts[warp_index()] = next;
 }
+
+// For each run of members and each channel, the point with the largest value.
+extern "C" __global__ void best_members(
+    const T* x, const int64* starts, const int64* sources, int64 runs, int64 channels, int* winners
+) {
+    Index run = thread_index(), c = peel(run, channels);
+    if (run >= runs) return;
+    Sum best = 0;
+    int winner = -1;
+    for (int64 i = starts[run]; i < starts[run + 1]; ++i) {
+        Sum value = Sum(x[sources[i] * channels + c]);
+        if (winner < 0 || beats(value, best)) {
+            best = value;
+            winner = sources[i];
+        }
+    }
+    winners[thread_index()] = winner;
+}

@@ -12,9 +12,8 @@ from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device
 from minigrad.functions.points import kernels
 from minigrad.functions.roi.arguments import box_variable, finite_rows, row_indices
-from minigrad.functions.sparse import kernels as sparse_kernels
-from minigrad.functions.sparse import nodes as sparse
-from minigrad.functions.sparse.patterns import Members, Picks, run_starts
+from minigrad.functions.sparse.nodes import SparseMap
+from minigrad.functions.sparse.patterns import Entries, Winners, run_starts
 
 _CLOUDS = 1 << 31
 
@@ -85,8 +84,16 @@ def pool_points(
         ordered = points.array[order]
     columns = xp.ascontiguousarray(ordered.T, np.float64)
     voxels, found = kernels(columns).find_members(frames, ranges, columns, grid)
-    members = _averaging(voxels, order[found], cap, (len(boxes) * math.prod(grid), len(points)))
-    pooled = _maxima(features, members) if mode == "max" else sparse.SumMembers(members).apply((features,))[0]
+    voxels, members, weights = _averaging(voxels, order[found], cap)
+    if mode == "max":
+        # Take the winners of the voxels that have points. The map then only puts those in their places.
+        starts = run_starts(voxels)
+        best = kernels(columns).best_members(features.array, starts, members)
+        winners = Winners((features.shape, best.shape), xp.zeros(len(best), np.int64), best)
+        (features,) = SparseMap(winners).apply((features,))
+        voxels, members, weights = voxels[starts[:-1]], xp.arange(len(best)), xp.ones(len(best))
+    shapes = features.shape, (len(boxes) * math.prod(grid), features.shape[1])
+    (pooled,) = SparseMap(Entries(shapes, members, voxels), weights).apply((features,))
     return pooled.reshape(len(boxes), *grid, features.shape[1])
 
 
@@ -111,8 +118,8 @@ def _by_cloud(op: str, roi_indices: Any, point_indices: Any, boxes: int, points:
     return order, xp.concatenate([xp.searchsorted(clouds, wanted, side)[None] for side in ("left", "right")])
 
 
-def _averaging(voxels: Array, points: Array, cap: int | None, shape: tuple[int, int]) -> Members:
-    """The mean of each voxel's first `cap` points."""
+def _averaging(voxels: Array, points: Array, cap: int | None) -> tuple[Array, Array, Array]:
+    """Each voxel's first `cap` points, in order of voxel, and their shares in its mean."""
     xp = array_module(voxels)
     order = xp.argsort(voxels, kind="stable")
     voxels, points = voxels[order], points[order]
@@ -122,16 +129,4 @@ def _averaging(voxels: Array, points: Array, cap: int | None, shape: tuple[int, 
         starts[runs + 1] - starts[runs], len(voxels) if cap is None else min(cap, len(voxels))
     )
     kept = xp.flatnonzero(numbers - starts[runs] < counts)
-    return Members(voxels[kept], points[kept], 1.0 / counts[kept], shape)
-
-
-def _maxima(features: Variable, members: Members) -> Variable:
-    """Gather the winners of the voxels that have points, and then put those rows in their places."""
-    xp, winners = features.xp, sparse_kernels(features.array).best_members(features.array, members)
-    as_map = features.T[None]
-    (best,) = sparse.Gather(Picks(as_map.shape, xp.zeros(1, np.int64), winners[None])).apply((as_map,))
-    filled = len(winners)
-    placing = Members(
-        members.targets[members.starts[:-1]], xp.arange(filled), xp.ones(filled), (members.shape[0], filled)
-    )
-    return sparse.SumMembers(placing).apply((best.reshape(features.shape[1], filled).T,))[0]
+    return voxels[kept], points[kept], 1.0 / counts[kept]

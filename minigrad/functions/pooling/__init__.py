@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Protocol
 from minigrad.backends.devices import Array
 from minigrad.backends.dispatch import Family
 from minigrad.functions._windows import Window
+from minigrad.functions.sparse.patterns import Winners
 
 
 class Kernels(Protocol):
     def max_pool(self, x: Array, window: Window) -> tuple[Array, Array]: ...
-    def scatter(self, y: Array, winners: Array, window: Window) -> Array: ...
-    def gather(self, x: Array, winners: Array, window: Window) -> Array: ...
+    def scatter(self, y: Array, winners: Winners, window: Window) -> Array: ...
 
 
 kernels: Family[Kernels] = Family(__name__)

@@ -15,43 +15,39 @@ from minigrad.functions.broadcasting import mean
 from minigrad.functions.pooling import kernels
 from minigrad.functions.pooling.taps import tap_slices
 from minigrad.functions.shape import cast, reshape
+from minigrad.functions.sparse.nodes import SparseMap
+from minigrad.functions.sparse.patterns import Winners
 
 
 class MaxPooling(Op):
-    """Once the winners are known this is a Gather, so Scatter and Gather give every derivative."""
+    """Once the winners are known this is a sparse map, which gives every derivative."""
 
     def __init__(self, window: Window) -> None:
         self.window = window
 
     def forward(self, inputs: Arrays) -> Arrays:
-        y, self.winners = kernels(inputs[0]).max_pool(inputs[0], self.window)
+        (x,) = inputs
+        y, cells = kernels(x).max_pool(x, self.window)
+        self.winners = Winners((x.shape, y.shape), array_module(x).arange(len(x)), cells)
         return (y,)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Scatter(self.winners, self.window).apply(grads)
+        return Routed(self.winners.transposed, self.window).apply(grads)
 
 
-class _Routed(Op):
-    """`winners` has the small map's shape, and holds flat cells of the large map or -1 for none."""
+class Routed(Op):
+    """SparseMap, but knowing the window lets a GPU scatter with no atomics."""
 
-    def __init__(self, winners: Array, window: Window) -> None:
+    def __init__(self, winners: Winners, window: Window) -> None:
         self.winners, self.window = winners, window
 
-
-class Scatter(_Routed):
     def forward(self, inputs: Arrays) -> Arrays:
-        return (kernels(inputs[0]).scatter(inputs[0], self.winners, self.window),)
+        if self.winners.scatters:
+            return (kernels(inputs[0]).scatter(inputs[0], self.winners, self.window),)
+        return SparseMap(self.winners).forward(inputs)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Gather(self.winners, self.window).apply(grads)
-
-
-class Gather(_Routed):
-    def forward(self, inputs: Arrays) -> Arrays:
-        return (kernels(inputs[0]).gather(inputs[0], self.winners, self.window),)
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Scatter(self.winners, self.window).apply(grads)
+        return Routed(self.winners.transposed, self.window).apply(grads)
 
 
 class WindowSum(Op):

@@ -42,14 +42,3 @@ extern "C" __global__ void scatter(
     });
     x[thread_index()] = T(total);
 }
-
-extern "C" __global__ void gather(
-    const Window window, const T* x, const int64* winners, T* y, int64 batch, int64 channels
-) {
-    Index flat = thread_index(), position[AXES];
-    Index c = peel(flat, channels), image = unravel(flat, window.small, position);
-    if (image >= batch) return;
-
-    int64 winner = winners[thread_index()], first_cell = image * window.large[0] * window.large[1];
-    y[thread_index()] = winner < 0 ? T(0.0f) : x[(first_cell + winner) * channels + c];
-}

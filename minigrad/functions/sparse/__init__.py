@@ -1,17 +1,17 @@
-"""Fixed sparse linear maps and their transposes, which every op with winners or members comes down to."""
+"""The sparse linear map, which every op that picks, pools members or interpolates comes down to."""
 
 from typing import TYPE_CHECKING, Protocol
 
 from minigrad.backends.devices import Array
 from minigrad.backends.dispatch import Family
-from minigrad.functions.sparse.patterns import Members, Picks
+from minigrad.functions.sparse.patterns import Entries, Winners
 
 
 class Kernels(Protocol):
-    def gather(self, x: Array, picks: Picks) -> Array: ...
-    def scatter(self, y: Array, picks: Picks) -> Array: ...
-    def sum_members(self, x: Array, members: Members) -> Array: ...
-    def best_members(self, x: Array, members: Members) -> Array: ...
+    """Arrays are contiguous, as (copies, cells, C). The map of `x` is added to `out`, of at least float32."""
+
+    def add_entries(self, x: Array, entries: Entries, weights: Array, out: Array) -> None: ...
+    def add_winners(self, x: Array, winners: Winners, out: Array) -> None: ...
 
 
 kernels: Family[Kernels] = Family(__name__)

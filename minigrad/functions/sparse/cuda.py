@@ -1,61 +1,35 @@
-"""Sparse maps on a GPU. Only the scatter of picks has atomics, and not under `deterministic`."""
+"""The sparse map on a GPU. Only the scatter of winners has atomics, and not under `deterministic`."""
 
 import math
 
 import cupy
 import numpy as np
 
-from minigrad.backends.arrays.cuda import add_in_order, channels_last
-from minigrad.backends.devices import Array, sum_dtype
+from minigrad.backends.arrays.cuda import add_in_order
+from minigrad.backends.devices import Array
 from minigrad.backends.launch import Source, address, record
-from minigrad.backends.layout import move_channels_first
 from minigrad.backends.settings import config
-from minigrad.functions.sparse.patterns import Members, Picks
+from minigrad.functions.sparse.patterns import Entries, Winners
 
 SPARSE = Source("functions/sparse/sparse.cu")
 
 
-def gather(x: Array, picks: Picks) -> Array:
-    y = cupy.empty(picks.cells.shape, x.dtype)
-    if y.size:
-        SPARSE.launch("gather_picks", x.dtype, y.size, _packed(picks), channels_last(x), y)
-    return move_channels_first(y)
+def add_entries(x: Array, entries: Entries, weights: Array, out: Array) -> None:
+    if len(weights):
+        starts = cupy.searchsorted(entries.targets[entries.by_target], cupy.arange(out.shape[1] + 1))
+        tables = starts, entries.by_target, entries.sources, weights
+        SPARSE.launch("add_entries", x.dtype, out.size, x, *tables, *out.shape, x.shape[1], out)
 
 
-def scatter(y: Array, picks: Picks) -> Array:
-    batch, channels, *size = picks.shape
-    x = cupy.zeros((batch, *size, channels), sum_dtype(y.dtype))
-    if y.size:
-        arguments = y.dtype, y.size, _packed(picks), channels_last(y)
-        if config.deterministic:
-            places, terms = cupy.empty(y.size, np.int64), cupy.empty(y.size, x.dtype)
-            for corner in range(1 if picks.fractions is None else 4):
-                SPARSE.launch("list_picks", *arguments, corner, places, terms)
-                add_in_order(x, places, terms)
-        else:
-            SPARSE.launch("scatter_picks", *arguments, x)
-    return move_channels_first(x.astype(y.dtype, copy=False))
-
-
-def _packed(picks: Picks) -> Array:
-    (_, channels, *size), count = picks.shape, picks.cells.size
-    pointers = [0 if array is None else address(array) for array in picks[1:]]
-    return record((*pointers, count, count // len(picks.cells), channels, math.prod(size), size[-1]))
-
-
-def sum_members(x: Array, members: Members) -> Array:
-    out = cupy.zeros((members.shape[0], x.shape[1]), x.dtype)
-    _by_run("sum_members", x, members, members.targets, members.weights, out)
-    return out
-
-
-def best_members(x: Array, members: Members) -> Array:
-    winners = cupy.empty((len(members.starts) - 1, x.shape[1]), np.int32)
-    _by_run("best_members", x, members, winners)
-    return winners
-
-
-def _by_run(name: str, x: Array, members: Members, *others: Array) -> None:
-    runs, channels = len(members.starts) - 1, x.shape[1]
-    arguments = cupy.ascontiguousarray(x), members.starts, members.sources, runs, channels
-    SPARSE.launch(name, x.dtype, runs * channels, *arguments, *others)
+def add_winners(x: Array, winners: Winners, out: Array) -> None:
+    (_, channels, *size), cells, fractions = winners.map_shape, winners.cells, winners.fractions
+    pointers = address(winners.images), address(cells), 0 if fractions is None else address(fractions)
+    sizes = cells.itemsize, cells.size, cells[0].size, channels, math.prod(size), winners.map_shape[-1]
+    arguments = x.dtype, cells.size, record((*pointers, *sizes)), x
+    if winners.scatters and config.deterministic:
+        places, terms = cupy.empty(cells.size, np.int64), cupy.empty(cells.size, out.dtype)
+        for corner in range(1 if fractions is None else 4):
+            SPARSE.launch("list_winners", *arguments, corner, places, terms)
+            add_in_order(out, places, terms)
+    else:
+        SPARSE.launch("add_winners", *arguments, int(winners.scatters), out)

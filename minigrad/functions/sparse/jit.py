@@ -1,154 +1,95 @@
-"""Sparse maps in Numba. A neighbour with no share is left out, to keep NaN in its place."""
+"""The sparse map in Numba. A task owns a part of the result, and adds to it in the entries' order."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.jit import channels_last
-from minigrad.backends.compiler import Kernel, kernel
-from minigrad.backends.devices import Array, sum_dtype, widen
-from minigrad.backends.layout import move_channels_first
+from minigrad.backends.compiler import kernel
+from minigrad.backends.devices import Array
 from minigrad.backends.threads import run
-from minigrad.functions.sparse.patterns import Members, Picks
+from minigrad.functions.sparse.patterns import Entries, Winners
 
 # Channels that fill a cache line, which two threads should not share.
 _LINE = 16
+# The most tasks that each read all of a table, to find their own part of it.
+_READERS = 4
 
 
-def gather(x: Array, picks: Picks) -> Array:
-    y = np.zeros(picks.cells.shape, sum_dtype(x.dtype))
-    _route(_gather, channels_last(x), y, picks)
-    return move_channels_first(y).astype(x.dtype, copy=False)
+def add_entries(x: Array, entries: Entries, weights: Array, out: Array) -> None:
+    sources, targets = entries.sources, entries.targets
+    wanted = len(blocks.stream(len(x) * len(targets), x.shape[2] + 8))
+    copies, end = blocks.split(len(x), wanted), int(targets.max(initial=0)) + 1
+    low, parts = int(targets.min(initial=end, where=targets >= 0)), wanted // len(copies)
 
+    def task(part: tuple[blocks.Span, blocks.Span]) -> None:
+        some, band = part[0].slice, (low + part[1].start, low + part[1].stop)
+        own = slice(*np.searchsorted(targets, band)) if entries.in_order else slice(None)
+        _add_entries(x[some], sources[own], targets[own], weights[own], out[some], *band)
 
-def scatter(y: Array, picks: Picks) -> Array:
-    batch, channels, *size = picks.shape
-    x = np.zeros((batch, *size, channels), sum_dtype(y.dtype))
-    _route(_scatter, x, channels_last(y), picks)
-    return move_channels_first(x).astype(y.dtype, copy=False)
-
-
-def _route(move: Kernel, x: Array, y: Array, picks: Picks) -> None:
-    if not (x.size and y.size):
-        return
-    channels, flat = y.shape[-1], (len(y), -1, y.shape[-1])
-    fractions = None if picks.fractions is None else picks.fractions.reshape(2, *flat)
-    arrays = (
-        x.reshape(len(x), -1, channels),
-        y.reshape(flat),
-        picks.images,
-        picks.cells.reshape(flat),
-        fractions,
-    )
-    # A task owns some channels and takes the rows in order, so no two threads write one cell.
-    lines = -(-channels // _LINE)
-    spans = blocks.split(lines, min(len(blocks.stream(lines, math.prod(y.shape[:-1]) * _LINE)), 4))
-    run(lambda s: move(*arrays, picks.shape[-1], s.start * _LINE, min(s.stop * _LINE, channels)), spans)
+    bands = blocks.split(end - low, parts if entries.in_order else min(parts, _READERS))
+    run(task, list(itertools.product(copies, bands)))
 
 
 @kernel
-def _gather(
-    x: Array,
-    y: Array,
+def _add_entries(
+    x: Array, sources: Array, targets: Array, weights: Array, out: Array, low: int, end: int
+) -> None:
+    for b in range(len(x)):
+        for e in range(len(targets)):
+            if low <= targets[e] < end and sources[e] >= 0 and weights[e] != 0:
+                source, target, weight = np.uint64(sources[e]), np.uint64(targets[e]), weights[e]
+                if x.shape[2] == 1:  # Spares the tests that lead into a vector loop.
+                    out[b, target, 0] += weight * x[b, source, 0]
+                    continue
+                for c in range(x.shape[2]):
+                    out[b, target, c] += weight * x[b, source, c]
+
+
+def add_winners(x: Array, winners: Winners, out: Array) -> None:
+    (_, channels, *size), flat = winners.map_shape, (len(winners.cells), -1, out.shape[2])
+    x = np.require(x, requirements="W")  # One kernel serves both ways, so Numba must think it can write.
+    small, large = (x, out) if winners.scatters else (out, x)
+    fractions = None if winners.fractions is None else winners.fractions.reshape(2, *flat)
+    tables = winners.images, winners.cells.reshape(flat), fractions, math.prod(size), winners.map_shape[-1]
+    arguments = large[0], small.reshape(flat), winners.scatters, *tables
+    wanted = len(blocks.stream(small.size, 1))
+    images = blocks.split(int(winners.images.max()) + 1, wanted)
+    lines = blocks.split(-(-channels // _LINE), min(wanted, _READERS) // max(len(images), 1))
+    parts = [(*i, line.start * _LINE, min(line.stop * _LINE, channels)) for i in images for line in lines]
+    run(lambda part: _add_winners(*arguments, part), parts)
+
+
+@kernel
+def _add_winners(
+    large: Array,
+    small: Array,
+    scatters: bool,
     images: Array,
     cells: Array,
     fractions: Array | None,
+    plane: int,
     width: int,
-    start: int,
-    stop: int,
+    part: tuple[int, int, int, int],
 ) -> None:
-    for row, i in np.ndindex(y.shape[:2]):
-        image, values, winners = x[images[row]], y[row, i], cells[row, i]
-        for c in range(np.uint64(start), np.uint64(stop)):
-            if winners[c] < 0:
-                continue
-            if fractions is None:
-                values[c] = image[np.uint64(winners[c]), c]
-            else:
-                for step, weight in _neighbours(fractions[0, row, i, c], fractions[1, row, i, c], width):
-                    if weight != 0:
-                        values[c] += weight * image[winners[c] + step, c]
+    def add(image: Array, cell: int, values: Array, c: int, share: Any) -> None:
+        if share != 0 and scatters:
+            image[np.uint64(cell), c] += share * values[c]
+        elif share != 0:
+            values[c] += share * image[np.uint64(cell), c]
 
-
-@kernel
-def _scatter(
-    x: Array,
-    y: Array,
-    images: Array,
-    cells: Array,
-    fractions: Array | None,
-    width: int,
-    start: int,
-    stop: int,
-) -> None:
-    for row, i in np.ndindex(y.shape[:2]):
-        image, values, winners = x[images[row]], y[row, i], cells[row, i]
-        for c in range(np.uint64(start), np.uint64(stop)):
-            if winners[c] < 0:
-                continue
-            if fractions is None:
-                image[np.uint64(winners[c]), c] += values[c]
-            else:
-                for step, weight in _neighbours(fractions[0, row, i, c], fractions[1, row, i, c], width):
-                    if weight != 0:
-                        image[winners[c] + step, c] += weight * values[c]
-
-
-@kernel
-def _neighbours(fy: float, fx: float, width: int) -> Any:
-    gy, gx = np.float32(1) - fy, np.float32(1) - fx
-    return (0, gy * gx), (1, gy * fx), (width, fy * gx), (width + 1, fy * fx)
-
-
-def sum_members(x: Array, members: Members) -> Array:
-    source = np.ascontiguousarray(widen(x))
-    out = np.zeros((members.shape[0], x.shape[1]), source.dtype)
-    arguments = (
-        source,
-        members.starts,
-        members.targets,
-        members.sources,
-        members.weights.astype(out.dtype),
-        out,
-    )
-    run(lambda span: _sum(*arguments, *span), _spans(members, x))
-    return out.astype(x.dtype, copy=False)
-
-
-def best_members(x: Array, members: Members) -> Array:
-    source, winners = (
-        np.ascontiguousarray(widen(x)),
-        np.empty((len(members.starts) - 1, x.shape[1]), np.int32),
-    )
-    run(lambda span: _best(source, members.starts, members.sources, winners, *span), _spans(members, x))
-    return winners
-
-
-def _spans(members: Members, x: Array) -> list[blocks.Span]:
-    runs = len(members.starts) - 1
-    return blocks.stream(runs, len(members.sources) * x.shape[1] // max(runs, 1))
-
-
-@kernel
-def _sum(
-    x: Array, starts: Array, targets: Array, sources: Array, weights: Array, out: Array, start: int, stop: int
-) -> None:
-    for i in range(starts[start], starts[stop]):
-        target, source, weight = out[targets[i]], x[sources[i]], weights[i]
-        for c in range(len(target)):
-            target[c] += weight * source[c]
-
-
-@kernel
-def _best(x: Array, starts: Array, sources: Array, winners: Array, start: int, stop: int) -> None:
-    best = np.empty(x.shape[1], x.dtype)
-    for k in range(start, stop):
-        winner = winners[k]
-        for i in range(starts[k], starts[k + 1]):
-            values, source, first = x[sources[i]], np.int32(sources[i]), i == starts[k]
-            for c in range(len(best)):
-                better = first | (values[c] > best[c]) | ((values[c] != values[c]) & (best[c] == best[c]))
-                winner[c] = source if better else winner[c]
-                best[c] = values[c] if better else best[c]
+    for row in range(len(images)):
+        for i in range(small.shape[1] if part[0] <= images[row] < part[1] else 0):
+            image, values, own = large[images[row] * plane :], small[row, i], cells[row, i]
+            for c in range(np.uint64(part[2]), np.uint64(part[3])):
+                if own[c] < 0:
+                    continue
+                if fractions is None:
+                    add(image, own[c], values, c, np.float32(1))
+                else:
+                    fy, fx = fractions[0, row, i, c], fractions[1, row, i, c]
+                    gy, gx = np.float32(1) - fy, np.float32(1) - fx
+                    for step, share in (0, gy * gx), (1, gy * fx), (width, fy * gx), (width + 1, fy * fx):
+                        add(image, own[c] + step, values, c, share)

@@ -1,41 +1,50 @@
-"""Which inputs each output reads."""
+"""Which cells each cell of the result reads. Cells are counted through the batch and the spatial axes."""
 
+import dataclasses
 from typing import NamedTuple
 
 from minigrad.backends.caching import cached_property
 from minigrad.backends.devices import Array, Shape, array_module
 
 
-class Picks(NamedTuple):
-    """Each value of an output of (R, C, ...) comes from one place of its own channel, in a map of `shape`."""
+@dataclasses.dataclass(eq=False)
+class Entries:
+    """In every channel, cell `targets[e]` of the result gets weight e times cell `sources[e]` of `x`."""
 
-    shape: Shape  # (N, C, ...)
-    images: Array  # (R,)
-    cells: Array  # int32, (R, ..., C): a flat index into the spatial axes, or -1 for none
-    # For 2-D maps, (2, R, ..., C): how far down and across from the cell a bilinear sample lies.
-    fractions: Array | None = None
-
-
-class Members:
-    """Row `targets[i]` of the output gets `weights[i]` times row `sources[i]` of the input.
-
-    `shape` counts the rows of the output and of the input. The members are kept in order of target, and
-    those of one target, a *run*, in the order given.
-    """
-
-    def __init__(self, targets: Array, sources: Array, weights: Array, shape: tuple[int, int]) -> None:
-        order = array_module(targets).argsort(targets, kind="stable")
-        self.targets, self.sources, self.weights, self.shape = (
-            targets[order],
-            sources[order],
-            weights[order],
-            shape,
-        )
-        self.starts = run_starts(self.targets)
+    shapes: tuple[Shape, Shape]  # of `x` and of the result, each (N, C, ...)
+    sources: Array  # int64, like `targets`. An entry with -1 in either is left out.
+    targets: Array
+    in_order: bool = True  # of target
+    copies: int = 1  # Both arrays are this many equal parts, and the entries are those of one.
 
     @cached_property
-    def transposed(self) -> "Members":
-        return Members(self.sources, self.targets, self.weights, self.shape[::-1])
+    def by_target(self) -> Array:
+        """The entries' numbers. Those of one target, a *run*, keep their order."""
+        xp = array_module(self.targets)
+        return xp.arange(len(self.targets)) if self.in_order else xp.argsort(self.targets, kind="stable")
+
+    @cached_property
+    def transposed(self) -> "Entries":
+        return Entries((self.shapes[1], self.shapes[0]), self.targets, self.sources, False, self.copies)
+
+
+class Winners(NamedTuple):
+    """The short form for one entry a value, with a source of its own in each channel and a weight of 1."""
+
+    shapes: tuple[Shape, Shape]
+    images: Array  # (R,): the image that each item of the small array reads
+    cells: Array  # (R, ..., C): a cell of that image, or -1 for none
+    # For 2-D maps, (2, R, ..., C): how far down and across from the cell a bilinear sample lies.
+    fractions: Array | None = None
+    scatters: bool = False  # from the small array to the map
+
+    @property
+    def map_shape(self) -> Shape:
+        return self.shapes[self.scatters]
+
+    @property
+    def transposed(self) -> "Winners":
+        return self._replace(shapes=self.shapes[::-1], scatters=not self.scatters)
 
 
 def run_starts(values: Array) -> Array:

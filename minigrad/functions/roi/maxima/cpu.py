@@ -13,7 +13,7 @@ from minigrad.functions.roi.rules import Integration, Probes, Sampling
 
 
 def bin_maxima(x: Array, regions: Regions, empty: float) -> tuple[Array, Array, Array | None]:
-    """The maxima, and the `cells` and `fractions` of their Picks."""
+    """The maxima, and the `cells` and `fractions` of their Winners."""
     source = channels_last(x)
     y, cells, fractions = unfilled(source, regions, empty)
     for rows, down, across in probes_of(regions, source.dtype):

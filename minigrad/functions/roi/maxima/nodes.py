@@ -1,4 +1,4 @@
-"""Once the winners are known this is a Gather, so that and Scatter give every derivative."""
+"""Once the winners are known this is a sparse map, which gives every derivative."""
 
 import numbers
 from typing import Any
@@ -9,8 +9,8 @@ from minigrad._errors import bad_type, bad_value, real
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
 from minigrad.functions.roi.geometry import Regions
 from minigrad.functions.roi.maxima import kernels
-from minigrad.functions.sparse.nodes import Scatter
-from minigrad.functions.sparse.patterns import Picks
+from minigrad.functions.sparse.nodes import SparseMap
+from minigrad.functions.sparse.patterns import Winners
 
 
 class BinMaximum(Op):
@@ -20,11 +20,11 @@ class BinMaximum(Op):
     def forward(self, inputs: Arrays) -> Arrays:
         (x,), regions = inputs, self.regions
         y, cells, fractions = kernels(x).bin_maxima(x, regions, self.empty)
-        self.picks = Picks(x.shape, regions.images, cells, fractions)
+        self.winners = Winners((x.shape, y.shape), regions.images, cells, fractions)
         return (y,)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Scatter(self.picks).apply(grads)
+        return SparseMap(self.winners.transposed).apply(grads)
 
 
 def maximum_of_bins(op: str, x: Variable, regions: Regions, empty: Any) -> Variable:
