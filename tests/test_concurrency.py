@@ -207,3 +207,64 @@ def test_a_pool_that_is_dropped_ends_its_threads():
     for helper in helpers - {threading.current_thread()}:
         helper.join(PATIENCE)
     assert sum(helper.is_alive() for helper in helpers) == 1
+
+
+FIRST_OP = """
+    import os, signal, sys, threading
+    import numpy as np, minigrad.functions as F
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def op():
+        return F.relu(np.full(2**20, 2, "f")).array.mean()
+
+    def when(moment, action):
+        "Act once, in the middle of Numba's import or of its loading a kernel."
+        def watch(frame, event, _):
+            if moment in (frame.f_globals.get("__name__"), frame.f_code.co_name) and pending:
+                pending.pop()()
+
+        pending = [action]
+        threading.setprofile(watch), sys.setprofile(watch)
+
+    def stop_watching():
+        threading.setprofile(None), sys.setprofile(None)
+"""
+MOMENTS = pytest.mark.parametrize("moment", ["numba.core.types.npytypes", "install_registry"])
+
+
+@posix
+@MOMENTS
+def test_ctrl_c_during_the_first_op(moment):
+    code = f"""
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        sys.setprofile(None)
+
+    when({moment!r}, interrupt)
+    try:
+        op()
+    except KeyboardInterrupt:
+        stop_watching()
+        print(op())
+    """
+    assert python(FIRST_OP + code) == "2.0"
+
+
+@posix
+@MOMENTS
+def test_a_fork_during_another_threads_first_op(moment):
+    code = f"""
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    reached, forking = threading.Event(), threading.Event()
+    os.register_at_fork(before=forking.set)
+    when({moment!r}, lambda: (reached.set(), forking.wait(), sys.setprofile(None)))
+    threading.Thread(target=op).start()
+    assert reached.wait({PATIENCE})
+    stop_watching()
+    if os.fork() == 0:
+        signal.alarm({PATIENCE})
+        os._exit(int(op()))
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert python(FIRST_OP + code) == "2"

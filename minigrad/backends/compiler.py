@@ -1,11 +1,19 @@
-"""How every Numba kernel is compiled."""
+"""How every Numba kernel is compiled. None may be called while its module is being imported."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
+
+from minigrad.backends.kernel_cache import KernelCache
+from minigrad.backends.shelter import fork_locks, sheltered
 
 Kernel = Callable[..., Any]
+
+fork_locks.append(global_compiler_lock)
 
 
 def kernel(function: Kernel) -> Kernel:
@@ -20,9 +28,18 @@ def exact_kernel(function: Kernel) -> Kernel:
 
 def _compile(function: Kernel, fastmath: set[str] | bool) -> Kernel:
     # NumPy's error model drops the test for division by zero, which would stop loops vectorising.
-    options = {"nogil": True, "fastmath": fastmath, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:
-        # Neither the package's folder nor the user's cache folder can be written.
-        return numba.njit(**options)(function)
+    compiled = numba.njit(nogil=True, fastmath=fastmath, error_model="numpy")(function)
+    if compiled is function:  # NUMBA_DISABLE_JIT
+        return function
+    # Raised if neither the package's folder nor the user's cache folder can be written.
+    with contextlib.suppress(RuntimeError, OSError):
+        compiled._cache = KernelCache(function)
+    compiled.compile = functools.partial(_compile_signature, compiled.compile)
+    return compiled
+
+
+def _compile_signature(compile: Callable[[Any], Kernel], signature: Any) -> Kernel:
+    """Runs at a kernel's first call with these types, to load it from the cache or to compile it."""
+    if global_compiler_lock.is_locked():  # By this thread, which is compiling a caller of the kernel.
+        return compile(signature)
+    return sheltered(lambda: compile(signature))

@@ -1,12 +1,12 @@
 """The one place that chooses an implementation."""
 
 import functools
-import importlib
 import warnings
 from typing import Generic, TypeVar, cast
 
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.settings import config
+from minigrad.backends.shelter import imported
 
 K = TypeVar("K")
 
@@ -20,7 +20,7 @@ class Family(Generic[K]):
     """
 
     def __init__(self, package: str) -> None:
-        self._load = functools.cache(lambda name: importlib.import_module(f"{package}.{name}"))
+        self._load = functools.cache(lambda name: imported(f"{package}.{name}"))
 
     def __call__(self, array: Array) -> K:
         return cast(K, self._load("cuda" if is_cuda(array) else "jit" if cpu_kernels() == "numba" else "cpu"))
@@ -44,7 +44,7 @@ def cpu_kernels() -> str:
 def _numba_problem() -> str | None:
     for name in ("threadpoolctl", "numba"):
         try:
-            importlib.import_module(name)
+            imported(name)
         except ImportError as error:
             if error.name == name:
                 return f"{name} is not installed"

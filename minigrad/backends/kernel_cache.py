@@ -1,0 +1,64 @@
+"""Compiled kernels on disk. Whatever is wrong with the cache, a kernel is compiled again and the op goes on.
+
+Numba's own files have an index that numbers the others. Two processes can give one number to two signatures,
+and a damaged file is unpickled and run. Here each signature has one file, named after it, with a checksum.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
+
+
+class KernelCache(FunctionCache):  # type: ignore[misc]
+    """Keeps Numba's choice of folder and its key, which holds the signature and the processor."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stamp = numba.__version__, self._impl.locator.get_source_stamp()
+        self._cache_file = _Files(Path(self.cache_path), self._impl.filename_base, repr(stamp))
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):  # A full disk, or a folder that can no longer be written.
+            super().save_overload(sig, data)
+
+
+class _Files:
+    """The checksum covers `stamp` too, so a file of an older source is passed over and then replaced."""
+
+    def __init__(self, folder: Path, name: str, stamp: str) -> None:
+        self.folder, self.name, self.stamp = folder, name, stamp
+
+    def load(self, key: Any) -> Any:
+        try:
+            content = self._path(key).read_bytes()
+        except OSError:
+            return None
+        checksum, body = content[:32], content[32:]
+        if checksum != self._checksum(body):
+            return None
+        saved_key, data = pickle.loads(body)
+        return data if saved_key == key else None
+
+    def save(self, key: Any, data: Any) -> None:
+        body, path = dumps((key, data)), self._path(key)
+        partial = path.with_suffix(f".{uuid.uuid4().hex[:16]}")
+        try:
+            partial.write_bytes(self._checksum(body) + body)
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _path(self, key: Any) -> Path:
+        return self.folder / f"{self.name}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc"
+
+    def _checksum(self, body: bytes) -> bytes:
+        return hashlib.sha256(self.stamp.encode() + body).digest()
