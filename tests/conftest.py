@@ -30,9 +30,10 @@ TESTS = Path(__file__).parent
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        choices=["cpu", "sim", "cuda"],
+        choices=["cpu", "sim", "stub", "cuda"],
         default="cpu",
-        help="sim and cuda run the tests that take a device, on the simulator or on a GPU",
+        help="sim and cuda run the tests that take a device, on the simulator or on a GPU. stub runs "
+        "tests/stubbed, on the real CuPy with no GPU",
     )
     parser.addoption("--no-skips", action="store_true", help="make a skipped test a failure")
 
@@ -42,6 +43,10 @@ def pytest_configure(config):
         if sys.platform != "linux" or not find_compiler():
             raise pytest.UsageError("--device sim needs Linux and a C++17 compiler: c++, or the one in CXX")
         simulator.install()
+    elif config.option.device == "stub":
+        from .stubbed import runtime
+
+        runtime.install()
     elif config.option.device == "cuda":
         try:
             minigrad.get_device("cuda")
@@ -54,6 +59,9 @@ def pytest_report_header(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    is_stubbed = TESTS / "stubbed" in (collection_path, collection_path.parent)
+    if TESTS in collection_path.parents and is_stubbed != (config.option.device == "stub"):
+        return True
     # These import pycocotools, torch or the inside of CuPy, and use no device.
     host_only = ["detection", "parity", "test_nvrtc.py", "test_cupy_names.py"]
     others = ["gpu"] if config.option.device == "cpu" else host_only
@@ -108,7 +116,8 @@ def rng():
 def device(request):
     """What --device names. On the simulator it is not the current GPU, so every op must enter it."""
     simulator.machine.reset()
-    return minigrad.get_device({"cpu": "cpu", "sim": "cuda:1", "cuda": "cuda"}[request.config.option.device])
+    name = request.config.option.device
+    return minigrad.get_device(name if name in ("cpu", "cuda") else "cuda:1")
 
 
 @pytest.fixture

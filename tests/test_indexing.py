@@ -48,3 +48,8 @@ def test_any_index_reads_and_adds_as_in_numpy(device, index, as_variables):
     sums = np.bincount(picked.ravel(), picked.ravel() + 0.5, cells.size).reshape(SHAPE)
     np.testing.assert_array_equal(to_cpu(grad([y], [x], [y.array])[0].array), sums)
     np.testing.assert_array_equal(to_cpu(F.scatter_add(x, ours, y).array), sums + cells + 0.5)
+
+
+def test_a_slice_with_a_fraction_is_refused_on_every_device(device):
+    with pytest.raises(TypeError, match="slice indices must be integers"):
+        F.get_item(device.send(np.ones(4)), slice(1.5, None))

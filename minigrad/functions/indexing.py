@@ -175,6 +175,8 @@ def _check_bounds(index: tuple[Any, ...], shape: Shape) -> None:
     for part in index:
         if not (is_array(part) or isinstance(part, slice | int | np.integer) or not axes_taken(part)):
             raise IndexError(f"{part!r}, which is no integer, slice or array")
+        if isinstance(part, slice):
+            part.indices(0)  # Raises NumPy's TypeError for a bound that is no integer.
         if is_array(part) and part.dtype.kind not in "biu":
             raise IndexError(f"an index array of {part.dtype}, where integers or booleans are needed")
         for value in _extremes(part):

@@ -42,6 +42,8 @@ def operand(value):
                 f"an array of device {value._memory.device} was used on device {Device().id}"
             )
         return value._values
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise OverflowError("Python int too large to convert to C long")
     if isinstance(value, bool | int | float | np.generic):
         return value
     raise TypeError(f"Unsupported type {type(value)}")
@@ -84,7 +86,7 @@ def compute(function, *arrays, out=None, **options):
 
 def _operator(function, reflected=False, in_place=False):
     def method(self, other):
-        if getattr(other, "__array_priority__", 0) > self.__array_priority__:
+        if not in_place and getattr(other, "__array_priority__", 0) > self.__array_priority__:
             return NotImplemented
         return compute(
             function, *((other, self) if reflected else (self, other)), out=self if in_place else None
@@ -110,13 +112,13 @@ class ndarray:
     __hash__ = None
 
     @classmethod
-    def _of(cls, values, memory):
+    def _of(cls, values, memory, base=None):
         array = cls.__new__(cls)
-        array._values, array._memory = values, memory
+        array._values, array._memory, array._base = values, memory, base
         return array
 
     def _view(self, values):
-        return ndarray._of(values, self._memory)
+        return ndarray._of(values, self._memory, self if self._base is None else self._base)
 
     shape = property(lambda self: self._values.shape)
     strides = property(lambda self: self._values.strides)
@@ -126,6 +128,7 @@ class ndarray:
     itemsize = property(lambda self: self._values.itemsize)
     nbytes = property(lambda self: self._values.nbytes)
     T = property(lambda self: self._view(self._values.T))
+    base = property(lambda self: self._base)
     device = property(lambda self: Device(self._memory.device))
 
     @property
@@ -208,6 +211,8 @@ class ndarray:
                     raise SimulatorError(f"an index of {part.dtype}, which overflows in CuPy 13's scatter")
             elif isinstance(part, float):
                 parts[i] = int(part)
+            elif isinstance(part, slice):
+                parts[i] = slice(*(n if n is None else int(n) for n in (part.start, part.stop, part.step)))
         if not any(part is Ellipsis for part in parts):
             parts.append(Ellipsis)  # A single element is a view too.
         return tuple(parts), any(isinstance(part, np.ndarray | list | bool | np.bool_) for part in parts)
