@@ -6,7 +6,7 @@ SIMULATE ?= $(shell [ "$$(uname)" = Linux ] && command -v "$${CXX:-c++}" > /dev/
 .PHONY: demo docs test lint
 
 demo: $(VENV)/.has-examples
-	$(BIN)/python -m examples.mask_rcnn train --out runs/demo --overwrite
+	$(BIN)/python -m minigrad train --out runs/demo --overwrite
 
 docs: $(VENV)/.has-docs
 	$(BIN)/python -m mkdocs build

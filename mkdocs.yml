@@ -32,8 +32,8 @@ nav:
   - roi.md
   - ops.md
   - files.md
-  - mask-rcnn.md
   - own-data.md
+  - mask-rcnn.md
   - gpu.md
   - distributed.md
   - performance.md
@@ -49,4 +49,5 @@ nav:
       - api/training.md
       - api/devices.md
       - api/checks.md
+      - api/detection.md
       - api/peers.md

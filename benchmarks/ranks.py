@@ -18,7 +18,7 @@ from pathlib import Path
 
 import minigrad
 from minigrad.detection.command import run
-from minigrad.detection.command.main import whole_number
+from minigrad.detection.command.arguments import whole_number
 from minigrad.detection.command.options import Options
 from minigrad.detection.errors import UserError
 from minigrad.detection.model.recipes import RECIPES

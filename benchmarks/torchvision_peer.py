@@ -9,11 +9,12 @@ from torchvision.models import detection, resnet18
 from torchvision.models.detection import backbone_utils, faster_rcnn, mask_rcnn
 from torchvision.ops import FrozenBatchNorm2d
 
-from minigrad.detection.data.scenes import Dataset, Example, random_crop
+from minigrad.detection.data.scenes import Dataset, random_crop
 from minigrad.detection.model import pretrained
 from minigrad.detection.model.heads import BOX_BINS
 from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import Recipe
+from minigrad.detection.model.targets import Example
 from minigrad.detection.training.trainer import learning_rate
 
 

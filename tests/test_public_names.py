@@ -28,8 +28,8 @@ def exported(module):
 
 
 def test_the_list_is_what_the_modules_export():
-    importlib.import_module("minigrad")
-    found, modules = {}, ["minigrad", "minigrad.torch"]
+    importlib.import_module("minigrad.detection")
+    found, modules = {}, ["minigrad", "minigrad.torch", "minigrad.detection"]
     for module in modules:
         found[module] = sorted(exported(module))
         members = {name: getattr(sys.modules.get(module), name, None) for name in found[module]}

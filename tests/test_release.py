@@ -60,7 +60,10 @@ def test_a_pickled_model_and_optimizer_train_on_as_they_did():
 
 def test_mypy_resolves_every_public_name(tmp_path):
     names = [f"{module}.{name}" for module, names in PUBLIC.items() for name in names]
-    lines = ["import minigrad, minigrad.torch", "import minigrad.functions as F, minigrad.links as L"]
+    lines = [
+        "import minigrad, minigrad.detection, minigrad.torch",
+        "import minigrad.functions as F, minigrad.links as L",
+    ]
     lines += ["from minigrad.dataset import concat_examples", *(f"reveal_type({name})" for name in names)]
     (tmp_path / "names.py").write_text("\n".join(lines))
     command = [sys.executable, "-m", "mypy", tmp_path / "names.py"]

@@ -10,13 +10,11 @@ from typing import Any
 # For each path here, the module of `minigrad.detection` that holds its names.
 _MODULES = {
     "applying": "command.applying",
-    "backbone": "model.backbone",
     "boxes": "model.boxes",
     "checkpoint": "command.checkpoint",
     "data": "data.scenes",
     "errors": "errors",
-    "heads": "model.heads",
-    "images": "data.images",
+    "images": "data.files",
     "inference": "model.inference",
     "losses": "model.losses",
     "masks": "data.masks",
@@ -43,6 +41,26 @@ _MODULES = {
     "targets": "model.targets",
     "training": "training.trainer",
 }
+# The names that such a module lacks. A path that has any gets a copy of the module.
+_ELSEWHERE = {
+    "images": {
+        "MAX_PIXELS": "model.pixels.MAX_PIXELS",
+        "inspect": "adapters.inspect",
+        "opened": "data.decoding.opened",
+        "read_rgb": "adapters.read_rgb",
+        "resize": "model.resizing.resize",
+        "resize_patch": "model.resizing.resize_patch",
+        "turned_upright": "adapters.turned_upright",
+    },
+    "masks": {"from_labels": "adapters.from_labels"},
+    "reading.coco": {"MAX_FILE_BYTES": "data.files.MAX_FILE_BYTES", "parse": "data.files.read_json"},
+    "reading.label_images": {"read": "adapters.read_label_images"},
+    "reading.listing": {"composed": "data.files.composed"},
+}
+
+
+def _imported(path: str) -> ModuleType:
+    return importlib.import_module(f"{__name__ if path == 'adapters' else 'minigrad.detection'}.{path}")
 
 
 class _Aliases:
@@ -56,8 +74,15 @@ class _Aliases:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        target = _MODULES[module.__name__.removeprefix(f"{__name__}.")]
-        sys.modules[module.__name__] = importlib.import_module(f"minigrad.detection.{target}")
+        path = module.__name__.removeprefix(f"{__name__}.")
+        target = _imported(_MODULES[path])
+        if path not in _ELSEWHERE:
+            sys.modules[module.__name__] = target
+            return
+        vars(module).update({name: value for name, value in vars(target).items() if name[0] != "_"})
+        for name, place in _ELSEWHERE[path].items():
+            home, _, there = place.rpartition(".")
+            setattr(module, name, getattr(_imported(home), there))
 
 
 sys.meta_path.insert(0, _Aliases())

@@ -1,18 +1,36 @@
-"""What the command line tells its user: errors, without a traceback, and notes."""
+"""What the detector tells its user: errors, without a traceback, and notes."""
 
+import contextlib
+import contextvars
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 LISTED_PROBLEMS = 100
 
+_gathered: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notes", default=None)
 
-class UserError(Exception):
-    """Something that the user can put right: a file, a folder or an option."""
+
+class UserError(ValueError):
+    """Something that the user can put right: a file, a folder, an image or an option."""
 
 
 def note(text: str) -> None:
     """Say what was decided for the user."""
-    print(text, file=sys.stderr, flush=True)
+    if (notes := _gathered.get()) is None:
+        print(text, file=sys.stderr, flush=True)
+    else:
+        notes.append(text)
+
+
+@contextlib.contextmanager
+def gathered_notes() -> Iterator[list[str]]:
+    """This thread's notes go into the list, and are not printed."""
+    notes: list[str] = []
+    token = _gathered.set(notes)
+    try:
+        yield notes
+    finally:
+        _gathered.reset(token)
 
 
 def report(heading: str, problems: list[str]) -> str:

@@ -16,8 +16,9 @@ from minigrad.detection.data.scenes import Patch
 from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.model.inference import Detection, detect
 from minigrad.detection.model.network import FORMAT_VERSION, load_model
+from minigrad.detection.model.recipes import RECIPES
 
-from .folders import save
+from .folders import pixels, rectangle, save
 
 MODELS = Path(__file__).parent / "models"
 SCENE = Shapes(1, stream=1)[0].image
@@ -42,10 +43,14 @@ def test_train_then_evaluate_and_predict(coco_folder, tmp_path, capsys):
         "8,12,16,24,32",
     ]
     command("train", "--data", coco_folder, "--recipe", "small", "--out", out, *options)
-    scores = capsys.readouterr().out.partition(", final loss")[0]
+    printed, log = capsys.readouterr()
+    scores = printed.partition(", final loss")[0]
+    assert "\r" not in log and "%|" not in log
     assert {path.name for path in out.iterdir()} - {".lock"} == set(run.OUTPUTS)
     metrics = json.loads((out / "metrics.json").read_text())
-    assert list(metrics) == ["mask_ap", "mask_ap50", "box_ap", "final_loss", "seconds_per_step"]
+    assert metrics.keys() >= {"mask_ap", "mask_ap50", "box_ap", "final_loss", "seconds_per_step", "f1"}
+    assert list(metrics["classes"]) == ["disc", "square", "triangle"] and "flatter" in metrics["note"]
+    assert metrics["min_score"] == load_model(out / "model.npz").min_score
     for name in ("loss.png", "predictions.png"):
         with Image.open(out / name) as picture:
             assert np.asarray(picture.convert("L")).std() > 10
@@ -55,7 +60,10 @@ def test_train_then_evaluate_and_predict(coco_folder, tmp_path, capsys):
 
     for model in (out, out / "checkpoint.npz"):
         command("evaluate", "--model", model, "--data", coco_folder)
-        assert capsys.readouterr().out == f"{scores}, on 3 images\n"
+        lines = capsys.readouterr().out.splitlines()
+        assert lines[0] == f"{scores}, on 3 images"
+        # A checkpoint has no chosen threshold.
+        assert (lines[-2:] == printed.splitlines()[1:3]) == (model == out)
 
     # The results open in pycocotools, and the model file alone gives them again.
     truth = COCO(coco_folder / "annotations" / "instances_val.json")
@@ -75,11 +83,33 @@ def test_train_then_evaluate_and_predict(coco_folder, tmp_path, capsys):
     }
 
 
+def test_training_on_all_of_two_images_and_resuming_with_the_same_reading(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setitem(RECIPES, "small", tiny)
+    data, out = tmp_path / "data", tmp_path / "run"
+    for i in (1, 2):
+        save(data / "a" / f"{i}.png", pixels(i))
+        save(data / "b" / f"{i}.png", np.uint8(i) * (rectangle(2, 2, 9, 9) | rectangle(12, 12, 22, 22)))
+    reading = ["--images", "a", "--labels", "b", "--split-blobs", "--channels", "3,1", "--ignore-value", "9"]
+    command("train", "--data", data, *reading, "--recipe", "small", "--steps", 2, "--out", out)
+    assert capsys.readouterr().out.startswith("not scored, final loss")
+    model = load_model(out / "model.npz")
+    assert (model.class_names, len(model.trained_on), model.min_score) == (["class 1", "class 2"], 2, 0.5)
+    assert (model.pixel_rule, model.trained_sides) == (("percentiles", (3, 1)), [32, 32, 32])
+    assert json.loads((out / "metrics.json").read_text())["mask_ap"] is None
+    assert (out / "predictions.png").exists()
+    command("train", "--resume", "--out", out, "--data", data.rename(tmp_path / "moved"), *reading[4:])
+    assert "Resuming after step 2 of 2" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="--channels 3,1, not 2"):
+        command("train", "--resume", "--out", out, "--channels", "2")
+
+
 def test_evaluate_matches_classes_by_name(coco_folder, monkeypatch, capsys):
     """The file numbers its classes otherwise than the model, and the detections are the true discs."""
     scenes = iter(Shapes(3, stream=1)[i] for i in range(3))
 
-    def discs(model, image):
+    def discs(model, image, scale):
         scene = next(scenes)
         return [
             Detection(np.zeros(4), 1, 0.9, m) for m, label in zip(scene.masks, scene.labels) if label == 1
@@ -87,7 +117,17 @@ def test_evaluate_matches_classes_by_name(coco_folder, monkeypatch, capsys):
 
     monkeypatch.setattr("minigrad.detection.command.applying.detect", discs)
     command("evaluate", "--model", MODELS / "format2.npz", "--data", coco_folder)
-    assert capsys.readouterr().out == "mask AP 33.3, mask AP50 33.3, box AP 0.0, on 3 images\n"
+    labels = [label for i in range(3) for label in Shapes(3, stream=1)[i].labels]
+    found, true = labels.count(1), len(labels)
+    assert capsys.readouterr().out.splitlines() == [
+        "mask AP 33.3, mask AP50 33.3, box AP 0.0, on 3 images",
+        "  disc: mask AP 100.0, mask AP50 100.0, box AP 0.0",
+        "  square: mask AP 0.0, mask AP50 0.0, box AP 0.0",
+        "  triangle: mask AP 0.0, mask AP50 0.0, box AP 0.0",
+        f"At a score of 0.5: {found} objects found for {true} labelled, precision 100.0, "
+        f"recall {100 * found / true:.1f}, F1 {200 * found / (found + true):.1f}, "
+        f"count error {100 - 100 * found / true:.1f}%",
+    ]
 
 
 def test_predict_on_a_folder(tmp_path):
@@ -111,8 +151,9 @@ def test_predict_on_a_folder(tmp_path):
     with pytest.raises(SystemExit, match=r"already holds detections\.json.*--overwrite"):
         command(*words)
     command(*words, "--overwrite")
-    overlays = {path.relative_to(out).as_posix() for path in out.rglob("*.png")}
+    overlays = {path.relative_to(out).as_posix() for path in out.rglob("*_overlay.png")}
     assert overlays == {"a.png_overlay.png", "a.JPG_overlay.png", "été/b c_overlay.png"}
+    assert len(list(out.rglob("*.png"))) == 6 and len((out / "counts.csv").read_bytes().splitlines()) == 4
 
 
 @pytest.mark.parametrize("count", [1, pictures.MAX_CAPTIONS + 1])
@@ -141,6 +182,7 @@ def test_an_overlay_tints_the_mask_and_shows_the_class_name(count, tmp_path):
 SAVED = {
     1: ([1, 2, 3], 0.170705, [18.14, 45.02, 29.15, 57.77], 143),
     2: ([0, 5, "x"], 0.181956, [32.35, 0, 50.61, 9.69], 170),
+    3: ([3, 2, 1], 0.195627, [11.73, 46.1, 34.33, 60.6], 308),
 }
 
 
@@ -165,13 +207,21 @@ def test_every_format_still_opens(version):
         ("evaluate --data . --model nothing", "nothing cannot be read"),
         ("evaluate --data . --model file", "file must be a Mask R-CNN"),
         ("evaluate --data . --model other.npz", "other.npz must be a Mask R-CNN"),
-        ("evaluate --data . --model later.npz", "later.npz must have a format up to 2, got 99"),
+        ("evaluate --data . --model later.npz", "later.npz must have a format up to 3, got 99"),
+        ("evaluate --model model.npz", "evaluate needs --data"),
+        ("evaluate --data . --model stopped", r"stopped holds no model.npz.*Give stopped.checkpoint\.npz"),
+        ("predict --model stopped/model.npz file --out run", r"stopped holds no .*checkpoint\.npz.*--resume"),
+        ("train --out run --labels .", "train needs --data, or both --images and --labels"),
+        ("train --out run --validation 0", "--validation needs --data"),
+        ("inspect --data . --images nowhere", "--data cannot be read: nowhere"),
         ("predict --model model.npz nowhere --out run", "nowhere must be an image, or a folder"),
     ],
 )
 def test_bad_input_ends_with_one_line(words, pattern, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("file").touch()
+    Path("stopped").mkdir()
+    shutil.copy(MODELS / "checkpoint1.npz", "stopped/checkpoint.npz")
     np.savez("other.npz", weights=[1])
     np.savez("later.npz", settings=json.dumps({"format": 99}))
     shutil.copy(MODELS / "format2.npz", "model.npz")
@@ -185,6 +235,11 @@ def test_bad_input_ends_with_one_line(words, pattern, tmp_path, monkeypatch):
     [
         "--lr 0",
         "--lr nan",
+        "--validation 1",
+        "--channels 0,1",
+        "--channels 1,2,3,4",
+        "--ignore-value 1,2",
+        "--anchor-ratios 1,2",
         "--batch-size 0",
         "--image-size 5",
         "--anchor-sizes 8 16",

@@ -32,10 +32,7 @@ def test_a_folder_reads_back_as_it_was_written(coco_folder):
 def test_crops_keep_image_masks_and_boxes_together(size, rng):
     ids = np.zeros((20, 24), np.uint8)
     ids[1:5, 2:8], ids[12:19, 15:17], ids[9, 9:12] = 1, 2, 3
-    scenes = [
-        Scene(np.dstack([ids] * 3), [Patch.of(ids == i) for i in (1, 2, 3)], [1, 2, 3]),
-        Scene(ids, [], []),
-    ]
+    scenes = [Scene(np.dstack([ids] * 3), [Patch.of(ids == i) for i in (1, 2, 3)], [1, 2, 3])]
     corners = set()
     for _ in range(40):
         crop = random_crop(scenes, size, rng)
@@ -48,6 +45,14 @@ def test_crops_keep_image_masks_and_boxes_together(size, rng):
             assert box.tolist() == [*cells.min(0), *(cells.max(0) + 1)]
         corners.add(tuple(crop.boxes[0]))
     assert len(corners) >= 4  # Even where the whole image fits, there are four flips.
+
+
+def test_empty_images_give_crops_but_cannot_crowd_the_rest_out(rng):
+    image = np.zeros((8, 8, 3), np.uint8)
+    scenes = [Scene(image, [Patch(0, 0, np.ones((4, 4), bool))], [1]), *[Scene(image + 1, [], [])] * 19]
+    crops = [random_crop(scenes, 8, rng) for _ in range(200)]
+    assert all(len(crop.boxes) == len(crop.masks) == 1 - crop.image.max() for crop in crops)
+    assert 70 < sum(not len(crop.labels) for crop in crops) < 120
 
 
 def test_a_rare_object_is_found_in_a_few_crops_with_the_crowd_around_it(rng):
@@ -81,6 +86,19 @@ def test_scores(coco_folder):
     assert scores(stretch=500) == pytest.approx([100, 100, 0])
     assert scores(lambda label: label != 2) == pytest.approx([200 / 3] * 3)
     assert scores(lambda label: False) == [0, 0, 0]
+
+
+def test_scores_by_class(coco_folder):
+    _, dataset = for_training(coco_folder)
+    truth, results = dataset.annotations(), []
+    for i, image in enumerate(truth["images"]):
+        pairs = zip(dataset[i].masks, dataset[i].labels)
+        found = [Detection(mask.box, label, 0.9, mask) for mask, label in pairs if label != 1]
+        results += scoring.as_results(found, image, truth["categories"])
+    truth["annotations"] = [row for row in truth["annotations"] if row["category_id"] != 21]
+    overall, by_class = scoring.score_by_class(results, truth)
+    assert by_class.pop("triangle") is None and overall["mask_ap"] == pytest.approx(50)
+    assert {name: round(own["box_ap"]) for name, own in by_class.items()} == {"disc": 0, "square": 100}
 
 
 def test_backbone_weights(tiny, tmp_path):

@@ -127,8 +127,6 @@ def test_nothing_ambiguous_is_guessed(tmp_path):
     with pytest.raises(UserError, match="must hold a COCO file"):
         for_training(tmp_path)
     write(tmp_path, [0], "labels.json", "monday")
-    with pytest.raises(UserError, match=r"must have two images with objects.* got 1"):
-        for_training(tmp_path)
     write(tmp_path, [0], "labels.json", "tuesday")
     with pytest.raises(UserError, match=r"0\.png in .* needs its folder.*monday.*tuesday"):
         for_training(tmp_path)

@@ -15,7 +15,10 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image, ImageOps
 from pycocotools import mask as rle
 
+from minigrad.detection import read_image
 from minigrad.detection.data import images, masks
+from minigrad.detection.data.listing import Reading
+from minigrad.detection.data.regions import Regions
 from minigrad.detection.data.scenes import Patch
 from minigrad.detection.data.splits import for_scoring, for_training
 from minigrad.detection.model.inference import Detection
@@ -130,8 +133,8 @@ def test_label_images(name, paint, tmp_path):
 
 @given(arrays(np.uint8, st.tuples(st.integers(1, 60), st.integers(1, 60)), elements=st.integers(0, 3)))
 def test_run_lengths_agree_with_pycocotools(labels):
-    values = [value for value in np.unique(labels) if value]
-    for value, ours in zip(values, masks.from_labels(labels), strict=True):
+    regions = Regions.of(labels[:, :, None])
+    for value, (_, ours) in zip(np.unique(labels), regions.masks(regions.kinds), strict=True):
         assert ours == rle.encode(np.asfortranarray(labels == value, np.uint8))
         assert masks.from_segmentation(ours | {"counts": ours["counts"].decode()}, labels.shape)[0] == ours
         patch = masks.decode(ours)
@@ -305,13 +308,12 @@ def test_pictures_with_an_images_name_are_not_taken_for_it(folder):
     assert_clean(folder)
 
 
-def test_an_image_with_no_objects_is_scored_but_not_trained_on(folder, capsys):
+def test_an_image_with_no_objects_is_trained_on_and_scored(folder, capsys):
     save(folder / "images" / "empty.png", pixels(9))
     edit(folder, lambda content: content["images"].append({"id": 99, "file_name": "empty.png"}))
     training, validation = for_training(folder)
-    assert "not trained on: empty.png" in capsys.readouterr().err
-    assert_holds(training, range(5))
-    assert (len(validation), validation[2].masks) == (3, [])
+    assert "trained on as background: empty.png" in capsys.readouterr().err
+    assert (len(training), training[5].masks, len(validation), validation[2].masks) == (6, [], 3, [])
 
 
 def test_copies_of_an_image_are_not_on_both_sides(tmp_path):
@@ -375,7 +377,7 @@ def test_exif_rotation(name, orientation, stored, shown, folder):
     picture.save(folder / f"plain {name}")
     edit(folder, lambda content: content["images"][0].update(file_name=name), ["train"])
     scene = for_training(folder)[0][0]
-    np.testing.assert_array_equal(scene.image, np.rot90(images.read_rgb(folder / f"plain {name}"), shown))
+    np.testing.assert_array_equal(scene.image, np.rot90(read_image(folder / f"plain {name}"), shown))
     np.testing.assert_array_equal(scene.masks[0].window(0, 0, HEIGHT, WIDTH), rectangle(2, 1, 9, 8))
 
 
@@ -396,7 +398,7 @@ def test_a_rotation_beside_a_tag_of_the_wrong_type(orientation, tmp_path):
     # The maker's name, as text, becomes the value of tag 296, which should be a number.
     assert file.read_bytes().count(b"\x01\x0f\0\2") == 1
     file.write_bytes(file.read_bytes().replace(b"\x01\x0f\0\2", b"\x01\x28\0\2"))
-    np.testing.assert_array_equal(images.read_rgb(file), expected)
+    np.testing.assert_array_equal(read_image(file), expected)
 
 
 def test_spaces_around_a_name(folder):
@@ -404,17 +406,19 @@ def test_spaces_around_a_name(folder):
     assert_clean(folder)
 
 
-def test_scoring_a_runs_own_data_takes_the_images_that_the_run_scored(tmp_path):
+@pytest.mark.parametrize("first_format", [False, True])
+def test_scoring_a_runs_own_data_takes_the_images_that_the_run_scored(first_format, tmp_path):
     write(tmp_path, range(7), "labels.json", "images")
     save(tmp_path / "labels.json", coco(range(7)) | {"annotations": coco(range(3))["annotations"]})
-    training, validation = for_training(tmp_path)
+    training, validation = for_training(tmp_path, first_format=first_format)
+    assert len(training) == (2 if first_format else 5)
     scored = for_scoring(tmp_path, NAMES, [entry.digest for entry in training.entries], False)
     assert len(scored) == 2 and scored.entries == validation.entries
 
 
 def test_scoring_does_not_read_the_training_images(folder, monkeypatch):
-    real, opened = images.inspect, []
-    monkeypatch.setattr(images, "inspect", lambda file: opened.append(file.name) or real(file))
+    real, opened = images.check, []
+    monkeypatch.setattr(images, "check", lambda file, rule: opened.append(file.name) or real(file, rule))
     assert_holds(for_scoring(folder, NAMES, [], False), [5, 6])
     assert sorted(opened) == ["5.png", "6.png"]
 
@@ -459,3 +463,79 @@ def test_doubtful_label_images_get_a_note(spoil, text, tmp_path, capsys):
     for_training(tmp_path)
     *doubts, _ = capsys.readouterr().err.splitlines()
     assert [text in doubt for doubt in doubts] == ([True] if text else [])
+
+
+def test_a_coco_file_deep_down_and_unrelated_files_beside_it(tmp_path, capsys):
+    root = tmp_path / "export" / "v2" / "coco"
+    write(root, range(5), "train/labels.json", "train/data")
+    write(root, range(5, 7), "valid/labels.json", "valid/data")
+    write(root, [0], "train/old/copy/labels.json", "train/data")
+    (root / "train" / "settings.json").write_text('{"images": [')
+    (root / "val_log.json").write_text('{"loss": 1}\n{"loss": 2}')
+    (root / "config.yaml").write_text("a: [")
+    save(root / "report.json", {"images": 7, "objects": {}})
+    assert_clean(tmp_path)
+    notes = capsys.readouterr().err
+    assert all(name in notes for name in ("copy", "settings.json", "val_log.json", "config.yaml"))
+
+
+def test_the_labels_and_the_images_may_be_named(tmp_path):
+    write(tmp_path, range(7), "a/first.json", "elsewhere/photos")
+    write(tmp_path, [0], "a/second.json", "a")
+    reading = Reading(tmp_path / "elsewhere", tmp_path / "a" / "first.json", validation=0)
+    training, validation = for_training(tmp_path, reading=reading)
+    assert_holds(training, range(7))
+    assert {entry.file.parent.name for entry in training.entries} == {"photos"} and not len(validation)
+
+
+def test_a_classs_last_image_is_never_held_out(tmp_path, capsys):
+    def divided(classes):
+        content = coco(range(len(classes)))
+        content["annotations"] = [
+            r for r in content["annotations"] if r["category_id"] == classes[r["image_id"] - 1]
+        ]
+        save(write(tmp_path, range(7), "labels.json", "images") / "labels.json", content)
+        training, validation = for_training(tmp_path)
+        assert training.class_names == NAMES and len(training) + len(validation) == len(classes)
+        return [entry.file.name for entry in validation.entries]
+
+    assert divided([1, 2]) == [] and "All are trained on, and none scored" in capsys.readouterr().err
+    assert divided([1, 1, 1, 2, 1, 1, 1]) == ["2.png"] != divided([1, 1, 2, 1, 1, 1, 1]) != []
+
+
+@pytest.mark.parametrize(("share", "held"), [(0, 0), (0.01, 1), (0.4, 3), (0.99, 6)])
+def test_a_chosen_share_of_all_images_is_held_out(share, held, folder):
+    edit(folder, categories([(1, TEA), (5, CAFE)], [5], [1]), ["val"])
+    training, validation = for_training(folder, reading=Reading(validation=share))
+    assert len(validation) == held
+    chosen = [int(entry.file.stem) for entry in validation.entries]
+    assert_holds(validation, chosen)
+    assert_holds(training, [i for i in range(7) if i not in chosen])
+
+
+def _turn(folder, i, orientation, stored):
+    """Image i gets an EXIF orientation, and is stored `stored` quarter turns from how it was labelled."""
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(np.rot90(pixels(i), stored)).save(folder / "images" / f"{i}.png", exif=exif)
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_one_file_has_one_convention_for_rotations(ignored, folder, capsys):
+    """Only image 1 shows it: 0 is half-turned, and 2 has no listed size."""
+    for i, (orientation, turns) in enumerate([(3, 2), (6, 1), (8, -1)]):
+        _turn(folder, i, orientation, 0 if ignored else turns)
+    edit(folder, lambda content: content["images"][2].update(width=None, height=None), ["train"])
+    assert_clean(folder)
+    notes = capsys.readouterr().err
+    assert "1.png in its labels shows that EXIF rotations were ignored" in notes if ignored else not notes
+
+
+def test_a_rotation_in_doubt_is_named(folder, capsys):
+    _turn(folder, 0, 3, 2)
+    assert_clean(folder)
+    assert re.search(r"No size tells.*labelled upright: 0\.png", capsys.readouterr().err)
+    _turn(folder, 1, 6, 1)
+    _turn(folder, 2, 6, 0)
+    assert_clean(folder)
+    assert re.search(r"1\.png was labelled upright and 2\.png as stored.*: 0\.png", capsys.readouterr().err)

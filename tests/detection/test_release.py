@@ -1,12 +1,19 @@
 """Programs that were written for `examples.mask_rcnn`, and what they stored, keep working."""
 
 import importlib
+import pickle
+import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from minigrad.detection.model.network import load_model
+
 from .children import ROOT
+from .folders import coco, save
+from .test_commands import MODELS, SAVED, SCENE, command
 
 NAMES = {
     "__main__": "main make_parser whole_number",
@@ -59,3 +66,42 @@ def test_both_commands_take_the_detectors_words(module):
         1,
         "error: nothing cannot be read: No such file or directory\n",
     )
+
+
+def test_a_program_and_a_pickle_find_what_they_found():
+    from examples.mask_rcnn import backbone, heads, inference, masks, model
+
+    loaded = model.load_model(MODELS / "format2.npz")
+    for network in (loaded, pickle.loads((MODELS / "format2.pickle").read_bytes())):
+        best = inference.detect(network, SCENE)[0]
+        assert (best.label, best.score) == (2, pytest.approx(SAVED[2][1], abs=1e-4))
+    # The parts are built from a recipe.
+    backbone.FeaturePyramid(loaded.recipe).copyparams(loaded.pyramid)
+    heads.ProposalHead(loaded.recipe).copyparams(loaded.proposal_head)
+    heads.BoxHead(loaded.recipe, 4).copyparams(loaded.box_head)
+    heads.MaskHead(loaded.recipe, 4).copyparams(loaded.mask_head)
+    assert list(map(masks.area, masks.from_labels(np.array([[0, 7, 7], [3, 0, 7]])))) == [1, 3]
+
+
+def write_first_formats_data(root):
+    """Two images are empty and one has tea. The bytes are spelt out, as a checkpoint has their digests."""
+    content = coco(range(7))
+    rows = [row for row in content["annotations"] if row["image_id"] not in (3, 7)]
+    save(
+        root / "labels.json",
+        content | {"annotations": [r for r in rows if r["category_id"] == 1 or r["image_id"] == 4]},
+    )
+    for i in range(7):
+        (root / f"{i}.png").write_bytes(b"P6 32 24 255 " + bytes((i + n) % 251 for n in range(32 * 24 * 3)))
+    return root
+
+
+def test_a_checkpoint_of_the_first_format_resumes(tmp_path, capsys):
+    """Its run left the empty images out and held the only tea out, and goes on so."""
+    folder = write_first_formats_data(tmp_path / "data")
+    shutil.copy(MODELS / "checkpoint1.npz", tmp_path / "checkpoint.npz")
+    for step in (2, 4):
+        command("train", "--resume", "--out", tmp_path, "--data", folder)
+        assert f"Resuming after step {step} of 4" in capsys.readouterr().err
+    model = load_model(tmp_path / "model.npz")
+    assert (model.pixel_rule.scaling, len(model.trained_on), model.class_names) == ("levels", 4, ["café"])

@@ -1,18 +1,19 @@
 """Fitting the recipe to the data, resizing, tiles and the cache."""
 
 import dataclasses
+import re
 import tracemalloc
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from minigrad.detection.data import images
 from minigrad.detection.data.dataset import LabelledImages
 from minigrad.detection.data.scenes import Patch
 from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.data.splits import for_training
-from minigrad.detection.model import inference
+from minigrad.detection.errors import UserError
+from minigrad.detection.model import inference, resizing
 from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.training.scaling import fit
@@ -48,6 +49,17 @@ def test_objects_fit_the_crop_and_the_anchors(objects):
     assert recipe.anchor_sizes[0] / 2**0.5 <= small and large <= recipe.anchor_sizes[-1] * 2**0.5
 
 
+def test_the_anchors_ratios_follow_tall_objects():
+    def ratios(heights):
+        objects = np.stack([np.full(len(heights), 10), heights, np.full(len(heights), 256)], axis=1)
+        return fit(REFERENCE, {}, objects, 90).anchor_ratios
+
+    assert ratios(np.geomspace(4.5, 22, 101)) == (0.5, 1, 2)
+    assert ratios(np.linspace(10, 60, 101)) == (1.5, 3.5, 5.5)
+    assert ratios(np.full(9, 30)) == (2, 3, 4.5)
+    assert ratios(np.repeat([2, 10, 50], 9)) == (0.2, 1, 5)
+
+
 def test_the_users_choices_hold_and_the_rest_follows_them():
     recipe = fitted(100, 300, 800, image_size=0, batch_size=4, count=1000)
     assert (recipe.image_size, recipe.crop, recipe.steps) == (0, 448, 2500)
@@ -70,7 +82,7 @@ def test_a_resized_patch_is_the_resized_mask(new, centre):
     method = Image.Resampling.BOX if new[0] < 80 else Image.Resampling.BILINEAR
     expected = np.asarray(Image.fromarray(mask * np.uint8(255)).resize(new[::-1], method)) >= 128
     np.testing.assert_array_equal(
-        images.resize_patch(Patch.of(mask), (80, 100), new).window(0, 0, *new), expected
+        resizing.resize_patch(Patch.of(mask), (80, 100), new).window(0, 0, *new), expected
     )
 
 
@@ -87,13 +99,51 @@ def test_scenes_are_resized_but_the_truth_is_not(folder):
 
 def test_detections_are_in_the_pixels_of_the_given_image(tiny):
     model, large = MaskRCNN(tiny, ["a"]), Shapes(1, 0)[0].image[:64].repeat(3, 0).repeat(3, 1)
-    small = inference.detect(model, images.resize(large, 96))
+    small = inference.detect(model, resizing.resize(large, 96))
     model.recipe = dataclasses.replace(tiny, image_size=96)
     found = inference.detect(model, large)
     assert [d.score for d in found] == [d.score for d in small] != []
     assert_allclose(np.array([d.box for d in found]), 3 * np.array([d.box for d in small]))
     areas = [sum(d.mask.pixels.sum() for d in each) for each in (found, small)]
     assert areas[0] == pytest.approx(9 * areas[1], rel=0.1) and areas[1] > 100
+
+
+def test_a_scale_takes_the_place_of_the_models_size(tiny):
+    model, image = MaskRCNN(dataclasses.replace(tiny, image_size=48), ["a"]), Shapes(1, 0)[0].image
+
+    def scores(scale):
+        return [d.score for d in inference.detect(model, image, scale)]
+
+    assert scores(None) == scores(0.5) != scores(1)
+    with pytest.raises(UserError, match="at most 250,000,000 pixels, got 200 for 96x96"):
+        scores(200)
+
+
+def test_a_field_of_several_training_images_has_room_for_their_objects(tiny):
+    model = MaskRCNN(dataclasses.replace(tiny, detections_per_image=5), ["a"])
+    model.record(trained_sides=(64, 64, 64))
+    field = np.tile(Shapes(1, 0)[0].image[:64, :64], (2, 2, 1))
+    assert [len(inference.detect(model, field[:n, :n])) for n in (64, 80, 128)] == [5, 5, 20]
+
+
+@pytest.mark.parametrize(
+    ("resized", "sides", "size", "scale", "found", "hint"),
+    [
+        (384, (640, 800, 800), (3000, 4000), None, 0, "as many pixels across .* --scale 0.48$"),
+        (384, (640, 800, 800), (200, 200), None, 3, "--scale 0.48$"),
+        (384, (640, 800, 800), (3000, 4000), 0.48, 0, None),
+        (384, (640, 800, 800), (1000, 700), None, 0, None),
+        (0, (640, 800, 800), (3000, 4000), None, 3, "larger in proportion, pass --scale 0.2$"),
+        (384, (), (3000, 4000), None, 0, "shrinks each image to 384 pixels.*--scale"),
+        (384, (), (3000, 4000), None, 3, None),
+        (0, (), (96, 96), None, 50, "as many objects as the model can report"),
+    ],
+)
+def test_hints(resized, sides, size, scale, found, hint, tiny):
+    model = MaskRCNN(dataclasses.replace(tiny, image_size=resized), ["a"])
+    model.record(trained_sides=sides)
+    said = inference.hints(model, size, scale, found)
+    assert [bool(re.search(hint, text)) for text in said] == ([True] if hint else [])
 
 
 def test_tiles_find_each_object_once_and_whole(tiny, monkeypatch):

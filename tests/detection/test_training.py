@@ -12,8 +12,10 @@ from minigrad.detection.command.applying import validate
 from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.errors import UserError
 from minigrad.detection.model.inference import detect
+from minigrad.detection.model.losses import training_losses
 from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
+from minigrad.detection.model.targets import Example
 from minigrad.detection.training.trainer import learning_rate, train
 
 SHAPES = Shapes(1000, stream=0)
@@ -29,7 +31,8 @@ def test_the_loss_falls_and_unseen_shapes_are_found():
     # The box head's box loss counts positives only, so it first rises as proposals begin to hit objects.
     for name in ("total", "proposal_class", "proposal_box", "class", "mask"):
         assert mean(name, history[-20:]) < 0.7 * mean(name, history[:3]), name
-    assert validate(model, Shapes(20, stream=1))["mask_ap50"] > 20
+    scores = validate(model, Shapes(20, stream=1), choose_min_score=True)
+    assert scores["mask_ap50"] > 20 and scores["min_score"] == model.min_score
 
 
 def test_one_seed_gives_one_result_and_numpy_agrees_with_numba(tiny):
@@ -70,3 +73,16 @@ def test_an_image_of_any_size_and_one_with_nothing_in_it(tiny):
     assert found and all((d.box >= 0).all() and (d.box <= [5, 37, 5, 37]).all() for d in found)
     model.box_head.conf.b.array[0] = 100
     assert detect(model, image) == []
+
+
+@pytest.mark.parametrize("unsure", [False, True])
+def test_a_batch_with_no_object_teaches_the_background(unsure, tiny, rng):
+    model, image = MaskRCNN(tiny, SHAPES.class_names), SHAPES[0].image[:64, :64]
+    crowd = np.ones((64, 64), bool) if unsure else None
+    empty = Example(image, np.zeros((0, 64, 64), bool), np.zeros((0, 4), "f"), np.zeros(0, int), crowd)
+    losses = training_losses(model, [empty, empty], rng)
+    sum(losses.values()).backward()
+    assert [losses[name].item() for name in ("proposal_box", "box", "mask")] == [0, 0, 0]
+    assert all(np.isfinite(param.grad).all() for param in model.params())
+    towards_background = model.box_head.conf.b.grad[0] < 0 < model.box_head.conf.b.grad[1:].min()
+    assert towards_background != unsure

@@ -8,7 +8,7 @@ import pytest
 
 import minigrad
 import minigrad.functions as F
-from examples import custom_op, fpn_heads, maml_mask_head, point_cloud_head, refine_boxes
+from examples import custom_op, fpn_heads, maml_mask_head, own_head, point_cloud_head, refine_boxes
 from minigrad.testing import assert_allclose
 
 
@@ -59,6 +59,24 @@ def test_a_step_of_fpn_heads(boxes, device):
         return model.loss(fpn_heads.make_batch(rng, 2, boxes, model.device))
 
     assert_same_step(device, fpn_heads.Heads, loss_of)
+
+
+def test_a_head_of_ones_own_learns(run):
+    (named,), (error,) = map(numbers, run(own_head, "--steps", 120))
+    assert named > 0.95 and error < 10
+
+
+def test_a_step_of_a_head_of_ones_own(device):
+    def loss_of(model, rng):
+        # The box head's codes and the coarser level have no part in the example's loss.
+        return own_head.loss_of(model, rng) + sum(F.sum(param**2) for param in model.params()) / 1e4
+
+    def new_model():
+        model = own_head.Measurer()
+        own_head.loss_of(model, np.random.default_rng(0))
+        return model
+
+    assert_same_step(device, new_model, loss_of)
 
 
 def test_maml_learns_to_adapt(run, tmp_path):

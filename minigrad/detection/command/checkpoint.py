@@ -15,7 +15,8 @@ from ..model.network import MaskRCNN, load_model
 from ..training.trainer import Trainer
 from .outputs import replacing
 
-FORMAT_VERSION = 1
+# A run of format 1 divided its data by other rules, and has no "said". It resumes under those.
+FORMAT_VERSION = 2
 
 
 class Checkpoint(NamedTuple):
@@ -55,8 +56,11 @@ def load(file: Path, content: bytes) -> Checkpoint:
             state, optimizer = json.loads(archive.read("state.json")), archive.read("optimizer.npz")
     except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
         raise UserError(f"{file} must be a whole checkpoint, got: {error}") from None
-    if state["format"] != FORMAT_VERSION:
-        raise UserError(f"{file} must be a checkpoint of format {FORMAT_VERSION}, got {state['format']}")
+    if state["format"] not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{file} must be a checkpoint of a format up to {FORMAT_VERSION}, got {state['format']}"
+        )
+    state["run"] = {"said": {}, "first_format": True} | state["run"]
     return Checkpoint(load_model(file, content), optimizer, state)
 
 

@@ -1,165 +1,128 @@
-"""The command line."""
+"""The commands. Each imports its own modules, so that `--help` and the check of an install need no extra."""
 
 import argparse
 import contextlib
 import dataclasses
 import io
-import math
-import os
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import minigrad
 
 from ..errors import UserError
-from ..model.network import MaskRCNN, load_model
-from ..model.recipes import RECIPES
+from ..model.network import MaskRCNN, load_model, model_file
+from ..model.pixels import BY_PERCENTILES
 from ..training.ranks import ALONE, Ranks
-from ..training.scaling import MAX_IMAGE_SIZE
-from .options import FLAGS, Options
+from .arguments import make_parser
+from .options import DATA_FLAGS, FLAGS, Options
 
 SCORES = "mask AP {mask_ap:.1f}, mask AP50 {mask_ap50:.1f}, box AP {box_ap:.1f}"
+COUNTS = (
+    "At a score of {min_score:g}: {found:,} objects found for {labelled:,} labelled, "
+    "precision {precision:.1f}, recall {recall:.1f}, F1 {f1:.1f}, count error {count_error:.1f}%"
+)
 
 
-def whole_number(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be a whole number from {least} to {most}, got {text!r}")
-        return int(text)
+def inspect(args: argparse.Namespace) -> None:
+    from ..data.listing import Reading
+    from . import inspecting
 
-    return parse
-
-
-def number(above: float, most: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        with contextlib.suppress(ValueError):
-            if above < float(text) <= most and math.isfinite(float(text)):
-                return float(text)
-        rule = f"above {above:g}" + (f" and at most {most:g}" if math.isfinite(most) else "")
-        raise argparse.ArgumentTypeError(f"must be a number {rule}, got {text!r}")
-
-    return parse
-
-
-def image_size(text: str) -> int:
-    return 0 if text == "0" else whole_number(32, MAX_IMAGE_SIZE)(text)
-
-
-class AnchorSizes(argparse.Action):
-    """Five sizes, with commas or spaces between them."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        texts = " ".join(values).replace(",", " ").split()
-        sizes = tuple(int(text) if text.isdecimal() else 0 for text in texts)
-        if len(sizes) != 5 or sorted(sizes) != list(sizes) or not 2 <= sizes[0] <= sizes[-1] <= 4096:
-            rule = "must be five rising whole numbers from 2 to 4096, one for each level of the pyramid"
-            raise argparse.ArgumentError(self, f"{rule}, got {' '.join(values)!r}")
-        setattr(namespace, self.dest, sizes)
-
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "minigrad",
-        description="Find, outline and count objects in images, with a Mask R-CNN trained on your labels.",
-        epilog="With no command, minigrad checks its install.",
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    train, evaluate, predict = (
-        commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        for name, purpose in [
-            ("train", "train a model, score it and draw its predictions"),
-            ("evaluate", "score a model on labelled images"),
-            ("predict", "write overlays and COCO results for any images"),
-        ]
-    )
-    fitted = "(default: fitted to the data)"
-    add = train.add_argument
-    add("--data", type=Path, metavar="DIR", help="labelled images (default: generated shapes)")
-    add("--out", type=Path, metavar="DIR", required=True, help="where the model, pictures and scores go")
-    add("--recipe", choices=RECIPES, help="model and schedule (default: aligned with --data, else small)")
-    add("--steps", type=whole_number(1, 10**9), metavar="N", help=f"training steps {fitted}")
-    add(
-        "--batch-size", type=whole_number(1, 1024), metavar="N", help="crops a step on each rank (default: 2)"
-    )
-    add("--lr", type=number(0, math.inf), dest="learning_rate", metavar="RATE", help="default: the recipe's")
-    add("--image-size", type=image_size, metavar="N", help=f"longer side, or 0 not to resize {fitted}")
-    add("--crop-size", type=whole_number(64, 2048), dest="crop", metavar="N", help=f"side of a crop {fitted}")
-    add("--anchor-sizes", nargs="+", action=AnchorSizes, metavar="N", help=f"five, after resizing {fitted}")
-    add("--seed", type=whole_number(0, 2**32 - 1), metavar="S", help="default: 0")
-    add("--backbone-weights", type=Path, metavar="FILE", help="ResNet-18 as safetensors (default: download)")
-    add("--checkpoint-every", type=whole_number(1, 10**9), metavar="N", help="default: 50 steps")
-    add = train.add_mutually_exclusive_group().add_argument
-    add("--resume", action="store_true", help="go on from the checkpoint in --out")
-    add("--overwrite", action="store_true", help="replace a run that --out already holds")
-
-    for add in (evaluate.add_argument, predict.add_argument):
-        add("--model", type=Path, metavar="M", required=True, help="a model file, or the folder of its run")
-        add("--image-size", type=image_size, metavar="N", help="longer side, or 0 (default: the model's)")
-    evaluate.add_argument("--data", type=Path, metavar="DIR", required=True, help="labelled images")
-    add = predict.add_argument
-    add("images", type=Path, metavar="IMAGE_OR_FOLDER")
-    add("--out", type=Path, metavar="DIR", required=True, help="where the overlays and results go")
-    add("--min-score", type=number(0, 1), metavar="S", default=0.5, help="of what is drawn (default: 0.5)")
-    add("--overwrite", action="store_true", help="replace results that --out already holds")
-
-    for add in (train.add_argument, evaluate.add_argument):
-        add("--skip-bad", action="store_true", help="leave out images with problems, and list them")
-    for add in (train.add_argument, evaluate.add_argument, predict.add_argument):
-        add("--device", metavar="D", default="cpu", help="cpu (the default), cuda or cuda:N")
-    return parser
+    reading = Reading.of(_said(args), BY_PERCENTILES)
+    inspecting.inspect(_data(args), reading, args.out, args.json, args.skip_bad, args.overwrite)
 
 
 def train(args: argparse.Namespace, device: Any, ranks: Ranks) -> None:
     from .run import Stopped, run
 
     args.chosen = {name: getattr(args, name) for name in FLAGS if getattr(args, name) is not None}
+    args.said = _said(args)
+    args.data = _data(args) if args.data or args.images or args.labels else None
     options = Options(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Options)})
     try:
         metrics = run(options, device, ranks)
     except Stopped as stopped:
         sys.exit(128 + stopped.args[0])
-    if metrics:
-        print(f"{SCORES}, final loss {{final_loss:.3f}}, {{seconds_per_step:.2f}} s a step".format(**metrics))
-        print(f"The model, scores and pictures are in {args.out}")
+    if not metrics:
+        return
+    scores = "not scored" if metrics["mask_ap"] is None else SCORES
+    print(f"{scores}, final loss {{final_loss:.3f}}, {{seconds_per_step:.2f}} s a step".format(**metrics))
+    if metrics["mask_ap"] is not None:
+        print(COUNTS.format(**metrics), metrics["note"], sep="\n")
+    print(f"The model, scores and pictures are in {args.out}")
 
 
 def evaluate(args: argparse.Namespace, device: Any) -> None:
+    from ..data.listing import Reading
     from ..data.splits import for_scoring
-    from .applying import validate
+    from .applying import FLATTERY, validate
 
-    model = _model(args, device)
-    dataset = for_scoring(args.data, model.class_names, model.trained_on, args.skip_bad)
-    print(f"{SCORES}, on {len(dataset):,} images".format(**validate(model, dataset)))
+    data, model = _data(args), _model(args, device)
+    reading = Reading.of(_said(args), model.pixel_rule)
+    dataset = for_scoring(data, model.class_names, model.trained_on, args.skip_bad, reading)
+    scores = validate(model, dataset, scale=args.scale)
+    print(f"{SCORES}, on {len(dataset):,} images".format(**scores))
+    for name, own in scores["classes"].items():
+        print(f"  {name}: " + ("no labelled object" if own is None else SCORES.format(**own)))
+    print(COUNTS.format(**scores))
+    if args.min_score is None and set(model.validated_on) & {entry.digest for entry in dataset.entries}:
+        print(FLATTERY)
 
 
 def predict(args: argparse.Namespace, device: Any) -> None:
     from . import applying
 
-    applying.predict(_model(args, device), args.images, args.out, args.min_score, args.overwrite)
-    print(f"The overlays and detections.json are in {args.out}")
+    model = _model(args, device)
+    applying.predict(model, args.images, args.out, model.min_score, args.overwrite, args.scale)
+    print(f"counts.csv, objects.csv and the pictures are in {args.out}")
 
 
 def _model(args: argparse.Namespace, device: Any) -> MaskRCNN:
-    model = load_model(args.model / "model.npz" if os.path.isdir(args.model) else args.model)
+    model = load_model(model_file(args.model))
     if args.image_size is not None:
-        model.recipe = dataclasses.replace(model.recipe, image_size=args.image_size)
+        # The user has seen to the size, and needs no hint on it.
+        model.recipe, model.trained_sides = dataclasses.replace(model.recipe, image_size=args.image_size), ()
+    model.min_score = args.min_score or model.min_score
+    model.pixel_rule = model.pixel_rule._replace(channels=args.channels or model.pixel_rule.channels)
     return model.to_device(device)
 
 
-def _dispatch(args: argparse.Namespace, ranks: Ranks) -> None:
+def _data(args: argparse.Namespace) -> Path:
+    if not args.data and not (args.images and args.labels):
+        raise UserError(f"{args.command} needs --data, or both --images and --labels")
+    return args.data or args.labels
+
+
+def _said(args: argparse.Namespace) -> dict[str, Any]:
+    """The options about the data that were given."""
+    said = {name: getattr(args, name, None) for name in DATA_FLAGS}
+    for name in ("images", "labels"):
+        # A folder may be named from here, or from --data.
+        if (path := said[name]) and args.data and not path.exists() and (args.data / path).exists():
+            said[name] = args.data / path
+    return {name: value for name, value in said.items() if value or (name == "validation" and value == 0)}
+
+
+def _device(name: str, ranks: Ranks) -> Any:
     with ranks.together():
         try:
             # The ranks of one machine take a GPU each.
-            own_gpu = args.device == "cuda" and ranks.size > 1
-            device = minigrad.get_device(f"cuda:{ranks.intra_rank}" if own_gpu else args.device)
+            device = minigrad.get_device(
+                f"cuda:{ranks.intra_rank}" if name == "cuda" and ranks.size > 1 else name
+            )
         except (ValueError, RuntimeError) as error:
-            raise UserError(f"--device {args.device}: {error}") from None
+            raise UserError(f"--device {name}: {error}") from None
+    return device
+
+
+def _dispatch(args: argparse.Namespace, ranks: Ranks) -> None:
+    device = _device(getattr(args, "device", "cpu"), ranks)
     try:
         if args.command == "train":
             train(args, device, ranks)
+        elif ranks.rank == 0 and args.command == "inspect":
+            inspect(args)
         elif ranks.rank == 0:
             (evaluate if args.command == "evaluate" else predict)(args, device)
     except ModuleNotFoundError as error:

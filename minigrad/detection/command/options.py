@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from ..model.recipes import Recipe
+
 # The fields of a recipe that have an option.
 FLAGS = {
     "steps": "--steps",
@@ -12,7 +14,13 @@ FLAGS = {
     "image_size": "--image-size",
     "crop": "--crop-size",
     "anchor_sizes": "--anchor-sizes",
+    "anchor_ratios": "--anchor-ratios",
 }
+# The options that say how the data is read.
+DATA_FLAGS = (
+    *("images", "labels", "channels", "validation"),
+    *("split_blobs", "one_class", "ignore_value", "background_value"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,3 +37,15 @@ class Options:
     skip_bad: bool
     resume: bool
     overwrite: bool
+    said: dict[str, Any] = dataclasses.field(default_factory=dict)  # those of DATA_FLAGS that were given
+
+
+def settings(recipe: Recipe) -> str:
+    """The options that would give this recipe."""
+    return " ".join(f"{flag} {spelt(getattr(recipe, name))}" for name, flag in FLAGS.items())
+
+
+def spelt(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return ",".join(map(spelt, value))
+    return f"{value:g}" if isinstance(value, float) else str(value)

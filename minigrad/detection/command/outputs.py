@@ -1,5 +1,6 @@
 """Writing into --out without losing what is there."""
 
+import collections
 import contextlib
 import json
 import os
@@ -32,6 +33,17 @@ def claimed(out: Path) -> Iterator[None]:
 def refuse_existing(out: Path, names: Iterable[str | Path], remedy: str) -> None:
     if taken := [name for name in names if os.path.exists(out / name)]:
         raise UserError(f"{out} already holds {some(taken)}. Choose another --out, or pass {remedy}")
+
+
+def stems(files: list[Path], source: Path) -> dict[Path, Path]:
+    """For each image under `source`, how the paths of its pictures start within --out."""
+    # a.jpg and a.png keep their extensions, so that each has pictures of its own.
+    uses = collections.Counter((file.parent, file.stem.casefold()) for file in files)
+    return {
+        file: (Path() if file == source else file.parent.relative_to(source))
+        / (file.name if uses[file.parent, file.stem.casefold()] > 1 else file.stem)
+        for file in files
+    }
 
 
 @contextlib.contextmanager

@@ -10,15 +10,13 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-import minigrad.functions as F
-
-from ..data import images
 from ..errors import some
 from ..model.boxes import Array
 from ..model.inference import Detection
+from ..model.network import MIN_SCORE
+from ..model.resizing import resize
 from .outputs import replacing
 
-MIN_SCORE = 0.5
 # With more objects than this in an overlay, their names would hide them. Colours then tell the classes.
 MAX_CAPTIONS = 30
 # An overlay's longer side is its image's, kept in this range so that captions can be read.
@@ -32,14 +30,15 @@ class Panel(NamedTuple):
     size: tuple[int, ...]  # before any shrinking, as the detections have it
     shown: list[Detection]
 
+    def above(self, min_score: float) -> "Panel":
+        return self._replace(shown=[detection for detection in self.shown if detection.score >= min_score])
+
 
 def panel(image: Array, found: list[Detection], longer_side: int, min_score: float = MIN_SCORE) -> Panel:
-    sure = [detection for detection in found if detection.score >= min_score]
-    boxes, scores = np.array([d.box for d in sure]).reshape(-1, 4), np.array([d.score for d in sure])
     size = image.shape[:2]
-    small = images.resize(image, longer_side) if max(size) > longer_side else image
-    # One object may be found under two classes, whose outlines and captions would cover each other.
-    return Panel(small, size, [sure[i] for i in F.nms(boxes, scores, 0.7)])
+    return Panel(resize(image, longer_side) if max(size) > longer_side else image, size, found).above(
+        min_score
+    )
 
 
 def tally(panel: Panel, names: list[str]) -> str:
@@ -47,11 +46,11 @@ def tally(panel: Panel, names: list[str]) -> str:
     return some(f"{count} {name}" for name, count in counts.most_common()) or "nothing found"
 
 
-def draw_predictions(file: Path, panels: list[Panel], names: list[str]) -> None:
+def draw_predictions(file: Path, panels: list[Panel], names: list[str], title: str = "") -> None:
     columns = min(len(panels), 4)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(4 * columns, 4 * rows + 0.4), layout="constrained")
-    figure.suptitle(f"Validation images: masks that score at least {MIN_SCORE}")
+    figure.suptitle(title)
     for i, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, i)
         axes.set_title(tally(panel, names), fontsize=10, parse_math=False)
@@ -59,17 +58,17 @@ def draw_predictions(file: Path, panels: list[Panel], names: list[str]) -> None:
     _save(figure, file, 90)
 
 
-def draw_overlay(file: Path, panel: Panel, names: list[str]) -> None:
+def draw_overlay(file: Path, panel: Panel, names: list[str], scores: bool = True) -> None:
     side = np.clip(max(panel.size), *OVERLAY_SIDES)
     height, width = (max(round(n * side / max(panel.size)), 1) for n in panel.size)
     dpi = side / 6.4
     # Matplotlib rounds the number of pixels down.
     figure = Figure(figsize=((width + 0.01) / dpi, (height + 0.01) / dpi))
-    _draw_panel(figure.add_axes((0, 0, 1, 1)), panel, names, MAX_CAPTIONS)
+    _draw_panel(figure.add_axes((0, 0, 1, 1)), panel, names, MAX_CAPTIONS, scores)
     _save(figure, file, dpi)
 
 
-def _draw_panel(axes: Axes, panel: Panel, names: list[str], max_captions: int) -> None:
+def _draw_panel(axes: Axes, panel: Panel, names: list[str], max_captions: int, scores: bool = True) -> None:
     height, width = panel.size
     axes.imshow(panel.image, extent=(-0.5, width - 0.5, height - 0.5, -0.5))
     axes.set_axis_off()
@@ -77,7 +76,8 @@ def _draw_panel(axes: Axes, panel: Panel, names: list[str], max_captions: int) -
     for i, detection in enumerate(panel.shown):
         by_class = not captioned and len(names) > 1
         colour = _colour(detection.label if by_class else i)
-        _draw_detection(axes, detection, colour, names[detection.label - 1] if captioned else None, width)
+        caption = names[detection.label - 1] + (f" {detection.score:.2f}" if scores else "")
+        _draw_detection(axes, detection, colour, caption if captioned else None, width)
     if not captioned:
         for label, count in collections.Counter(d.label for d in panel.shown).most_common(20):
             marker = "s" if len(names) > 1 else ""
@@ -98,7 +98,7 @@ def _save(figure: Figure, file: Path, dpi: float) -> None:
 
 def _draw_detection(axes: Axes, detection: Detection, colour: Any, name: str | None, width: int) -> None:
     """A tinted mask and its outline. One with a name also gets a white rim and a caption."""
-    box, _, score, mask = detection
+    box, _, _, mask = detection
     if not mask.pixels.any():
         return
     # A border of zeros closes the outline of a mask that fills its patch.
@@ -109,7 +109,7 @@ def _draw_detection(axes: Axes, detection: Detection, colour: Any, name: str | N
         axes.contour(x, y, pixels, [0.5], colors=["white"], linewidths=1.8)
         # A caption that started near the right edge would run off it.
         start, side = (box[3], "right") if box[1] > 0.8 * width else (box[1], "left")
-        caption = axes.text(start, box[0], f"{name} {score:.2f}", color="white", size=8, va="top", ha=side)
+        caption = axes.text(start, box[0], name, color="white", size=8, va="top", ha=side)
         caption.set_clip_on(True)
         caption.set(parse_math=False, bbox={"facecolor": "black", "alpha": 0.6, "pad": 1.5, "linewidth": 0})
     axes.contour(x, y, pixels, [0.5], colors=[colour], linewidths=0.9)

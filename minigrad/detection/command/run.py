@@ -16,30 +16,33 @@ from minigrad import serializers
 
 from ..data import splits
 from ..data.dataset import LabelledImages
+from ..data.listing import AS_FOUND, Reading
 from ..data.scenes import Dataset
 from ..data.shapes import Shapes
 from ..errors import UserError, note, some
 from ..model import pretrained
-from ..model.network import MaskRCNN
+from ..model.network import CHECKPOINT, MODEL, MaskRCNN
+from ..model.pixels import BY_PERCENTILES
 from ..model.recipes import RECIPES, Recipe
 from ..training import scaling
 from ..training.ranks import Ranks
 from ..training.trainer import Trainer
 from . import applying, checkpoint, outputs, pictures
-from .options import FLAGS, Options
+from .options import FLAGS, Options, settings, spelt
 
-CHECKPOINT = "checkpoint.npz"
-OUTPUTS = ("model.npz", "loss.png", "detections.json", "predictions.png", "metrics.json", CHECKPOINT)
+OUTPUTS = (MODEL, "loss.png", "detections.json", "predictions.png", "metrics.json", CHECKPOINT)
 
 
 class Stopped(Exception):
     """A signal ended the run, after a checkpoint. The argument is its number."""
 
 
-def open_data(data: Path | None, skip_bad: bool = False) -> tuple[Dataset, Dataset]:
+def open_data(
+    data: Path | None, skip_bad: bool = False, reading: Reading = AS_FOUND, first_format: bool = False
+) -> tuple[Dataset, Dataset]:
     if data is None:
         return Shapes(10**6, stream=0), Shapes(100, stream=1)
-    return splits.for_training(data, skip_bad)
+    return splits.for_training(data, skip_bad, reading, first_format)
 
 
 def new_model(recipe: Recipe, class_names: list[str], seed: int, backbone_weights: Path | None) -> MaskRCNN:
@@ -50,7 +53,7 @@ def new_model(recipe: Recipe, class_names: list[str], seed: int, backbone_weight
     return model
 
 
-def run(options: Options, device: Any, ranks: Ranks) -> dict[str, float]:
+def run(options: Options, device: Any, ranks: Ranks) -> dict[str, Any]:
     """Every rank trains. The first alone reads and writes --out, and gets the scores."""
     out, first = options.out, ranks.rank == 0
     with contextlib.ExitStack() as stack:
@@ -100,7 +103,11 @@ def prepare(
     """The trainer, the validation set, and what a checkpoint must know of this run."""
     if saved:
         options = _resumed(options, saved, ranks)
-    training_set, validation_set = open_data(options.data, options.skip_bad)
+    if options.said and not options.data:
+        raise UserError(f"{_flag(next(iter(options.said)))} needs --data")
+    first_format = bool(saved and saved.state["run"]["first_format"])
+    reading = Reading.of(options.said, saved.model.pixel_rule if saved else BY_PERCENTILES)
+    training_set, validation_set = open_data(options.data, options.skip_bad, reading, first_format)
     if len(training_set) < ranks.size:
         raise UserError(f"{ranks.size} ranks need a training image each, got {len(training_set)}")
     identity: dict[str, Any] = {
@@ -110,6 +117,8 @@ def prepare(
         "seed": options.seed or 0,
         "skip_bad": options.skip_bad,
         "checkpoint_every": options.checkpoint_every or 50,
+        "said": {name: str(v.resolve()) if isinstance(v, Path) else v for name, v in options.said.items()},
+        "first_format": first_format,
     }
     if saved and identity["fingerprint"] != saved.state["run"]["fingerprint"]:
         raise UserError(
@@ -119,7 +128,7 @@ def prepare(
     model = saved.model if saved else _fitted_model(options, identity, training_set, ranks)
     if isinstance(training_set, LabelledImages):
         training_set = LabelledImages(
-            training_set.entries, training_set.category_ids, model.recipe.image_size
+            training_set.entries, training_set.category_ids, model.recipe.image_size, training_set.rule
         )
         _describe(model, len(training_set), len(validation_set))
     trainer = Trainer(model.to_device(device), training_set, identity["seed"], ranks)
@@ -135,8 +144,14 @@ def _resumed(options: Options, saved: checkpoint.Checkpoint, ranks: Ranks) -> Op
     pairs = {FLAGS[name]: (getattr(saved.model.recipe, name), now) for name, now in options.chosen.items()}
     pairs |= {"--recipe": (was["recipe"], options.recipe), "--seed": (was["seed"], options.seed)}
     pairs["mpiexec -n"] = len(saved.state["streams"]), ranks.size
+    places = ("images", "labels")
+    pairs |= {
+        _flag(name): (was["said"].get(name), now) for name, now in options.said.items() if name not in places
+    }
     if changed := [
-        f"{flag} {old}, not {new}" for flag, (old, new) in pairs.items() if new not in (None, old)
+        f"{flag} {spelt(old)}, not {spelt(new)}"
+        for flag, (old, new) in pairs.items()
+        if new is not None and spelt(new) != spelt(old)
     ]:
         raise UserError(
             f"--resume needs the options that {options.out} was started with: {'; '.join(changed)}"
@@ -144,11 +159,29 @@ def _resumed(options: Options, saved: checkpoint.Checkpoint, ranks: Ranks) -> Op
     return dataclasses.replace(
         options,
         data=options.data or (was["data"] and Path(was["data"])),
+        said={
+            name: _moved(value, was["data"], options.data) if name in places else value
+            for name, value in was["said"].items()
+        }
+        | options.said,
         recipe=was["recipe"],
         seed=was["seed"],
         checkpoint_every=options.checkpoint_every or was["checkpoint_every"],
         skip_bad=options.skip_bad or was["skip_bad"],
     )
+
+
+def _moved(path: str, old_data: str, data: Path | None) -> Path:
+    """A folder within --data has moved with it."""
+    return (
+        data / Path(path).relative_to(old_data)
+        if data and Path(path).is_relative_to(old_data)
+        else Path(path)
+    )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _fitted_model(options: Options, identity: dict[str, Any], dataset: Dataset, ranks: Ranks) -> MaskRCNN:
@@ -159,18 +192,19 @@ def _fitted_model(options: Options, identity: dict[str, Any], dataset: Dataset, 
         return new_model(dataclasses.replace(recipe, **options.chosen), dataset.class_names, seed, weights)
     recipe = scaling.fit(recipe, options.chosen, dataset.object_sizes(), len(dataset), ranks.size)
     model = new_model(recipe, dataset.class_names, seed, weights)
-    model.record_data(list(dataset.category_ids.values()), [entry.digest for entry in dataset.entries])
+    model.record(
+        category_ids=list(dataset.category_ids.values()),
+        trained_on=[entry.digest for entry in dataset.entries],
+        trained_sides=dataset.sides(),
+        pixel_rule=dataset.rule,
+    )
     return model
 
 
 def _describe(model: MaskRCNN, training_images: int, validation_images: int) -> None:
-    recipe = model.recipe
     note(
         f"{training_images:,} images to train on and {validation_images:,} to validate on. "
-        f"Classes: {some(model.class_names, 10)}.\n"
-        f"Settings: --image-size {recipe.image_size} --crop-size {recipe.crop} --anchor-sizes "
-        f"{','.join(map(str, recipe.anchor_sizes))} --steps {recipe.steps} "
-        f"--batch-size {recipe.batch_size} --lr {recipe.learning_rate:g}"
+        f"Classes: {some(model.class_names, 10)}.\nSettings: {settings(model.recipe)}"
     )
 
 
@@ -183,14 +217,15 @@ def _train(trainer: Trainer, options: Options, identity: dict[str, Any]) -> None
                 if name != CHECKPOINT:
                     (options.out / name).unlink(missing_ok=True)
             checkpoint.save(file, trainer, identity)
+        bar = tqdm(range(kept + 1, steps + 1), "training", steps, unit="step", initial=kept, disable=None)
         try:
-            for step in (
-                bar := tqdm(range(kept + 1, steps + 1), "training", steps, unit="step", initial=kept)
-            ):
+            for step in bar:
                 started = time.perf_counter()
                 trainer.step()
                 trainer.seconds += time.perf_counter() - started
                 bar.set_postfix(loss=f"{_recent_loss(trainer.history):.3f}", refresh=False)
+                if bar.disable and step % max(steps // 10, 50) == 0:
+                    note(f"Step {step:,} of {steps:,}: loss {_recent_loss(trainer.history):.3f}")
                 # Ranks may hear of a signal at different steps, and must stop at the same one.
                 number = max(trainer.ranks.share(max(received, default=0)))
                 if number or step % identity["checkpoint_every"] == 0 or step == steps:
@@ -218,11 +253,25 @@ def _deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _finish(trainer: Trainer, validation_set: Dataset, out: Path) -> dict[str, float]:
-    with outputs.replacing(out / "model.npz") as stream:
-        serializers.save_npz(stream, trainer.model, compression=False)
+def _finish(trainer: Trainer, validation_set: Dataset, out: Path) -> dict[str, Any]:
+    def save() -> None:
+        with outputs.replacing(out / MODEL) as stream:
+            serializers.save_npz(stream, model, compression=False)
+
+    model = trainer.model
+    save()  # Scoring may fail or be stopped.
     pictures.draw_losses(out / "loss.png", trainer.history)
-    metrics = applying.validate(trainer.model, validation_set, out) | {
+    if len(validation_set):
+        scores = applying.validate(model, validation_set, out, choose_min_score=True) | {
+            "note": applying.FLATTERY
+        }
+        if isinstance(validation_set, LabelledImages):
+            model.record(validated_on=[entry.digest for entry in validation_set.entries])
+        save()
+    else:
+        applying.draw_training_images(model, trainer.dataset, out)
+        scores = dict.fromkeys(["mask_ap", "mask_ap50", "box_ap"]) | {"min_score": model.min_score}
+    metrics = scores | {
         "final_loss": _recent_loss(trainer.history),
         "seconds_per_step": trainer.seconds / len(trainer.history),
     }

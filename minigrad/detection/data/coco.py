@@ -2,19 +2,18 @@
 
 import collections
 import dataclasses
-import json
-import re
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, note, some
-from . import images, masks
+from ..model.pixels import BY_PERCENTILES, PixelRule
+from . import masks
+from .files import composed
 from .finder import Finder
-from .listing import Entry, Labelled, Listing, check_all, check_count, composed, digest
+from .listing import BACKGROUND, Entry, Labelled, Listing, check_alike, check_count, new_entry
+from .masks import whole
 
-MAX_FILE_BYTES = 2 * 10**9
 TABLES = ("images", "annotations", "categories")
-BACKGROUND = re.compile("_+background_+", re.IGNORECASE)
 
 Row = dict[str, Any]
 
@@ -27,27 +26,22 @@ class _Image:
     has_slivers: bool = False
 
 
-def parse(file: Path) -> Any:
-    try:
-        if (size := file.stat().st_size) > MAX_FILE_BYTES:
-            raise UserError(f"{file} must be at most {MAX_FILE_BYTES:,} bytes, got {size:,}")
-        return json.loads(file.read_bytes())
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} must be saved as UTF-8, got: {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{file} must be valid JSON, got: {error}") from None
+def is_coco(content: Any) -> bool:
+    """Whether a parsed JSON file is meant as one. `read` says what it lacks."""
+    tables = [content.get(name) for name in TABLES] if isinstance(content, dict) else []
+    lists = [table for table in tables if isinstance(table, list)]
+    rows = [row for table in lists for row in table[:1] if isinstance(row, dict)]
+    return len(lists) > 1 or any(row.keys() & {"file_name", "segmentation"} for row in rows)
 
 
-def read(file: Path, content: Any, finder: Finder) -> Listing:
+def read(file: Path, content: Any, finder: Finder, rule: PixelRule = BY_PERCENTILES) -> Listing:
     """Check every image and mask. An image that has a problem is left out, and the problem is listed."""
     image_rows, annotations, categories = (_table(file, content, name) for name in TABLES)
     names, category_ids = _classes(file, categories, annotations)
     by_id, problems = _find_images(file, image_rows, finder)
     for number, row in enumerate(annotations, 1):
         row["id"] = f"number {number}" if row.get("id") is None else row["id"]
-        if (key := _key(row.get("image_id"))) not in by_id:
+        if (key := whole(row.get("image_id"))) not in by_id:
             problems.append(
                 f"{file}: annotation {row['id']} has image_id {row.get('image_id')!r}, "
                 "which is not among the images"
@@ -56,11 +50,11 @@ def read(file: Path, content: Any, finder: Finder) -> Listing:
             image.annotations.append(row)
 
     found = list({image.file: image for image in by_id.values() if image}.values())
-    entries, more = check_all(lambda image: _entry(image, names), found)
+    entries, more = check_alike(lambda image, upright: _entry(image, names, rule, upright), found)
     if slivers := [image.file.name for image in found if image.has_slivers]:
         note(f"Degenerate polygons beside an object's sound ones are passed over in {some(slivers, 20)}.")
     if count := sum(
-        bool(BACKGROUND.fullmatch(names.get(_key(row.get("category_id")), ""))) for row in annotations
+        bool(BACKGROUND.fullmatch(names.get(whole(row.get("category_id")), ""))) for row in annotations
     ):
         note(f"Annotations of the background class ({count:,}) in {file} are left out.")
     objects = [labelled for entry in entries for labelled in entry.objects]
@@ -78,22 +72,15 @@ def _table(file: Path, content: Any, name: str) -> list[Row]:
     return [row for row in rows if row]
 
 
-def _key(value: Any) -> int | str:
-    """One key for 7, 7.0 and "7"."""
-    text = str(value).strip()
-    whole = re.fullmatch(r"(-?\d{1,30})(\.0*)?", text)
-    return int(whole[1]) if whole else text
-
-
 def _classes(
     file: Path, categories: list[Row], annotations: list[Row]
 ) -> tuple[dict[int | str, str], dict[str, Any]]:
     """The name of each id, and the id of each name. Ids with one name are one class."""
-    used = {_key(row.get("category_id")) for row in annotations}
+    used = {whole(row.get("category_id")) for row in annotations}
     names: dict[int | str, str] = {}
     ids = {}
     for row in categories:
-        key = _key(row.get("id"))
+        key = whole(row.get("id"))
         name = composed(str(key if row.get("name") in (None, "") else row["name"])).strip()
         if key not in names or BACKGROUND.fullmatch(names[key]):
             names[key], ids[key] = name, row.get("id")
@@ -114,12 +101,12 @@ def _find_images(
     """The image of each id, or None if it has a problem. An image that is listed twice is one image."""
     names = collections.defaultdict(set)
     for row in rows:
-        names[_key(row.get("id"))].add(str(row.get("file_name")))
+        names[whole(row.get("id"))].add(str(row.get("file_name")))
     by_id: dict[int | str, _Image | None] = dict.fromkeys(names)
     by_file: dict[Path, _Image] = {}
     problems = []
     for row in rows:
-        key, name = _key(row.get("id")), row.get("file_name")
+        key, name = whole(row.get("id")), row.get("file_name")
         try:
             if not isinstance(name, str) or row.get("id") is None:
                 raise UserError(f"{file}: an image must have an id and a file_name, got {row!r:.80}")
@@ -137,32 +124,25 @@ def _find_images(
     return by_id, list(dict.fromkeys(problems))
 
 
-def _entry(image: _Image, names: dict[int | str, str]) -> Entry:
+def _entry(image: _Image, names: dict[int | str, str], rule: PixelRule, upright: bool) -> Entry:
     check_count(image.file, len(image.annotations))
-    size, upright = _frame(image)
-    objects, problems = [], []
+    entry = new_entry(image.row["id"], image.file, rule, _stated_size(image), "is listed as", upright)
+    problems = []
     for row in image.annotations:
         try:
-            if (name := names.get(_key(row.get("category_id")))) is None:
+            if (name := names.get(whole(row.get("category_id")))) is None:
                 raise ValueError(f"has category_id {row.get('category_id')!r}, not one of {some(names)}")
             if not BACKGROUND.fullmatch(name):
-                crowd = _key(row.get("iscrowd")) in (1, "True", "true")
-                mask, dropped = masks.from_segmentation(row.get("segmentation"), size)
-                objects.append(Labelled(name, mask, crowd))
+                crowd = whole(row.get("iscrowd")) in (1, "True", "true")
+                mask, dropped = masks.from_segmentation(row.get("segmentation"), entry.size)
+                entry.objects.append(Labelled(name, mask, crowd))
                 image.has_slivers |= dropped
         except ValueError as error:
             problems.append(f"{image.file}: annotation {row['id']} {error}")
     if problems:
         raise UserError("\n".join(problems))
-    return Entry(image.row["id"], image.file, size, upright, digest(image.file), objects)
+    return entry
 
 
-def _frame(image: _Image) -> tuple[tuple[int, int], bool]:
-    """The size that was labelled, and whether that is upright. Some tools ignore the EXIF rotation."""
-    size, orientation = images.inspect(image.file)
-    stated = tuple(_key(image.row.get(side) or 0) for side in ("height", "width"))
-    if all(side in (0, actual) for side, actual in zip(stated, size)):
-        return size, True
-    if orientation in (5, 6, 7, 8) and stated == size[::-1]:
-        return size[::-1], False
-    raise UserError(f"{image.file} is {size[1]}x{size[0]}, but is listed as {stated[1]}x{stated[0]}")
+def _stated_size(image: _Image) -> list[int | str]:
+    return [whole(image.row.get(side) or 0) for side in ("height", "width")]

@@ -8,8 +8,10 @@ import numpy as np
 
 from ..errors import UserError
 from ..model.boxes import Array
+from ..model.pixels import BY_PERCENTILES, PixelRule
+from ..model.resizing import resize, resize_patch
 from . import images, masks
-from .listing import Entry
+from .listing import UNSURE, Entry
 from .scenes import Scene
 
 # The decoded images and masks that are kept for later crops.
@@ -19,7 +21,14 @@ CACHE_BYTES = 256 * 2**20
 class LabelledImages:
     """The classes are the keys of `category_ids`. Scenes have a longer side of `image_size`, if not 0."""
 
-    def __init__(self, entries: list[Entry], category_ids: dict[str, Any], image_size: int = 0) -> None:
+    def __init__(
+        self,
+        entries: list[Entry],
+        category_ids: dict[str, Any],
+        image_size: int = 0,
+        rule: PixelRule = BY_PERCENTILES,
+    ) -> None:
+        self.rule = rule
         self.entries, self.category_ids, self.image_size = entries, category_ids, image_size
         self.class_names = list(category_ids)
         self._labels = {name: label for label, name in enumerate(category_ids, 1)}
@@ -40,7 +49,7 @@ class LabelledImages:
 
     def image(self, index: int) -> Array:
         entry = self.entries[index]
-        image = images.read_rgb(entry.file, entry.upright)
+        image = images.read(entry.file, self.rule, entry.upright)
         if image.shape[:2] != entry.size:
             raise UserError(f"{entry.file} has changed its size since it was checked")
         return image
@@ -60,7 +69,8 @@ class LabelledImages:
                     "iscrowd": int(crowd),
                 }
                 for entry in self.entries
-                for name, mask, crowd in entry.objects
+                for own, mask, crowd in entry.objects
+                for name in (self.class_names if own == UNSURE else [own])
                 if name in self.category_ids
             ],
         }
@@ -70,6 +80,11 @@ class LabelledImages:
         return np.array(
             [[*masks.sides(o.mask), max(e.size)] for e in self.entries for o in e.objects if not o.crowd]
         )
+
+    def sides(self) -> tuple[int, ...]:
+        """The least, the median and the greatest of the images' longer sides."""
+        sides = sorted(max(entry.size) for entry in self.entries)
+        return sides[0], sides[len(sides) // 2], sides[-1]
 
     def fingerprint(self) -> str:
         """Changes with anything that training would see."""
@@ -83,12 +98,12 @@ class LabelledImages:
     def _decode(self, index: int) -> Scene:
         entry, image = self.entries[index], self.image(index)
         if self.image_size:
-            image = images.resize(image, self.image_size)
+            image = resize(image, self.image_size)
         objects, labels, crowds = [], [], []
         for name, mask, crowd in entry.objects:
             patch = masks.decode(mask)
             if image.shape[:2] != entry.size:
-                patch = images.resize_patch(patch, entry.size, image.shape[:2])
+                patch = resize_patch(patch, entry.size, image.shape[:2])
             if crowd:
                 crowds.append(patch)
             else:

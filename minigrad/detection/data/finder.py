@@ -7,30 +7,23 @@ import urllib.parse
 from pathlib import Path
 
 from ..errors import UserError, some
-from . import images
-from .listing import composed
+from .files import composed, files_under, split_of
 
-_SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
-_SPLITS |= {"test": "test", "testing": "test"}
 # Folders of pictures that are named after the images, but are not them.
 _DERIVED = re.compile(
     r"masks?|labels?|segmentations?(class|object)?(png|visuali[sz]ation)?|visuali[sz]ations?|thumb(nail)?s"
 )
 
 
-def split_of(relative: Path) -> str | None:
-    """The split (train, val or test), if the words of a path name exactly one."""
-    named = {_SPLITS[word] for word in re.findall("[a-z]+", str(relative).lower()) if word in _SPLITS}
-    return named.pop() if len(named) == 1 else None
-
-
 class Finder:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    """Looks under `root`, for annotation files that are under `label_root`."""
+
+    def __init__(self, root: Path, label_root: Path | None = None) -> None:
+        self.root, self.label_root, self.files = root, label_root or root, files_under(root)
         # Each image under every ending of its path: (c,), (b, c) and (a, b, c).
         self.endings: dict[tuple[str, ...], list[Path]] = collections.defaultdict(list)
         self.splits: dict[Path, str | None] = {}
-        for file in images.files_under(root):
+        for file in self.files:
             relative = file.relative_to(root)
             parts = _parts(str(relative))
             for start in range(len(parts)):
@@ -41,9 +34,9 @@ class Finder:
     def find(self, name: str, listed_in: Path) -> Path:
         """The image whose path ends most like `name`, but for letter case and the kind of slash."""
         direct = listed_in.parent / name.replace("\\", "/")
-        if not os.path.isabs(name) and os.path.isfile(direct):
+        if self.root == self.label_root and not os.path.isabs(name) and os.path.isfile(direct):
             return direct
-        split = split_of(listed_in.relative_to(self.root))
+        split = split_of(listed_in.relative_to(self.label_root))
         for parts in (_parts(name), _parts(urllib.parse.unquote(name))):
             for start in range(len(parts)):
                 files = self.endings.get(parts[start:], [])
@@ -62,7 +55,7 @@ class Finder:
         else:
             allowed = {split, None} if split in self.with_folders else {"train", "val", None}
         # The folders that lead to the annotation file may be called anything.
-        own = set(_parts(str(listed_in.parent.relative_to(self.root))))
+        own = set(_parts(str(listed_in.parent.relative_to(self.label_root))))
         return [
             file
             for file in files

@@ -1,120 +1,87 @@
-"""Image files, as RGB bytes of (H, W, 3)."""
+"""Images of any kind, as the RGB bytes of (H, W, 3) that a model sees."""
 
-import contextlib
 import os
-import warnings
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image
 
 from ..errors import UserError
 from ..model.boxes import Array
-from .scenes import Patch
+from ..model.pixels import BY_LEVELS, PERCENTILES, PixelRule
+from . import decoding
+from .decoding import Decoded
 
-SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-# Pillow may not read these. A phone's photographs are then reported, rather than passed over.
-SUFFIXES |= {".avif", ".heic", ".heif", ".jp2"}
-MAX_PIXELS = 250_000_000
-# `opened` applies the limit above. Pillow's own is below the size of some cameras' pictures.
-Image.MAX_IMAGE_PIXELS = None
-# Cameras write damaged EXIF blocks around sound pictures.
-warnings.filterwarnings("ignore", ".*EXIF", UserWarning, "PIL")
-# What brings an image of each EXIF orientation upright.
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+FIRST_PAGE = "This model was trained on first pages, so it sees only those, unless --channels chooses others"
 
 
-def files_under(folder: Path) -> list[Path]:
-    """The images in a folder and in those below it, in order of name, without hidden ones."""
-    files, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        # A link may lead back to a folder that has been visited.
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(file for file in files if file.suffix.lower() in SUFFIXES)
+class Facts(NamedTuple):
+    size: tuple[int, int]  # height and width, upright
+    orientation: int  # EXIF's
+    remarks: tuple[str, ...] = ()  # on how it is read. Each is a note that lacks only the files' names.
 
 
-@contextlib.contextmanager
-def opened(file: Path) -> Iterator[Image.Image]:
-    """An image whose header is within the limit. A failure to decode it inside the block names the file."""
-    try:
-        with Image.open(file) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UserError(
-                    f"{file} must have at most {MAX_PIXELS:,} pixels, got {image.width}x{image.height}"
-                )
-            yield image
-    except UnidentifiedImageError:
-        raise UserError(f"{file} cannot be read: it is not an image of a known format") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise UserError(f"{file} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+def check(file: Path, rule: PixelRule) -> Facts:
+    """Decode a file, to be sure that it is whole."""
+    if file.suffix.lower() in (".jpg", ".jpeg"):
+        with decoding.opened(file) as image:
+            if image.format in ("JPEG", "MPO"):
+                rule.check(file, len(image.getbands()), True)
+                size, orientation = (image.height, image.width), decoding.orientation_of(image)
+                image.draft(None, (1, 1))  # It is read to its end just the same, several times faster.
+                image.load()
+                return Facts(size[::-1] if orientation > 4 else size, orientation)
+    decoded = decode(file, rule)
+    height, width, _ = decoded.upright().shape
+    return Facts((height, width), decoded.orientation, remarks(decoded, rule))
 
 
-def inspect(file: Path) -> tuple[tuple[int, int], int]:
-    """Decode a file, to be sure that it is whole. Gives its upright (height, width) and EXIF orientation."""
-    with opened(file) as image:
-        width, height = image.size
-        image.draft(None, (1, 1))  # A JPEG is read to its end just the same, several times faster.
-        image.load()
-        # After loading, as Pillow turns a TIFF upright by itself and then drops the tag.
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        if image.format == "TIFF":
-            width, height = image.size
-    return (width, height) if orientation in (5, 6, 7, 8) else (height, width), orientation
-
-
-def turned_upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also rewrites the EXIF block, and fails on a tag of an unexpected type."""
-    image.load()
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
-
-
-def read_rgb(file: Path, upright: bool = True) -> Array:
+def read(image: Any, rule: PixelRule, upright: bool = True) -> Array:
     """`upright` applies the EXIF rotation, as viewers do. Transparency is dropped."""
-    with opened(file) as stored:
-        image = turned_upright(stored) if upright else stored
-        if image.mode.startswith(("I", "F")):
-            return np.dstack([_as_bytes(np.asarray(image))] * 3)
-        return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+    decoded = decode(image, rule)
+    return rule.apply(decoded.upright() if upright else decoded.values, decoded.colour)
 
 
-def _as_bytes(grey: Array) -> Array:
-    """Pillow would clip deep grey to white. And 16-bit files often hold 12 bits, which would be black."""
-    grey = np.nan_to_num(grey.astype(np.float32), posinf=0).clip(0)
-    brightest = float(grey.max())
-    white = next((level for level in (1, 255, 4095, 65535) if brightest <= level), brightest)
-    return np.rint(grey * (255 / white)).astype(np.uint8)
+def decode(image: Any, rule: PixelRule) -> Decoded:
+    """`image` is a path, a Pillow image or an array."""
+    if isinstance(image, str | os.PathLike):
+        file = Path(image)
+        return decoding.decode(file, partial(rule.check, file), planar_colour=rule.scaling == "levels")
+    if isinstance(image, Image.Image):
+        decoding.check_size("the image", image.height, image.width)
+        decoded = decoding.from_pillow(image)
+    else:
+        decoded = _from_array(image, rule)
+    rule.check("the image", decoded.values.shape[2], decoded.colour)
+    return decoded
 
 
-def resize(image: Array, longer_side: int) -> Array:
-    height, width = (max(round(n * longer_side / max(image.shape[:2])), 1) for n in image.shape[:2])
-    return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
+def remarks(decoded: Decoded, rule: PixelRule) -> tuple[str, ...]:
+    said, channels = [], decoded.values.shape[2]
+    if decoded.values.dtype not in (bool, np.uint8) and rule.scaling == "percentiles":
+        low, high = PERCENTILES
+        said.append(f"Images that are not 8-bit are each scaled from their percentile {low} to their {high}")
+    if channels > 1 and not decoded.colour and not rule.channels:
+        said.append(
+            FIRST_PAGE
+            if rule == BY_LEVELS
+            else f"Images of {channels} pages or channels are seen in colour, unless --channels chooses"
+        )
+    return tuple(said)
 
 
-def resize_patch(patch: Patch, old: tuple[int, ...], new: tuple[int, ...]) -> Patch:
-    """The mask when its image goes from size `old` to size `new`: the pixels that are half covered."""
-    scale, corner = np.divide(new, old), np.array(patch[:2])
-    start = np.floor(corner * scale).astype(int)
-    stop = np.minimum(np.ceil((corner + patch.pixels.shape) * scale).astype(int), new)
-    # The part of the old image that those new pixels cover, and a window of whole pixels around it.
-    low, high = start / scale, stop / scale
-    first = np.floor(low).astype(int)
-    window = Image.fromarray(patch.window(*first, *(np.ceil(high).astype(int) - first)) * np.uint8(255))
-    (top, left), (bottom, right), (height, width) = low - first, high - first, stop - start
-    method = Image.Resampling.BOX if scale.max() < 1 else Image.Resampling.BILINEAR
-    resized = window.resize((width, height), method, (left, top, right, bottom))
-    return Patch(int(start[0]), int(start[1]), np.asarray(resized) >= 128)
+def _from_array(image: Any, rule: PixelRule) -> Decoded:
+    values = np.asarray(image)
+    if values.dtype.kind not in "buif":
+        got = f"an array of {values.dtype}" if isinstance(image, np.ndarray) else type(image).__name__
+        raise UserError(f"the image must be a path, a Pillow image or an array of real numbers, got {got}")
+    if values.ndim not in (2, 3) or (values.shape[2:] > (4,) and not (rule.channels and values.shape[0] > 4)):
+        raise UserError(
+            f"the image must have the shape (H, W), (H, W, 3) or (H, W, 4), got {values.shape}. "
+            "Put the channels last, and give one image at a time"
+        )
+    values = np.atleast_3d(values)
+    decoding.check_size("the image", *values.shape)
+    return Decoded(values, values.shape[2] in (3, 4))

@@ -1,113 +1,169 @@
-"""`images/` beside `masks/`, where each value but 0 in an image's label image is one object."""
+"""Label images, in which each value but 0 is one object."""
 
 import collections
 import math
-import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import UserError, note, some
 from ..model.boxes import Array
-from . import images, masks
-from .finder import split_of
-from .listing import Entry, Labelled, Listing, check_all, check_count, composed, digest
+from . import decoding, masks
+from .listing import (
+    CLASS_NAME,
+    UNSURE,
+    Entry,
+    Labelled,
+    Listing,
+    Reading,
+    check_alike,
+    check_count,
+    new_entry,
+    numbered,
+)
+from .regions import Regions
 
-CLASS_NAME = "object"
-_ENDING = re.compile(r"[_.-](masks?|labels?|seg)$")
+Value = tuple[float, ...]
 
-
-def folders(parent: Path) -> dict[Path, Path]:
-    """Each folder of images in `parent`, with its folder of label images. A split has a pair of its own."""
-    children = _subfolders(parent)
-    if not {"images", "masks"} <= children.keys():
-        return {}
-    image_folder, mask_folder = children["images"], children["masks"]
-    image_parts, mask_parts = _subfolders(image_folder), _subfolders(mask_folder)
-    splits = {split_of(Path(name)) for name in image_parts} - {None}
-    if (
-        len(splits) == len(image_parts) > 1
-        and all(name in mask_parts for name in image_parts if split_of(Path(name)) != "test")
-        and not any(file.suffix.lower() in images.SUFFIXES for file in image_folder.iterdir())
-    ):
-        return {folder: mask_parts[name] for name, folder in image_parts.items() if name in mask_parts}
-    return {image_folder: mask_folder}
+# A smaller blob is a speck, and no sign that its value stands for a class.
+SPECK = 9
+VOC_VOID = (224, 224, 192)
 
 
-def _subfolders(parent: Path) -> dict[str, Path]:
-    children = sorted(child for child in parent.iterdir() if not child.name.startswith("."))
-    return {child.name.lower(): child for child in children if child.is_dir()}
+class _Seen(NamedTuple):
+    """What the notes need to know of one label image."""
+
+    values: list[Value]
+    blobs: int
 
 
-def read(image_folder: Path, mask_folder: Path) -> Listing:
-    def stem(file: Path, folder: Path) -> str:
-        return composed(str(file.relative_to(folder).with_suffix(""))).casefold()
+def read_pairs(pairs: list[tuple[Path, Path]], source: str, reading: Reading) -> Listing:
+    """`pairs` has each image with its label image."""
+    seen: dict[Path, _Seen] = {}
 
-    files = images.files_under(image_folder)
-    stems = collections.Counter(stem(file, image_folder) for file in files)
-    label_files, problems = collections.defaultdict(list), []
-    for file in images.files_under(mask_folder):
-        name = stem(file, mask_folder)
-        name = name if name in stems else _ENDING.sub("", name)
-        label_files[name].append(file)
-        if name not in stems:
-            problems.append(f"{file} has no image of its name in {image_folder}")
+    def check(item: tuple[int, tuple[Path, Path]], upright: bool) -> Entry:
+        number, (file, label_file) = item
+        labels = read_labels(label_file)
+        entry = new_entry(number, file, reading.rule, labels.shape[:2], f"{label_file} is", upright)
+        objects, seen[file] = _objects(label_file, Regions.of(labels), reading)
+        entry.objects.extend(objects)
+        return entry
 
-    def entry(numbered: tuple[int, Path]) -> Entry:
-        number, file = numbered
-        name = stem(file, image_folder)
-        if stems[name] > 1:
-            raise UserError(f"{file} must differ from the other images by more than its extension")
-        if len(found := label_files[name]) != 1:
-            raise UserError(f"{file} must have one label image in {mask_folder}, got {some(found) or 'none'}")
-        return _entry(number, file, found[0])
-
-    entries, more = check_all(entry, list(enumerate(files, 1)))
-    _note_doubts(entries, mask_folder)
-    return Listing(entries, {CLASS_NAME: 1}, more + problems)
+    entries, problems = check_alike(check, list(enumerate(pairs, 1)))
+    _note_values(list(seen.values()), source, reading)
+    _note_shapes(entries, source)
+    values = sorted({value for each in seen.values() for value in each.values})
+    names = map(_class_name, values) if reading.split_blobs else [CLASS_NAME]
+    return Listing(entries, numbered(names), problems, reading.split_blobs)
 
 
-def _note_doubts(entries: list[Entry], mask_folder: Path) -> None:
+def read_labels(file: Path) -> Array:
+    """The values, as (H, W, 1) or as colours."""
+
+    def check(channels: int, colour: bool) -> None:
+        if channels > 1 and not colour:
+            raise UserError(f"{file} must hold all its objects on one page, got {channels:,} pages")
+
+    labels = decoding.decode(file, check, labels=True, planar_colour=True).upright()[:, :, :3]
+    return np.where(np.isnan(labels), 0, labels) if labels.dtype.kind == "f" else labels
+
+
+def _objects(file: Path, regions: Regions, reading: Reading) -> tuple[list[Labelled], _Seen]:
+    def among(values: Sequence[Sequence[float]]) -> Array:
+        # In the file's own type, as 0.1 is another number in each width of float.
+        dtype = regions.values.dtype if regions.values.dtype.kind == "f" else None
+        matches = [(regions.values == np.array(value, dtype)).all(axis=1) for value in values]
+        return np.any([np.zeros(len(regions.values), bool), *matches], axis=0)
+
+    unsure = among(reading.ignore_value)
+    real = ~unsure & ~among(reading.background_value or [[0]])
+    check_count(file, int(real.sum()))
+    runs = regions.where(real)
+    blobs = runs.blobs()
+    areas = np.bincount(blobs, runs.stops - runs.starts)
+    if reading.split_blobs:
+        check_count(file, int(np.count_nonzero(areas)))
+    # Grey that was saved as a colour is still one number.
+    values = [tuple(row[:1] if len(set(row)) == 1 else row) for row in (regions.values + 0).tolist()]
+    objects = [
+        Labelled(_class_name(values[kind]) if reading.split_blobs else CLASS_NAME, mask)
+        for kind, mask in runs.masks(blobs if reading.split_blobs else runs.kinds)
+    ]
+    ignored = regions.where(unsure)
+    objects += [Labelled(UNSURE, mask, True) for _, mask in ignored.masks(np.zeros_like(ignored.kinds))]
+    return objects, _Seen([values[i] for i in np.flatnonzero(real)], int((areas >= SPECK).sum()))
+
+
+def _spelt(value: Value) -> str:
+    return ",".join(str(int(number)) if number % 1 == 0 else f"{number:.9g}" for number in value)
+
+
+def _class_name(value: Value) -> str:
+    return f"class {_spelt(value)}"
+
+
+def _note_values(seen: list[_Seen], source: str, reading: Reading) -> None:
     """Any picture is a valid label image, so the usual mistakes can only be pointed out."""
-    if max((len(entry.objects) for entry in entries), default=0) == 1:
+    uses = collections.Counter(value for each in seen for value in each.values)
+    objects, blobs, values = uses.total(), sum(each.blobs for each in seen), sorted(uses)
+    split = "pass --split-blobs, which makes each blob an object"
+    if reading.split_blobs:
+        if len(values) > 20 and not reading.one_class:
+            note(f"Each of the {len(values):,} values in {source} is a class. If none is, pass --one-class.")
+    elif max((len(each.values) for each in seen), default=0) == 1:
         note(
-            f"No label image in {mask_folder} has more than one value besides 0, so each shows one object. "
-            "If they show several, give each object a value of its own."
+            f"The masks in {source} are black and white, so each is one object, though they have {blobs:,} "
+            f"blobs in all. If they show several objects, {split}."
         )
+    elif blobs > 1.25 * objects:
+        note(
+            f"The {objects:,} objects in {source} lie in {blobs:,} separate blobs. If the values "
+            f"({some(map(_spelt, values))}) stand for classes and not for objects, {split}. "
+            "--ignore-value leaves out one that marks borders or unsure pixels."
+        )
+    if len(odd := _odd_values(values)) in (1, 2):
+        note(
+            f"The value {_spelt(odd[0])} in {source} stands apart, and is taken as an object. "
+            f"If it marks borders or unsure pixels, pass --ignore-value {_spelt(odd[0])}."
+        )
+
+
+def _odd_values(values: list[Value]) -> list[Value]:
+    """By custom these mark what was not judged: negatives, white, and grey between black and white."""
+    if values in ([(127,), (255,)], [(128,), (255,)]):
+        return values[:1]
+    white = [(n,) for n in (255, 65535) if not {(n - 1,), (n + 1,)}.intersection(values)]
+    customary = [value for value in values if value[0] < 0 or value in (*white, VOC_VOID)]
+    return customary if len(customary) < len(values) else []
+
+
+def _note_shapes(entries: list[Entry], source: str) -> None:
     if full := [
         e.file.name for e in entries if sum(masks.area(o.mask) for o in e.objects) == math.prod(e.size)
     ]:
         note(
-            f"The background must be 0, black or transparent, but no pixel is in the labels of {some(full)}."
+            f"The background must be 0, black or transparent, but no pixel is in the labels of {some(full)}. "
+            "Name another with --background-value."
         )
-    fills = [masks.area(o.mask) / masks.sides(o.mask).prod() for entry in entries for o in entry.objects]
-    if fills and np.median(fills) < 0.1:
+    objects = [o.mask for entry in entries for o in entry.objects if not o.crowd]
+    many = len(objects) > 4 * len(entries)
+    if many and np.median([masks.area(mask) / masks.sides(mask).prod() for mask in objects]) < 0.1:
         note(
-            f"Most of the {len(fills):,} objects in {mask_folder} fill under a tenth of their boxes. "
+            f"Most of the {len(objects):,} objects in {source} fill under a tenth of their boxes. "
             "If the label images were resized or have soft edges, each shade has become an object."
         )
-
-
-def _entry(number: int, file: Path, label_file: Path) -> Entry:
-    (size, orientation), labels = images.inspect(file), _read_labels(label_file)
-    upright = labels.shape == size
-    if not upright and not (orientation in (5, 6, 7, 8) and labels.shape == size[::-1]):
-        height, width = labels.shape
-        raise UserError(f"{file} is {size[1]}x{size[0]}, but {label_file} is {width}x{height}")
-    check_count(label_file, int(np.count_nonzero(np.unique(labels))))
-    objects = [Labelled(CLASS_NAME, mask) for mask in masks.from_labels(labels)]
-    return Entry(number, file, size if upright else size[::-1], upright, digest(file), objects)
-
-
-def _read_labels(file: Path) -> Array:
-    with images.opened(file) as stored:
-        if stored.format in ("JPEG", "MPO"):
-            raise UserError(f"{file} must be in a lossless format such as PNG: JPEG blurs labels together")
-        if (pages := getattr(stored, "n_frames", 1)) > 1:
-            raise UserError(f"{file} must hold all its objects on one page, got {pages} pages")
-        image = images.turned_upright(stored)
-        if len(image.getbands()) == 1:
-            return np.nan_to_num(np.asarray(image))
-        # Each colour is a label. Black and transparent pixels are the background.
-        red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA")), 2, 0)
-        return (red.astype(np.int32) << 16 | green.astype(np.int32) << 8 | blue) * (alpha > 0)
+    spanning = [
+        entry.file.name
+        for entry in entries
+        if len(entry.objects) == 1
+        and not entry.objects[0].crowd
+        and tuple(masks.sides(entry.objects[0].mask)) == entry.size[::-1]
+        and 0.5 < masks.area(entry.objects[0].mask) / math.prod(entry.size) < 1
+    ]
+    if len(spanning) > len(entries) / 2:
+        note(
+            f"One object fills most of the image, up to every edge, in {some(spanning)}. "
+            "If the objects are black on white, pass --background-value 255."
+        )

@@ -1,12 +1,13 @@
 """Masks as COCO's compressed run lengths, in which form a whole data set's fit in memory."""
 
+import re
 from typing import Any
 
 import numpy as np
 from pycocotools import mask as rle
 
 from ..model.boxes import Array
-from .scenes import Patch
+from ..model.patches import Patch
 
 Runs = dict[str, Any]
 
@@ -19,7 +20,7 @@ def encode(mask: Patch, size: tuple[int, ...]) -> Runs:
     # Only the mask's own columns, here and in `decode`. A whole photograph for each object takes seconds.
     columns = mask.window(0, mask.left, size[0], mask.pixels.shape[1]).ravel(order="F")
     edges = np.flatnonzero(np.diff(columns, prepend=False, append=False)) + mask.left * size[0]
-    return {"size": list(size), "counts": _from_edges(edges, size)["counts"].decode()}
+    return {"size": list(size), "counts": from_edges(edges, size)["counts"].decode()}
 
 
 def decode(mask: Runs) -> Patch:
@@ -62,20 +63,24 @@ def from_segmentation(segmentation: Any, size: tuple[int, int]) -> tuple[Runs, b
     return mask, dropped
 
 
-def from_labels(labels: Array) -> list[Runs]:
-    """One mask for each value but 0, in one pass over the image however many there are."""
-    flat = labels.ravel(order="F")
-    edges = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]])
-    values = flat[edges[:-1]]
-    order = np.argsort(values, kind="stable")
-    masks = []
-    for runs in np.split(order, np.flatnonzero(np.diff(values[order])) + 1):
-        if values[runs[0]] != 0:
-            masks.append(_from_edges(np.stack([edges[runs], edges[runs + 1]], axis=1).ravel(), labels.shape))
-    return masks
+def union(parts: list[Runs]) -> Runs:
+    return rle.merge(parts)
 
 
-def _from_edges(edges: Array, size: tuple[int, ...]) -> Runs:
+def without(mask: Runs, hole: Runs) -> Runs:
+    patch = decode(mask)
+    rest = patch.pixels & ~decode(hole).window(patch.top, patch.left, *patch.pixels.shape)
+    return encode(patch._replace(pixels=rest), mask["size"])
+
+
+def whole(value: Any) -> int | str:
+    """One key for 7, 7.0 and "7". Anything else is left as text."""
+    text = str(value).strip()
+    number = re.fullmatch(r"(-?\d{1,30})(\.0*)?", text)
+    return int(number[1]) if number else text
+
+
+def from_edges(edges: Array, size: tuple[int, ...]) -> Runs:
     """`edges` are where a mask starts and stops in turn, counted in pixels down one column after another."""
     counts = np.diff(edges, prepend=0, append=size[0] * size[1])
     return rle.frPyObjects({"size": size, "counts": np.trim_zeros(counts, "b").tolist()}, *size)
@@ -83,9 +88,9 @@ def _from_edges(edges: Array, size: tuple[int, ...]) -> Runs:
 
 def _from_runs(segmentation: Runs, size: tuple[int, int]) -> Runs:
     counts, stated = segmentation.get("counts"), segmentation.get("size") or size
-    if _numbers(stated).tolist() != list(size):
+    if numbers(stated).tolist() != list(size):
         raise ValueError(f"has a mask of size {stated} in an image of height and width {list(size)}")
-    lengths = _lengths(counts) if isinstance(counts, str) else _numbers(counts)
+    lengths = _lengths(counts) if isinstance(counts, str) else numbers(counts)
     # pycocotools trusts these, and decodes too few of them to whatever was in memory.
     if lengths.ndim != 1 or (lengths < 0).any() or (lengths % 1).any() or lengths.sum() != size[0] * size[1]:
         raise ValueError(f"has run lengths that do not add up to its size, {list(size)}")
@@ -114,7 +119,7 @@ def _polygons(segmentation: Any) -> list[Array]:
         raise ValueError(f"must have polygons or run lengths, got {segmentation!r:.40}")
     nested = all(isinstance(part, list) for part in segmentation)
     alone = not nested or all(len(part) == 2 and not isinstance(part[0], list) for part in segmentation)
-    return [_numbers(polygon).ravel() for polygon in ([segmentation] if alone else segmentation)]
+    return [numbers(polygon).ravel() for polygon in ([segmentation] if alone else segmentation)]
 
 
 def _has_area(polygon: Array, size: tuple[int, int]) -> bool:
@@ -131,11 +136,11 @@ def _has_area(polygon: Array, size: tuple[int, int]) -> bool:
     return bool(np.linalg.matrix_rank(steps, 1e-6) == 2)
 
 
-def _numbers(values: Any) -> Array:
+def numbers(values: Any) -> Array:
     try:
-        numbers = np.array(values, float)
+        array = np.array(values, float)
     except (TypeError, ValueError, OverflowError):
-        numbers = np.array(np.nan)
-    if not np.isfinite(numbers).all():
+        array = np.array(np.nan)
+    if not np.isfinite(array).all():
         raise ValueError(f"must have a list of finite numbers in its segmentation, got {values!r:.40}")
-    return numbers
+    return array

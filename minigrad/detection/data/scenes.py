@@ -1,6 +1,5 @@
 """Labelled images, and the random crops that are trained on."""
 
-import dataclasses
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,36 +7,15 @@ import numpy as np
 from ..errors import UserError
 from ..model import boxes
 from ..model.boxes import Array
+from ..model.patches import Patch
+from ..model.targets import Example
 
 # An object with fewer pixels than this in a crop is left out of it.
 MIN_PIXELS = 4
 # After this many crops with no object, the next ones are placed over an object.
 BLIND_CROPS = 10
-
-
-class Patch(NamedTuple):
-    """A mask kept as the part of the image that holds it. Hundreds of whole ones would not fit in memory."""
-
-    top: int
-    left: int
-    pixels: Array
-
-    @classmethod
-    def of(cls, mask: Array) -> "Patch":
-        top, left, bottom, right = map(int, boxes.around(mask[None])[0])
-        return cls(top, left, mask[top:bottom, left:right].astype(bool))
-
-    def touches(self, top: int, left: int, height: int, width: int) -> bool:
-        rows, columns = self.pixels.shape
-        return -rows < self.top - top < height and -columns < self.left - left < width
-
-    def window(self, top: int, left: int, height: int, width: int) -> Array:
-        """The mask within a window of the image."""
-        out = np.zeros((height, width), bool)
-        y, x = self.top - top, self.left - left
-        seen = self.pixels[max(-y, 0) : max(height - y, 0), max(-x, 0) : max(width - x, 0)]
-        out[max(y, 0) : max(y, 0) + seen.shape[0], max(x, 0) : max(x, 0) + seen.shape[1]] = seen
-        return out
+# An image with no object is used this often when it comes up, so that many of them cannot crowd the rest out.
+BACKGROUND_CHANCE = 0.5
 
 
 class Scene(NamedTuple):
@@ -61,17 +39,8 @@ class Dataset(Protocol):
         """The truth in COCO's format, with images in index order and categories in label order."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Example:
-    image: Array
-    masks: Array  # (K, H, W)
-    boxes: Array
-    labels: Array
-    crowd: Array | None = None  # (H, W)
-
-
 def random_crop(dataset: Dataset, size: int, rng: np.random.Generator, shard: range | None = None) -> Example:
-    """A square with at least one object, flipped at random. A smaller image is padded with black.
+    """A square with an object, unless its image has none, flipped at random and padded with black.
 
     It comes from one of the images whose indices are in `shard`, or from any.
     """
@@ -86,14 +55,15 @@ def random_crop(dataset: Dataset, size: int, rng: np.random.Generator, shard: ra
         place = top, left, size, size
         windows = {i: patch.window(*place) for i, patch in enumerate(patches) if patch.touches(*place)}
         kept = [i for i, window in windows.items() if np.count_nonzero(window) >= MIN_PIXELS]
-        if not kept:
+        background = not patches and attempt == 0 and rng.random() < BACKGROUND_CHANCE
+        if not kept and not background:
             continue
         image = image[top : top + size, left : left + size]
         image = np.pad(image, [(0, size - image.shape[0]), (0, size - image.shape[1]), (0, 0)])
         down, across = (slice(None, None, step) for step in rng.choice([1, -1], 2))
-        masks = np.stack([windows[i][down, across] for i in kept])
+        masks = np.array([windows[i][down, across] for i in kept], bool).reshape(-1, size, size)
         crowd = np.any([patch.window(*place)[down, across] for patch in crowds], axis=0) if crowds else None
-        return Example(image[down, across], masks, boxes.around(masks), np.array(labels)[kept], crowd)
+        return Example(image[down, across], masks, boxes.around(masks), np.array(labels, int)[kept], crowd)
     raise UserError(
         f"no object of {MIN_PIXELS} pixels or more was found in 1,000 crops. Try a larger --image-size"
     )

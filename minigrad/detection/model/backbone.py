@@ -1,5 +1,7 @@
 """A ResNet and the feature pyramid on top of it."""
 
+from collections.abc import Sequence
+
 import minigrad
 import minigrad.functions as F
 import minigrad.links as L
@@ -66,20 +68,28 @@ class ResNet(minigrad.Chain):
 
 
 class FeaturePyramid(minigrad.Chain):
-    """Mixes each map with the coarser ones, and adds a subsampled level for the proposal network."""
+    """Mixes each of a backbone's maps with the coarser ones.
 
-    def __init__(self, recipe: Recipe) -> None:
+    It is called on a list of maps at strides 4, 8, 16 and so on, which have `in_channels` channels. It gives
+    the levels: a map of `channels` channels for each, and then a subsampled one for the proposal network.
+    """
+
+    def __init__(self, in_channels: Sequence[int], channels: int) -> None:
         super().__init__()
-        channels, weights = recipe.channels, initializers.LeCunUniform()
+        weights = initializers.LeCunUniform()
         with self.init_scope():
             self.inner = minigrad.ChainList(
-                *(L.Convolution2D(n, channels, 1, initialW=weights) for n in recipe.widths)
+                *(L.Convolution2D(n, channels, 1, initialW=weights) for n in in_channels)
             )
             self.outer = minigrad.ChainList(
-                *(L.Convolution2D(channels, channels, 3, pad=1, initialW=weights) for _ in recipe.widths)
+                *(L.Convolution2D(channels, channels, 3, pad=1, initialW=weights) for _ in in_channels)
             )
 
     def forward(self, maps: list[Variable]) -> list[Variable]:
+        if len(maps) != len(self.inner):
+            raise ValueError(
+                f"FeaturePyramid: maps must be {len(self.inner)}, as in_channels are, got {len(maps)}"
+            )
         mixed = [inner(x) for inner, x in zip(self.inner, maps)]
         for i in reversed(range(len(mixed) - 1)):
             mixed[i] = mixed[i] + F.unpooling_2d(mixed[i + 1], 2, outsize=mixed[i].shape[2:])

@@ -1,32 +1,51 @@
-"""The three heads. They hold weights only: targets, losses and decoding are elsewhere."""
+"""The three heads. Their targets and losses are elsewhere."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 import minigrad
 import minigrad.functions as F
 import minigrad.links as L
-from minigrad import Variable, initializers
+from minigrad import Variable, cuda, initializers
 
 from .boxes import Array, image_indices
-from .recipes import Recipe
+from .proposals import make_anchors, propose
+from .recipes import ANCHOR_RATIOS
 
-ANCHOR_RATIOS = (0.5, 1.0, 2.0)
 BOX_BINS = 7
 MASK_BINS = 14
 # The box head predicts its codes multiplied by these, which brings them near unit size.
 BOX_CODE_WEIGHTS = np.array([10, 10, 5, 5], np.float32)
 
 
-class ProposalHead(minigrad.Chain):
-    """A logit, (N, anchors), and a box code, (N, anchors, 4), ordered by level, row, column and ratio."""
+class FirstStage(NamedTuple):
+    levels: list[Variable]
+    anchors: list[Array]  # by level
+    logits: Variable
+    codes: Variable
+    proposals: list[Array]  # by image
 
-    def __init__(self, recipe: Recipe) -> None:
+
+class ProposalHead(minigrad.Chain):
+    """The proposal network, with anchors at every cell whose height over width is each of `ratios`.
+
+    Called on a pyramid's levels, it gives a logit, (N, anchors), and a box code, (N, anchors, 4), ordered by
+    level, row, column and ratio. A code is the centre's move in y and x, in units of the anchor's sides, and
+    the logarithms of the sides' growth.
+    """
+
+    _ratios: tuple[float, ...] = ANCHOR_RATIOS  # for a head that was pickled without them
+
+    def __init__(self, channels: int, *, ratios: Sequence[float] = ANCHOR_RATIOS) -> None:
         super().__init__()
-        channels, weights = recipe.channels, initializers.Normal(0.01)
+        self._ratios = tuple(ratios)
+        weights = initializers.Normal(0.01)
         with self.init_scope():
             self.conv = L.Convolution2D(channels, channels, 3, pad=1, initialW=weights)
-            self.conf = L.Convolution2D(channels, len(ANCHOR_RATIOS), 1, initialW=weights)
-            self.loc = L.Convolution2D(channels, 4 * len(ANCHOR_RATIOS), 1, initialW=weights)
+            self.conf = L.Convolution2D(channels, len(ratios), 1, initialW=weights)
+            self.loc = L.Convolution2D(channels, 4 * len(ratios), 1, initialW=weights)
 
     def forward(self, levels: list[Variable]) -> tuple[Variable, Variable]:
         hidden = [F.relu(self.conv(x)) for x in levels]
@@ -34,34 +53,72 @@ class ProposalHead(minigrad.Chain):
         codes = [self.loc(h).transpose(0, 2, 3, 1).reshape(len(h), -1, 4) for h in hidden]
         return F.concat(logits), F.concat(codes)
 
+    def propose(
+        self,
+        levels: list[Variable],
+        image_size: tuple[int, ...],
+        anchor_sizes: Sequence[int],
+        *,
+        per_level: int = 1000,
+        total: int = 1000,
+    ) -> FirstStage:
+        """The best `total` boxes of each image, after NMS among the best `per_level` of each level.
+
+        `image_size` is the images' height and width, before they were padded to multiples of 32, and
+        `anchor_sizes` has a side for each level. The result's `proposals` has an array of (y1, x1, y2, x2)
+        for each image, and its `anchors` one for each level, on the host. `logits` and `codes` are as above.
+        """
+        if len(anchor_sizes) != len(levels):
+            raise ValueError(
+                f"ProposalHead: anchor_sizes must be {len(levels)}, one for each level, got {anchor_sizes}"
+            )
+        padded = tuple(n + -n % 32 for n in image_size)
+        anchors = make_anchors(padded, [x.shape[2:] for x in levels], anchor_sizes, self._ratios)
+        logits, codes = self(levels)
+        proposals = [
+            propose(anchors, image_logits, image_codes, image_size, per_level, total, self.device)
+            for image_logits, image_codes in zip(*cuda.to_cpu([logits.array, codes.array]))
+        ]
+        return FirstStage(levels, anchors, logits, codes, proposals)
+
 
 class BoxHead(minigrad.Chain):
-    """For each box, logits, (R, classes), and a box code for each class, (R, classes, 4)."""
+    """Names and refines boxes. `classes` counts the background too.
 
-    def __init__(self, recipe: Recipe, classes: int) -> None:
+    Called on levels and boxes, as `pool_boxes` is, it gives logits, (R, classes), and a box code for each
+    class, (R, classes, 4). The codes are those of `ProposalHead`, multiplied by 10, 10, 5 and 5.
+    """
+
+    def __init__(self, channels: int, classes: int, *, hidden: int = 512, aligned: bool = True) -> None:
         super().__init__()
-        self.aligned = recipe.aligned
+        self.aligned = aligned
         with self.init_scope():
-            self.fc1 = _linear(recipe.channels * BOX_BINS**2, recipe.box_hidden)
-            self.fc2 = _linear(recipe.box_hidden, recipe.box_hidden)
-            self.conf = _linear(recipe.box_hidden, classes)
-            self.loc = _linear(recipe.box_hidden, 4 * classes)
+            self.fc1 = _linear(channels * BOX_BINS**2, hidden)
+            self.fc2 = _linear(hidden, hidden)
+            self.conf = _linear(hidden, classes)
+            self.loc = _linear(hidden, 4 * classes)
 
     def forward(self, levels: list[Variable], boxes: list[Array]) -> tuple[Variable, Variable]:
         # Pooled values lie channels-last in memory, so flattening them in that order copies nothing.
-        h = _pool(levels, boxes, BOX_BINS, self.aligned).transpose(0, 2, 3, 1)
+        h = pool_boxes(levels, boxes, BOX_BINS, aligned=self.aligned).transpose(0, 2, 3, 1)
         h = F.relu(self.fc2(F.relu(self.fc1(h))))
         logits = self.conf(h)
         return logits, self.loc(h).reshape(*logits.shape, 4)
 
 
 class MaskHead(minigrad.Chain):
-    """For each box, the logits of one class's mask, (R, 28, 28)."""
+    """Outlines what is in boxes, by convolutions with group norm and then a transposed one.
 
-    def __init__(self, recipe: Recipe, classes: int) -> None:
+    Called on levels and boxes, as `pool_boxes` is, and on each box's class, (R,), it gives the logits of
+    that class's mask over the box, (R, 28, 28).
+    """
+
+    def __init__(
+        self, channels: int, classes: int, *, convolutions: int = 4, groups: int = 16, aligned: bool = True
+    ) -> None:
         super().__init__()
-        self.aligned = recipe.aligned
-        channels, layers = recipe.channels, range(recipe.mask_convolutions)
+        self.aligned = aligned
+        layers = range(convolutions)
         weights = initializers.HeNormal(fan_option="fan_out")
         with self.init_scope():
             self.convs = minigrad.ChainList(
@@ -70,9 +127,7 @@ class MaskHead(minigrad.Chain):
                     for _ in layers
                 )
             )
-            self.norms = minigrad.ChainList(
-                *(L.GroupNormalization(recipe.mask_groups, channels) for _ in layers)
-            )
+            self.norms = minigrad.ChainList(*(L.GroupNormalization(groups, channels) for _ in layers))
             self.up = L.Deconvolution2D(
                 channels, channels, 2, 2, initialW=weights, initial_bias=_uniform(4 * channels)
             )
@@ -81,13 +136,18 @@ class MaskHead(minigrad.Chain):
             )
 
     def forward(self, levels: list[Variable], boxes: list[Array], labels: Array) -> Variable:
-        h = _pool(levels, boxes, MASK_BINS, self.aligned)
+        h = pool_boxes(levels, boxes, MASK_BINS, aligned=self.aligned)
         for conv, norm in zip(self.convs, self.norms):
             h = F.relu(norm(conv(h)))
         return self.seg(F.relu(self.up(h)))[np.arange(len(labels)), labels]
 
 
-def _pool(levels: list[Variable], boxes: list[Array], bins: int, aligned: bool) -> Variable:
+def pool_boxes(levels: list[Variable], boxes: list[Array], bins: int, *, aligned: bool = True) -> Variable:
+    """What a head starts from: each box's features, (R, channels, bins, bins), from the level that suits it.
+
+    `levels` are a `FeaturePyramid`'s. `boxes` has a host array of (y1, x1, y2, x2) for each image, in pixels.
+    `aligned=False` is half a cell off, as in torchvision's Mask R-CNN.
+    """
     maps = levels[:-1]  # The subsampled level serves the proposal network alone.
     scales = [0.25 / 2**i for i in range(len(maps))]
     rois, images = maps[0].device.send([np.concatenate(boxes), image_indices(boxes)])

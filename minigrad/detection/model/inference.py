@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +11,22 @@ import minigrad
 import minigrad.functions as F
 from minigrad import Variable, cuda
 
-from ..data.scenes import Patch
+from ..errors import UserError
 from . import boxes
 from .boxes import Array
 from .heads import BOX_CODE_WEIGHTS
 from .network import MaskRCNN
+from .patches import Patch
+from .pixels import MAX_PIXELS
 
 # The mask head takes this many boxes at a time, which bounds its memory.
 MASK_BATCH = 100
 # A longer image is taken in overlapping tiles, for the same reason.
 TILE = 1536
+# A tile that is larger than any training image may hold more objects, up to this many proposals.
+MAX_PROPOSALS = 8000
+# An image gets a hint if it is this many times as long, or as short, as every training image.
+FAR = 1.5
 
 
 class Detection(NamedTuple):
@@ -30,21 +36,28 @@ class Detection(NamedTuple):
     mask: Patch
 
 
-def detect(model: MaskRCNN, image: Array) -> list[Detection]:
-    """The objects in RGB bytes of (H, W, 3), best first, in that image's pixels whatever the model's size."""
-    recipe, size, detections = model.recipe, image.shape[:2], []
-    if recipe.image_size:
-        from ..data.images import resize  # A model that does not resize needs no Pillow.
+def detect(model: MaskRCNN, image: Array, scale: float | None = None) -> list[Detection]:
+    """The objects in RGB bytes of (H, W, 3), best first, in that image's pixels whatever the model's size.
 
-        image = resize(image, recipe.image_size)
-    scale = np.tile(np.divide(size, image.shape[:2]), 2).astype(np.float32)
+    The model sees the image enlarged by `scale`, or else resized as its training images were.
+    """
+    recipe, size, detections = model.recipe, image.shape[:2], []
+    if scale is not None and scale * math.sqrt(size[0] * size[1]) > math.sqrt(MAX_PIXELS):
+        raise UserError(
+            f"the scale must leave at most {MAX_PIXELS:,} pixels, got {scale:g} for {size[1]}x{size[0]}"
+        )
+    if longer_side := recipe.image_size if scale is None else max(round(scale * max(size)), 1):
+        from .resizing import resize  # A model that does not resize needs no Pillow.
+
+        image = resize(image, longer_side)
+    back = np.tile(np.divide(size, image.shape[:2]), 2).astype(np.float32)
     tiles = list(itertools.product(*(_spans(n, recipe.crop) for n in image.shape[:2])))
     for down, across in tiles:
         corner = np.array([down.start, across.start] * 2, np.float32)
         for box, label, score, mask in _detect_tile(model, image[down.pixels, across.pixels]):
             y, x = (box[:2] + box[2:]) / 2 + corner[:2]
             if down.owns(y) and across.owns(x):
-                box = boxes.clip((box + corner) * scale, size)
+                box = boxes.clip((box + corner) * back, size)
                 detections.append(
                     Detection(box, int(label), float(score), paste(mask, box, size, recipe.aligned))
                 )
@@ -53,6 +66,42 @@ def detect(model: MaskRCNN, image: Array) -> list[Detection]:
     # Both tiles find an object that is on their border.
     rois, labels, scores = (np.array(column) for column in list(zip(*detections))[:3])
     return [detections[i] for i in F.nms(rois, scores, 0.5, groups=labels)]
+
+
+def hints(
+    model: MaskRCNN, size: tuple[int, ...], scale: float | None, found: int, option: str = "--scale "
+) -> list[str]:
+    """Why the count may be wrong in an image of `size`, in which `found` objects were counted."""
+    said, side, resized = [], max(size), model.recipe.image_size
+    if scale is None and model.trained_sides:
+        least, usual, most = model.trained_sides
+        if not least / FAR < side < most * FAR:
+            if resized:
+                case, factor = "as many pixels across as they were there", resized / usual
+            else:
+                case, factor = f"{'larger' if side > usual else 'smaller'} in proportion", usual / side
+            said.append(
+                f"The training images were about {usual:,} pixels long, and this size is far from that. "
+                f"If the objects are {case}, pass {option}{factor:.2g}"
+            )
+    elif scale is None and resized and not found and side > 2 * resized:
+        said.append(
+            f"This model shrinks each image to {resized:,} pixels. For a wider field than it was trained on, "
+            f"pass {option}S, where S is {resized:,} over the training images' longer side"
+        )
+    factor = scale or resized / side or 1
+    seen = [min(round(n * factor), TILE) for n in size]
+    tiles = math.prod(len(_spans(round(n * factor), model.recipe.crop)) for n in size)
+    if found >= 0.8 * tiles * model.recipe.detections_per_image * _room(model, seen):
+        said.append("There are nearly as many objects as the model can report, so some may be missed")
+    return said
+
+
+def _room(model: MaskRCNN, size: Sequence[int]) -> int:
+    """How many of the largest training image, as the model saw it, would fit in a tile of `size`."""
+    side = model.recipe.image_size or max(model.trained_sides, default=TILE)
+    fitting = math.prod(size) // max(side, model.recipe.crop) ** 2
+    return max(min(fitting, MAX_PROPOSALS // model.recipe.test_proposals), 1)
 
 
 class _Span(NamedTuple):
@@ -88,7 +137,7 @@ def _detect_tile(model: MaskRCNN, image: Array) -> Iterator[tuple[Array, int, fl
     """Each object's box, label, score and square of probabilities."""
     masks: list[Array] = []
     with minigrad.no_backprop_mode(), minigrad.using_config("train", False):
-        found = model.propose(image[None])
+        found = model.propose(image[None], _room(model, image.shape[:2]))
         rois, labels, scores = _best_boxes(model, found.levels, found.proposals[0], image.shape[:2])
         for start in range(0, len(rois), MASK_BATCH):
             rows = slice(start, start + MASK_BATCH)
@@ -108,7 +157,7 @@ def _best_boxes(
     rois = boxes.clip(boxes.decode(proposals[rows], moves[rows, labels] / BOX_CODE_WEIGHTS), size)
     real = (boxes.sizes(rois) >= 1e-2).all(axis=1)
     rois, labels, scores = rois[real], labels[real], chances[rows, labels][real]
-    kept = F.nms(rois, scores, 0.5, groups=labels)[: model.recipe.detections_per_image]
+    kept = F.nms(rois, scores, 0.5, groups=labels)[: model.recipe.detections_per_image * _room(model, size)]
     return rois[kept], labels[kept], scores[kept]
 
 

@@ -5,17 +5,17 @@ import numpy as np
 import minigrad.functions as F
 from minigrad import Variable
 
-from ..data.scenes import Example
 from . import boxes, targets
 from .boxes import Array
 from .heads import BOX_CODE_WEIGHTS
 from .network import MaskRCNN
+from .targets import Example
 
 Losses = dict[str, Variable]
 
 
 def training_losses(model: MaskRCNN, batch: list[Example], rng: np.random.Generator) -> Losses:
-    """The losses on images of one size, each of which holds at least one object."""
+    """The losses on images of one size. One with no object teaches the background alone."""
     found = model.propose(np.stack([example.image for example in batch]))
     losses = _proposal_losses(np.concatenate(found.anchors), found.logits, found.codes, batch, rng)
 
@@ -42,7 +42,7 @@ def _proposal_losses(
     wanted = _wanted_codes([anchors] * len(batch), samples, batch)
     return {
         "proposal_class": F.sigmoid_cross_entropy(logits[images, chosen], logits.device.send(is_object)),
-        "proposal_box": _smooth_l1(codes[images[is_object], chosen[is_object]], wanted) / len(chosen),
+        "proposal_box": _smooth_l1(codes[images[is_object], chosen[is_object]], wanted) / max(len(chosen), 1),
     }
 
 
@@ -62,7 +62,7 @@ def _box_losses(
     wanted = _wanted_codes(candidates, samples, batch) * BOX_CODE_WEIGHTS
     return {
         "class": F.softmax_cross_entropy(logits, logits.device.send(labels)),
-        "box": _smooth_l1(codes[positives, labels[positives]], wanted) / len(labels),
+        "box": _smooth_l1(codes[positives, labels[positives]], wanted) / max(len(labels), 1),
     }
 
 

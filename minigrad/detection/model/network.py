@@ -3,37 +3,35 @@
 import dataclasses
 import io
 import json
+import os
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import minigrad
-from minigrad import Variable, cuda, serializers
+from minigrad import serializers
 
 from ..errors import UserError
 from .backbone import FeaturePyramid, ResNet
 from .boxes import Array
-from .heads import BoxHead, MaskHead, ProposalHead
-from .proposals import make_anchors, propose
+from .heads import BoxHead, FirstStage, MaskHead, ProposalHead
+from .pixels import BY_LEVELS, BY_PERCENTILES, PixelRule
 from .recipes import Recipe
 
-# Format 1 lacks the image size, the category ids and the training images. Every format must go on opening.
-FORMAT_VERSION = 2
+# Formats 1 and 2 lack some of `FACTS`. Every format must go on opening.
+FORMAT_VERSION = 3
+# In a run's folder.
+MODEL, CHECKPOINT = "model.npz", "checkpoint.npz"
+FACTS = ("category_ids", "trained_on", "validated_on", "trained_sides", "pixel_rule", "min_score")
+MIN_SCORE = 0.5
 
 # ImageNet's, for pixels from 0 to 255.
 MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32)
 DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32)
-
-
-class FirstStage(NamedTuple):
-    levels: list[Variable]
-    anchors: list[Array]  # by level
-    logits: Variable
-    codes: Variable
-    proposals: list[Array]  # by image
 
 
 class MaskRCNN(minigrad.Chain):
@@ -42,46 +40,66 @@ class MaskRCNN(minigrad.Chain):
     Images, boxes and labels are given and returned on the host, whichever device the weights are on.
     """
 
+    # What training has recorded. These values serve the files and pickles that lack one.
+    category_ids: Sequence[Any]  # each class's id in the annotations
+    trained_on: Sequence[str] = ()  # the images' digests
+    validated_on: Sequence[str] = ()  # those that chose `min_score`
+    trained_sides: Sequence[int] = ()  # the least, the median and the greatest of the images' longer sides
+    pixel_rule = BY_LEVELS
+    min_score = MIN_SCORE
+
     def __init__(self, recipe: Recipe, class_names: list[str]) -> None:
         super().__init__()
         self.recipe, self.class_names = recipe, class_names
+        channels, classes, aligned = recipe.channels, len(class_names) + 1, recipe.aligned
         with self.init_scope():
             self.resnet = ResNet(recipe)
-            self.pyramid = FeaturePyramid(recipe)
-            self.proposal_head = ProposalHead(recipe)
-            self.box_head = BoxHead(recipe, len(class_names) + 1)
-            self.mask_head = MaskHead(recipe, len(class_names) + 1)
+            self.pyramid = FeaturePyramid(recipe.widths, channels)
+            self.proposal_head = ProposalHead(channels, ratios=recipe.anchor_ratios)
+            self.box_head = BoxHead(channels, classes, hidden=recipe.box_hidden, aligned=aligned)
+            self.mask_head = MaskHead(
+                channels,
+                classes,
+                convolutions=recipe.mask_convolutions,
+                groups=recipe.mask_groups,
+                aligned=aligned,
+            )
         # Saved beside the weights, so that the file alone can rebuild the model.
         self.add_persistent("settings", "")
-        self.record_data(list(range(1, len(class_names) + 1)), [])
+        self.record(category_ids=list(range(1, classes)), pixel_rule=BY_PERCENTILES)
+
+    def record(self, **facts: Any) -> None:
+        """Set some of `FACTS`, and keep them for the file."""
+        for name, value in facts.items():
+            setattr(self, name, value)
+        settings = {"format": FORMAT_VERSION, "recipe": dataclasses.asdict(self.recipe)}
+        settings |= {name: getattr(self, name) for name in ("class_names", *FACTS)}
+        self.settings = json.dumps(settings | {"pixel_rule": self.pixel_rule._asdict()})
 
     def record_data(self, category_ids: list[Any], trained_on: list[str]) -> None:
-        """Keep each class's id in the annotations, and the digest of each training image."""
-        self.category_ids, self.trained_on = category_ids, trained_on
-        self.settings = json.dumps(
-            {
-                "format": FORMAT_VERSION,
-                "recipe": dataclasses.asdict(self.recipe),
-                "class_names": self.class_names,
-                "category_ids": category_ids,
-                "trained_on": trained_on,
-            }
-        )
+        self.record(category_ids=category_ids, trained_on=trained_on)
 
-    def propose(self, images: Array) -> FirstStage:
-        """Features and proposals for RGB bytes of (N, H, W, 3)."""
+    def propose(self, images: Array, room: int = 1) -> FirstStage:
+        """Features and proposals for RGB bytes of (N, H, W, 3). `room` multiplies their number."""
         recipe, size = self.recipe, images.shape[1:3]
         padded = np.pad((images - MEAN) / DEVIATION, [(0, 0), *((0, -n % 32) for n in size), (0, 0)])
         pixels = self.device.send(padded.astype(self.resnet.stem.conv.W.dtype, copy=False))
         levels = self.pyramid(self.resnet(pixels.transpose(0, 3, 1, 2)))
-        anchors = make_anchors(padded.shape[1:3], [x.shape[2:] for x in levels], recipe.anchor_sizes)
-        logits, codes = self.proposal_head(levels)
         total = recipe.train_proposals if minigrad.config.train else recipe.test_proposals
-        proposals = [
-            propose(anchors, image_logits, image_codes, size, recipe.proposals_per_level, total, self.device)
-            for image_logits, image_codes in zip(*cuda.to_cpu([logits.array, codes.array]))
-        ]
-        return FirstStage(levels, anchors, logits, codes, proposals)
+        return self.proposal_head.propose(
+            levels, size, recipe.anchor_sizes, per_level=room * recipe.proposals_per_level, total=room * total
+        )
+
+
+def model_file(path: Path) -> Path:
+    """The file that a path to a model, or to the folder of its run, stands for."""
+    file = path / MODEL if os.path.isdir(path) else path
+    if file.name == MODEL and not os.path.exists(file) and os.path.exists(file.with_name(CHECKPOINT)):
+        raise UserError(
+            f"{file.parent} holds no {MODEL}, as its run has not finished. Give {file.with_name(CHECKPOINT)} "
+            f"as the model, or finish the run with: minigrad train --resume --out {file.parent}"
+        )
+    return file
 
 
 def load_model(file: Path, content: bytes | None = None) -> MaskRCNN:
@@ -93,18 +111,21 @@ def load_model(file: Path, content: bytes | None = None) -> MaskRCNN:
             if settings["format"] not in range(1, FORMAT_VERSION + 1):
                 raise UserError(
                     f"{file} must have a format up to {FORMAT_VERSION}, got {settings['format']}. "
-                    "Use the version of the example that wrote it, or a later one"
+                    "Use the version of minigrad that wrote it, or a later one"
                 )
-            fields: dict[str, Any] = {
-                name: tuple(value) if isinstance(value, list) else value
-                for name, value in settings["recipe"].items()
-            }
-            model = MaskRCNN(Recipe(**fields), settings["class_names"])
+            model = MaskRCNN(Recipe(**_with_tuples(settings["recipe"])), settings["class_names"])
+            rule = PixelRule(**_with_tuples(settings.get("pixel_rule", BY_LEVELS._asdict())))
             stream.seek(0)
             serializers.load_npz(stream, model)
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{file} must be a Mask R-CNN that `train` wrote, got: {error}") from None
-    model.record_data(settings.get("category_ids", model.category_ids), settings.get("trained_on", []))
+    model.record(**{name: settings[name] for name in FACTS if name in settings} | {"pixel_rule": rule})
     return model
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

@@ -1,6 +1,7 @@
 """Anchors, and the boxes that the proposal head makes of them."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,20 @@ import minigrad.functions as F
 
 from . import boxes
 from .boxes import Array
-from .heads import ANCHOR_RATIOS
+from .recipes import ANCHOR_RATIOS
 
 
 def make_anchors(
-    image_size: tuple[int, ...], map_sizes: list[tuple[int, ...]], sizes: tuple[int, ...]
+    image_size: tuple[int, ...],
+    map_sizes: list[tuple[int, ...]],
+    sizes: Sequence[int],
+    ratios: Sequence[float] = ANCHOR_RATIOS,
 ) -> list[Array]:
     """For each level, its anchors in the order of the proposal head's outputs."""
     anchors = []
     for map_size, size in zip(map_sizes, sizes):
-        stretch = np.sqrt(ANCHOR_RATIOS)[:, None]
-        halves = np.round(np.hstack([size * stretch, size / stretch]) / 2)
+        stretch = np.sqrt(ratios)[:, None]
+        halves = np.round(np.hstack([size * stretch, size / stretch]) / 2).clip(1)
         strides = np.floor_divide(image_size, map_size)
         centres = np.indices(map_size).reshape(2, -1).T[:, None] * strides
         anchors.append(

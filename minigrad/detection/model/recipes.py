@@ -2,6 +2,8 @@
 
 import dataclasses
 
+ANCHOR_RATIOS = (0.5, 1.0, 2.0)  # height over width
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -32,6 +34,8 @@ class Recipe:
     steps: int = 500
     warmup: int = 50
     learning_rate: float = 1e-3
+
+    anchor_ratios: tuple[float, ...] = ANCHOR_RATIOS
 
 
 RECIPES = {

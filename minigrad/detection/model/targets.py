@@ -1,14 +1,23 @@
 """Which anchors and boxes are trained on, and what each should predict."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
 import minigrad.functions as F
 
-from ..data.scenes import Example
 from . import boxes
 from .boxes import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    image: Array
+    masks: Array  # (K, H, W)
+    boxes: Array
+    labels: Array
+    crowd: Array | None = None  # (H, W)
 
 
 class Sampled(NamedTuple):
@@ -25,7 +34,7 @@ class Sampled(NamedTuple):
 
 def sample_anchors(anchors: Array, truth: Example, rng: np.random.Generator) -> Sampled:
     overlaps = boxes.iou(truth.boxes, anchors)
-    best = overlaps.max(axis=0)
+    best = overlaps.max(axis=0, initial=0)
     # An object's best anchors count even when they are poor, so that every object is learnt.
     favourite = ((overlaps == overlaps.max(axis=1, keepdims=True)) & (overlaps > 0)).any(axis=0)
     positive = (best >= 0.7) | favourite
@@ -35,7 +44,7 @@ def sample_anchors(anchors: Array, truth: Example, rng: np.random.Generator) -> 
 
 def sample_proposals(proposals: Array, truth: Example, count: int, rng: np.random.Generator) -> Sampled:
     overlaps = boxes.iou(truth.boxes, proposals)
-    positive = overlaps.max(axis=0) >= 0.5
+    positive = overlaps.max(axis=0, initial=0) >= 0.5
     return _sample(overlaps, positive, _outside_crowds(~positive, proposals, truth), count, 0.25, rng)
 
 
@@ -66,4 +75,5 @@ def _sample(
 ) -> Sampled:
     positives = rng.permutation(np.flatnonzero(positive))[: int(count * positive_share)]
     negatives = rng.permutation(np.flatnonzero(negative))[: count - len(positives)]
-    return Sampled(positives, negatives, overlaps[:, positives].argmax(axis=0))
+    objects = overlaps[:, positives].argmax(axis=0) if len(overlaps) else positives
+    return Sampled(positives, negatives, objects)

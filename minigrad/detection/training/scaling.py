@@ -16,7 +16,7 @@ PASSES = 10
 def fit(recipe: Recipe, chosen: dict[str, Any], objects: Array, images: int, ranks: int = 1) -> Recipe:
     """Fields in `chosen` are the user's, and the others follow them.
 
-    `objects` has a row for each training object: its box's two sides, and its image's longer side.
+    `objects` has a row for each training object: its box's width and height, and its image's longer side.
     """
     size, reach, side = np.sqrt(objects[:, 0] * objects[:, 1]), objects[:, :2].max(axis=1), objects[:, 2]
     largest_crop = chosen.get("crop", 2 * recipe.crop)
@@ -33,12 +33,23 @@ def fit(recipe: Recipe, chosen: dict[str, Any], objects: Array, images: int, ran
         "image_size": image_size,
         "crop": max(32 * math.ceil(crop / 32), recipe.crop),
         "anchor_sizes": tuple(first * 2**level for level in range(5)),
+        "anchor_ratios": _ratios(objects[:, 1] / objects[:, 0], recipe.anchor_ratios),
         # The heads start from nothing, and need a few hundred steps however few the images are.
         "steps": max(
             100 * math.ceil(PASSES * images / batch / 100), 300 if recipe.pretrained else recipe.steps
         ),
     }
     return dataclasses.replace(recipe, **fitted | chosen)
+
+
+def _ratios(heights_over_widths: Array, usual: tuple[float, ...]) -> tuple[float, ...]:
+    """The usual ones if they serve four objects in five, and otherwise percentiles 10, 50 and 90."""
+    low, middle, high = np.percentile(heights_over_widths, [10, 50, 90]).clip(1 / 16, 16)
+    served = (heights_over_widths >= min(usual) / 1.25) & (heights_over_widths <= max(usual) * 1.25)
+    if served.mean() >= 0.8:
+        return usual
+    # They stay apart, since a crop cuts objects to other shapes.
+    return tuple(float(f"{ratio:.2g}") for ratio in (min(low, middle / 1.5), middle, max(high, middle * 1.5)))
 
 
 def _image_size(size: Array, reach: Array, side: Array, crop: int, largest_crop: int) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import io
 from typing import Any
 
+import numpy as np
 from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -35,10 +36,23 @@ def as_results(found: list[Detection], image: dict[str, Any], categories: list[d
 
 def score(results: Results, truth: dict[str, Any]) -> dict[str, float]:
     """Mask AP, mask AP50 and box AP, from 0 to 100."""
-    if not results:
-        return {"mask_ap": 0.0, "mask_ap50": 0.0, "box_ap": 0.0}
-    masks, boxes = (_precision(results, truth, kind) for kind in ("segm", "bbox"))
-    return {"mask_ap": _percent(masks), "mask_ap50": _percent(masks[0]), "box_ap": _percent(boxes)}
+    return score_by_class(results, truth)[0]
+
+
+def score_by_class(results: Results, truth: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`score` over all classes, and for each by name. A class with no object to find has None."""
+    present = {str(row["category_id"]) for row in truth["annotations"] if not row.get("iscrowd")}
+    masks, boxes = (
+        _precision(results, truth, kind) if results else np.zeros((1, 1, len(truth["categories"])))
+        for kind in ("segm", "bbox")
+    )
+
+    def of(classes: int | slice) -> dict[str, float]:
+        tables = {"mask_ap": masks, "mask_ap50": masks[0], "box_ap": boxes}
+        return {name: _percent(table[..., classes]) for name, table in tables.items()}
+
+    rows = enumerate(truth["categories"])
+    return of(slice(None)), {row["name"]: of(i) if str(row["id"]) in present else None for i, row in rows}
 
 
 def _precision(results: Results, truth: dict[str, Any], kind: str) -> Any:

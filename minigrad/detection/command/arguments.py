@@ -1,0 +1,184 @@
+"""The words of the command line."""
+
+import argparse
+import contextlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..model.recipes import RECIPES
+from ..training.scaling import MAX_IMAGE_SIZE
+
+_FITTED = "(default: fitted to the data)"
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be a whole number from {least} to {most}, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def number(above: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if above < float(text) <= most and math.isfinite(float(text)):
+                return float(text)
+        rule = f"above {above:g}" + (f" and at most {most:g}" if math.isfinite(most) else "")
+        raise argparse.ArgumentTypeError(f"must be a number {rule}, got {text!r}")
+
+    return parse
+
+
+def image_size(text: str) -> int:
+    return 0 if text == "0" else whole_number(32, MAX_IMAGE_SIZE)(text)
+
+
+def share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a share from 0 to under 1, such as 0.2, got {text!r}")
+
+
+def channels(text: str) -> tuple[int, ...]:
+    texts = [part.strip() for part in text.split(",")]
+    if len(texts) > 3 or not all(part.isdecimal() and int(part) for part in texts):
+        raise argparse.ArgumentTypeError(
+            f"must be one to three numbers, counted from 1, as in 2,1, got {text!r}"
+        )
+    return tuple(map(int, texts))
+
+
+def label_value(text: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        values = [int(part) if part.isdecimal() else float(part) for part in text.split(",")]
+        if len(values) in (1, 3) and all(map(math.isfinite, values)):
+            return values
+    raise argparse.ArgumentTypeError(f"must be a number, or a colour as R,G,B, got {text!r}")
+
+
+def anchor_ratios(text: str) -> tuple[float, ...]:
+    ratios = tuple(map(number(0.01, 100), text.split(",")))
+    if len(ratios) != 3:
+        raise argparse.ArgumentTypeError(
+            f"must be three ratios of height to width, as in 1,2,4, got {text!r}"
+        )
+    return ratios
+
+
+class AnchorSizes(argparse.Action):
+    """Five sizes, with commas or spaces between them."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        texts = " ".join(values).replace(",", " ").split()
+        sizes = tuple(int(text) if text.isdecimal() else 0 for text in texts)
+        if len(sizes) != 5 or sorted(sizes) != list(sizes) or not 2 <= sizes[0] <= sizes[-1] <= 4096:
+            rule = "must be five rising whole numbers from 2 to 4096, one for each level of the pyramid"
+            raise argparse.ArgumentError(self, f"{rule}, got {' '.join(values)!r}")
+        setattr(namespace, self.dest, sizes)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "minigrad",
+        description="Find, outline and count objects in images, with a Mask R-CNN trained on your labels.",
+        epilog="With no command, minigrad checks its install.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose, groups in [
+        ("inspect", "say what a folder of labelled images holds", [_inspecting, _data]),
+        ("train", "train a model, score it and draw its predictions", [_training, _data, _device]),
+        ("evaluate", "score a model on labelled images", [_model, _data, _device]),
+        ("predict", "count, measure and outline the objects in any images", [_predicting, _model, _device]),
+    ]:
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        for group in groups:
+            group(command)
+        command.add_argument(
+            "--channels", type=channels, metavar="A,B,C", help="up to three channels or pages, counted from 1"
+        )
+    return parser
+
+
+def _data(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("labelled images").add_argument
+    add(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="in the layout of COCO, YOLO or labelme, or with label images",
+    )
+    add("--images", type=Path, metavar="DIR", help="where the images are, if that is in doubt")
+    add("--labels", type=Path, metavar="PATH", help="the folder or file of labels, if that is in doubt")
+    add("--skip-bad", action="store_true", help="leave out images with problems, and list them")
+    add("--one-class", action="store_true", help="take all objects as one class")
+    add(
+        "--split-blobs", action="store_true", help="in label images: a blob is an object, and a value a class"
+    )
+    for flag, what in (
+        ("--ignore-value", "marks unsure pixels"),
+        ("--background-value", "is background, not 0"),
+    ):
+        add(
+            flag,
+            type=label_value,
+            action="append",
+            default=[],
+            metavar="V",
+            help=f"in label images: V {what}",
+        )
+
+
+def _inspecting(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, metavar="DIR", help="draw some images there, with their labels")
+    add("--json", action="store_true", help="print the images, the objects by class and the notes as JSON")
+    add("--overwrite", action="store_true", help="replace pictures that --out already holds")
+
+
+def _training(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, metavar="DIR", required=True, help="where the model, pictures and scores go")
+    add("--recipe", choices=RECIPES, help="default: aligned with --data, else small, on generated shapes")
+    add("--validation", type=share, metavar="SHARE", help="of all images to hold out. 0 trains on all")
+    add("--steps", type=whole_number(1, 10**9), metavar="N", help=f"training steps {_FITTED}")
+    add(
+        "--batch-size", type=whole_number(1, 1024), metavar="N", help="crops a step on each rank (default: 2)"
+    )
+    add("--lr", type=number(0, math.inf), dest="learning_rate", metavar="RATE", help="default: the recipe's")
+    add("--image-size", type=image_size, metavar="N", help=f"longer side, or 0 not to resize {_FITTED}")
+    add(
+        "--crop-size", type=whole_number(64, 2048), dest="crop", metavar="N", help=f"side of a crop {_FITTED}"
+    )
+    add("--anchor-sizes", nargs="+", action=AnchorSizes, metavar="N", help=f"five, after resizing {_FITTED}")
+    add("--anchor-ratios", type=anchor_ratios, metavar="A,B,C", help=f"height over width {_FITTED}")
+    add("--seed", type=whole_number(0, 2**32 - 1), metavar="S", help="default: 0")
+    add("--backbone-weights", type=Path, metavar="FILE", help="the ResNet as safetensors (default: download)")
+    add("--checkpoint-every", type=whole_number(1, 10**9), metavar="N", help="default: 50 steps")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--resume", action="store_true", help="go on from the checkpoint in --out")
+    add("--overwrite", action="store_true", help="replace a run that --out already holds")
+
+
+def _model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", type=Path, metavar="M", required=True, help="a model file, or the folder of its run")
+    add("--min-score", type=number(0, 1), metavar="S", help="of what is counted (default: the model's)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--image-size", type=image_size, metavar="N", help="longer side, or 0 (default: the model's)")
+    add("--scale", type=number(0, 64), metavar="S", help="resize by this factor, and not to the model's size")
+
+
+def _predicting(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("images", type=Path, metavar="IMAGE_OR_FOLDER")
+    add("--out", type=Path, metavar="DIR", required=True, help="where the tables and pictures go")
+    add("--overwrite", action="store_true", help="replace results that --out already holds")
+
+
+def _device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="D", default="cpu", help="cpu (the default), cuda or cuda:N")

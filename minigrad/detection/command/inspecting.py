@@ -1,0 +1,100 @@
+"""`inspect`: what training would make of a folder, with nothing trained."""
+
+import collections
+import json
+from pathlib import Path
+
+import numpy as np
+
+from ..data import files, layout, splits
+from ..data.dataset import LabelledImages
+from ..data.listing import Entry, Listing, Reading
+from ..errors import UserError, gathered_notes
+from ..model.inference import Detection
+from ..model.recipes import RECIPES, Recipe
+from ..training import scaling
+from . import outputs, pictures
+from .options import settings
+
+DRAWN_IMAGES = 12
+
+
+def inspect(
+    data: Path, reading: Reading, out: Path | None, as_json: bool, skip_bad: bool, overwrite: bool
+) -> None:
+    """The report is printed in any case. What would stop `train` then ends this command with an error."""
+    with gathered_notes() as notes:
+        found = layout.find(data, reading)
+        parts = found.used + found.tests
+        listings = layout.read_parts(parts, reading)
+        splits.name_single_value(listings)
+        notes += [problem for listing in listings for problem in listing.problems]
+        used, recipe, lines = listings[: len(found.used)], None, []
+        refusal = None
+        if not skip_bad and (count := sum(len(listing.problems) for listing in used)):
+            refusal = (
+                f"{data} has problems ({count:,}). Put them right, or pass --skip-bad to leave those out"
+            )
+        try:
+            training, validation = splits.divide(data, used, reading)
+            recipe = scaling.fit(RECIPES["aligned"], {}, training.object_sizes(), len(training))
+            lines = [
+                f"train would take {len(training):,} images, and validate on {len(validation):,}.",
+                f"Its settings would be: {settings(recipe)}",
+            ]
+        except UserError as error:
+            notes.append(str(error))
+            refusal = refusal or str(error)
+
+    entries = list({entry.file: entry for listing in listings for entry in listing.entries}.values())
+    objects = _by_class(entries, listings)
+    if as_json:
+        print(json.dumps({"images": len(entries), "objects": objects, "notes": notes}))
+    else:
+        print(f"Layout: {found.kind}")
+        for part, listing in zip(parts, listings):
+            total = sum(_by_class(listing.entries, listings).values())
+            print(
+                f"  {part.split or 'all'}: {len(listing.entries):,} images, {total:,} objects: {part.source}"
+            )
+        print(f"Images: {len(entries):,}", f"Objects: {sum(objects.values()):,}", sep="\n")
+        print(*(f"  {name}: {number:,}" for name, number in objects.items()), *lines, sep="\n")
+        print("Notes:" if notes else "No notes.", *(f"  {text}" for text in notes), sep="\n")
+    if out and entries:
+        _draw(entries, list(objects), recipe, reading, out, overwrite)
+        if not as_json:
+            print(f"Pictures of the labels are in {out}")
+    if refusal:
+        raise UserError(refusal)
+
+
+def _by_class(entries: list[Entry], listings: list[Listing]) -> dict[str, int]:
+    counts = collections.Counter(o.class_name for entry in entries for o in entry.objects if not o.crowd)
+    return {name: counts[name] for listing in listings for name in listing.category_ids if counts[name]}
+
+
+def _draw(
+    entries: list[Entry],
+    names: list[str],
+    recipe: Recipe | None,
+    reading: Reading,
+    out: Path,
+    overwrite: bool,
+) -> None:
+    # Images whose rotation is in doubt come first, and the rest are spread over the whole set.
+    doubtful = [entry for entry in entries if entry.turn == "assumed"][: DRAWN_IMAGES // 2]
+    spread = [entries[i] for i in np.linspace(0, len(entries) - 1, DRAWN_IMAGES - len(doubtful)).astype(int)]
+    chosen = list({entry.file: entry for entry in doubtful + spread}.values())
+    dataset = LabelledImages(chosen, dict.fromkeys(names), recipe.image_size if recipe else 0, reading.rule)
+    drawn = [f"{number:02}_{entry.file.stem}{files.OVERLAY}" for number, entry in enumerate(chosen, 1)]
+    with outputs.claimed(out):
+        if not overwrite:
+            outputs.refuse_existing(out, drawn, "--overwrite")
+        for index, name in enumerate(drawn):
+            scene = dataset[index]
+            pairs = [*zip(scene.masks, scene.labels), *((crowd, len(names) + 1) for crowd in scene.crowds)]
+            truth = [Detection(mask.box, label, 1.0, mask) for mask, label in pairs]
+            panel = pictures.panel(scene.image, truth, pictures.OVERLAY_SIDES[1])
+            pictures.draw_overlay(
+                out / name, panel, [*names, "(ignored)"][: len(names) + bool(scene.crowds)], False
+            )

@@ -1,0 +1,191 @@
+"""An image file's values, at their own depth. The size is checked before they are decoded."""
+
+import contextlib
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import imagecodecs
+import numpy as np
+import tifffile
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from ..errors import UserError
+from ..model.boxes import Array
+from ..model.pixels import MAX_PIXELS
+
+# In all channels together.
+MAX_VALUES = 4 * MAX_PIXELS
+# `check_size` applies the limits. Pillow's own is below the size of some cameras' pictures.
+Image.MAX_IMAGE_PIXELS = None
+# Cameras write damaged EXIF blocks around sound pictures, and microscopes damaged tags.
+warnings.filterwarnings("ignore", ".*EXIF", UserWarning, "PIL")
+for _library in ("imagecodecs", "tifffile"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())
+
+_STACKS = {"Z": "slices", "T": "time points", "C": "channels", "S": "samples"}
+
+# Is given the number of channels and whether they are colour, and may refuse them.
+Check = Callable[[int, bool], None]
+
+
+class Decoded(NamedTuple):
+    values: Array  # (H, W, C), as stored
+    colour: bool  # RGB or RGBA, and not grey or separate channels
+    orientation: int = 1  # EXIF's
+
+    def upright(self) -> Array:
+        turned = self.values.swapaxes(0, 1) if self.orientation in (5, 6, 7, 8) else self.values
+        down, across = self.orientation in (3, 4, 7, 8), self.orientation in (2, 3, 6, 7)
+        return turned[:: -1 if down else 1, :: -1 if across else 1]
+
+
+def decode(file: Path, check: Check, *, labels: bool = False, planar_colour: bool = False) -> Decoded:
+    """With `labels`, the values are those stored and not those shown, and what is transparent is 0.
+
+    RGB that a TIFF stores plane by plane is taken as channels, which tifffile saves in that way, unless
+    `planar_colour` is set.
+    """
+    with _explained(file):
+        with file.open("rb") as stream:
+            is_tiff = imagecodecs.tiff_check(stream.read(16).ljust(16, b"\0"))
+        if is_tiff:
+            return _tiff(file, check, labels, planar_colour)
+        with opened(file) as image:
+            if labels and image.format in ("JPEG", "MPO"):
+                raise UserError(
+                    f"{file} must be in a lossless format such as PNG: JPEG blurs labels together"
+                )
+            # A phone's JPEG may have a depth map as its second frame.
+            if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:
+                raise UserError(
+                    f"{file} must be one picture, got an animation of {frames:,}. Save its frames"
+                )
+            # Pillow would keep only the high byte of these.
+            if image.format == "PNG" and image.mode.startswith("RGB") and ";16" in str(image.tile[0][3]):
+                decoded = _grey_or_rgb(imagecodecs.png_decode(file.read_bytes()), image, labels)
+            elif image.format == "JPEG2000" and image.mode.startswith("RGB"):
+                decoded = _grey_or_rgb(imagecodecs.jpeg2k_decode(file.read_bytes()), image, labels)
+            else:
+                decoded = from_pillow(image, labels)
+    check(decoded.values.shape[2], decoded.colour)
+    return decoded
+
+
+@contextlib.contextmanager
+def opened(file: Path) -> Iterator[ImageFile.ImageFile]:
+    """An image whose header is within the limit. A failure to decode it inside the block names the file."""
+    with _explained(file), Image.open(file) as image:
+        check_size(file, image.height, image.width)
+        yield image
+
+
+def from_pillow(image: Image.Image, labels: bool = False) -> Decoded:
+    image.load()
+    if image.mode == "LA" or (len(image.getbands()) == 1 and (labels or image.mode != "P")):
+        values = np.atleast_3d(np.asarray(image))
+    else:
+        values = np.asarray(image.convert("RGBA") if image.has_transparency_data else image.convert("RGB"))
+    # After loading, as Pillow turns a TIFF upright by itself and then drops the tag.
+    return _grey_or_rgb(values, image, labels)
+
+
+def orientation_of(image: Image.Image) -> int:
+    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(tag) if tag in range(1, 9) else 1
+
+
+def check_size(name: object, height: int, width: int, channels: int = 1) -> None:
+    if not 0 < height * width <= MAX_PIXELS:
+        rule = f"at most {MAX_PIXELS:,} pixels" if height * width else "a pixel"
+        raise UserError(f"{name} must have {rule}, got {width}x{height}")
+    if height * width * channels > MAX_VALUES:
+        raise UserError(
+            f"{name} must have at most {MAX_VALUES:,} values, got {channels:,} of {width}x{height}"
+        )
+
+
+@contextlib.contextmanager
+def _explained(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except UnidentifiedImageError:
+        raise UserError(f"{file} cannot be read: it is not an image of a known format") from None
+    except Exception as error:  # Each codec has errors of its own, and a damaged header can cause any.
+        raise UserError(f"{file} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _grey_or_rgb(values: Array, image: Image.Image, labels: bool) -> Decoded:
+    return _without_alpha(values, 3 if values.shape[2] > 2 else 1, labels, orientation_of(image))
+
+
+def _without_alpha(values: Array, channels: int, labels: bool, orientation: int) -> Decoded:
+    kept = values[:, :, :channels]
+    if labels and values.shape[2] > channels:
+        kept = kept * (values[:, :, channels, None] > 0)
+    return Decoded(kept, channels == 3, orientation)
+
+
+def _tiff(file: Path, check: Check, labels: bool, planar_colour: bool) -> Decoded:
+    kinds = tifffile.PHOTOMETRIC
+    with tifffile.TiffFile(file) as tiff:
+        series = _series(file, tiff)
+        page, (axes, shape) = series[0].keyframe, _axes(file, series)
+        size = shape[axes.index("Y")], shape[axes.index("X")]
+        channels = math.prod(n for axis, n in zip(axes, shape) if axis not in "YX")
+        grey = page.photometric in (kinds.MINISBLACK, kinds.MINISWHITE)
+        colour = not grey and (axes.endswith("S") or (planar_colour and "S" in axes))
+        alpha = any(page.extrasamples[:1]) and (colour or (axes.endswith("S") and channels == 2))
+        check(channels - alpha, colour)
+        check_size(file, *size, channels)
+        check_size(f"a tile of {file}", 1, page.tilewidth * page.tilelength * page.tiledepth or 1)
+        if page.dtype.kind not in "buif":
+            raise UserError(f"{file} must hold real numbers, got {page.dtype}")
+        inverted = page.photometric == kinds.MINISWHITE and page.bitspersample <= 8 and not labels
+        plain = (grey or page.photometric == kinds.RGB) and not inverted and page.bitspersample not in (2, 4)
+        if not plain and (colour or channels == 1):
+            # Palettes, inks and other colour spaces are Pillow's to convert.
+            with opened(file) as image:
+                return from_pillow(image, labels)
+        values = np.stack([each.asarray() for each in series]).reshape(shape)
+        tag = page.tags.valueof("Orientation", 1)
+    values = np.moveaxis(values, [axes.index("Y"), axes.index("X")], [0, 1]).reshape(*size, channels)
+    orientation = int(tag) if tag in range(1, 9) else 1
+    if alpha:
+        return _without_alpha(values, 3 if colour else 1, labels, orientation)
+    return Decoded(values, colour, orientation)
+
+
+def _series(file: Path, tiff: Any) -> list[Any]:
+    """The pictures, without thumbnails. Pages that were written one by one are a series each."""
+    # tifffile gives what it can of a damaged file, and a first channel would pass for the whole.
+    if whole := len(tiff.pages) > 0:
+        tiff.filehandle.seek(tiff.pages.next_page_offset)
+        whole = not any(tiff.filehandle.read(tiff.tiff.offsetsize))  # The last page points to no other.
+    if not whole or any(page is None for page in tiff.series[0]):
+        raise UserError(f"{file} cannot be read: some of its pages are missing. It may have been cut short")
+    first, *others = tiff.series
+    return [first, *(each for each in others if not (each.keyframe.is_reduced or each.keyframe.is_mask))]
+
+
+def _axes(file: Path, series: list[Any]) -> tuple[str, tuple[int, ...]]:
+    """The letters and the lengths of Y, X and at most one more axis, which may hold channels."""
+    axes, shape = series[0].axes, series[0].shape
+    if any((other.shape, other.dtype) != (shape, series[0].dtype) for other in series):
+        raise UserError(f"{file} must hold one image, got {len(series):,} that differ in size or type")
+    if axes == "QYX" and shape[2] <= 8 < shape[0]:
+        axes = "YXC"  # tifffile saves an array of (H, W, C) as H pages, unless C is 3 or 4.
+    kept = [(axis, n) for axis, n in zip("I" + axes, (len(series), *shape)) if n > 1 or axis in "YX"]
+    extra = [(axis, n) for axis, n in kept if axis not in "YX"]
+    if len(extra) > 1 or any(axis not in "CSIQ" for axis, _ in extra):
+        stack = " by ".join(f"{n:,} {_STACKS.get(axis, 'pages')}" for axis, n in extra)
+        raise UserError(
+            f"{file} must be one plane, got a stack of {stack}. Save its planes or their projection. "
+            "If they are channels, save them as such"
+        )
+    return "".join(axis for axis, _ in kept), tuple(n for _, n in kept)
