@@ -31,6 +31,7 @@ nav:
   - examples.md
   - roi.md
   - ops.md
+  - training.md
   - files.md
   - own-data.md
   - mask-rcnn.md

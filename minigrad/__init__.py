@@ -1,5 +1,8 @@
 """A small define-by-run autograd framework whose ops can be differentiated to any order."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from minigrad import (
     compat,
     computational_graph,
@@ -11,6 +14,7 @@ from minigrad import (
     optimizers,
     serializers,
     testing,
+    training,
 )
 from minigrad.backends.placement import get_device, using_device
 from minigrad.backends.settings import (
@@ -31,7 +35,7 @@ from minigrad.links import initializer, initializers, reporter
 from minigrad.links.initializer import Initializer
 from minigrad.links.link import Chain, ChainList, Link, Sequential
 from minigrad.links.parameter import Parameter
-from minigrad.links.reporter import Reporter, get_current_reporter, report, report_scope
+from minigrad.links.reporter import DictSummary, Reporter, Summary, get_current_reporter, report, report_scope
 from minigrad.optimizers import hooks as optimizer_hooks
 from minigrad.training import distributed, iterators
 
@@ -40,6 +44,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Chain",
     "ChainList",
+    "DictSummary",
     "Function",
     "FunctionNode",
     "GradientMethod",
@@ -49,6 +54,7 @@ __all__ = [
     "Parameter",
     "Reporter",
     "Sequential",
+    "Summary",
     "UpdateRule",
     "Variable",
     "as_array",
@@ -59,6 +65,7 @@ __all__ = [
     "config",
     "cuda",
     "dataset",
+    "datasets",
     "distributed",
     "force_backprop_mode",
     "functional",
@@ -84,10 +91,21 @@ __all__ = [
     "serializers",
     "set_debug",
     "testing",
+    "training",
     "using_config",
     "using_device",
     "utils",
 ]
+
+if TYPE_CHECKING:
+    from minigrad import datasets
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name == "datasets":  # Loaded on first use.
+            return importlib.import_module("minigrad.datasets")
+        compat.chainer.absent.no_attribute(__name__, name)
+
 
 members.add_members()
 paths.add_paths()

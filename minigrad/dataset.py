@@ -1,6 +1,8 @@
-"""From a list of examples to arrays."""
+"""The base classes of data sets and iterators, and the way from a list of examples to arrays."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
@@ -8,7 +10,71 @@ from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import is_array
 from minigrad.backends.placement import device_of, get_device, one_device
 
-__all__ = ["concat_examples", "to_device"]
+__all__ = ["Converter", "DatasetMixin", "Iterator", "concat_examples", "converter", "to_device"]
+
+
+class DatasetMixin:
+    """Define `__len__` and `get_example`. A slice, a list or an array of indexes then gives a list."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError(f"{type(self).__name__} defines no __len__")
+
+    def get_example(self, i: int) -> Any:
+        """Example `i`. Past the end it raises IndexError, which is what ends a `for` loop."""
+        raise NotImplementedError(f"{type(self).__name__} defines no get_example")
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            index = range(len(self))[index]
+        elif not (isinstance(index, list) or getattr(index, "ndim", 0) > 0):
+            return self.get_example(index)
+        return [self.get_example(i) for i in index]
+
+
+class Iterator:
+    """Define `__next__`, and for a Trainer `epoch`, `epoch_detail` and `is_new_epoch`."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} defines no __next__")
+
+    def next(self) -> Any:
+        """The next batch."""
+        return self.__next__()
+
+    def finalize(self) -> None:
+        """Stop any workers. The end of a `with` block calls this."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.finalize()
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load the position, as in `self.epoch = serializer("epoch", self.epoch)`."""
+
+
+class Converter:
+    """The base of converters whose `__call__(batch, device)` takes a `Device` or None, and not a number."""
+
+    def __call__(self, batch: Any, device: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} defines no __call__")
+
+
+def converter() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator for a function `(batch, device)`, which then gets any device as a `Device`."""
+
+    def decorate(func: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(func)
+        def convert(batch: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+            return func(batch, None if device is None else get_device(device), *args, **kwargs)
+
+        return convert
+
+    return decorate
 
 
 def to_device(device: Any, x: Any) -> Any:

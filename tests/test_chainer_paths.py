@@ -40,7 +40,7 @@ def test_an_import_form(statement, expected):
 @pytest.mark.parametrize("path", absent._REASONS)
 def test_a_name_that_is_out_of_scope_says_so_however_it_is_asked_for(path):
     module, _, name = path.rpartition(".")
-    pattern = f"^{path}: .* out of minigrad's scope.* plain training loop"
+    pattern = f"^{path}: .* out of minigrad's scope.*Coming from Chainer"
     assert not hasattr(importlib.import_module(module), name)
     with pytest.raises(AttributeError, match=pattern):
         getattr(importlib.import_module(module), name)

@@ -29,7 +29,7 @@ def exported(module):
 
 def test_the_list_is_what_the_modules_export():
     importlib.import_module("minigrad.detection")
-    found, modules = {}, ["minigrad", "minigrad.torch", "minigrad.detection"]
+    found, modules = {}, ["minigrad", "minigrad.torch", "minigrad.detection", "minigrad.compat.chainer"]
     for module in modules:
         found[module] = sorted(exported(module))
         members = {name: getattr(sys.modules.get(module), name, None) for name in found[module]}

@@ -83,7 +83,9 @@ def test_a_failure_as_the_file_is_flushed(error, earlier, monkeypatch):
 def test_a_write_protected_file_and_bad_arguments(earlier, monkeypatch):
     with pytest.raises(TypeError, match="save_npz: W must be an array, a number or a string, got Parameter"):
         save_npz(earlier, {"W": L.Linear(2, 2).W})
-    with pytest.raises(TypeError, match="save_npz: obj must be a link or an optimizer, got str"):
+    with pytest.raises(
+        TypeError, match="save_npz: obj must be a link or an optimizer, or have serialize, got str"
+    ):
         save_npz(L.Linear(2, 2), str(earlier))
     with earlier.open("a") as text, pytest.raises(TypeError, match=r"file must .* binary mode, got TextIO"):
         save_npz(text, L.Linear(2, 2))

@@ -341,11 +341,11 @@ def test_bad_arguments_and_a_serialize_method_that_would_go_unnoticed():
         def serialize(self, serializer):
             pass
 
-    with pytest.warns(UserWarning, match="save_npz: Own.serialize is not called"):
+    with pytest.warns(UserWarning, match="Own.serialize is not called"):
         file = saved(minigrad.ChainList(Own()))
     for arguments, words in [
         ((None, minigrad.Link()), "file must be a path or a file"),
-        ((file, L.Linear), "obj must be a link or an optimizer, got type"),
+        ((file, L.Linear), "obj must be a link or an optimizer, or have serialize, got type"),
         ((file, minigrad.Link(), False), "path must be a string, got bool"),
         ((file, minigrad.Link(), "", True, [3]), "ignore_names must be a key, a function or a list"),
     ]:

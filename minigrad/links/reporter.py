@@ -2,14 +2,19 @@
 
 import contextlib
 import copy
+import json
+import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Self
 
+from minigrad._errors import bad_value
+from minigrad.backends.devices import array_module, is_cuda
+from minigrad.backends.placement import device_scope
 from minigrad.backends.settings import config
-from minigrad.engine import Variable
+from minigrad.engine import Variable, as_array
 
-__all__ = ["Reporter", "get_current_reporter", "report", "report_scope"]
+__all__ = ["DictSummary", "Reporter", "Summary", "get_current_reporter", "report", "report_scope"]
 
 
 _entered: ContextVar[tuple["Reporter", ...]] = ContextVar("minigrad.reporters", default=())
@@ -77,3 +82,74 @@ def report(values: Mapping[str, Any], observer: object = None) -> None:
 def report_scope(observation: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
     """`Reporter.scope` of the current reporter."""
     return get_current_reporter().scope(observation)
+
+
+class Summary:
+    """The weighted mean and standard deviation of numbers, in float64. Those on a GPU are summed there."""
+
+    def __init__(self) -> None:
+        self._x: Any = 0.0
+        self._x2: Any = 0.0
+        self._n: Any = 0.0
+
+    def add(self, value: Any, weight: Any = 1) -> None:
+        """Count one number, which may be an array or a Variable with no axes."""
+        with device_scope(as_array(value)):
+            value, weight = (
+                x.astype(float) if is_cuda(x) else float(x) for x in map(as_array, (value, weight))
+            )
+            self._x, self._x2 = self._x + weight * value, self._x2 + weight * value * value
+            self._n = self._n + weight
+
+    def compute_mean(self) -> Any:
+        """The mean."""
+        with device_scope(self._x):
+            return self._x / self._n
+
+    def make_statistics(self) -> tuple[Any, Any]:
+        """The mean and the standard deviation."""
+        mean, xp = self.compute_mean(), array_module(self._x)
+        with device_scope(mean):
+            return mean, xp.sqrt(xp.maximum(self._x2 / self._n - mean * mean, 0))
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load the sums."""
+        for name in ("_x", "_x2", "_n"):
+            setattr(self, name, serializer(name, float(getattr(self, name))))
+
+
+class DictSummary:
+    """A `Summary` for each key."""
+
+    def __init__(self) -> None:
+        self._summaries: dict[str, Summary] = {}
+
+    def add(self, d: Mapping[str, Any]) -> None:
+        """Count each value that is one number, or a tuple of one and its weight. Others are left out."""
+        for key, entry in d.items():
+            value, weight = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, 1)
+            if not _is_number(weight):
+                raise bad_value("DictSummary", f"the weight of {key}", "be one number", repr(weight))
+            if _is_number(value):
+                self._summaries.setdefault(key, Summary()).add(value, weight)
+
+    def compute_mean(self) -> dict[str, Any]:
+        """The means by key."""
+        return {key: summary.compute_mean() for key, summary in self._summaries.items()}
+
+    def make_statistics(self) -> dict[str, Any]:
+        """The means by key, and the standard deviations as "key.std"."""
+        pairs = (zip((key, f"{key}.std"), each.make_statistics()) for key, each in self._summaries.items())
+        return {key: value for pair in pairs for key, value in pair}
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load the keys and their sums."""
+        keys = json.loads(serializer("_names", json.dumps(list(self._summaries))))
+        self._summaries = {key: self._summaries.get(key) or Summary() for key in keys}
+        for i, summary in enumerate(self._summaries.values()):
+            summary.serialize(serializer[f"_summaries/{i}"])
+
+
+def _is_number(value: Any) -> bool:
+    value = as_array(value)
+    return isinstance(value, numbers.Real) or (getattr(value, "ndim", 1) == 0 and value.dtype.kind in "biuf")

@@ -1,13 +1,12 @@
-"""What `save_npz` and `load_npz` both take: a file, and a link or an optimizer."""
+"""What `save_npz` and `load_npz` both take: a file, and an object that has a state."""
 
 import io
 import os
-import warnings
 from typing import IO, Any
 
 from minigrad._errors import bad_type
-from minigrad.links.link import Link
 from minigrad.links.slots import Slot
+from minigrad.serializers.protocol import state_of
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -21,14 +20,7 @@ def file_name(op: str, file: Any, method: str) -> str:
     return str(getattr(file, "name", "the file"))
 
 
-def slots_of(op: str, obj: Any) -> dict[str, Slot]:
-    if isinstance(obj, type) or not hasattr(obj, "_slots"):
-        raise bad_type(op, "obj", "be a link or an optimizer", type(obj).__name__)
-    for link in obj.links() if isinstance(obj, Link) else ():
-        if hasattr(link, "serialize"):
-            warnings.warn(
-                f"{op}: {type(link).__name__}.serialize is not called. Register what it saves with "
-                "add_persistent",
-                stacklevel=3,
-            )
-    return obj._slots()
+def checked_state(op: str, obj: Any) -> tuple[dict[str, Slot], dict[str, Any]]:
+    if isinstance(obj, type) or not (hasattr(obj, "_slots") or hasattr(obj, "serialize")):
+        raise bad_type(op, "obj", "be a link or an optimizer, or have serialize", type(obj).__name__)
+    return state_of(obj)

@@ -1,18 +1,21 @@
 """Loading, in three passes: check every header, read every array, and only then change the object."""
 
 import contextlib
+import copy
 import os
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad._errors import bad_type
-from minigrad.backends.devices import Array, Shape
+from minigrad.backends.devices import Array, Shape, is_array
 from minigrad.links.link import Link
-from minigrad.links.slots import Slot
+from minigrad.links.slots import Slot, attribute_slot
 from minigrad.serializers.archive import DAMAGE, KINDS, Header, Reader
-from minigrad.serializers.arguments import File, file_name, slots_of
+from minigrad.serializers.arguments import File, checked_state, file_name
+from minigrad.serializers.protocol import Deserializer
 
 Ignore = str | Callable[[str], bool]
 
@@ -27,14 +30,14 @@ def load_npz(
     strict: bool = True,
     ignore_names: Ignore | Sequence[Ignore] | None = None,
 ) -> None:
-    """Fill a link or an optimizer from the keys under `path`: all of it, or after an error none of it.
+    """Fill what `save_npz` takes from the keys under `path`: all of it, or after an error none of it.
 
     `file` is a path or an open binary file. Shapes must match exactly, and a parameter with no shape yet
     takes the file's. Floats are converted to the dtype in use, and nothing is unpickled. Surplus keys are
     ignored, and so are missing ones if `strict` is false. `ignore_names` leaves out keys, by full name or
     by a predicate. A ValueError names the file and every key that does not fit.
     """
-    everything, name = slots_of("load_npz", obj), file_name("load_npz", file, "read")
+    (everything, values), name = checked_state("load_npz", obj), file_name("load_npz", file, "read")
     if not isinstance(path, str):
         raise bad_type("load_npz", "path", "be a string", type(path).__name__)
     prefix, is_ignored = f"{path.strip('/')}/".lstrip("/"), _predicate(ignore_names)
@@ -53,6 +56,8 @@ def load_npz(
                 load.check_ties(obj)
             for key in [] if load.problems else load.shapes:
                 load.read(key, slots[key])
+            if not load.problems:
+                _deserialize(obj, values, load, is_ignored)
     if load.problems:
         what = "must be a whole npz file" if load.is_damaged else f"does not fit this {type(obj).__name__}"
         raise ValueError(f"load_npz: {name} {what}:\n  " + "\n  ".join(load.problems))
@@ -66,6 +71,39 @@ def load_npz(
     except KeyboardInterrupt:
         restore()  # Some old values are gone, so the only whole state is the new one.
         raise
+
+
+def _deserialize(obj: Any, values: dict[str, Any], load: "_Load", is_ignored: Callable[[str], bool]) -> None:
+    """Run the `serialize` methods. They take values as those are read, so a failure must be undone."""
+
+    def from_file(key: str, value: Any) -> Any:
+        return value if is_ignored(load.prefix + key) else load.value(load.prefix + key, value)
+
+    def from_before(key: str, value: Any) -> Any:
+        return _replaced(value, before.get(key, value))
+
+    before, is_whole = copy.deepcopy(values), False
+    try:
+        Deserializer(from_file, {}).load(obj)
+        is_whole = not load.problems
+    except _Missing as error:
+        load.problems.append(f"{error.args[0]} is missing")
+    finally:
+        if not is_whole:
+            Deserializer(from_before, {}).load(obj)
+
+
+class _Missing(KeyError):
+    pass
+
+
+def _replaced(value: Any, new: Any) -> Any:
+    """`new` in the form of `value`, and in its memory if that is an array."""
+    if value is None or new is None:
+        return new
+    holder = types.SimpleNamespace(value=value)
+    attribute_slot(holder, "value").restore(new if is_array(new) else np.asarray(new))
+    return holder.value
 
 
 def _predicate(ignore_names: Any) -> Callable[[str], bool]:
@@ -125,6 +163,21 @@ class _Load:
                 )
                 if lost.any():
                     self.problems.append(f"{key} must fit in {dtype}, got {array[lost][0]}")
+
+    def value(self, key: str, present: Any) -> Any:
+        """For a `serialize` method. It gets `present` back where the entry does not fit."""
+        if key not in self.reader.keys:
+            if self.strict:
+                raise _Missing(key)
+            return present
+        with self._noting_damage(key):
+            if self.reader.header(key).is_none:
+                return None
+        self.check(key, slot := attribute_slot(types.SimpleNamespace(value=present), "value"))
+        if key in self.shapes:
+            self.read(key, slot)
+        array = self.arrays.pop(key, None)
+        return present if self.problems else _replaced(present, array)
 
     def _is_zero(self, key: str) -> bool:
         return key in self.shapes and bool(self.reader.array(key) == 0)

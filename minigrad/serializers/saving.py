@@ -15,11 +15,11 @@ import numpy as np
 from minigrad._errors import bad_type
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.serializers import archive
-from minigrad.serializers.arguments import File, file_name, slots_of
+from minigrad.serializers.arguments import File, checked_state, file_name
 
 
 def save_npz(file: File, obj: Any, compression: bool = True) -> None:
-    """Write a link, an optimizer or a dict of arrays as an npz archive that Chainer can open too.
+    """Write a link, an optimizer, an iterator, a Trainer or a dict of arrays as an npz with Chainer's keys.
 
     `file` is a path, to which no extension is added, or an open binary file. A path is replaced only once
     the new file is complete and on disk. Hyperparameters, hooks and gradients are not saved.
@@ -27,8 +27,10 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
     if isinstance(obj, dict):
         values = obj
     else:
-        slots = slots_of("save_npz", obj)
-        values = {key: slot.value for key, slot in slots.items() if slot.value is not None or slot.marks_none}
+        slots, values = checked_state("save_npz", obj)
+        values |= {
+            key: slot.value for key, slot in slots.items() if slot.value is not None or slot.marks_none
+        }
     name = file_name("save_npz", file, "write")
     arrays = {key: None if value is None else _on_host(key, value) for key, value in values.items()}
     if not isinstance(file, str | os.PathLike):
@@ -40,7 +42,7 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
             with path.open("wb") as device:
                 archive.write(_front_to_back(device), arrays, compression)
         else:
-            with _replacing(path.resolve()) as stream:
+            with replacing(path.resolve()) as stream:
                 archive.write(stream, arrays, compression)
     except OSError as error:
         if error.errno is None:
@@ -62,7 +64,7 @@ def _on_host(key: str, value: Any) -> Array:
 
 
 @contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[IO[bytes]]:
+def replacing(target: Path) -> Iterator[IO[bytes]]:
     if target.exists() and not os.access(target, os.W_OK):
         # Renaming asks only the folder's permission, and would get round the file's.
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))

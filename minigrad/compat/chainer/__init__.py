@@ -1,1 +1,14 @@
-"""All that exists only for programs that were written for Chainer."""
+"""What exists only for Chainer's programs: its module paths, older spellings, and errors for absent names."""
+
+__all__ = ["install"]
+
+
+def install() -> None:
+    """Make `import chainer` give minigrad in this process, also where Chainer is installed.
+
+    Call it before anything imports Chainer. `python -m minigrad.compat.chainer script.py` calls it and then
+    runs the script.
+    """
+    from minigrad.compat.chainer.installing import take_name
+
+    take_name()

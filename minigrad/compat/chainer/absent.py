@@ -4,35 +4,35 @@ import functools
 import sys
 from typing import NoReturn
 
-_TRAINER = "Chainer's Trainer and its extensions are", ""
-_DATA = "Chainer's data sets are", " Any sequence of examples will do as one."
-_PARALLEL = "Chainer's parallel iterators are", " iterators.SerialIterator gives the same batches."
+# A subject, and a remedy.
+Reason = tuple[str, str]
+
+DOWNLOADS = "Downloads are", " Read the data yourself, into a datasets.TupleDataset or any sequence."
+TESTS = "Chainer's test helpers are", " Use pytest's."
+_TABLES = "Chainer's tabular data sets are", " Use datasets.DictDataset."
+_TRANSFER = "Chainer's asynchronous transfers and DALI are", " Use iterators.MultiprocessIterator."
 _RECURRENT = "Chainer's recurrent links and functions are", " Build a cell from links.Linear."
 _ZOO = "Chainer's model zoo is", " Define the model, and open its weights with serializers.load_npz."
-_CHAINERX = "ChainerX is", " Arrays are NumPy's or CuPy's."
+CHAINERX = "ChainerX is", " Arrays are NumPy's or CuPy's."
 _HOOKS = "Chainer's link and function hooks are", " Override the link's forward."
 
 _TABLE = {
     "minigrad": {
-        _DATA: "datasets",
-        _CHAINERX: "chainerx",
+        CHAINERX: "chainerx",
         _HOOKS: "FunctionHook LinkHook function_hook function_hooks link_hook link_hooks",
     },
-    "minigrad.training": {_TRAINER: "Extension StandardUpdater Trainer extensions triggers updaters"},
-    "minigrad.backend": {_CHAINERX: "ChainerxDevice from_chx to_chx"},
+    "minigrad.backend": {CHAINERX: "ChainerxDevice from_chx to_chx"},
     "minigrad.dataset": {
-        _DATA: "DatasetMixin TabularDataset cache_or_load_file cached_download dataset_mixin download "
-        "get_dataset_directory get_dataset_root set_dataset_root tabular",
-        _PARALLEL: "ConcatWithAsyncTransfer",
+        DOWNLOADS: "cache_or_load_file cached_download download get_dataset_directory get_dataset_root "
+        "set_dataset_root",
+        _TABLES: "TabularDataset tabular",
+        _TRANSFER: "ConcatWithAsyncTransfer",
     },
     "minigrad.functions": {
         _RECURRENT: "lstm n_step_bigru n_step_bilstm n_step_birnn n_step_gru n_step_lstm n_step_rnn rnn "
         "slstm tree_lstm"
     },
-    "minigrad.iterators": {
-        _PARALLEL: "DaliIterator MultiprocessIterator MultithreadIterator multiprocess_iterator "
-        "multithread_iterator"
-    },
+    "minigrad.iterators": {_TRANSFER: "DaliIterator"},
     "minigrad.links": {
         _RECURRENT: "ChildSumTreeLSTM GRU LSTM NStepBiGRU NStepBiLSTM NStepBiRNNReLU NStepBiRNNTanh NStepGRU "
         "NStepLSTM NStepRNNReLU NStepRNNTanh NaryTreeLSTM StatefulGRU StatefulMGU StatefulPeepholeLSTM "
@@ -51,24 +51,21 @@ _REASONS = {
 _PUBLIC_NAMES: dict[str, str] = {}
 
 
-def _message(name: str, reason: tuple[str, str]) -> str:
+def message(name: str, reason: Reason) -> str:
     subject, remedy = reason
-    return (
-        f"{name}: {subject} out of minigrad's scope.{remedy} For a plain training loop, "
-        'see "Coming from Chainer" (docs/chainer.md)'
-    )
+    return f'{name}: {subject} out of minigrad\'s scope.{remedy} See "Coming from Chainer" (docs/chainer.md)'
 
 
 def no_attribute(module: str, name: str) -> NoReturn:
     """The end of a module's `__getattr__`."""
     if reason := _REASONS.get(f"{module}.{name}"):
-        raise AttributeError(_message(f"{module}.{name}", reason))
+        raise AttributeError(message(f"{module}.{name}", reason))
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
 def no_chainerx(owner: object) -> NoReturn:
     """The methods `to_chx` and `from_chx`."""
-    raise NotImplementedError(_message(type(owner).__name__, _CHAINERX))
+    raise NotImplementedError(message(type(owner).__name__, CHAINERX))
 
 
 class _Finder:
@@ -77,7 +74,7 @@ class _Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         package, _, member = name.rpartition(".")
         if (path := f"{_PUBLIC_NAMES.get(package, package)}.{member}") in _REASONS:
-            raise ImportError(_message(path, _REASONS[path]), name=name)
+            raise ImportError(message(path, _REASONS[path]), name=name)
 
 
 def add_errors() -> None:

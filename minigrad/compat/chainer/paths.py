@@ -25,6 +25,7 @@ _MODULES = {
     "optimizer_hooks": "optimizers.hooks",
     "parameter": "links.parameter",
     "reporter": "links.reporter",
+    "serializer": "serializers.protocol",
     "sequential": "links.link",
     "utils": "compat.chainer.utils",
     "utils.argument": "compat.chainer.utils.argument",
@@ -36,7 +37,7 @@ _MODULES = {
 # For each of Chainer's packages: the module that stands in for its submodules, and their names.
 _PATHS = {
     "backends": ("cuda", "cuda"),
-    "dataset": ("dataset", "convert"),
+    "dataset": ("dataset", "convert dataset_mixin iterator"),
     "functions.activation": (
         "functions",
         "elu leaky_relu log_softmax prelu relu sigmoid softmax softplus tanh",
@@ -75,7 +76,7 @@ _PATHS = {
         "upsampling_2d",
     ),
     "initializers": ("initializers", "constant normal orthogonal uniform"),
-    "iterators": ("iterators", "serial_iterator"),
+    "iterators": ("iterators", "multiprocess_iterator multithread_iterator serial_iterator"),
     "links.activation": ("links", "prelu"),
     "links.connection": (
         "links",
@@ -84,11 +85,30 @@ _PATHS = {
     ),
     "links.model": ("links", "classifier"),
     "links.normalization": ("links", "batch_normalization group_normalization layer_normalization"),
+    "serializers": ("serializers", "npz"),
     "utils": ("utils.conv", "conv_nd"),
+}
+# The same for the packages that `import minigrad` does not load. Only `install` adds these.
+_TRAINING_PATHS = {
+    "datasets": (
+        "datasets",
+        "concatenated_dataset dict_dataset image_dataset sub_dataset transform_dataset tuple_dataset",
+    ),
+    "training": ("training", "trigger updater util"),
+    "training.extensions": (
+        "training.extensions",
+        "computational_graph exponential_shift fail_on_nonnumber linear_shift log_report plot_report "
+        "print_report progress_bar value_observation",
+    ),
+    "training.triggers": (
+        "training.triggers",
+        "early_stopping_trigger interval_trigger manual_schedule_trigger minmax_value_trigger",
+    ),
+    "training.updaters": ("training.updaters", "standard_updater"),
 }
 
 
-def _register(path: str, module: types.ModuleType) -> None:
+def register(path: str, module: types.ModuleType) -> None:
     parent, _, name = path.rpartition(".")
     sys.modules[path] = module
     vars(sys.modules[parent]).setdefault(name, module)  # A function of that name stays what it is.
@@ -102,10 +122,20 @@ def add_paths() -> None:
             namespace = vars(module) | {name: getattr(sys.modules["minigrad"], name) for name in offered}
             module = types.ModuleType(path)
             vars(module).update(namespace, __name__=f"minigrad.{path}", __all__=offered)
-        _register(f"minigrad.{path}", module)
-    for package, (target, names) in _PATHS.items():
+        register(f"minigrad.{path}", module)
+    _add_packages(_PATHS)
+
+
+def add_training_paths() -> None:
+    for package in [*_TRAINING_PATHS, "training.trainer"]:
+        importlib.import_module(f"minigrad.{package}")
+    _add_packages(_TRAINING_PATHS)
+
+
+def _add_packages(table: dict[str, tuple[str, str]]) -> None:
+    for package, (target, names) in table.items():
         path = f"minigrad.{package}"
         if path not in sys.modules:
-            _register(path, types.ModuleType(path))
+            register(path, types.ModuleType(path))
         for name in names.split():
-            _register(f"{path}.{name}", sys.modules[f"minigrad.{target}"])
+            register(f"{path}.{name}", sys.modules[f"minigrad.{target}"])

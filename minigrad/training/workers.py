@@ -1,0 +1,102 @@
+"""Threads or processes that read examples. Whatever goes wrong with one ends in the future of its task."""
+
+import contextlib
+import functools
+import multiprocessing
+import pickle
+import queue
+import random
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+# The seed of an example, and its index.
+Request = tuple[int, int]
+
+
+class Workers:
+    """Each is a thread that lets Python exit. It reads, or has a process of its own do so."""
+
+    def __init__(self, dataset: Any, count: int, in_processes: bool) -> None:
+        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._count, self._processes = count, list[Any]()
+        read_here = functools.partial(_read, dataset)
+        # Every process is forked before any of the threads is there.
+        for read in [self._start_process(dataset) if in_processes else read_here for _ in range(count)]:
+            threading.Thread(target=_work, args=(self._tasks, read), daemon=True).start()
+
+    def submit(self, requests: list[Request]) -> Future[list[Any]]:
+        future: Future[list[Any]] = Future()
+        self._tasks.put((future, requests))
+        return future
+
+    def close(self) -> None:
+        for _ in range(self._count):
+            self._tasks.put(None)
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+    def _start_process(self, dataset: Any) -> Callable[[list[Request]], list[Any]]:
+        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(dataset, theirs, ours), daemon=True)
+        with theirs:  # Each end is open in one process, so the other learns of that one's death.
+            process.start()
+        self._processes.append(process)
+
+        def read(requests: list[Request]) -> list[Any]:
+            try:
+                ours.send(requests)
+                examples, pickled, report = ours.recv()
+            except (EOFError, OSError):
+                indexes = [index for _, index in requests]
+                raise RuntimeError(f"MultiprocessIterator: a worker died while it read {indexes}") from None
+            if report is None:
+                return examples
+            error = RuntimeError("MultiprocessIterator: a worker raised an error that cannot be pickled")
+            with contextlib.suppress(Exception):
+                error = pickle.loads(pickled)
+            error.add_note(f"In the worker:\n{report}")
+            raise error
+
+        return read
+
+
+def _read(dataset: Any, requests: list[Request]) -> list[Any]:
+    return [dataset[index] for _, index in requests]
+
+
+def _work(tasks: queue.SimpleQueue[Any], read: Callable[[list[Request]], list[Any]]) -> None:
+    for future, requests in iter(tasks.get, None):
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(read(requests))
+            except BaseException as error:
+                future.set_exception(error)
+
+
+def _serve(dataset: Any, connection: Any, other_end: Any) -> None:
+    def example(seed: int, index: int) -> Any:
+        np.random.seed(divmod(seed, 1 << 32))
+        random.seed(f"{seed}")  # As text, or it would draw the numbers that NumPy does.
+        return dataset[index]
+
+    other_end.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, which ends the workers.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not the handler of the program that forked.
+    with contextlib.suppress(EOFError, OSError):
+        while requests := connection.recv():
+            try:
+                connection.send(([example(*request) for request in requests], None, None))
+            except Exception as error:
+                pickled = None
+                with contextlib.suppress(Exception):
+                    pickled = pickle.dumps(error)
+                connection.send((None, pickled, traceback.format_exc()))

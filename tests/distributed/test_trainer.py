@@ -1,0 +1,57 @@
+"""A Trainer on two ranks, which hold different numbers of examples. This file is also their program."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import minigrad
+from minigrad import distributed
+from minigrad.training import extensions
+
+from ..test_trainer import EXAMPLES, finished, names, trainer_of, with_everything
+from .test_ranks import mpiexec
+
+
+def test_one_rank_writes_and_all_resume_bit_for_bit(tmp_path):
+    job = mpiexec("-m", __name__, tmp_path)
+    assert (job.returncode, job.stderr) == (0, "")
+    assert job.stdout.split() == ["iteration", "3", "6", "9", "12"]
+    assert names(tmp_path / "0") == ["log", "model_10", "model_5", "snapshot_iter_10", "snapshot_iter_5"]
+    assert not names(tmp_path / "1") and names(tmp_path / "alone") == ["snapshot_iter_5"]
+
+
+def main(folder):
+    minigrad.global_config.cpu_kernels = "numpy"
+    comm = distributed.create_communicator()
+
+    def trainer(out, seed, stop=(5, "epoch")):
+        def wrap(optimizer):
+            return distributed.create_multi_node_optimizer(optimizer, comm)
+
+        data = EXAMPLES[14:] if comm.rank else EXAMPLES[:14]
+        return trainer_of(folder / out, stop, seed=seed + comm.rank, wrap=wrap, data=data)
+
+    def trained(trainer):
+        # Rank 1 resumes with the optimizer and the running statistics of rank 0, and so validates as that.
+        ignored = ("avg_", "Log", "observation/", "optimizer:main/epoch") * comm.rank
+        return {key: value for key, value in finished(trainer).items() if not any(map(key.count, ignored))}
+
+    whole = with_everything(trainer(str(comm.rank), 0))
+    whole.extend(extensions.PrintReport(["iteration"]))
+    expected = trained(whole)
+    resumed = with_everything(trainer("resumed", 10))
+    minigrad.serializers.load_npz(folder / "0/snapshot_iter_5", resumed)
+    resumed.extend(lambda trainer: None, "PrintReport")
+    np.testing.assert_equal(trained(resumed), expected)
+    assert resumed.updater.iteration == 14
+
+    # ChainerMN's programs give these extensions to rank 0 alone.
+    alone = trainer("alone", 0, (6, "iteration"))
+    if comm.rank == 0:
+        alone.extend(extensions.snapshot(), trigger=(5, "iteration"))
+    alone.run()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,262 @@
+"""The Trainer and its extensions. test_chainer_name.py compares their ordinary results with Chainer's."""
+
+import io
+import json
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import minigrad
+import minigrad.functions as F
+import minigrad.links as L
+from minigrad import datasets, iterators, training
+from minigrad.serializers import load_npz, save_npz
+from minigrad.training import extensions, triggers
+
+POINTS = np.random.default_rng(0).normal(size=(23, 2)).astype(np.float32)
+EXAMPLES = datasets.TupleDataset(POINTS, (POINTS[:, 0] > 0).astype(np.int32))
+
+
+@pytest.fixture(autouse=True)
+def _numpy_kernels():
+    with minigrad.using_config("cpu_kernels", "numpy"):
+        yield
+
+
+def jittered(example):
+    return example[0] + np.float32(np.random.rand() * random.random()), example[1]
+
+
+def trainer_of(
+    out, stop=(14, "iteration"), kind=iterators.SerialIterator, seed=0, wrap=None, data=EXAMPLES, **kw
+):
+    np.random.seed(seed), random.seed(seed)
+    model = L.Classifier(minigrad.Sequential(L.Linear(6), L.BatchNormalization(), F.dropout, L.Linear(2)))
+    optimizer = minigrad.optimizers.Adam(0.05).setup(model)
+    batches = kind(datasets.TransformDataset(data, jittered), 5)
+    updater = training.StandardUpdater(batches, wrap(optimizer) if wrap else optimizer, **kw)
+    return training.Trainer(updater, stop, out)
+
+
+def with_everything(trainer, **snapshot):
+    model = trainer.updater.get_optimizer("main").target
+    trainer.extend(extensions.Evaluator(iterators.SerialIterator(EXAMPLES, 9, repeat=False), model))
+    trainer.extend(
+        extensions.ExponentialShift("alpha", 0.5), trigger=triggers.ManualScheduleTrigger(2, "iteration")
+    )
+    trainer.extend(extensions.LinearShift("beta1", (0.5, 0.9), (0, 10)))
+    trainer.extend(
+        extensions.observe_lr(), trigger=triggers.MaxValueTrigger("main/accuracy", (2, "iteration"))
+    )
+    trainer.extend(extensions.LogReport(trigger=(3, "iteration")))
+    trainer.extend(extensions.snapshot(**snapshot), trigger=(5, "iteration"))
+    trainer.extend(extensions.snapshot_object(model, "model_{.updater.iteration}"), trigger=(5, "iteration"))
+    return trainer
+
+
+def state(trainer):
+    """All that a snapshot holds, but for the times."""
+    save_npz(file := io.BytesIO(), trainer)
+    file.seek(0)
+    values = {key: x.tolist() for key, x in np.load(file, allow_pickle=True).items() if "elapsed" not in key}
+    for key in [key for key in values if key.endswith("/_log")]:
+        values[key] = [entry | {"elapsed_time": 0} for entry in json.loads(values[key])]
+    return values
+
+
+def finished(trainer):
+    trainer.run()
+    return state(trainer)
+
+
+def names(folder):
+    return sorted(file.name for file in Path(folder).iterdir())
+
+
+@pytest.mark.parametrize("kind", [iterators.SerialIterator, iterators.MultiprocessIterator])
+def test_a_snapshot_resumes_bit_for_bit(kind, tmp_path):
+    expected = finished(with_everything(trainer_of(tmp_path / "a", kind=kind)))
+    resumed = with_everything(trainer_of(tmp_path / "b", kind=kind, seed=1))
+    load_npz(tmp_path / "a/snapshot_iter_5", resumed)
+    assert resumed.elapsed_time > 0 and finished(resumed) == expected
+    assert names(tmp_path / "b") == ["log", "model_10", "snapshot_iter_10"]
+
+
+def test_autoload_and_n_retains_touch_only_their_own_files(tmp_path):
+    expected = finished(with_everything(trainer_of(tmp_path / "a", (21, "iteration"))))
+    others = ["snapshot_iter_5.backup", "snapshot_iter_best"]
+    (out := tmp_path / "b").mkdir()
+    for name in others:
+        (out / name).touch()
+    for seed, stop in enumerate([3, 12, 21]):
+        trainer = trainer_of(out, (stop, "iteration"), seed=seed // 2)
+        found = finished(with_everything(trainer, autoload=True, n_retains=2))
+    assert found == expected
+    assert [name for name in names(out) if "snap" in name] == [
+        "snapshot_iter_15",
+        "snapshot_iter_20",
+        *others,
+    ]
+
+
+def test_early_stopping_resumes_with_the_check_that_was_due(tmp_path):
+    def stopping():
+        stop = triggers.EarlyStoppingTrigger((5, "iteration"), patience=2, mode="max")
+        return with_everything(trainer_of(tmp_path, stop))
+
+    expected = finished(stopping())
+    load_npz(tmp_path / "snapshot_iter_10", resumed := stopping())
+    assert finished(resumed) == expected and 10 < resumed.updater.iteration < 100
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("updater/model:main/predictor/0/b", np.zeros(7, "f"), r"0/b must have shape \(6,\)"),
+        ("extensions/LogReport/_log", None, "LogReport/_log is missing"),
+        ("_snapshot_elapsed_time", np.zeros(2), r"elapsed_time must have shape \(\)"),
+        ("extensions/LogReport/_log", np.array("["), "Expecting value"),
+    ],
+)
+def test_a_snapshot_that_does_not_fit_changes_nothing(key, value, message, tmp_path):
+    with_everything(trainer_of(tmp_path)).run()
+    entries = dict(np.load(tmp_path / "snapshot_iter_10", allow_pickle=True)) | {key: value}
+    np.savez(tmp_path / "bad.npz", **{key: x for key, x in entries.items() if x is not None})
+    before = finished(trainer := with_everything(trainer_of(tmp_path, (4, "iteration"))))
+    with pytest.raises(ValueError, match=message):
+        load_npz(tmp_path / "bad.npz", trainer)
+    assert state(trainer) == before
+
+
+def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):
+    def save(path, trainer):
+        Path(path).write_text(str(trainer.updater.iteration))
+        if trainer.updater.iteration == 2:
+            raise OSError("full")
+
+    trainer = trainer_of(tmp_path)
+    trainer.extend(extensions.snapshot(save, "latest"), trigger=(1, "iteration"))
+    with pytest.raises(OSError, match="full"):
+        trainer.run(show_loop_exception_msg=False)
+    assert names(tmp_path) == ["latest"] and (tmp_path / "latest").read_text() == "1"
+
+
+def test_the_order_of_calls_in_a_run_that_fails(tmp_path, capsys):
+    trainer, calls = trainer_of(tmp_path), []
+    for name, priority in {"reader": None, "writer": training.PRIORITY_WRITER}.items():
+
+        def note(event, name=name):
+            return lambda *args: calls.append(f"{event} {name}")
+
+        decorate = training.make_extension(None, "noted", priority, note("end"), note("start"), note("error"))
+        trainer.extend(decorate(note("call")))
+
+    def spoil(trainer):
+        trainer.updater.get_optimizer("main").target.predictor[3].b.array[0] = np.inf
+
+    trainer.extend(spoil)
+    trainer.extend(extensions.FailOnNonNumber())
+    trainer.extend(extensions.snapshot(snapshot_on_error=True))
+    with pytest.raises(RuntimeError, match=r"main/predictor/\d/b holds NaN or infinity"):
+        trainer.run()
+    assert calls == [
+        f"{e} {name}" for e in ("start", "call", "error", "end") for name in ("writer", "reader")
+    ]
+    assert trainer.get_extension("noted_1").priority == 300 and names(tmp_path) == ["snapshot_iter_1"]
+    assert "stopping after iteration 1" in capsys.readouterr().err
+
+
+def test_tables_plots_bars_and_graphs(tmp_path, capsys):
+    trainer, drawn, key = trainer_of(tmp_path, (2, "epoch")), [], r"_$\nothing{}$"
+    trainer.extend(extensions.observe_value(key, lambda trainer: trainer.updater.epoch * 1.5))
+    trainer.extend(extensions.PrintReport(["epoch", key], extensions.LogReport(filename="log_{epoch}")))
+    trainer.extend(
+        extensions.PlotReport([key, "absent"], postprocess=lambda figure, axes, _: drawn.append(axes))
+    )
+    trainer.extend(extensions.ProgressBar(update_interval=3, out=(bar := io.StringIO())))
+    trainer.extend(extensions.dump_graph("main/loss"))
+    trainer.run()
+    assert capsys.readouterr().out.split() == ["epoch", key, "1", "1.5", "2", "3"]
+    assert [line.get_xydata().tolist() for line in drawn[-1].lines] == [[[5, 1.5], [10, 3]]]
+    assert "100%" in bar.getvalue() and "2/2 epochs" in bar.getvalue()
+    assert names(tmp_path) == ["cg.dot", "log_1", "log_2", "plot.png"]
+    assert "W: (6, 2), float32" in (tmp_path / "cg.dot").read_text()
+    assert not minigrad.config.keep_graph_on_report and trainer.observation["main/loss"].creator is None
+    with pytest.raises(RuntimeError, match="cannot be run again"):
+        trainer.run()
+
+
+def test_a_run_goes_on_without_matplotlib_and_tqdm(tmp_path, monkeypatch):
+    for name in ("matplotlib", "tqdm"):
+        monkeypatch.setitem(sys.modules, name, None)
+    trainer = trainer_of(tmp_path)
+    with pytest.warns(UserWarning, match="pip install matplotlib"):
+        trainer.extend(extensions.PlotReport("main/loss"))
+    trainer.extend(extensions.ProgressBar(update_interval=1))
+    with pytest.warns(UserWarning, match="pip install tqdm"):
+        trainer.run()
+    assert trainer.updater.iteration == 14 and not names(tmp_path)
+
+
+def test_a_device_a_converter_and_a_loss_scale(device, tmp_path):
+    seen = []
+
+    @minigrad.dataset.converter()
+    def convert(batch, device):
+        seen.append(device)
+        return minigrad.dataset.concat_examples([{"x": x, "t": t} for x, t in batch], device)
+
+    def log(**options):
+        np.random.seed(0)
+        link = L.Linear(2)
+        model = L.Classifier(link, label_key="t")
+        optimizer = minigrad.optimizers.SGD(0.5).setup(model)
+        updater = training.StandardUpdater(
+            iterators.SerialIterator(EXAMPLES, 5), optimizer, convert, **options
+        )
+        trainer = training.Trainer(updater, (2, "epoch"), tmp_path, [report := extensions.LogReport()])
+        batches = iterators.SerialIterator(EXAMPLES, 12, False)
+        trainer.extend(extensions.Evaluator(batches, model, convert, options.get("device")))
+        trainer.extend(extensions.snapshot(), trigger=(7, "iteration"))
+        trainer.run()
+        load_npz(tmp_path / "snapshot_iter_7", trainer)
+        return [entry[key] for entry in report.log for key in ("main/loss", "validation/main/loss")]
+
+    np.testing.assert_allclose(log(device=device, loss_scale=64), log(), rtol=1e-5)
+    assert set(seen) == {device, None}
+
+
+def test_nan_is_never_the_best_value(tmp_path):
+    trainer, values, fired = trainer_of(tmp_path, (4, "iteration")), iter([np.nan, 2, 3, 1]), []
+    trainer.extend(lambda trainer: minigrad.report({"value": next(values)}))
+    best = triggers.MinValueTrigger("value", (1, "iteration"))
+    trainer.extend(lambda trainer: fired.append(trainer.updater.iteration), trigger=best)
+    trainer.run()
+    assert fired == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("extension", "trigger", "message"),
+    [
+        (lambda: extensions.LogReport, None, "extension must be an Extension instance"),
+        (extensions.LogReport, (1, "epochs"), "unit must be one of"),
+        (extensions.LogReport, (0, "epoch"), "period must be positive"),
+        (extensions.LogReport, 5, r"trigger must be a function, \(period, unit\) or None, got 5"),
+        (extensions.LogReport, triggers.MinValueTrigger("loss"), r"key must be reported .*'main/loss'"),
+        (lambda: extensions.PrintReport(["epoch"]), None, "name must be one of .* got 'LogReport'"),
+        (lambda: extensions.DumpGraph("loss"), None, "root_name must be one of .*'main/loss'"),
+        (lambda: extensions.LinearShift("alfa", (0, 1), (0, 1)), None, "attr must be .* got 'alfa'"),
+        (lambda: extensions.snapshot("name"), None, "savefun must be a function"),
+        (lambda: extensions.snapshot(filename=str, n_retains=1), None, "filename must be a string"),
+        (lambda: extensions.Evaluator(iterators.SerialIterator([1], 1), L.Linear(1)), None, "repeat=True"),
+    ],
+)
+def test_bad_arguments(extension, trigger, message, tmp_path):
+    trainer = trainer_of(tmp_path)
+    with pytest.raises((TypeError, ValueError), match=message):
+        trainer.extend(extension(), trigger=trigger)
+        trainer.run(show_loop_exception_msg=False)
+    assert not minigrad.config.keep_graph_on_report
