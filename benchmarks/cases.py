@@ -39,7 +39,7 @@ def _vision() -> Any:
     return importlib.import_module("torchvision.ops")
 
 
-def _normal(*shape: int, scale: float = 1) -> Any:
+def normal(*shape: int, scale: float = 1) -> Any:
     return np.random.default_rng(shape).standard_normal(shape, np.float32) * np.float32(scale)
 
 
@@ -60,7 +60,7 @@ def align(bins: int, small: bool, deterministic: bool = False, count: int | None
         with minigrad.using_config("deterministic", deterministic):
             return F.roi_average_align_2d(x, rois, images, bins, 1, 2)
 
-    x, count = _normal(2, 4, 30, 32) if small else _normal(2, 256, 100, 152), count or (6 if small else 512)
+    x, count = normal(2, 4, 30, 32) if small else normal(2, 256, 100, 152), count or (6 if small else 512)
     return Case(
         ours,
         lambda x, _, __, rois: _vision().roi_align(x, rois, bins, 1, 2),
@@ -121,7 +121,7 @@ def pyramid(small: bool) -> Case:
             arguments[:4], arguments[4], arguments[5], 7, [1 / s for s in strides], 2
         )
 
-    maps = [_normal(2, channels, size[0] // s, size[1] // s) for s in strides]
+    maps = [normal(2, channels, size[0] // s, size[1] // s) for s in strides]
     return Case(
         ours, peer, maps, boxes, traffic=2 * (sum(x.nbytes for x in maps) + 4 * count * channels * 49)
     )
@@ -129,7 +129,7 @@ def pyramid(small: bool) -> Case:
 
 def _convolution_case(ours: Any, peer: Any, x: Any, ksize: int) -> Case:
     channels = x.shape[1]
-    weights = [_normal(channels, channels, ksize, ksize, scale=0.02), _normal(channels)]
+    weights = [normal(channels, channels, ksize, ksize, scale=0.02), normal(channels)]
     return Case(ours, peer, [x], weights=weights, tolerance=1e-5, flops=6 * x.size * channels * ksize**2)
 
 
@@ -137,7 +137,7 @@ def convolution(small: bool, batch: int = 64, size: int = 14) -> Case:
     return _convolution_case(
         lambda x, W, b: F.convolution_2d(x, W, b, pad=1),
         lambda x, W, b: _nn().conv2d(x, W, b, padding=1),
-        _normal(min(batch, 20), 4, 6, 6) if small else _normal(batch, 256, size, size),
+        normal(min(batch, 20), 4, 6, 6) if small else normal(batch, 256, size, size),
         3,
     )
 
@@ -146,8 +146,20 @@ def deconvolution(ksize: int, small: bool) -> Case:
     return _convolution_case(
         lambda x, W, b: F.deconvolution_2d(x, W, b, 2, ksize // 4),
         lambda x, W, b: _nn().conv_transpose2d(x, W, b, 2, ksize // 4),
-        _normal(2, 4, 6, 6) if small else _normal(64, 256, 14, 14),
+        normal(2, 4, 6, 6) if small else normal(64, 256, 14, 14),
         ksize,
+    )
+
+
+def depthwise(small: bool) -> Case:
+    x = normal(2, 4, 6, 6) if small else normal(8, 144, 56, 56)
+    return Case(
+        lambda x, W: F.convolution_2d(x, W, pad=1, groups=len(W)),
+        lambda x, W: _nn().conv2d(x, W, padding=1, groups=len(W)),
+        [x],
+        weights=[normal(x.shape[1], 1, 3, 3)],
+        tolerance=1e-5,
+        traffic=6 * x.nbytes,
     )
 
 
@@ -160,7 +172,7 @@ def resnet_convolutions(small: bool) -> Case:
     for stage in range(3):
         wide, side = width << stage, size >> stage + 2
         layers += [(wide, 2 * wide, side, k, 2) for k in (3, 1)] + [(2 * wide, 2 * wide, side // 2, 3, 1)] * 3
-    xs = [_normal(2, inputs, n, n) for inputs, _, n, _, _ in layers]
+    xs = [normal(2, inputs, n, n) for inputs, _, n, _, _ in layers]
 
     def each(convolve: Callable[..., Any]) -> Callable[..., Any]:
         def side(*arguments: Any) -> list[Any]:
@@ -169,7 +181,7 @@ def resnet_convolutions(small: bool) -> Case:
 
         return side
 
-    weights = [_normal(outputs, inputs, k, k, scale=0.05) for inputs, outputs, _, k, _ in layers]
+    weights = [normal(outputs, inputs, k, k, scale=0.05) for inputs, outputs, _, k, _ in layers]
     flops = [4 * W.size * (n // s) ** 2 for W, (_, _, n, _, s) in zip(weights, layers)]
     peer = each(lambda *arguments: _nn().conv2d(*arguments))
     return Case(
@@ -192,7 +204,7 @@ def chain(small: bool) -> Case:
 
 
 def _map(small: bool, batch: int | None = None) -> Any:
-    return _normal(batch or 2, 32, 5, 5) if small else _normal(batch or 32, 256, 28, 28)
+    return normal(batch or 2, 32, 5, 5) if small else normal(batch or 32, 256, 28, 28)
 
 
 def norm(kind: str, small: bool, batch: int | None = None) -> Case:
@@ -211,7 +223,7 @@ def norm(kind: str, small: bool, batch: int | None = None) -> Case:
         ),
     }
     x = _map(small, batch)
-    return Case(*sides[kind], [x, *_normal(2, x.shape[1])], traffic=5 * x.nbytes)
+    return Case(*sides[kind], [x, *normal(2, x.shape[1])], traffic=5 * x.nbytes)
 
 
 def max_pooling(small: bool) -> Case:
@@ -250,16 +262,16 @@ def adam(small: bool) -> Case:
         optimizers["peer"].step()
         return weights
 
-    return Case(ours, peer, [], list(_normal(2, 100 if small else 1 << 24)), order=0)
+    return Case(ours, peer, [], list(normal(2, 100 if small else 1 << 24)), order=0)
 
 
 def mask_head(small: bool) -> Case:
-    x, count = (_normal(2, 4, 30, 32), 2) if small else (_normal(2, 256, 100, 152), 64)
+    x, count = (normal(2, 4, 30, 32), 2) if small else (normal(2, 256, 100, 152), 64)
     channels = x.shape[1]
-    weights = [*_normal(4, channels, channels, 3, 3, scale=(4.5 * channels) ** -0.5)]
+    weights = [*normal(4, channels, channels, 3, 3, scale=(4.5 * channels) ** -0.5)]
     weights += [
-        _normal(channels, channels, 2, 2, scale=channels**-0.5),
-        _normal(1, channels, 1, 1, scale=0.1),
+        normal(channels, channels, 2, 2, scale=channels**-0.5),
+        normal(1, channels, 1, 1, scale=0.1),
     ]
 
     def ours(x: Any, *others: Any) -> Any:
@@ -280,7 +292,7 @@ def mask_head(small: bool) -> Case:
             nn.conv2d(nn.relu(nn.conv_transpose2d(h, up, stride=2)), last), masks
         )
 
-    masks = (_normal(count, 1, 28, 28) > 0).astype(np.float32)
+    masks = (normal(count, 1, 28, 28) > 0).astype(np.float32)
     # A ReLU near 0 may fall either way, which moves these gradients by half a percent even on a CPU.
     constants = [*_boxes(count, x.shape[2:], 7, 28), masks]
     flops = 6 * count * 14 * 14 * channels**2 * (4 * 9 + 4)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from . import cases, models
+from . import cases, models, networks
 from .cases import Case
 
 
@@ -36,15 +36,20 @@ ROWS = {
     "precise pooling": Row(functools.partial(cases.precise, False), 10),
     "precise pooling, box gradient": Row(functools.partial(cases.precise, True), 10),
     "max RoI pooling": Row(cases.roi_pool, 3),
-    "convolution 64x256x14x14": Row(cases.convolution, 1.5),
+    "convolution 64x256x14x14": Row(cases.convolution, 2.3),
     "convolution 1x256x100x100": Row(functools.partial(cases.convolution, batch=1, size=100), 1.5),
-    "ResNet-18 convolutions": Row(cases.resnet_convolutions, 1),
-    "transposed convolution 2x2": Row(functools.partial(cases.deconvolution, 2), 0.9),
-    "transposed convolution 4x4": Row(functools.partial(cases.deconvolution, 4), 0.9),
+    "ResNet-18 convolutions": Row(cases.resnet_convolutions, 1.2),
+    "transposed convolution 2x2": Row(functools.partial(cases.deconvolution, 2), 1.2),
+    "transposed convolution 4x4": Row(functools.partial(cases.deconvolution, 4), 1.1),
+    "depthwise convolution": Row(cases.depthwise, 1),
     **{f"{kind} norm": Row(functools.partial(cases.norm, kind), 1.2) for kind in NORMS},
     **{f"{kind} norm, double backward": Row(functools.partial(_second_order, kind), 2) for kind in NORMS},
-    "chain of 2,000 ops": Row(cases.chain, 0.4),
-    "mask head step": Row(cases.mask_head, 1.75),
-    "training step": Row(models.training_step, 1.6, needs_data=True, least_steps=7),
-    "inference": Row(models.inference, 1.5, needs_data=True),
+    "chain of 2,000 ops": Row(cases.chain, 0.6),
+    "mask head step": Row(cases.mask_head, 2),
+    "ResNet-18 step": Row(functools.partial(networks.resnet18, True), 1.3),
+    "ResNet-18 forward": Row(functools.partial(networks.resnet18, False), 1.3),
+    "bottleneck blocks": Row(networks.bottlenecks, 1),
+    "WGAN-GP critic step": Row(networks.critic, 1.3),
+    "training step": Row(models.training_step, 2, needs_data=True, least_steps=7),
+    "inference": Row(models.inference, 3, needs_data=True),
 }

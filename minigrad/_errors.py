@@ -20,6 +20,8 @@ def bad_type(op: str, name: str, rule: str, got: object) -> TypeError:
 
 
 def integer(op: str, name: str, value: Any, least: int | None = None) -> int:
+    if type(value) is int and (least is None or value >= least):
+        return value
     value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise bad_type(op, name, "be an integer", repr(value))

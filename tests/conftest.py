@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import minigrad
 from minigrad.backends import blocks, threads
+from minigrad.functions.convolution import methods
 
 from . import simulator
 from .simulator.kernels import find_compiler
@@ -135,11 +136,21 @@ def machine(gpu):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Blocks so small that test-sized inputs are cut into many, on three threads."""
-    for name, value in {"STREAM": 16, "PRODUCT": 16, "SCRATCH": 64, "PANEL": 2}.items():
+    sizes = {
+        "STREAM": 16,
+        "PRODUCT": 16,
+        "SCRATCH": 64,
+        "PANEL": 2,
+        "LIGHT": 16,
+        "LIGHT_PRODUCT": 4096,
+        "BLOCK": 512,
+    }
+    for name, value in sizes.items():
         monkeypatch.setattr(blocks, name, value)
     monkeypatch.setattr(threads, "pool", threads.Pool(3))
-    # Free transforms make Winograd's method pay wherever it applies.
-    monkeypatch.setattr("minigrad.functions.convolution.winograd.TRANSFORM", 0)
+    monkeypatch.setattr("minigrad.backends.vector.program._plans", {})
+    # Winograd's method wherever it applies.
+    monkeypatch.setattr(methods, "choose", lambda problem, _: next(iter(methods.candidates(problem)), None))
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minigrad
-from minigrad.backends import blas, blocks, threads
+from minigrad.backends import blas, blocks, compiler, threads
 from minigrad.backends.arrays import kernels
 
 # Only so that a broken pool fails instead of hanging.
@@ -31,20 +31,28 @@ def python(code, **environment):
     done = subprocess.run(
         command, env=inherited | environment, cwd=root, capture_output=True, text=True, timeout=PATIENCE
     )
-    return done.stdout.strip() + done.stderr.strip()
+    return done.stdout.strip() + done.stderr.replace(compiler.NOTICE, "").strip()
 
 
 def blas_threads():
     return {library["num_threads"] for library in blas._libraries().info()}
 
 
-@given(st.integers(0, 3000), st.integers(0, 10**5), st.integers(0, 1200), st.none() | st.integers(20, 500))
-def test_tiles_cover_a_product_once(rows, depth, columns, row_limit):
+@given(st.integers(0, 3000), st.integers(0, 10**5), st.integers(0, 1200))
+def test_tiles_cover_a_product_once(rows, depth, columns):
     covered = np.zeros((rows, columns), np.int8)
-    for r, c in blocks.tiles(rows, depth, columns, row_limit):
+    for r, c in blocks.tiles(rows, depth, columns):
         covered[r.slice, c.slice] += 1
-        assert 0 < r.size <= (row_limit or rows)
+        assert 0 < r.size <= rows
     assert (covered == 1).all()
+
+
+@given(st.integers(1, 3000), st.integers(1, 70), st.integers(0, 40), st.none() | st.integers(1, 500))
+def test_spans_in_steps_cover_a_range_once_with_the_longest_first(count, step, parts, most):
+    spans = blocks.in_steps(count, step, parts, most)
+    assert [i for span in spans for i in range(*span)] == list(range(count))
+    assert all(span.start % step == 0 and 0 < span.size <= spans[0].size for span in spans)
+    assert spans[0].size <= max(most or count, step)
 
 
 def test_tasks_really_run_side_by_side_with_blas_held_to_one_thread(small_blocks):
@@ -145,7 +153,7 @@ def test_the_pools_size(monkeypatch):
 @pytest.mark.parametrize(("choice", "module"), [("auto", "jit"), ("numba", "jit"), ("numpy", "cpu")])
 def test_cpu_kernels_chooses_the_module(choice, module):
     with minigrad.using_config("cpu_kernels", choice):
-        assert kernels("minigrad.functions.roi", np.ones(1)).__name__ == f"minigrad.functions.roi.{module}"
+        assert kernels(np.ones(1)).__name__ == f"minigrad.backends.arrays.{module}"
 
 
 USE = """

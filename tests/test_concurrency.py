@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import minigrad
 import minigrad.functions as F
 import minigrad.links as L
+from minigrad.backends import threads
 from minigrad.backends.threads import Pool
 
 from .op_table.roi import BOXES, IMAGES
@@ -127,9 +129,9 @@ INTERRUPTIBLE = """
 @pytest.mark.parametrize("when", ["computing", "waiting"])
 def test_ctrl_c_starts_no_more_blocks_and_leaves_all_as_it_was(when):
     code = f"""
-    blocks.SCRATCH, blocks.PANEL = 64, 2
-    x, W = np.ones((8, 2, 20, 20)), np.ones((2, 2, 2, 2))
-    expected, before, run = F.convolution_2d(x, W).array, blas_threads(), threads.pool.run
+    blocks.PRODUCT, blocks.PANEL = 16, 2
+    x, W = np.ones((64, 8)), np.ones((8, 8))
+    expected, before, run = F.matmul(x, W).array, blas_threads(), threads.pool.run
     meeting, interrupted, started, ended = threading.Barrier(3, timeout=30), threading.Event(), [], []
     # From here on a thread runs until it blocks, so the count of blocks depends on no clock.
     sys.setswitchinterval(1000)
@@ -153,19 +155,17 @@ def test_ctrl_c_starts_no_more_blocks_and_leaves_all_as_it_was(when):
                 signal.raise_signal(signal.SIGINT)
             ended.append(item)
 
-        if len(items) < 100:  # A step that leads up to the products.
-            return run(task, items, scope)
         run(block, items[: 3 if {when == "waiting"} else None], scope)
 
     signal.signal(signal.SIGINT, on_ctrl_c)
     threads.pool.run = watched
     try:
-        F.convolution_2d(x, W)
+        F.matmul(x, W)
     except KeyboardInterrupt:
         print(len(started), len(ended), blas_threads() == before)
     threads.pool.run = run
     check_usable()
-    print((F.convolution_2d(x, W).array == expected).all(), blas_threads() == before)
+    print((F.matmul(x, W).array == expected).all(), blas_threads() == before)
     """
     ended = 3 if when == "waiting" else 2
     assert python(INTERRUPTIBLE + code, MINIGRAD_NUM_THREADS="3") == f"3 {ended} True\nTrue True"
@@ -215,7 +215,7 @@ FIRST_OP = """
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def op():
-        return F.relu(np.full(2**20, 2, "f")).array.mean()
+        return F.max_pooling_2d(F.relu(np.full((1, 1, 512, 512), 2, "f")), 2).array.mean()
 
     def when(moment, action):
         "Act once, in the middle of Numba's import or of its loading a kernel."
@@ -229,7 +229,9 @@ FIRST_OP = """
     def stop_watching():
         threading.setprofile(None), sys.setprofile(None)
 """
-MOMENTS = pytest.mark.parametrize("moment", ["numba.core.types.npytypes", "install_registry"])
+MOMENTS = pytest.mark.parametrize(
+    "moment", ["numba.core.types.npytypes", "install_registry", "finalize_object"]
+)
 
 
 @posix
@@ -268,3 +270,17 @@ def test_a_fork_during_another_threads_first_op(moment):
     print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert python(FIRST_OP + code) == "2"
+
+
+def test_helpers_stop_watching_when_no_work_comes_and_come_back_for_more(small_blocks):
+    board, x = threads.pool._board, np.ones((64, 4096), "f")
+
+    def wait_until(condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline
+
+    for _ in range(2):
+        wait_until(lambda: (F.relu(x).array == 1).all() and board.words[board.WATCHING] > 0)
+        wait_until(lambda: board.words[board.WATCHING] == 0 and threads.pool._calls.empty())
+    assert list(board.words[: board.WATCHING]) == [0, 0, 0]

@@ -228,6 +228,10 @@ class CountingPool(threads.Pool):
         self.most_tasks = max(self.most_tasks, len(items))
         super().run(task, items, helper_scope)
 
+    def summon(self, helpers, watch):
+        self.most_tasks = max(self.most_tasks, helpers + 1)
+        return super().summon(helpers, watch)
+
 
 @pytest.mark.cpu_only
 @cases("large")
@@ -241,7 +245,7 @@ def test_numba_matches_numpy_and_ignores_the_thread_count(row, case, dtype, monk
         monkeypatch.setattr(threads, "pool", CountingPool(size))
         with minigrad.using_config("cpu_kernels", "numba"):
             runs.append(derivatives(row, inputs, case.options, order=2))
-        assert threads.pool.most_tasks > 1, "the sample is too small to be cut into blocks"
+    assert threads.pool.most_tasks > 1, "the sample is too small to be cut into blocks"
     for alone, threaded, plain in zip(*runs, expected, strict=True):
         np.testing.assert_array_equal(threaded, alone)
         assert_close(threaded, plain, 5 * TOLERANCE[dtype])

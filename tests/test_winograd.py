@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minigrad
 import minigrad.functions as F
 from minigrad import Variable, grad
-from minigrad.functions.convolution import winograd
+from minigrad.functions.convolution import jit, methods, winograd
 
 from .op_table import convolution
 from .op_table.row import normal
@@ -19,18 +19,18 @@ FACES = ["convolve", "deconvolve", "weight_gradient"]
 @pytest.fixture
 def used(monkeypatch):
     """The faces that Winograd's method has given a result for."""
-    names = []
+    names, planned = [], jit.planned
 
-    def spy(name, face):
-        def watched(*arguments):
-            result = face(*arguments)
-            names.extend([name] * (result is not None))
-            return result
+    def spy(plan, *arguments):
+        if plan is winograd.plan_map:
+            names.append(FACES[arguments[3]])
+        elif plan is winograd.plan_weight_gradient:
+            names.append(FACES[2])
+        elif names:
+            names.pop()  # It gave up.
+        return planned(plan, *arguments)
 
-        return watched
-
-    for name in FACES:
-        monkeypatch.setattr(winograd, name, spy(name, getattr(winograd, name)))
+    monkeypatch.setattr(jit, "planned", spy)
     return names
 
 
@@ -53,37 +53,42 @@ def test_the_op_tables_samples_reach_all_three_faces(used, request):
 sides = st.tuples(st.integers(0, 7), st.integers(0, 7))
 
 
-@pytest.mark.parametrize("method", winograd.METHODS, ids=["F(4, 3)", "F(5, 3)"])
-@given(
-    st.integers(1, 3),
-    st.integers(1, 3),
-    st.integers(1, 3),
-    st.integers(1, 11),
-    st.integers(1, 45),
-    sides,
-    sides,
-)
+@pytest.mark.parametrize("points", range(len(methods.POINTS)))
+@pytest.mark.parametrize(("ksize", "stride"), [(3, 1), (2, 1), (3, 2), (4, 2), (7, 3)])
+@settings(max_examples=15)
+@given(st.integers(1, 3), st.integers(1, 11), st.integers(1, 45), sides, sides, st.booleans())
 def test_any_size_and_padding(
-    small_blocks, used, monkeypatch, method, batch, inputs, outputs, height, width, down, across
+    small_blocks, used, monkeypatch, points, ksize, stride, batch, height, width, down, across, cover_all
 ):
-    monkeypatch.setattr(winograd, "METHODS", (method, method))
-    size = max(height, 3 - sum(down)), max(width, 3 - sum(across))
-    x, W, before = normal(batch, inputs, *size), normal(outputs, inputs, 3, 3), len(used)
-    for actual, expected in zip(
-        *(faces(kernels, x, W, pad=(down, across)) for kernels in ("numba", "numpy"))
-    ):
+    monkeypatch.setattr(methods, "choose", lambda problem, _: methods.candidates(problem)[points])
+    size = max(height, ksize - sum(down)), max(width, ksize - sum(across))
+    x, W, before = normal(batch, 8, *size), normal(16, 8, ksize, ksize), len(used)
+    options = {"stride": stride, "pad": (down, across), "cover_all": cover_all}
+    for actual, expected in zip(*(faces(kernels, x, W, **options) for kernels in ("numba", "numpy"))):
         np.testing.assert_allclose(actual, expected, 0, 1e-11)
     assert used[before:] == FACES
 
 
-@pytest.mark.parametrize("shape", [(16, 256, 14, 14), (1, 64, 100, 100)])
-def test_the_float32_error(shape, used):
-    x, W = normal(*shape).astype("f"), normal(shape[1], shape[1], 3, 3).astype("f")
+@pytest.mark.parametrize(
+    ("shape", "ksize"), [((16, 256, 14, 14), 3), ((1, 64, 100, 100), 3), ((8, 128, 34, 34), 4)]
+)
+def test_the_float32_error(shape, ksize, used):
+    x, W = normal(*shape).astype("f"), normal(shape[1], shape[1], ksize, ksize).astype("f")
+    options = {"pad": 1, "stride": ksize - 2}
     for actual, exact in zip(
-        faces("numba", x, W, pad=1), faces("numpy", x.astype("d"), W.astype("d"), pad=1)
+        faces("numba", x, W, **options), faces("numpy", x.astype("d"), W.astype("d"), **options)
     ):
-        assert np.linalg.norm(actual - exact) < 4e-6 * np.linalg.norm(exact)
+        assert np.linalg.norm(actual - exact) < (4e-6 if ksize == 3 else 1e-5) * np.linalg.norm(exact)
     assert used == FACES
+
+
+def test_with_the_setting_off_a_huge_value_disturbs_no_output_that_does_not_read_it(used):
+    x, W = normal(4, 64, 20, 20).astype("f"), normal(64, 64, 3, 3).astype("f")
+    with minigrad.using_config("winograd", False):
+        clean = F.convolution_2d(x, W, pad=1).array
+        x[0, 0, 9, 9] = 1e9
+        changed = faces("numba", x, W, pad=1)[0] != clean
+    assert not used and changed[0, :, 8:11, 8:11].all() and changed.sum() == 64 * 9
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, 3e38])

@@ -14,6 +14,10 @@ PRODUCT = 1 << 22
 SCRATCH = 1 << 19
 # Every block of a matrix product packs the other operand anew, which pays from about this many rows.
 PANEL = 256
+# Elements that one task of a program streams through, and its multiply-adds. Such a task is cheap to start.
+LIGHT, LIGHT_PRODUCT = 1 << 14, 1 << 20
+# Elements of a block that stays in the second-level cache while it is used again and again.
+BLOCK = 48 << 10
 # Bytes of scratch memory on a GPU. `cuda.set_max_workspace_size` changes it.
 WORKSPACE = 256 << 20
 
@@ -37,6 +41,25 @@ def split(count: int, parts: int) -> list[Span]:
     return [Span(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
+def shares(count: int, step: int, parts: int) -> list[Span]:
+    """Exactly `parts` spans that start at multiples of `step`, the longer ones first. Some may be empty."""
+    steps = -(-count // step)
+    edges = [min(-(-steps * i // parts) * step, count) for i in range(parts + 1)]
+    return list(map(Span, edges, edges[1:]))
+
+
+def in_steps(count: int, step: int, parts: int = 1, most: int | None = None) -> list[Span]:
+    """About `parts` such spans, or more if they would be longer than `most` and one step. None is empty."""
+    steps = -(-count // step)
+    needed = 1 if most is None else -(-steps // max(most // step, 1))
+    return shares(count, step, min(even(max(min(parts, 32), needed)), steps))
+
+
+def task_count(multiply_adds: int) -> int:
+    """For a program."""
+    return even(min(multiply_adds // LIGHT_PRODUCT, 32))
+
+
 def stream(count: int, elements_each: int) -> list[Span]:
     """Spans for a pass over memory: `count` items of `elements_each` elements."""
     return split(count, even(min(count * elements_each // STREAM, 32)))
@@ -48,10 +71,10 @@ def within_workspace(count: int, bytes_each: int) -> list[Span]:
     return split(count, -(-count // most))
 
 
-def tiles(rows: int, depth: int, columns: int, row_limit: int | None = None) -> list[tuple[Span, Span]]:
+def tiles(rows: int, depth: int, columns: int) -> list[tuple[Span, Span]]:
     """Row and column spans that cover the result of a (rows, depth) by (depth, columns) product."""
     wanted = min(rows * depth * columns // PRODUCT, 32)
-    row_parts = max(min(wanted, rows // PANEL), -(-rows // (row_limit or max(rows, 1))), 1)
+    row_parts = max(min(wanted, rows // PANEL), 1)
     column_parts = min(wanted // row_parts, columns // PANEL) if row_parts < 8 else 1
     if row_parts == 1 and column_parts <= 1 and wanted > 1:
         # Too narrow for full panels either way. Two thin halves still beat an idle core.

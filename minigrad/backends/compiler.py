@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,10 @@ from minigrad.backends.kernel_cache import KernelCache
 from minigrad.backends.shelter import fork_locks, sheltered
 
 Kernel = Callable[..., Any]
+
+NOTICE = "minigrad is compiling its kernels for this processor. Later runs will load them from a cache."
+PATIENCE = 3  # seconds
+_seconds: list[float] = []
 
 fork_locks.append(global_compiler_lock)
 
@@ -34,12 +40,23 @@ def _compile(function: Kernel, fastmath: set[str] | bool) -> Kernel:
     # Raised if neither the package's folder nor the user's cache folder can be written.
     with contextlib.suppress(RuntimeError, OSError):
         compiled._cache = KernelCache(function)
-    compiled.compile = functools.partial(_compile_signature, compiled.compile)
+    compiled.compile = functools.partial(_compile_signature, compiled.compile, compiled.stats.cache_misses)
     return compiled
 
 
-def _compile_signature(compile: Callable[[Any], Kernel], signature: Any) -> Kernel:
+def _compile_signature(compile: Callable[[Any], Kernel], misses: dict[Any, int], signature: Any) -> Kernel:
     """Runs at a kernel's first call with these types, to load it from the cache or to compile it."""
     if global_compiler_lock.is_locked():  # By this thread, which is compiling a caller of the kernel.
         return compile(signature)
-    return sheltered(lambda: compile(signature))
+    started, before = time.perf_counter(), sum(misses.values())
+    compiled = sheltered(lambda: compile(signature))
+    if sum(misses.values()) > before:
+        count_compiling(time.perf_counter() - started)
+    return compiled
+
+
+def count_compiling(seconds: float) -> None:
+    """Tell the user, once, when it has taken long enough to make them wonder."""
+    if sum(_seconds) <= PATIENCE < sum(_seconds) + seconds:
+        logging.getLogger("minigrad").warning(NOTICE)
+    _seconds.append(seconds)

@@ -24,14 +24,14 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         stamp = numba.__version__, self._impl.locator.get_source_stamp()
-        self._cache_file = _Files(Path(self.cache_path), self._impl.filename_base, repr(stamp))
+        self._cache_file = Files(Path(self.cache_path), self._impl.filename_base, repr(stamp))
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(OSError):  # A full disk, or a folder that can no longer be written.
             super().save_overload(sig, data)
 
 
-class _Files:
+class Files:
     """The checksum covers `stamp` too, so a file of an older source is passed over and then replaced."""
 
     def __init__(self, folder: Path, name: str, stamp: str) -> None:

@@ -14,7 +14,7 @@ _BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 def pointwise(function: Callable[..., Array], *arrays: Array) -> Array:
     """`function(*arrays)`, in the order that memory is in."""
     first = arrays[0]
-    if type(first) is np.ndarray and first.size < 2 * blocks.STREAM:
+    if type(first) is np.ndarray and first.size < 2 * blocks.LIGHT:
         return function(*arrays)
     return kernels(first).streamed(function, arrays)
 
@@ -32,6 +32,11 @@ def rectified(x: Array) -> Array:
 
 def where_positive(values: Array, signs: Array) -> Array:
     return masked(values, signs > 0)
+
+
+def leaked(slope: float, values: Array, signs: Array) -> Array:
+    passes = (signs > 0).astype(values.dtype)  # Arithmetic is several times faster than `where`.
+    return (values * (passes + (1 - passes) * slope)).astype(values.dtype, copy=False)
 
 
 def masked(values: Array, mask: Array) -> Array:

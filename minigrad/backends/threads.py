@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import contextvars
@@ -34,6 +35,18 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class Board:
+    """Words that are shared with compiled code, in which a helper watches for work before it sleeps."""
+
+    JOB, TAKEN, INSIDE, WATCHING, RECALLS, YIELD, WORDS = range(7)
+
+    def __init__(self) -> None:
+        self.words = array.array("q", [0] * self.WORDS)
+        self.address = self.words.buffer_info()[0]
+        # It returns when no job has come for a while, or when the count of recalls is no longer its argument.
+        self.watch: Callable[[Board, int], None] | None = None
+
+
 class Pool:
     """`size` threads, of which the caller is one.
 
@@ -44,6 +57,7 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._calls: SimpleQueue[Call | None] = SimpleQueue()
+        self._board = Board()
         self._helpers = 0
         self._hiring = threading.Lock()
         weakref.finalize(self, self._calls.put, None).atexit = False
@@ -69,6 +83,7 @@ class Pool:
             for lock in locks[: self._hire(len(locks))]:
                 # The copied context carries the caller's numpy.errstate.
                 self._calls.put(functools.partial(contextvars.copy_context().run, help_out, lock))
+                self._board.words[Board.RECALLS] += 1
             _drain(jobs)
         finally:
             # After an error or Ctrl-C, the other threads stop at the end of their block.
@@ -82,20 +97,32 @@ class Pool:
             del errors[1:]
             raise errors.pop()
 
+    def summon(self, helpers: int, watch: Callable[[Board, int], None]) -> Board:
+        """Have that many threads watch the board."""
+        board = self._board
+        board.watch = watch
+        for _ in range(self._hire(helpers) and helpers - board.words[Board.WATCHING] - self._calls.qsize()):
+            self._calls.put(bool)  # Any call will wake one.
+        return board
+
     def _hire(self, wanted: int) -> int:
         """Start threads until there are that many. Returns how many there are."""
         # No thread starts once the interpreter is exiting. The caller then does it all.
         if self._helpers < wanted and not sys.is_finalizing():
             with self._hiring, contextlib.suppress(RuntimeError):
                 while self._helpers < wanted:
-                    threading.Thread(target=_serve, args=[self._calls], name="minigrad", daemon=True).start()
+                    shared = self._calls, self._board
+                    threading.Thread(target=_serve, args=shared, name="minigrad", daemon=True).start()
                     self._helpers += 1
         return self._helpers
 
 
-def _serve(calls: SimpleQueue[Call | None]) -> None:
+def _serve(calls: SimpleQueue[Call | None], board: Board) -> None:
     while (call := calls.get()) is not None:
         call()
+        recalls = board.words[Board.RECALLS]
+        if board.watch and calls.empty():
+            board.watch(board, recalls)
     calls.put(None)  # The pool is gone. Tell the next thread.
 
 

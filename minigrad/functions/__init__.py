@@ -21,6 +21,7 @@ from minigrad.functions.convolution.ops import (
     deconvolution_2d,
     deconvolution_nd,
     dilated_convolution_2d,
+    fused_convolution_2d,
 )
 from minigrad.functions.elementwise import absolute, clip, exp, log, log1p, sqrt, square
 from minigrad.functions.extrema import argmax, argmin, logsumexp, max, maximum, min, minimum
@@ -120,6 +121,7 @@ __all__ = [
     "fixed_batch_normalization",
     "flatten",
     "forget",
+    "fused_convolution_2d",
     "gaussian",
     "get_item",
     "group_normalization",

@@ -1,12 +1,13 @@
 """Activations."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from minigrad._errors import positive, real
 from minigrad.backends.devices import Array, array_module, widen
-from minigrad.backends.pointwise import pointwise, rectified, summed, where_positive
+from minigrad.backends.pointwise import leaked, pointwise, rectified, summed, where_positive
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.engine.graph import retained_arrays
@@ -51,11 +52,7 @@ class Leak(Op):
             self.retain_outputs((0,))  # It has the same signs, and the next layer keeps it anyway.
         else:
             self.retain_inputs((len(inputs) - 1,))
-        return (pointwise(self._leaked, inputs[0], inputs[-1]),)
-
-    def _leaked(self, values: Array, signs: Array) -> Array:
-        passes = (signs > 0).astype(values.dtype)  # Arithmetic is several times faster than `where`.
-        return (values * (passes + (1 - passes) * self.slope)).astype(values.dtype, copy=False)
+        return (pointwise(functools.partial(leaked, self.slope), inputs[0], inputs[-1]),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return Leak(self.slope).apply((grads[0], *retained_arrays(self)))

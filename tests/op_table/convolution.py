@@ -6,7 +6,7 @@ import numpy as np
 
 import minigrad.functions as F
 
-from .row import Bad, Call, Row, labels, normal
+from .row import Bad, Call, Row, distinct, labels, normal
 
 
 def per_axis(value, ndim):
@@ -66,6 +66,16 @@ def deconvolution(x, W, b=None, stride=1, pad=0, outsize=None, dilate=1, groups=
     for position, tap, cell in meetings(size, out, W.shape[2:], stride, dilate, before):
         y[..., *cell] += x[..., *position] @ dense[..., *tap]
     return y if b is None else y + b.reshape(-1, *[1] * ndim)
+
+
+def fused(x, W, b=None, scale=None, residual=None, slope=None, **options):
+    y = convolution(x, W if scale is None else W * scale[:, None, None, None], b, **options)
+    y = y if residual is None else y + residual
+    return y if slope is None else np.maximum(y, 0) + (slope and slope * np.minimum(y, 0))
+
+
+def fused_by_position(x, W, b=None, scale=None, residual=None, **options):
+    return F.fused_convolution_2d(x, W, b, scale=scale, residual=residual, **options)
 
 
 X, W = normal(2, 4, 6, 7), normal(4, 4, 3, 2)
@@ -148,6 +158,36 @@ ROWS = [
         [Call(X, W, normal(4), stride=2, pad=1, dilate=2, cover_all=True)],
         [Call(X[:0], W, dilate=2)],
         [NOT_2D],
+    ),
+    Row(
+        "fused_convolution_2d",
+        fused_by_position,
+        fused,
+        [
+            Call(SMALL, normal(5, 4, 3, 3), normal(5), normal(5, salt=1), normal(2, 5, 3, 4), pad=1, slope=2),
+            Call(SMALL, 3 * distinct(3, 4, 1, 1), normal(3), None, normal(2, 3, 3, 4), slope=0),
+            Call(SMALL, normal(6, 2, 2, 1), normal(6), normal(6, salt=1), groups=2, dilate=2, slope=0.1),
+            Call(SMALL, normal(4, 1, 2, 2), None, None, normal(2, 4, 1, 2), groups=4, stride=2),
+        ],
+        [Call(X[:0], W, normal(4), normal(4), slope=0)],
+        [
+            *SHARED_BAD,
+            NOT_2D,
+            Bad(Call(X, W, None, normal(3)), ValueError, r"scale must have shape \(4,\), got \(3,\)"),
+            Bad(Call(X, W, None, None, X), ValueError, r"residual must have shape \(2, 4, 4, 6\)"),
+            Bad(Call(X, W, slope=-1), ValueError, "slope must .*got -1"),
+        ],
+        large=[
+            Call(
+                normal(3, 32, 40, 36),
+                normal(48, 32, k, k),
+                normal(48),
+                normal(48, salt=1),
+                normal(3, 48, 40, 36),
+                pad="same",
+            )
+            for k in (1, 3)
+        ],
     ),
     Row(
         "deconvolution_2d",

@@ -1,19 +1,12 @@
 """Matrix products and changes of layout in NumPy. BLAS brings its own threads."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from minigrad.backends.devices import Array, Shape, widen
 from minigrad.backends.layout import move_channels_last
-
-T = TypeVar("T")
-
-
-def run_products(task: Callable[[T], object], items: Iterable[T]) -> None:
-    for item in items:
-        task(item)
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -14,12 +14,13 @@ from minigrad.backends.blocks import Span
 from minigrad.backends.compiler import kernel
 from minigrad.backends.devices import Array, widen
 from minigrad.backends.layout import is_channels_last, memory_order, move_channels_last
-from minigrad.backends.pointwise import rectified, where_positive
+from minigrad.backends.pointwise import leaked, rectified, where_positive
 from minigrad.backends.threads import run
+from minigrad.backends.vector import streams
+from minigrad.backends.vector.program import planned
 
 add_at, at_least, floor_divide, remainder = cpu.add_at, cpu.at_least, cpu.floor_divide, cpu.remainder
 
-_TILE = 256
 _WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 
 
@@ -47,17 +48,17 @@ def matmul(a: Array, b: Array) -> Array:
     return out.astype(dtype, copy=False)
 
 
+def plain(a: Array) -> Array:
+    """Contiguous, and in at least float32, as the kernels of a program need it."""
+    return np.ascontiguousarray(widen(a))
+
+
 def swap_last_axes(a: Array) -> Array:
-    if a.size == 0 or 1 in a.shape[1:] or not a.flags.c_contiguous:
+    if a.size == 0 or 1 in a.shape[1:] or not a.flags.c_contiguous or (a := widen(a)).dtype not in _WIDE:
         return cpu.swap_last_axes(a)
-    a = widen(a)
     batch, rows, columns = a.shape
     out = np.empty((batch, columns, rows), a.dtype)
-    tiles, swap = (
-        batch * -(-rows // _TILE) * -(-columns // _TILE),
-        _swap if min(rows, columns) > 16 else _swap_thin,
-    )
-    run(lambda span: swap(a, out, *span), blocks.stream(tiles, a.size // tiles))
+    planned(streams.plan_swap, a.itemsize, batch, rows, columns).run(a, out)
     return out
 
 
@@ -75,22 +76,19 @@ def channels_first(x: Array) -> Array:
 
 
 def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
-    """The commonest functions of arrays that lie alike in memory go to the pool."""
-    first, into = arrays[0], _INTO.get(function)
-    alike = all((a.shape, a.strides, a.dtype) == (first.shape, first.strides, first.dtype) for a in arrays)
-    if (
-        into is None
-        or not alike
-        or first.dtype not in _WIDE
-        or not (first.flags.c_contiguous or is_channels_last(first))
-    ):
+    """The commonest functions of arrays of one shape go to the pool, in the first one's layout."""
+    first, last = arrays[0], arrays[-1]
+    formula, interleaved = _FORMULAS.get(getattr(function, "func", function)), is_channels_last(first)
+    alike = (first.shape, first.dtype) == (last.shape, last.dtype) and first.dtype in _WIDE
+    if not (formula and alike and all(a.flags.c_contiguous or is_channels_last(a) for a in arrays)):
+        return function(*arrays)
+    # An overlap is NumPy's to resolve.
+    if function is operator.iadd and np.may_share_memory(first, last):
         return function(*arrays)
     out = first if function is operator.iadd else np.empty_like(first)
-    flat = [array.ravel("K") for array in (*arrays, out)]
-    run(
-        lambda span: into(*(array[span.slice] for array in flat)),
-        blocks.split(out.size, min(len(blocks.stream(out.size, 1)), 8)),
-    )
+    number = np.array(getattr(function, "args", 0), first.dtype)
+    last = channels_last(last) if interleaved else channels_first(last)
+    planned(streams.plan_elementwise, out.itemsize, formula, out.size).run(first, last, number, out)
     return out
 
 
@@ -119,62 +117,12 @@ def _column_sums(matrix: Array, out: Array) -> None:
         out[column] = sums[column]
 
 
-@kernel
-def _rectified(x: Array, out: Array) -> None:
-    for i in range(len(x)):
-        out[i] = 0 if x[i] <= 0 else x[i]
-
-
-@kernel
-def _where_positive(values: Array, signs: Array, out: Array) -> None:
-    for i in range(len(values)):
-        value = values[i]  # Read before the choice, so that the loop vectorises.
-        out[i] = value if signs[i] > 0 else np.float32(0)
-
-
-# The same functions, with a last argument for the result.
-_INTO: dict[Any, Callable[..., Any]] = {
-    operator.add: np.add,
-    operator.iadd: np.add,
-    operator.sub: np.subtract,
-    operator.mul: np.multiply,
-    rectified: _rectified,
-    where_positive: _where_positive,
+_FORMULAS: dict[Any, str] = {
+    operator.add: "add",
+    operator.iadd: "add",
+    operator.sub: "subtract",
+    operator.mul: "multiply",
+    rectified: "rectify",
+    where_positive: "where positive",
+    leaked: "leak",
 }
-
-
-@kernel
-def _swap(a: Array, out: Array, start: int, stop: int) -> None:
-    """Transpose tiles by way of a copy. Memory is then read and written in long runs, and the strided reads
-    are of the copy, which is in the cache, with rows of an odd number of cache lines so that they all stay.
-    """
-    _, rows, columns = a.shape
-    down, across = -(-rows // _TILE), -(-columns // _TILE)
-    tile = np.empty((min(rows, _TILE), min(columns, _TILE) // 32 * 32 + 48), a.dtype)
-    for item in range(start, stop):
-        b, top, left = item // (down * across), item // across % down * _TILE, item % across * _TILE
-        height, width = min(rows - top, _TILE), min(columns - left, _TILE)
-        for r in range(np.uint64(height)):
-            for c in range(np.uint64(width)):
-                tile[r, c] = a[b, np.uint64(top) + r, np.uint64(left) + c]
-        for c in range(np.uint64(width)):
-            for r in range(np.uint64(height)):
-                out[b, np.uint64(left) + c, np.uint64(top) + r] = tile[r, c]
-
-
-@kernel
-def _swap_thin(a: Array, out: Array, start: int, stop: int) -> None:
-    """For matrices with a side as short as a kernel's taps, of which a strip fits the cache as it is."""
-    _, rows, columns = a.shape
-    strips = -(-max(rows, columns) // _TILE)
-    for item in range(start, stop):
-        b, first = item // strips, item % strips * _TILE
-        along = range(np.uint64(first), np.uint64(min(first + _TILE, max(rows, columns))))
-        if rows >= columns:
-            for c in range(columns):
-                for r in along:
-                    out[b, c, r] = a[b, r, c]
-        else:
-            for r in range(rows):
-                for c in along:
-                    out[b, c, r] = a[b, r, c]

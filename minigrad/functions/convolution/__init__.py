@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Protocol
 from minigrad.backends.devices import Array
 from minigrad.backends.dispatch import Family
 from minigrad.functions._windows import Window
+from minigrad.functions.convolution.finish import Finish
 
 
 class Kernels(Protocol):
-    def convolve(self, window: Window, groups: int, x: Array, W: Array, b: Array | None = None) -> Array: ...
-    def deconvolve(
-        self, window: Window, groups: int, y: Array, W: Array, b: Array | None = None
-    ) -> Array: ...
+    def convolve(self, window: Window, groups: int, x: Array, W: Array, finish: Finish) -> Array: ...
+    def deconvolve(self, window: Window, groups: int, y: Array, W: Array, finish: Finish) -> Array: ...
     def weight_gradient(self, window: Window, groups: int, x: Array, y: Array) -> Array: ...
 
 

@@ -17,36 +17,35 @@ from minigrad.backends.launch import Source, address
 from minigrad.backends.layout import move_channels_first
 from minigrad.functions._windows import Window
 from minigrad.functions._windows_cuda import launch
+from minigrad.functions.convolution.finish import Finish
 from minigrad.functions.convolution.stencils import stencil_of
 
 LOWERING = Source("functions/_windows.cuh", "functions/convolution/lowering.cu")
 
 
-def convolve(window: Window, groups: int, x: Array, W: Array, b: Array | None = None) -> Array:
+def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) -> Array:
     y = cupy.empty((len(x), *window.small, len(W)), x.dtype)
     if y.size:
         cells, rows, matrix = _rows(channels_last(x), groups), _rows(y, groups), _matrix(W, groups)
         for chunk in _chunks(window, cells, rows):
             _multiply(_lower(window, cells, chunk), matrix.transpose(0, 2, 1), _by_group(rows, chunk))
-        if b is not None:
-            y += b
-    return move_channels_first(y)
+    return finish.apply(move_channels_first(y))
 
 
-def deconvolve(window: Window, groups: int, y: Array, W: Array, b: Array | None = None) -> Array:
+def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Finish) -> Array:
     x = cupy.empty((len(y), *window.large, groups * W.shape[1]), y.dtype)
     if x.size:
         cells, rows, matrix = _rows(x, groups), _rows(channels_last(y), groups), _matrix(W, groups)
         if stencil_of(window).is_identity:
             for chunk in _chunks(window, cells, rows):
                 _multiply(_by_group(rows, chunk), matrix, _by_group(cells, chunk))
-            if b is not None:
-                x += b
         else:
-            bias, filled = None if b is None else cupy.ascontiguousarray(b), 0
+            bias, filled = None, 0
+            if finish.scale is None and finish.bias is not None:  # The lifting adds it for nothing.
+                bias, finish = cupy.ascontiguousarray(finish.bias), finish._replace(bias=None)
             for chunk in _chunks(window, cells, rows):
                 filled = _lift(window, _multiply(_by_group(rows, chunk), matrix), bias, cells, chunk, filled)
-    return move_channels_first(x)
+    return finish.apply(move_channels_first(x))
 
 
 def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:

@@ -1,73 +1,75 @@
-"""Convolution on the thread pool: by Winograd's method where that pays, and else with a compiled lowering."""
+"""Convolution in generated kernels: by Winograd's method where that pays, and else directly."""
 
+import functools
 import math
 
 import numpy as np
 
-from minigrad.backends.arrays import jit
-from minigrad.backends.blocks import Span
-from minigrad.backends.compiler import kernel
+from minigrad.backends.arrays.jit import channels_last, plain
 from minigrad.backends.devices import Array
+from minigrad.backends.layout import move_channels_first
+from minigrad.backends.settings import current
+from minigrad.backends.vector.program import planned
 from minigrad.functions._windows import Window
-from minigrad.functions.convolution import winograd
-from minigrad.functions.convolution.lowered import Lowered
-from minigrad.functions.convolution.stencils import Stencil
+from minigrad.functions.convolution import cpu, direct, methods, planar, winograd
+from minigrad.functions.convolution.finish import Finish
+from minigrad.functions.convolution.packing import Problem
 
 
-def _lower(cells: Array, stencil: Stencil, rows: Span) -> Array:
-    _, groups, channels = cells.shape
-    out = np.empty((rows.size, groups, len(stencil.offsets), channels), cells.dtype)
-    # An array, where tuples would have the kernel compiled again for each number of axes.
-    offsets = stencil.offsets
-    axes = np.array([stencil.size, stencil.grid, stencil.step, offsets.min(axis=0), offsets.max(axis=0)])
-    jumps = offsets @ [math.prod(stencil.size[axis + 1 :]) for axis in range(len(stencil.size))]
-    _copy_taps(cells, axes, offsets, jumps, rows.start, out)
-    return out
+def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) -> Array:
+    if not x.size or _is_mostly_border(window):
+        return cpu.convolve(window, groups, x, W, finish)
+    return _map(window, groups, x, plain(W), finish, transposed=False).astype(x.dtype, copy=False)
 
 
-@kernel
-def _copy_taps(cells: Array, axes: Array, offsets: Array, jumps: Array, first_row: int, out: Array) -> None:
-    """`jumps` are the offsets as flat cells. Only a window at an edge has to test its taps one by one."""
-    size, grid, step, lowest, highest = axes[0], axes[1], axes[2], axes[3], axes[4]
-    rows, groups, taps, channels = out.shape
-    origin = np.empty(len(size), np.int64)
-    for row in range(rows):
-        start, at_edge = first_row + row, False
-        for axis in range(len(size) - 1, -1, -1):
-            origin[axis] = start % grid[axis] * step[axis]
-            start //= grid[axis]
-        for axis in range(len(size)):
-            start = start * size[axis] + origin[axis]
-            at_edge |= origin[axis] + lowest[axis] < 0 or origin[axis] + highest[axis] >= size[axis]
-        for group in range(groups):
-            for tap in range(taps):
-                inside, cell = True, np.uint64(start + jumps[tap])
-                for axis in range(len(size) if at_edge else 0):
-                    inside &= 0 <= origin[axis] + offsets[tap, axis] < size[axis]
-                if inside:
-                    for c in range(channels):
-                        out[row, group, tap, c] = cells[cell, group, c]
-                else:
-                    for c in range(channels):
-                        out[row, group, tap, c] = 0
-
-
-_direct = Lowered(jit, _lower)
-
-
-def convolve(window: Window, groups: int, x: Array, W: Array, b: Array | None = None) -> Array:
-    method = winograd.choose(window, groups, len(x), W.shape[1], len(W))
-    y = winograd.convolve(method, window, x, W, b) if method else None
-    return _direct.convolve(window, groups, x, W, b) if y is None else y
-
-
-def deconvolve(window: Window, groups: int, y: Array, W: Array, b: Array | None = None) -> Array:
-    method = winograd.choose(window, groups, len(y), len(W), W.shape[1])
-    x = winograd.deconvolve(method, window, y, W, b) if method else None
-    return _direct.deconvolve(window, groups, y, W, b) if x is None else x
+def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Finish) -> Array:
+    if not y.size or _is_mostly_border(window):
+        return cpu.deconvolve(window, groups, y, W, finish)
+    return _map(window, groups, y, plain(W), finish, transposed=True).astype(y.dtype, copy=False)
 
 
 def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
-    method = winograd.choose(window, groups, len(x), x.shape[1], y.shape[1])
-    gW = winograd.weight_gradient(method, window, x, y) if method else None
-    return _direct.weight_gradient(window, groups, x, y) if gW is None else gW
+    if not x.size or _is_mostly_border(window):
+        return cpu.weight_gradient(window, groups, x, y)
+    problem = Problem(window, len(x), groups, x.shape[1] // groups, y.shape[1] // groups)
+    gW = np.empty((y.shape[1], problem.inputs, *window.ksize), np.promote_types(x.dtype, "f"))
+    if planar.applies(problem, x, y):
+        planned(planar.plan_weight_gradient, gW.itemsize, problem).run(plain(x), plain(y), gW)
+    else:
+        arrays, method = (channels_last(x), channels_last(y), gW), _method(problem, False)
+        if not (method and planned(winograd.plan_weight_gradient, gW.itemsize, problem, method).run(*arrays)):
+            planned(direct.plan_weight_gradient, gW.itemsize, problem).run(*arrays)
+    return gW.astype(x.dtype, copy=False)
+
+
+def _map(window: Window, groups: int, x: Array, W: Array, finish: Finish, transposed: bool) -> Array:
+    problem, size = Problem(window, len(x), groups, W.shape[1], len(W) // groups), W.itemsize
+    channels, grid = (groups * W.shape[1], window.large) if transposed else (len(W), window.small)
+    scale, bias, residual, slope = finish
+    parts = scale, bias, None if residual is None else channels_last(residual), slope
+    others = [None if part is None else np.ascontiguousarray(part, W.dtype) for part in parts]
+    if scale is None and residual is None and slope is None and planar.applies(problem, x):
+        result = np.empty((len(x), channels, *grid), W.dtype)
+        planned(planar.plan_map, size, problem, transposed, bias is not None).run(
+            plain(x), W, result, *others
+        )
+        return result
+    result, kind = np.empty((len(x), *grid, channels), W.dtype), tuple([part is not None for part in parts])
+    arrays, method = (channels_last(x), W, result, *others), _method(problem, transposed)
+    if not (method and planned(winograd.plan_map, size, problem, method, transposed, kind).run(*arrays)):
+        planned(direct.plan_map, size, problem, transposed, kind).run(*arrays)
+    return move_channels_first(result)
+
+
+def _method(problem: Problem, transposed: bool) -> methods.Method | None:
+    return methods.choose(problem, transposed) if current().winograd else None
+
+
+@functools.lru_cache(maxsize=256)
+def _is_mostly_border(window: Window) -> bool:
+    """With a huge padding or dilation, the padded map would be far larger than all that is read of it."""
+    axes = zip(window.large, window.small, window.ksize, window.stride, window.dilate, window.before)
+    padded = math.prod(
+        max(large + before, (small - 1) * s + (k - 1) * d + 1) for large, small, k, s, d, before in axes
+    )
+    return padded > 64 * (math.prod(window.large) + math.prod(window.small) * window.taps)

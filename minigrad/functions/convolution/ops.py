@@ -1,64 +1,15 @@
-"""The three faces of `sum(gy * convolve(x, W))`. The backward of each is made of the other two."""
+"""The public convolutions, and the checks of their arguments."""
 
+import itertools
 from typing import Any
 
-from minigrad._errors import bad_value, integer
-from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
-from minigrad.functions import broadcasting
+from minigrad._errors import bad_value, integer, real
+from minigrad.backends.devices import Shape
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import feature_map, floats, on_device, shaped
-from minigrad.functions._windows import Window, sliding, spreading
-from minigrad.functions.convolution import kernels
+from minigrad.functions._windows import sliding, spreading
+from minigrad.functions.convolution.nodes import Convolution, Deconvolution, FusedConvolution
 from minigrad.functions.shape import cast
-
-
-class _Face(Op):
-    def __init__(self, window: Window, groups: int) -> None:
-        self.window, self.groups = window, groups
-
-    def partials(
-        self, a: Variable, b: Variable, g: Variable
-    ) -> list[tuple[type["_Face"], Variable, Variable]]:
-        """For each of the two inputs, the face and the operands that give its gradient."""
-        raise NotImplementedError
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        (a, b), (g,) = self.get_retained_inputs(), grads
-        partials = self.partials(a, b, g)
-        gradients = []
-        for i in indexes:
-            if i < 2:
-                face, *operands = partials[i]
-                gradients.append(face(self.window, self.groups).apply(operands)[0])
-            else:
-                gradients.append(broadcasting.sum(g, (0, *range(2, g.ndim))))  # The bias.
-        return gradients
-
-
-class Convolution(_Face):
-    def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs((0, 1))
-        return (kernels(inputs[0]).convolve(self.window, self.groups, *inputs),)
-
-    def partials(self, x: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
-        return [(Deconvolution, g, W), (WeightGradient, x, g)]
-
-
-class Deconvolution(_Face):
-    def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs((0, 1))
-        return (kernels(inputs[0]).deconvolve(self.window, self.groups, *inputs),)
-
-    def partials(self, y: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
-        return [(Convolution, g, W), (WeightGradient, g, y)]
-
-
-class WeightGradient(_Face):
-    def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs((0, 1))
-        return (kernels(inputs[0]).weight_gradient(self.window, self.groups, *inputs),)
-
-    def partials(self, x: Variable, y: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
-        return [(Deconvolution, y, g), (Convolution, x, g)]
 
 
 @on_device("x", "W", "b")
@@ -113,6 +64,41 @@ def dilated_convolution_2d(
     return _convolve("dilated_convolution_2d", x, W, b, stride, pad, cover_all, dilate, 1)
 
 
+@on_device("x", "W", "b", "scale", "residual")
+def fused_convolution_2d(
+    x: Tensor,
+    W: Tensor,
+    b: "Tensor | None" = None,
+    stride: Any = 1,
+    pad: Any = 0,
+    *,
+    dilate: Any = 1,
+    groups: int = 1,
+    scale: "Tensor | None" = None,
+    residual: "Tensor | None" = None,
+    slope: float | None = None,
+) -> Variable:
+    """`leaky_relu(scale * convolution_2d(x, W) + b + residual, slope)`, with no array in between.
+
+    `scale` and `b` are (out,), and `residual` has the result's shape. A `slope` of 0 gives the ReLU. Each
+    part that is None is left out. To fold in a frozen batch norm, give `gamma / sqrt(var + eps)` as `scale`
+    and `beta - mean * scale` as `b`.
+    """
+    op = "fused_convolution_2d"
+    x, W, groups = _operands(op, floats(op, "x", x, ndim=4), W, groups)
+    _check_channels(op, x, W, groups, W.shape[1] * groups)
+    window = sliding(op, x.shape[2:], W.shape[2:], stride, pad, dilate, cover_all=False)
+    parts = {
+        "scale": _part(op, "scale", scale, x, W.shape[:1]),
+        "bias": _part(op, "b", b, x, W.shape[:1]),
+        "residual": _part(op, "residual", residual, x, (len(x), len(W), *window.small)),
+    }
+    # The backward reads the signs from the result, which a negative slope would change.
+    slope = None if slope is None else real(op, "slope", slope, low=0)
+    node = FusedConvolution(window, groups, [name for name, part in parts.items() if part], slope)
+    return node.apply((x, W, *itertools.chain(*parts.values())))[0]
+
+
 @on_device("x", "W", "b")
 def deconvolution_2d(
     x: Tensor,
@@ -156,7 +142,7 @@ def _convolve(
     x, W, groups = _operands(op, x, W, groups)
     _check_channels(op, x, W, groups, W.shape[1] * groups)
     window = sliding(op, x.shape[2:], W.shape[2:], stride, pad, dilate, cover_all)
-    return Convolution(window, groups).apply((x, W, *_bias(op, b, x, W.shape[0])))[0]
+    return Convolution(window, groups).apply((x, W, *_part(op, "b", b, x, W.shape[:1])))[0]
 
 
 def deconvolve(
@@ -166,7 +152,7 @@ def deconvolve(
     x, W, groups = _operands(op, x, W, groups)
     _check_channels(op, x, W, groups, W.shape[0])
     window = spreading(op, x.shape[2:], W.shape[2:], stride, pad, dilate, outsize)
-    return Deconvolution(window, groups).apply((x, W, *_bias(op, b, x, W.shape[1] * groups)))[0]
+    return Deconvolution(window, groups).apply((x, W, *_part(op, "b", b, x, (W.shape[1] * groups,))))[0]
 
 
 def _operands(op: str, x: Any, W: Any, groups: Any) -> tuple[Variable, Variable, int]:
@@ -185,5 +171,5 @@ def _check_channels(op: str, x: Variable, W: Variable, groups: int, channels: in
         raise bad_value(op, "x", rule, f"shape {x.shape}")
 
 
-def _bias(op: str, b: Any, x: Variable, channels: int) -> list[Variable]:
-    return [] if b is None else [cast(shaped(op, "b", floats(op, "b", b), (channels,)), x.dtype)]
+def _part(op: str, name: str, value: Any, x: Variable, shape: Shape) -> list[Variable]:
+    return [] if value is None else [cast(shaped(op, name, floats(op, name, value), shape), x.dtype)]

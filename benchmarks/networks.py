@@ -1,0 +1,163 @@
+"""Whole networks, written once with plain ops, which each side supplies."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import minigrad
+import minigrad.functions as F
+
+from .cases import Case, normal
+
+# A ReLU near 0 may fall either way, and a batch norm spreads that over all gradients.
+_TOLERANCE = 3e-2
+
+
+class Ours:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(F, name)
+
+    def convolve(self, x: Any, W: Any, b: Any, stride: int) -> Any:
+        return F.convolution_2d(x, W, b, stride, (W.shape[2] - 1) // 2)
+
+    def normalize(self, x: Any, gamma: Any, beta: Any, mean: Any, var: Any, train: bool) -> Any:
+        if train:
+            return F.batch_normalization(x, gamma, beta, eps=1e-5, running_mean=mean, running_var=var)
+        return F.fixed_batch_normalization(x, gamma, beta, mean, var, 1e-5)
+
+    def pool(self, x: Any) -> Any:
+        return F.max_pooling_2d(x, 3, 2, 1, cover_all=False)
+
+    def grad(self, y: Any, x: Any) -> Any:
+        return minigrad.grad([y], [x], enable_double_backprop=True)[0]
+
+    def leaf(self, x: Any) -> Any:
+        return minigrad.Variable(x)
+
+    def no_graph(self) -> Any:
+        return minigrad.no_backprop_mode()
+
+
+class Peer:
+    def __getattr__(self, name: str) -> Any:
+        torch = importlib.import_module("torch")
+        return getattr(torch.nn.functional, name, None) or getattr(torch, name)
+
+    def convolve(self, x: Any, W: Any, b: Any, stride: int) -> Any:
+        return self.conv2d(x, W, b, stride, (W.shape[2] - 1) // 2)
+
+    def normalize(self, x: Any, gamma: Any, beta: Any, mean: Any, var: Any, train: bool) -> Any:
+        return self.batch_norm(x, mean, var, gamma, beta, train)
+
+    def pool(self, x: Any) -> Any:
+        return self.max_pool2d(x, 3, 2, 1)
+
+    def grad(self, y: Any, x: Any) -> Any:
+        return self.autograd.grad([y], [x], create_graph=True)[0]
+
+    def leaf(self, x: Any) -> Any:
+        return x.detach().requires_grad_()
+
+    def no_graph(self) -> Any:
+        return self.no_grad()
+
+
+def _kernel(outputs: int, inputs: int, ksize: int) -> Any:
+    return normal(outputs, inputs, ksize, ksize, scale=(inputs * ksize**2 / 2) ** -0.5)
+
+
+def _normalized_network(
+    layers: list[tuple[int, int, int]], body: Callable[..., Any], x: Any, train: bool
+) -> Case:
+    """`body(ops, layer, x)` calls `layer(h, stride)`, a convolution and a norm, once for each of `layers`."""
+    weights, running = [], []
+    for outputs, inputs, ksize in layers:
+        ones, zeros = np.ones(outputs, np.float32), np.zeros(outputs, np.float32)
+        weights += [_kernel(outputs, inputs, ksize), ones, zeros]
+        running += [zeros, ones]
+
+    def side(ops: Any, *arguments: Any) -> Any:
+        learnt, kept = iter(arguments), iter(arguments[len(weights) :])
+
+        def layer(h: Any, stride: int) -> Any:
+            h = ops.convolve(h, next(learnt), None, stride)
+            return ops.normalize(h, next(learnt), next(learnt), next(kept), next(kept), train)
+
+        if train:
+            return body(ops, layer, arguments[-1])
+        with ops.no_graph():
+            return body(ops, layer, arguments[-1])
+
+    sides = (functools.partial(side, ops) for ops in (Ours(), Peer()))
+    return Case(next(sides), next(sides), [], [*running, x], weights, order=int(train), tolerance=_TOLERANCE)
+
+
+def resnet18(train: bool, small: bool) -> Case:
+    width = 16 if small else 64
+    blocks = [(width << stage, 2 if stage and not i else 1) for stage in range(4) for i in range(2)]
+    layers = [(width, 3, 7)]
+    for wide, stride in blocks:
+        layers += [(wide, wide // stride, 3), (wide, wide, 3), *[(wide, wide // 2, 1)] * (stride - 1)]
+
+    def body(ops: Any, layer: Any, x: Any) -> Any:
+        h = ops.pool(ops.relu(layer(x, 2)))
+        for _, stride in blocks:
+            h = ops.relu(layer(ops.relu(layer(h, stride)), 1) + (h if stride == 1 else layer(h, stride)))
+        return ops.mean(h, (2, 3))
+
+    batch, size = (4, 64) if small else (8, 160) if train else (1, 224)
+    return _normalized_network(layers, body, normal(batch, 3, size, size), train)
+
+
+def bottlenecks(small: bool) -> Case:
+    """The first two blocks of each of ResNet-50's four stages."""
+    width, inputs, layers, blocks = 16 if small else 64, 16 if small else 64, [], []
+    x = normal(4, inputs, 16, 16) if small else normal(4, inputs, 56, 56)
+    for stage in range(4):
+        for first in (True, False):
+            thin = width << stage
+            layers += [
+                (thin, inputs, 1),
+                (thin, thin, 3),
+                (4 * thin, thin, 1),
+                *[(4 * thin, inputs, 1)] * first,
+            ]
+            blocks.append((2 if first and stage else 1, first))
+            inputs = 4 * thin
+
+    def body(ops: Any, layer: Any, h: Any) -> Any:
+        for stride, first in blocks:
+            inner = layer(ops.relu(layer(ops.relu(layer(h, 1)), stride)), 1)
+            h = ops.relu(inner + (layer(h, stride) if first else h))
+        return h
+
+    return _normalized_network(layers, body, x, train=True)
+
+
+def critic(small: bool) -> Case:
+    """A WGAN-GP critic's loss on real, generated and mixed images, with the penalty on the last."""
+    width, batch = (4, 2) if small else (64, 32)
+    layers = [(width, 3, 3)]
+    for stage in range(3):
+        layers += [(2 * width << stage, width << stage, 4), (2 * width << stage, 2 * width << stage, 3)]
+    weights = [array for layer in layers for array in (_kernel(*layer), normal(layer[0], scale=0.1))]
+    weights.append(normal(1, 8 * width * 16, scale=(8 * width * 16) ** -0.5))
+
+    def score(ops: Any, learnt: Iterator[Any], h: Any) -> Any:
+        for *_, ksize in layers:
+            h = ops.leaky_relu(ops.convolve(h, next(learnt), next(learnt), ksize - 2), 0.2)
+        return ops.linear(h.reshape(batch, -1), next(learnt))
+
+    def side(ops: Any, *arguments: Any) -> Any:
+        real, fake, mixed = (*arguments[-3:-1], ops.leaf(arguments[-1]))
+        on_real, on_fake, on_mixed = (ops.sum(score(ops, iter(arguments), x)) for x in (real, fake, mixed))
+        slopes = ops.sqrt(ops.sum(ops.grad(on_mixed, mixed) ** 2, (1, 2, 3)))
+        return (on_fake - on_real) / batch + 10 * ops.mean((slopes - 1) ** 2)
+
+    sides = (functools.partial(side, ops) for ops in (Ours(), Peer()))
+    return Case(
+        next(sides), next(sides), [], list(normal(3, batch, 3, 32, 32)), weights, tolerance=_TOLERANCE
+    )

@@ -1,0 +1,232 @@
+"""Writing LLVM code with Python's operators, loops and `with` blocks. Addresses are plain integers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+WORD = ir.IntType(64)
+_INDEX = ir.IntType(32)
+
+
+class Unit(NamedTuple):
+    """What a kernel computes with: floats of `size` bytes, `lanes` to a vector, `vectors` to a panel."""
+
+    size: int
+    lanes: int
+    vectors: int
+
+    @property
+    def panel(self) -> int:
+        """The columns of one register tile."""
+        return self.lanes * self.vectors
+
+
+def _operator(of_words: str, of_floats: str = "") -> Callable[[Value, Value | float], Value]:
+    def apply(a: Value, b: Value | float) -> Value:
+        if a.is_word:
+            return Value(a.builder, getattr(a.builder, of_words)(a.ir, a.like(b)))
+        return Value(a.builder, getattr(a.builder, of_floats)(a.ir, a.like(b), flags=["contract"]))
+
+    return apply
+
+
+def _comparison(sign: str) -> Callable[[Value, Value | float], Value]:
+    def apply(a: Value, b: Value | float) -> Value:
+        compare = a.builder.icmp_signed if a.is_word else a.builder.fcmp_ordered
+        return Value(a.builder, compare(sign, a.ir, a.like(b)))
+
+    return apply
+
+
+class Value:
+    """A word, a float or a vector of either, which exists when the kernel runs."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.ir = builder, value
+        self.is_word = isinstance(getattr(value.type, "element", value.type), ir.IntType)
+
+    def like(self, other: Value | float) -> Any:
+        if isinstance(other, Value):
+            return other.ir
+        kind = self.ir.type
+        return ir.Constant(kind, [other] * kind.count if isinstance(kind, ir.VectorType) else other)
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __rshift__ = _operator("sub", "fsub"), _operator("ashr")
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __and__, __or__ = _operator("and_"), _operator("or_")
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+
+    def where(self, yes: Value, no: Value | float) -> Value:
+        return Value(self.builder, self.builder.select(self.ir, yes.ir, yes.like(no)))
+
+    def at_most(self, limit: Value | float) -> Value:
+        return (self < limit).where(self, limit)
+
+    def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
+        """The chosen lanes of this vector followed by `other`."""
+        chosen = ir.Constant(ir.VectorType(_INDEX, len(lanes)), list(lanes))
+        return Value(self.builder, self.builder.shuffle_vector(self.ir, other.ir, chosen))
+
+
+class Code:
+    """A function of two words, `arguments`, that is being written."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit, self.module = unit, ir.Module()
+        self.float = ir.FloatType() if unit.size == 4 else ir.DoubleType()
+        self.function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [WORD, WORD]), "kernel")
+        self.function.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self.arguments = [self.value(argument) for argument in self.function.args]
+
+    def value(self, value: Any) -> Value:
+        if isinstance(value, Value):
+            return value
+        return Value(self.builder, ir.Constant(WORD, value) if isinstance(value, int) else value)
+
+    def fold(
+        self,
+        start: Value | int,
+        stop: Value | int,
+        step: Value | int,
+        body: Callable[[Value, list[Value]], Sequence[Value]],
+        values: Sequence[Value],
+    ) -> list[Value]:
+        """`for i in range(start, stop, step): values = body(i, values)`, with the values in registers."""
+        first = self.value(start)
+
+        def repeat() -> Sequence[Value]:
+            before, again, after = self.builder.block, self._block(), self._block()
+            self.builder.branch(again)
+            self.builder.position_at_end(again)
+            i, *carried = joins = [self._join(value, before) for value in (first, *values)]
+            results = [*body(i, carried), i + step]
+            for join, result in zip([*joins[1:], i], results, strict=True):
+                join.ir.add_incoming(result.ir, self.builder.block)
+            self.builder.cbranch((results[-1] < stop).ir, again, after)
+            self.builder.position_at_end(after)
+            return results[:-1]
+
+        return self.either(first < stop, repeat, values)
+
+    def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        before, again, after = self.builder.block, self._block(), self._block()
+        self.builder.cbranch((self.value(start) < stop).ir, again, after)
+        self.builder.position_at_end(again)
+        i = self._join(self.value(start), before)
+        yield i
+        i.ir.add_incoming((following := i + step).ir, self.builder.block)
+        self.builder.cbranch((following < stop).ir, again, after)
+        self.builder.position_at_end(after)
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[Callable[[Value], None]]:
+        """Repeat a block. It is given a function that leaves it if a condition holds."""
+        again, after = self._block(), self._block()
+
+        def leave_if(condition: Value) -> None:
+            with self.when(condition):
+                self.builder.branch(after)
+
+        self.builder.branch(again)
+        self.builder.position_at_end(again)
+        yield leave_if
+        self.builder.branch(again)
+        self.builder.position_at_end(after)
+
+    def when(self, condition: Value) -> contextlib.AbstractContextManager[object]:
+        return self.builder.if_then(condition.ir)
+
+    def either(
+        self, condition: Value, new: Callable[[], Sequence[Value]], old: Sequence[Value]
+    ) -> list[Value]:
+        """`new() if condition else old`."""
+        before = self.builder.block
+        with self.when(condition):
+            values, inside = new(), self.builder.block
+        joins = [self._join(value, before) for value in old]
+        for join, value in zip(joins, values, strict=True):
+            join.ir.add_incoming(value.ir, inside)
+        return joins
+
+    def _block(self) -> Any:
+        return self.function.append_basic_block()
+
+    def _join(self, value: Value, block: Any) -> Value:
+        join = self.builder.phi(value.ir.type)
+        join.add_incoming(value.ir, block)
+        return self.value(join)
+
+    def pointer(self, address: Value, kind: Any = WORD) -> Any:
+        return self.builder.inttoptr(address.ir, kind.as_pointer())
+
+    def word(self, table: Value, index: Value | int = 0) -> Value:
+        return self.value(self.builder.load(self.pointer(table + index * 8)))
+
+    def load(self, address: Value, mask: Value | None = None, lanes: int = 0) -> Value:
+        """A vector, with 0 in the lanes that `mask` leaves out. Those are not read."""
+        kind = ir.VectorType(self.float, lanes or self.unit.lanes)
+        pointer = self.pointer(address, kind)
+        if mask is None:
+            return self.value(self.builder.load(pointer, align=self.unit.size))
+        return self._masked("load", kind, [pointer, _INDEX(self.unit.size), mask.ir, kind(None)], kind)
+
+    def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
+        pointer, kind = self.pointer(address, value.ir.type), value.ir.type
+        if mask is None:
+            self.builder.store(value.ir, pointer, align=self.unit.size)
+        else:
+            self._masked("store", kind, [value.ir, pointer, _INDEX(self.unit.size), mask.ir], ir.VoidType())
+
+    def _masked(self, verb: str, kind: Any, arguments: list[Any], result: Any) -> Value:
+        name = f"v{kind.count}f{8 * self.unit.size}"
+        return self.intrinsic(f"llvm.masked.{verb}.{name}.p0{name}", arguments, result)
+
+    def first_lanes(self, count: Value) -> Value:
+        """A mask of that many lanes."""
+        kind = ir.VectorType(_INDEX, self.unit.lanes)
+        counts = self._repeated(self.builder.trunc(count.at_most(self.unit.lanes).ir, _INDEX))
+        return self.value(kind(list(range(self.unit.lanes)))) < counts
+
+    def number(self, address: Value) -> Value:
+        return self.value(self.builder.load(self.pointer(address, self.float)))
+
+    def broadcast(self, address: Value) -> Value:
+        return self._repeated(self.number(address).ir)
+
+    def _repeated(self, number: Any) -> Value:
+        kind = ir.VectorType(number.type, self.unit.lanes)
+        vector = self.value(self.builder.insert_element(kind(ir.Undefined), number, _INDEX(0)))
+        return vector.shuffle(vector, [0] * self.unit.lanes)
+
+    def zeros(self) -> Value:
+        return self.value(ir.VectorType(self.float, self.unit.lanes)(None))
+
+    def any_nan(self, vector: Value) -> Value:
+        lanes = self.builder.fcmp_unordered("uno", vector.ir, vector.ir)
+        bits = self.builder.bitcast(lanes, ir.IntType(self.unit.lanes))
+        return self.value(self.builder.zext(bits, WORD)) > 0
+
+    def prefetch(self, address: Value) -> None:
+        """Ask for a cache line. Any address will do, as nothing is read."""
+        arguments = [self.pointer(address, ir.IntType(8)), _INDEX(0), _INDEX(2), _INDEX(1)]
+        self.intrinsic("llvm.prefetch.p0i8", arguments, ir.VoidType())
+
+    def intrinsic(self, name: str, arguments: list[Any], result: Any) -> Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return self.value(self.builder.call(function, arguments))
+
+    def call(self, address: Value, *arguments: Value) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [WORD] * len(arguments))
+        self.builder.call(self.pointer(address, signature), [argument.ir for argument in arguments])
+
+    def text(self) -> str:
+        self.builder.ret_void()
+        return str(self.module)

@@ -1,0 +1,148 @@
+"""An op as a list of kernel calls, which Python plans once for each shape and the pool runs many times."""
+
+import array
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from minigrad.backends import threads
+from minigrad.backends.devices import Array
+from minigrad.backends.vector import machine, workers
+from minigrad.backends.vector.code import Code, Unit
+
+LINE = 64  # of the cache
+# The addresses of the arrays that `Program.run` will be given, and of a word that a kernel may set to say no.
+ARRAYS = [slot * workers.SLOT for slot in range(workers.FIRST_ARRAY, workers.SLOTS)]
+ALARM = workers.ALARM * workers.SLOT
+# The most bytes of plans that are kept, and of scratch memory that a thread keeps between ops.
+KEPT_PLANS = 32 << 20
+KEPT_SCRATCH = 64 << 20
+
+
+class Kernel:
+    """Decorates `write(code, *arguments, **options)`. Each unit and set of options is compiled apart."""
+
+    def __init__(self, write: Callable[..., None]) -> None:
+        self.write = write
+        self.names = inspect.getfullargspec(write).args[1:]
+        self.address = functools.cache(lambda unit, **options: machine.load(self.text(unit, **options)))
+
+    def text(self, unit: Unit, **options: Hashable) -> str:
+        code = Code(unit)
+        words, bases = code.arguments
+        starts = [code.word(words, 1 + 2 * i) for i in range(len(self.names))]
+        starts = [start + code.word(bases, start + workers.SLOT // 2 >> 56) for start in starts]
+        for time in code.range(0, code.word(words)):
+            arguments = [start + time * code.word(words, 2 + 2 * i) for i, start in enumerate(starts)]
+            self.write(code, *arguments, **options)
+        return code.text()
+
+
+class Program:
+    """Tasks run in any order and on any thread, but only once all before their barrier have ended."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self._calls = array.array("q")
+        self._starts: list[tuple[int, int]] = []
+        self._tables: list[Array] = []
+        self._steps: dict[tuple[int, int], int] = {}
+        self._sizes = {workers.PRIVATE: 0, workers.SHARED: 0}
+        self._barrier = 0
+
+    def table(self, values: Any, dtype: Any = np.int64) -> int:
+        """The address of constants."""
+        self._tables.append(np.array(values, dtype, order="C"))
+        return self._tables[-1].ctypes.data
+
+    def steps(self, count: int, step: int) -> int:
+        if (count, step) not in self._steps:
+            self._steps[count, step] = self.table(np.arange(count) * step)
+        return self._steps[count, step]
+
+    def scratch(self, size: int, shared: bool = False) -> int:
+        """The address of memory that each thread has to itself, or that all share."""
+        slot = workers.SHARED if shared else workers.PRIVATE
+        start = self._sizes[slot]
+        self._sizes[slot] += odd_lines(size)
+        return slot * workers.SLOT + start
+
+    def task(self) -> None:
+        self._starts.append((self._barrier, len(self._calls)))
+
+    def barrier(self) -> None:
+        self._barrier = len(self._starts)
+
+    def call(self, kernel: Kernel, times: Any = 1, **given: Any) -> None:
+        """Add to the task. An argument is 0 if absent, and as (start, step) it grows from time to time."""
+        words = [times]
+        for name in kernel.names:
+            value = given.pop(name, 0)
+            words += value if type(value) is tuple else (value, 0)
+        self._calls.extend([kernel.address(self.unit, **given), 8 * len(words) + 16, *words])
+
+    def close(self) -> int:
+        """End the planning. Gives the program's size."""
+        first, length = self._calls.buffer_info()
+        ends = [start for _, start in self._starts[1:]] + [length]
+        rows = [(needs, first + 8 * a, first + 8 * b) for (needs, a), b in zip(self._starts, ends)]
+        self._tasks = self.table(rows)
+        return 8 * length + sum(table.nbytes + 200 for table in self._tables)
+
+    def run(self, *arrays: Array | None) -> bool:
+        """Run on these arrays, whose layouts must be those that were planned for. False after an alarm."""
+        pool, count = threads.pool, len(self._starts)
+        seats, private, shared = min(pool.size, count), *self._sizes.values()
+        _memory, start = _scratch(shared + seats * private)
+        job = array.array("q", [0, 0, 0, 0, seats, self._tasks, count, private, workers.YIELD_ADDRESS])
+        job.extend([0, start + shared, start, 0, *[0 if a is None else a.ctypes.data for a in arrays]])
+        job.extend([0] * (workers.BASES + workers.SLOTS - len(job)))
+        address = job.buffer_info()[0]
+        job[workers.BASES + workers.ALARM] = address + 8 * workers.ALARMED
+        run, _ = workers.loaded(workers.write_run), workers.loaded(workers.write_watch)  # No helper compiles.
+        board = pool.summon(seats - 1, workers.watch) if seats > 1 else _NO_HELP
+        run(board.address, address)
+        return not job[workers.ALARMED]
+
+
+_NO_HELP = threads.Board()  # Nobody watches it.
+_local = threading.local()
+_plans: dict[Hashable, Program] = {}
+_plan_sizes: list[int] = []
+
+
+def planned(plan: Callable[..., None], size: int, *arguments: Hashable) -> Program:
+    """What `plan(program, *arguments)` makes, for floats of `size` bytes."""
+    key = plan, machine.unit_of(size), arguments
+    if (program := _plans.get(key)) is None:
+        plan(program := Program(key[1]), *arguments)
+        if sum(_plan_sizes) > KEPT_PLANS:
+            forget_plans()
+        _plan_sizes.append(program.close())
+        _plans[key] = program
+    return program
+
+
+def forget_plans() -> None:
+    _plans.clear()
+    _plan_sizes.clear()
+
+
+def _scratch(size: int) -> tuple[Array, int]:
+    """Memory and its first whole line. New memory would cost a page fault every 4 kB, so it is used again."""
+    kept = getattr(_local, "scratch", None)
+    if kept is None or len(kept[0]) < size + LINE:
+        memory = np.empty(size + LINE, np.uint8)
+        kept = memory, memory.ctypes.data + -memory.ctypes.data % LINE
+        if size <= KEPT_SCRATCH:
+            _local.scratch = kept
+    return kept
+
+
+def odd_lines(size: int) -> int:
+    """Rounded up to an odd number of cache lines. Rows that far apart do not evict one another."""
+    return (-(-size // LINE) | 1) * LINE

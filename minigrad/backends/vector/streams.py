@@ -1,0 +1,89 @@
+"""Single passes over memory: functions of one element at a time, sums of rows, and transposition."""
+
+from collections.abc import Callable
+
+from minigrad.backends import blocks
+from minigrad.backends.vector.code import Code, Value
+from minigrad.backends.vector.moves import transpose
+from minigrad.backends.vector.program import ARRAYS, LINE, Kernel, Program
+
+# Of two vectors and a number. A comparison with NaN is false.
+FORMULAS: dict[str, Callable[[Value, Value, Value], Value]] = {
+    "add": lambda a, b, _: a + b,
+    "subtract": lambda a, b, _: a - b,
+    "multiply": lambda a, b, _: a * b,
+    "rectify": lambda a, _, zero: (a <= 0).where(zero, a),
+    "where positive": lambda a, signs, _: (signs > 0).where(a, 0),
+    "leak": lambda a, signs, slope: (signs > 0).where(a, a * slope),
+}
+
+
+@Kernel
+def elementwise(
+    code: Code, a: Value, b: Value, number: Value, out: Value, count: Value, *, formula: str
+) -> None:
+    size, lanes, _ = code.unit
+    whole, constant = count // lanes * lanes, code.broadcast(number)
+
+    def apply(i: Value, mask: Value | None) -> None:
+        operands = code.load(a + i * size, mask), code.load(b + i * size, mask)
+        code.store(out + i * size, FORMULAS[formula](*operands, constant), mask)
+
+    for i in code.range(0, whole, lanes):
+        apply(i, None)
+    with code.when(whole < count):
+        apply(whole, code.first_lanes(count - whole))
+
+
+def plan_elementwise(program: Program, formula: str, count: int) -> None:
+    a, b, number, out = ARRAYS[:4]
+    for span in blocks.in_steps(count, LINE, count // blocks.LIGHT):
+        at = span.start * program.unit.size
+        program.task()
+        program.call(
+            elementwise, a=a + at, b=b + at, number=number, out=out + at, count=span.size, formula=formula
+        )
+
+
+def add_up(program: Program, parts: int, step: int, times: int, out: int, count: int) -> None:
+    """After all earlier tasks, `out` becomes the sum of `times` arrays, `step` apart, in their order."""
+    program.barrier()
+    for span in blocks.in_steps(count, LINE, times * count // blocks.LIGHT):
+        at = span.start * program.unit.size
+        given = {"number": parts, "out": out + at, "count": span.size, "formula": "add"}
+        program.task()
+        program.call(elementwise, 1, a=parts + at, b=parts + step + at, **given)
+        program.call(elementwise, times - 2, a=out + at, b=(parts + 2 * step + at, step), **given)
+
+
+def plan_swap(program: Program, batch: int, rows: int, columns: int) -> None:
+    """(batch, rows, columns) to (batch, columns, rows)."""
+    (source, target), size = ARRAYS[:2], program.unit.size
+    matrix, parts = rows * columns * size, batch * rows * columns // blocks.LIGHT
+    # A block spans the shorter side, so that its part of one array is in one piece and stays in the cache.
+    long = max(rows, columns)
+    spans = blocks.in_steps(
+        long, 16, max(parts // batch, 1), most=max(blocks.BLOCK // min(rows, columns), 64)
+    )
+    most = max(span.size for span in spans)
+    tables = {
+        "rows": program.steps(rows if columns == long else most, columns * size),
+        "columns": program.steps(most if columns == long else columns, rows * size),
+        "target_panel": program.unit.panel * size,
+    }
+    for images in blocks.in_steps(batch, 1, parts // len(spans)):
+        for span in spans:
+            top, left, height, width = (
+                (0, span.start, rows, span.size) if columns == long else (span.start, 0, span.size, columns)
+            )
+            program.task()
+            program.call(
+                transpose,
+                images.size,
+                source=(source + images.start * matrix + (top * columns + left) * size, matrix),
+                target=(target + images.start * matrix + (left * rows + top) * size, matrix),
+                row_count=height,
+                column_count=width,
+                strip=most + -most % 8 if columns == long else 16,
+                **tables,
+            )

@@ -1,0 +1,27 @@
+"""What follows a convolution's sums while they are still at hand."""
+
+from typing import NamedTuple
+
+from minigrad.backends.devices import Array, array_module
+
+
+class Finish(NamedTuple):
+    """`leaky_relu(sums * scale + bias + residual, slope)`, less each part that is None."""
+
+    scale: Array | None = None
+    bias: Array | None = None
+    residual: Array | None = None
+    slope: float | None = None
+
+    def apply(self, sums: Array) -> Array:
+        """One pass for each part, in place. `sums` is (N, C, ...)."""
+        y, xp, by_channel = sums, array_module(sums), (-1,) + (1,) * (sums.ndim - 2)
+        if self.scale is not None:
+            y *= self.scale.reshape(by_channel)
+        if self.bias is not None:
+            y += self.bias.reshape(by_channel)
+        if self.residual is not None:
+            y += self.residual
+        if self.slope is not None:
+            y = xp.where(y > 0, y, y * self.slope) if self.slope else xp.maximum(y, 0)
+        return y.astype(sums.dtype, copy=False)

@@ -1,0 +1,90 @@
+"""Winograd's F(tile, taps): its matrices, and when it pays.
+
+A tile of outputs is `A.T @ ((G @ W @ G.T) * (B.T @ x @ B)) @ A`. With 3x3 kernels, 4x4 outputs then take 36
+multiplications in place of 144. Summed over channels, the elementwise product is that many matrix products,
+one for each *plane*. At a stride s, the large map is s * s maps, its *phases*, each with a kernel of its own
+at stride 1: a 4x4 kernel at stride 2 is a 2x2 one on four times the channels.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from minigrad.backends.devices import Array
+from minigrad.backends.vector.tile import height_for
+from minigrad.functions._windows import Window
+from minigrad.functions.convolution.packing import Problem
+from minigrad.functions.convolution.transforms import Matrix
+
+# Of all small binary fractions, these points amplify rounding errors least. More points have larger errors,
+# and so must be cheaper by the factor beside them.
+POINTS = {(0, 1, -1, 2): 1.0, (0, 0.625, -0.625, 1.5, -1.5): 1.0, (0, 0.375, -0.75, 1, -1.5, 2.5): 1.1}
+# In multiply-adds of the tile: what it costs to transform one value of a map's plane, or of the weights'.
+MAP_COST, WEIGHT_COST = 20, 6
+
+
+class Method(NamedTuple):
+    """It evaluates polynomials at the points and at infinity, and interpolates their product."""
+
+    points: tuple[float, ...]
+    taps: int
+
+    @property
+    def side(self) -> int:
+        return len(self.points) + 1
+
+    @property
+    def tile(self) -> int:
+        return self.side - self.taps + 1
+
+    def matrix(self, name: str) -> Matrix:
+        """One of "A", "AT", "BT", "G" and "GT"."""
+        return _matrices(self)[name]
+
+    def origins(self, window: Window, transposed: bool) -> list[Array]:
+        """For each axis, the first position of each tile: in the small map, or in the large one's phases."""
+        if not transposed:
+            return [np.arange(0, n, self.tile) for n in window.small]
+        axes = zip(window.large, window.before, window.stride)
+        return [np.arange(before // s, (n - 1 + before) // s + 1, self.tile) for n, before, s in axes]
+
+
+@functools.cache
+def _matrices(method: Method) -> dict[str, Matrix]:
+    points = method.points
+    G, A = (
+        np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (method.taps, method.tile)
+    )
+    # Lagrange's numerators are exact in binary, and go to B. His awkward denominators go to G.
+    roots = [[q for q in points if q != p] for p in [*points, math.inf]]
+    BT = np.array([np.pad(np.poly(row)[::-1], (0, len(points) - len(row))) for row in roots])
+    G[:-1] /= np.array([math.prod(p - q for q in row) for p, row in zip(points, roots)])[:, None]
+    named = {"A": A, "AT": A.T, "BT": BT, "G": G, "GT": G.T}
+    return {name: tuple(map(tuple, matrix.tolist())) for name, matrix in named.items()}
+
+
+def candidates(problem: Problem) -> list[Method]:
+    window = problem.window
+    square = len(window.ksize) == 2 and len({*window.ksize}) == len({*window.stride}) == 1
+    taps = -(-window.ksize[0] // window.stride[0])
+    applies = square and problem.groups == 1 and window.dilate == (1, 1) and taps in (2, 3)
+    return [Method(points, taps) for points in POINTS if applies]
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(problem: Problem, transposed: bool) -> Method | None:
+    """The cheapest method, or None if that is the direct one."""
+    window, batch, _, inputs, outputs = problem
+    phased = inputs * math.prod(window.stride)
+
+    def cost(method: Method) -> float:
+        tiles = batch * math.prod(map(len, method.origins(window, transposed)))
+        rows = -(-tiles // height_for(tiles)) * max(height_for(tiles), 4)
+        each = (rows + WEIGHT_COST) * phased * outputs + MAP_COST * tiles * (phased + outputs)
+        return method.side**2 * each * POINTS[method.points]
+
+    best = min(candidates(problem), key=cost, default=None)
+    direct = window.taps * (batch * math.prod(window.small) + WEIGHT_COST) * inputs * outputs
+    return best if best and cost(best) < direct else None

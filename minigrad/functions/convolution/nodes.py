@@ -1,0 +1,110 @@
+"""The three faces of `sum(gy * convolve(x, W))`. The backward of each is made of the other two."""
+
+from minigrad.backends import arrays
+from minigrad.backends.layout import move_channels_first, move_channels_last
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
+from minigrad.functions import broadcasting
+from minigrad.functions._windows import Window
+from minigrad.functions.activation import Leak, WherePositive
+from minigrad.functions.convolution import kernels
+from minigrad.functions.convolution.finish import Finish
+from minigrad.functions.shape import reshape
+
+
+class _Face(Op):
+    def __init__(self, window: Window, groups: int) -> None:
+        self.window, self.groups = window, groups
+
+    def partials(
+        self, a: Variable, b: Variable, g: Variable
+    ) -> list[tuple[type["_Face"], Variable, Variable]]:
+        """For each of the two inputs, the face and the operands that give its gradient."""
+        raise NotImplementedError
+
+    def partial(self, index: int, g: Variable) -> Variable:
+        a, b, *_ = self.get_retained_inputs()
+        face, *operands = self.partials(a, b, g)[index]
+        return face(self.window, self.groups).apply(operands)[0]
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        g = _interleaved(grads[0]) if self.groups == 1 else grads[0]
+        return [self.partial(i, g) if i < 2 else _by_channel(g) for i in indexes]
+
+
+class Convolution(_Face):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        x, W, *b = inputs
+        return (kernels(x).convolve(self.window, self.groups, x, W, Finish(bias=b[0] if b else None)),)
+
+    def partials(self, x: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
+        return [(Deconvolution, g, W), (WeightGradient, x, g)]
+
+
+class Deconvolution(_Face):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        y, W, *b = inputs
+        return (kernels(y).deconvolve(self.window, self.groups, y, W, Finish(bias=b[0] if b else None)),)
+
+    def partials(self, y: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
+        return [(Convolution, g, W), (WeightGradient, g, y)]
+
+
+class WeightGradient(_Face):
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        return (kernels(inputs[0]).weight_gradient(self.window, self.groups, *inputs),)
+
+    def partials(self, x: Variable, y: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
+        return [(Deconvolution, y, g), (Convolution, x, g)]
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return [self.partial(i, grads[0]) for i in indexes]
+
+
+class FusedConvolution(Convolution):
+    """Its inputs are x, W, and the parts of a Finish that `names` lists."""
+
+    def __init__(self, window: Window, groups: int, names: list[str], slope: float | None) -> None:
+        super().__init__(window, groups)
+        self.names, self.slope = ["x", "W", *names], slope
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        x, W, *parts = inputs
+        self.retain_inputs(range(2 + ("scale" in self.names)))
+        self.retain_outputs(range(self.slope is not None))
+        finish = Finish(**dict(zip(self.names[2:], parts)), slope=self.slope)
+        return (kernels(x).convolve(self.window, self.groups, x, W, finish),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        (_, W, *scale), g = self.get_retained_inputs(), _interleaved(grads[0])
+        if self.slope is not None:
+            mask = Leak(self.slope) if self.slope else WherePositive()
+            (g,) = mask.apply((g, self.output_data[0]))
+        wanted, found = [self.names[i] for i in indexes], {"residual": g}
+        if "bias" in wanted:
+            found["bias"] = _by_channel(g)
+        if "scale" in wanted:
+            found["scale"] = broadcasting.sum(self.partial(1, g) * W, tuple(range(1, W.ndim)))
+        if scale and indexes[0] < 2:
+            g = g * reshape(scale[0], (-1,) + (1,) * (g.ndim - 2))
+        return [self.partial(i, g) if i < 2 else found[self.names[i]] for i in indexes]
+
+
+class _Interleave(Op):
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        return (move_channels_first(arrays.kernels(x).channels_last(x)).astype(x.dtype, copy=False),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return grads
+
+
+def _interleaved(g: Variable) -> Variable:
+    """Channels-last in memory, which each face that reads it would otherwise see to by itself."""
+    return g if move_channels_last(g.array).flags.c_contiguous else _Interleave().apply((g,))[0]
+
+
+def _by_channel(g: Variable) -> Variable:
+    return broadcasting.sum(g, (0, *range(2, g.ndim)))

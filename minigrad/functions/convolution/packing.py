@@ -1,0 +1,85 @@
+"""What the direct method and Winograd's share: their arguments, and the weights as panels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.backends.blocks import Span
+from minigrad.backends.devices import Array
+from minigrad.backends.vector import moves
+from minigrad.backends.vector.program import ARRAYS, Program
+from minigrad.functions._windows import Window
+from minigrad.functions.convolution.finish import Finish
+
+# Maps are channels-last. The weight gradient has the small map for its operand, and weights for its result.
+SOURCE, OPERAND, RESULT, SCALE, BIAS, RESIDUAL, SLOPE = ARRAYS[:7]
+
+
+class Problem(NamedTuple):
+    """The sizes of a convolution. `inputs` are the large map's channels and `outputs` the small one's."""
+
+    window: Window
+    batch: int
+    groups: int
+    inputs: int  # in a group
+    outputs: int
+
+
+def finishing(parts: tuple[bool, ...], column: int, step: int = 0) -> dict[str, Any]:
+    """The arguments for those `parts` of a Finish that are there, from this offset in a row on."""
+    addresses = [(SCALE + column, step), (BIAS + column, step), (RESIDUAL + column, step), SLOPE]
+    return {name: address for name, address, there in zip(Finish._fields, addresses, parts) if there}
+
+
+class Weights:
+    """Packs blocks of W. Columns are the result's channels: W's first axis, or if `transposed` its second.
+
+    A row of a panel is one tap of one of the source's channels. `order` has each tap's place among the taps.
+    """
+
+    def __init__(self, program: Program, second: int, order: Array, transposed: bool) -> None:
+        """`second` is the size of W's second axis."""
+        self.program, self.order, self.transposed = program, order, transposed
+        self.row, self.kernel = program.unit.panel * program.unit.size, len(order) * program.unit.size
+        self.filter = second * self.kernel
+        self._places: dict[int, int] = {}
+
+    def panel(self, depth: int) -> int:
+        return depth * len(self.order) * self.row
+
+    def pack(self, W: int, depth: Span, columns: Span, target: int) -> None:
+        program, taps = self.program, len(self.order)
+        if depth.size not in self._places:
+            rows = np.arange(depth.size)[:, None] + self.order * depth.size
+            self._places[depth.size] = program.table(rows * self.row)
+        given: dict[str, Any] = {"target": target, "target_panel": self.panel(depth.size)}
+        if self.transposed:
+            start = W + depth.start * self.filter + columns.start * self.kernel
+            if taps == 1:
+                given |= {"rows": program.steps(depth.size, self.filter), "row_count": depth.size}
+                return program.call(moves.pack, source=start, columns=columns.size, **given)
+            given |= {"source": (start, self.filter), "target": (target, self.row), "times": depth.size}
+        else:
+            given["source"] = W + columns.start * self.filter + depth.start * self.kernel
+        count, step = (taps, self.kernel) if self.transposed else (taps * depth.size, self.filter)
+        given |= {"columns": self._places[depth.size], "column_count": count, "strip": count + -count % 8}
+        return program.call(
+            moves.transpose, rows=program.steps(columns.size, step), row_count=columns.size, **given
+        )
+
+
+def unpack(
+    program: Program, sums: int, rows: int, row_count: int, gW: int, filters: int, columns: int
+) -> None:
+    """Write a block of a weight gradient. `rows` lists those of `sums` in W's order, and `filters` W's."""
+    program.call(
+        moves.transpose,
+        source=sums,
+        rows=rows,
+        row_count=row_count,
+        target=gW,
+        columns=filters,
+        column_count=columns,
+        target_panel=program.unit.panel * program.unit.size,
+        strip=16,
+    )

@@ -1,0 +1,184 @@
+"""Winograd's transforms, `matrix @ patch @ matrix.T`, generated with the matrix's numbers in the code.
+
+On one side are *cells* of a channels-last array. For each patch, a table has the offsets of its rows and then
+of its columns, and where their sum is negative the cell is off the map. On the other side are *planes*, one
+for each entry of a transformed patch, whose channels lie in panels.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from minigrad.backends.vector.code import Code, Value
+from minigrad.backends.vector.program import Kernel, Program
+from minigrad.backends.vector.tile import finished, moved, whole_and_rest
+
+Matrix = tuple[tuple[float, ...], ...]
+
+OFF_THE_MAP = -(1 << 50)
+
+
+class Planes(NamedTuple):
+    """An address, and the steps from one plane, patch and panel to the next."""
+
+    start: int
+    plane: int
+    patch: int
+    panel: int
+
+
+def _times(matrix: Matrix, xs: list[Value]) -> list[Value]:
+    """Points come in pairs, p and -p, whose rows or columns differ only in signs and so share their work."""
+    known: dict[Any, Value] = {}
+
+    def dot(terms: tuple[tuple[int, float], ...]) -> Value:
+        if terms not in known:
+            weights, parts = dict(terms), []
+            while weights:
+                weight = weights.pop(i := next(iter(weights)))
+                x, twin = xs[i], weights.get(i + 1)
+                if twin is not None and abs(twin) == abs(weight) and i % 2:
+                    del weights[i + 1]
+                    x = known.setdefault(
+                        (i, twin == weight), x + xs[i + 1] if twin == weight else x - xs[i + 1]
+                    )
+                parts.append((weight != 1, x if weight == 1 else x * weight))
+            known[terms] = functools.reduce(operator.add, [x for _, x in sorted(parts, key=lambda p: p[0])])
+        return known[terms]
+
+    results = []
+    for row in matrix:
+        terms = tuple((i, weight) for i, weight in enumerate(row) if weight)
+        even, odd = (tuple(term for term in terms if term[0] % 2 == parity) for parity in (0, 1))
+        mirrored = tuple(-weight if i % 2 else weight for i, weight in enumerate(row))
+        opposite = tuple(-weight for weight in mirrored)
+        if even and odd and (mirrored in matrix or opposite in matrix):
+            a, b = (dot(tuple((i, w if half[0][1] > 0 else -w) for i, w in half)) for half in (even, odd))
+            signs = even[0][1] > 0, odd[0][1] > 0
+            results.append(
+                a + b if all(signs) else a - b if signs[0] else b - a if signs[1] else (a + b) * -1.0
+            )
+        else:
+            results.append(dot(terms))
+    return results
+
+
+def _transform(
+    matrix: Matrix, load: Callable[[int, int], Value], store: Callable[[int, list[Value]], None]
+) -> None:
+    side = len(matrix[0])
+    columns = [_times(matrix, [load(i, j) for i in range(side)]) for j in range(side)]
+    for i in range(len(matrix)):
+        store(i, _times(matrix, [column[i] for column in columns]))
+
+
+def _cells(
+    code: Code, table: Value, patch: Value, side: int, start: Value, outside: Value
+) -> list[list[Value]]:
+    words = [code.word(table, patch * (2 * side) + i) for i in range(2 * side)]
+    places = [[row + column for column in words[side:]] for row in words[:side]]
+    return [[(place >= 0).where(start + place, outside) for place in row] for row in places]
+
+
+@Kernel
+def _to_planes(
+    code: Code,
+    cells: Value,
+    table: Value,
+    count: Value,
+    channels: Value,
+    outside: Value,
+    planes: Value,
+    plane_step: Value,
+    patch_step: Value,
+    panel_step: Value,
+    *,
+    matrix: Matrix,
+    masked: bool,
+) -> None:
+    """`outside` has a cell of zeros."""
+    size, panel, mask = code.unit.size, code.unit.panel, code.first_lanes(channels) if masked else None
+
+    def one_vector(sources: list[list[Value]], channel: Value, to: Value) -> None:
+        def store(i: int, row: list[Value]) -> None:
+            for j, vector in enumerate(row):
+                code.store(to + plane_step * (i * len(row) + j), vector)
+
+        _transform(matrix, lambda i, j: code.load(sources[i][j] + channel * size, mask), store)
+
+    for patch in code.range(0, count):
+        sources = _cells(code, table, patch, len(matrix[0]), cells, outside)
+        for c in code.range(0, channels, code.unit.lanes):
+            one_vector(sources, c, planes + patch * patch_step + c // panel * panel_step + c % panel * size)
+
+
+@Kernel
+def _from_planes(
+    code: Code,
+    cells: Value,
+    table: Value,
+    count: Value,
+    channels: Value,
+    outside: Value,
+    planes: Value,
+    plane_step: Value,
+    patch_step: Value,
+    panel_step: Value,
+    scale: Value,
+    bias: Value,
+    residual: Value,
+    slope: Value,
+    alarm: Value,
+    *,
+    matrix: Matrix,
+    masked: bool,
+) -> None:
+    """`outside` has room for a cell that nothing needs. `alarm` is set if a sum is not finite."""
+    size, panel, mask = code.unit.size, code.unit.panel, code.first_lanes(channels) if masked else None
+    side, tile = len(matrix[0]), len(matrix)
+
+    def one_vector(
+        targets: list[list[Value]], addends: list[list[Value]], column: Value, start: Value
+    ) -> None:
+        checks = []
+
+        def store(i: int, row: list[Value]) -> None:
+            checks.append(functools.reduce(operator.add, row))
+            residuals = residual, [addend + column for addend in addends[i]]
+            for target, vector in zip(
+                targets[i], finished(code, row, [mask], scale, bias, residuals, slope, column)
+            ):
+                code.store(target + column, vector, mask)
+
+        _transform(matrix, lambda i, j: code.load(start + plane_step * (i * side + j), mask), store)
+        with code.when(code.any_nan(functools.reduce(operator.add, checks) * 0.0)):
+            code.store(alarm, code.value(1))
+
+    for patch in code.range(0, count):
+        targets, addends = (_cells(code, table, patch, tile, start, outside) for start in (cells, residual))
+        for c in code.range(0, channels, code.unit.lanes):
+            start = planes + patch * patch_step + c // panel * panel_step + c % panel * size
+            one_vector(targets, addends, c * size, start)
+
+
+def _call(
+    kernel: Kernel, program: Program, matrix: Matrix, planes: Planes, channels: int, **given: Any
+) -> None:
+    size, lanes, _ = unit = program.unit
+    for first, count in whole_and_rest(channels, lanes):
+        names = [name for name in ("cells", "scale", "bias", "residual") if given.get(name)]
+        program.call(
+            kernel,
+            **given | {name: moved(given[name], first * size) for name in names},
+            channels=count,
+            planes=planes.start + first // unit.panel * planes.panel + first % unit.panel * size,
+            plane_step=planes.plane,
+            patch_step=planes.patch,
+            panel_step=planes.panel,
+            matrix=matrix,
+            masked=count < lanes,
+        )
+
+
+to_planes, from_planes = functools.partial(_call, _to_planes), functools.partial(_call, _from_planes)

@@ -1,0 +1,57 @@
+"""Guard zones round all the memory that a program of generated kernels is given."""
+
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+
+from minigrad.backends.vector import program
+
+# A write changes it. Read as a float it is NaN, which spoils the result.
+POISON = 0xFF
+ZONE = 256
+
+
+def fenced(size, at_end):
+    """Poisoned bytes with a zone on one side, and on the other a page that no read survives."""
+    length = (size + ZONE) // mmap.PAGESIZE * mmap.PAGESIZE + mmap.PAGESIZE
+    whole = np.frombuffer(mmap.mmap(-1, length + 2 * mmap.PAGESIZE), np.uint8)
+    inner = whole[mmap.PAGESIZE : -mmap.PAGESIZE]
+    inner[:] = POISON
+    if sys.platform != "win32":
+        for page in (whole, whole[-mmap.PAGESIZE :]):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), mmap.PAGESIZE, 0) == 0
+    return (inner[length - size :], inner[: length - size]) if at_end else (inner[:size], inner[size:])
+
+
+def guard_programs(monkeypatch, pages=True):
+    """From now on each program runs twice, on copies whose starts and then whose ends meet such a page."""
+    run = program.Program.run
+
+    def guarded(self, *arrays):
+        memories = [None if a is None else a.ravel("K").view(np.uint8) for a in arrays]
+        for at_end in (False, True):
+            zones = []
+
+            def fresh(size, at_end=at_end, zones=zones):
+                memory, zone = fenced(size + (0 if pages else 2 * ZONE), at_end)
+                zones.extend([zone] if pages else [memory[:ZONE], memory[-ZONE:]])
+                return memory if pages else memory[ZONE:-ZONE]
+
+            copies = [None if memory is None else fresh(memory.size) for memory in memories]
+            for copy, memory in zip(copies, memories):
+                if copy is not None:
+                    copy[:] = memory
+            with monkeypatch.context() as patch:
+                patch.setattr(
+                    program, "_scratch", lambda size, fresh=fresh: (m := fresh(size), m.ctypes.data)
+                )
+                is_finite = run(self, *copies)
+            assert all((zone == POISON).all() for zone in zones), "a kernel wrote outside its arrays"
+        for copy, memory in zip(copies, memories):
+            if copy is not None and (copy != memory).any():
+                memory[:] = copy
+        return is_finite
+
+    monkeypatch.setattr(program.Program, "run", guarded)
