@@ -10,7 +10,7 @@ from torchvision.models.detection import backbone_utils, faster_rcnn, mask_rcnn
 from torchvision.ops import FrozenBatchNorm2d
 
 from minigrad.detection.data.scenes import Dataset, random_crop
-from minigrad.detection.model import pretrained
+from minigrad.detection.model import converting
 from minigrad.detection.model.heads import BOX_BINS
 from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import Recipe
@@ -46,7 +46,7 @@ def build(model: MaskRCNN, channels_last: bool) -> Any:
         mask_predictor=mask_rcnn.MaskRCNNPredictor(channels, channels, classes),
     )
     peer.transform.resize = lambda image, target=None: (image, target)  # The recipe does not resize.
-    peer.load_state_dict({name: torch.tensor(array) for name, array in _weights(model)})
+    peer.load_state_dict({name: torch.tensor(array) for name, array in converting.state_dict(model).items()})
     return peer.to(memory_format=torch.channels_last) if channels_last else peer
 
 
@@ -77,31 +77,3 @@ def _target(example: Example) -> dict[str, Any]:
         "labels": torch.tensor(example.labels),
         "masks": torch.tensor(example.masks, dtype=torch.uint8),
     }
-
-
-def _weights(model: MaskRCNN) -> Iterator[tuple[str, Any]]:
-    yield from ((f"backbone.body.{name}", array) for name, array in pretrained.named_arrays(model.resnet))
-    first, box, mask = model.proposal_head, model.box_head, model.mask_head
-    links = {
-        **{f"backbone.fpn.inner_blocks.{i}.0": link for i, link in enumerate(model.pyramid.inner)},
-        **{f"backbone.fpn.layer_blocks.{i}.0": link for i, link in enumerate(model.pyramid.outer)},
-        "rpn.head.conv.0.0": first.conv,
-        "rpn.head.cls_logits": first.conf,
-        "rpn.head.bbox_pred": first.loc,
-        "roi_heads.box_head.fc6": box.fc1,
-        "roi_heads.box_head.fc7": box.fc2,
-        "roi_heads.box_predictor.cls_score": box.conf,
-        "roi_heads.box_predictor.bbox_pred": box.loc,
-        **{f"roi_heads.mask_head.{i}.0": link for i, link in enumerate(mask.convs)},
-        **{f"roi_heads.mask_head.{i}.1": link for i, link in enumerate(mask.norms)},
-        "roi_heads.mask_predictor.conv5_mask": mask.up,
-        "roi_heads.mask_predictor.mask_fcn_logits": mask.seg,
-    }
-    for name, link in links.items():
-        for param in link.params():
-            array = param.array
-            if link.name == "loc":
-                array = array[np.arange(len(array)) ^ 1]  # torchvision's codes have x before y.
-            if param is box.fc1.W:
-                array = array.reshape(len(array), BOX_BINS**2, -1).swapaxes(1, 2).reshape(array.shape)
-            yield f"{name}.{'weight' if param.name in ('W', 'gamma') else 'bias'}", array

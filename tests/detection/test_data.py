@@ -112,8 +112,13 @@ def test_backbone_weights(tiny, tmp_path):
         resnet.stages[2][0].shortcut.bn.avg_var, arrays["layer3.0.downsample.1.running_var"]
     )
     np.testing.assert_array_equal(resnet.stages[3][1].second.conv.W.array, arrays["layer4.1.conv2.weight"])
-    with pytest.raises(UserError, match=r"does not fit .* conv1\.weight"):
+    with pytest.raises(
+        UserError, match=r"conv1\.weight must have the shape \(8, 3, 7, 7\), got \(64, 3, 7, 7\)"
+    ):
         pretrained.load(ResNet(tiny), file)
+    save_file(arrays | {"layer1.2.bn1.bias": np.zeros(64)}, file)
+    with pytest.raises(UserError, match=r"has no layer1\.2\.bn1\.bias"):
+        pretrained.load(resnet, file)
     file.write_text("not weights")
     with pytest.raises(UserError, match="must be a safetensors file"):
         pretrained.load(resnet, file)

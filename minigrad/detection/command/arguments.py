@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import math
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..model.recipes import RECIPES
+from ..model.backbone import NORM_EPS
+from ..model.recipes import BACKBONES, RECIPES
 from ..training.scaling import MAX_IMAGE_SIZE
 
 _FITTED = "(default: fitted to the data)"
@@ -70,6 +72,14 @@ def anchor_ratios(text: str) -> tuple[float, ...]:
     return ratios
 
 
+def names(text: str) -> list[str]:
+    return [unicodedata.normalize("NFC", name).strip() for name in text.split(",")]
+
+
+def eps(text: str) -> float:
+    return 0 if text in ("0", "0.0") else number(0, 1)(text)
+
+
 class AnchorSizes(argparse.Action):
     """Five sizes, with commas or spaces between them."""
 
@@ -90,17 +100,19 @@ def make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose, groups in [
-        ("inspect", "say what a folder of labelled images holds", [_inspecting, _data]),
-        ("train", "train a model, score it and draw its predictions", [_training, _data, _device]),
-        ("evaluate", "score a model on labelled images", [_model, _data, _device]),
-        ("predict", "count, measure and outline the objects in any images", [_predicting, _model, _device]),
+        ("inspect", "say what a folder of labelled images holds", [_inspecting, _data, _channels]),
+        ("train", "train a model, score it and draw its predictions", [_training, _data, _channels, _device]),
+        ("evaluate", "score a model on labelled images", [_model, _data, _channels, _device]),
+        (
+            "predict",
+            "count, measure and outline the objects in any images",
+            [_predicting, _model, _channels, _device],
+        ),
+        ("convert", "make a model of the weights of torchvision's maskrcnn_resnet50_fpn", [_converting]),
     ]:
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         for group in groups:
             group(command)
-        command.add_argument(
-            "--channels", type=channels, metavar="A,B,C", help="up to three channels or pages, counted from 1"
-        )
     return parser
 
 
@@ -144,6 +156,8 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, metavar="DIR", required=True, help="where the model, pictures and scores go")
     add("--recipe", choices=RECIPES, help="default: aligned with --data, else small, on generated shapes")
+    add("--backbone", choices=BACKBONES, help="a pretrained one (default: the recipe's)")
+    add("--init", type=Path, metavar="M", help="train further from this model, with the same or new classes")
     add("--validation", type=share, metavar="SHARE", help="of all images to hold out. 0 trains on all")
     add("--steps", type=whole_number(1, 10**9), metavar="N", help=f"training steps {_FITTED}")
     add(
@@ -178,6 +192,34 @@ def _predicting(parser: argparse.ArgumentParser) -> None:
     add("images", type=Path, metavar="IMAGE_OR_FOLDER")
     add("--out", type=Path, metavar="DIR", required=True, help="where the tables and pictures go")
     add("--overwrite", action="store_true", help="replace results that --out already holds")
+
+
+def _converting(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("weights", type=Path, metavar="WEIGHTS", help="a state dict, as .pth or .safetensors")
+    add("--out", type=Path, metavar="FILE", required=True, help="the model file, or a folder for model.npz")
+    add(
+        "--classes",
+        type=names,
+        metavar="A,B,...",
+        help="without the background (default: COCO's, or numbers)",
+    )
+    for flag, default in (("--min-size", 800), ("--max-size", 1333)):
+        add(
+            flag,
+            type=whole_number(32, 1536),
+            default=default,
+            metavar="N",
+            help=f"torchvision's (default: {default})",
+        )
+    add("--eps", type=eps, default=NORM_EPS, help="of the batch norms: 0 for COCO_V1 (default: 1e-5)")
+    add("--overwrite", action="store_true", help="replace the file")
+
+
+def _channels(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--channels", type=channels, metavar="A,B,C", help="up to three channels or pages, from 1"
+    )
 
 
 def _device(parser: argparse.ArgumentParser) -> None:

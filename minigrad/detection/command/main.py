@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import io
+import os
 import signal
 import sys
 from pathlib import Path
@@ -11,8 +12,8 @@ from typing import Any
 
 import minigrad
 
-from ..errors import UserError
-from ..model.network import MaskRCNN, load_model, model_file
+from ..errors import UserError, some
+from ..model.network import MODEL, MaskRCNN, load_model, model_file
 from ..model.pixels import BY_PERCENTILES
 from ..training.ranks import ALONE, Ranks
 from .arguments import make_parser
@@ -78,11 +79,27 @@ def predict(args: argparse.Namespace, device: Any) -> None:
     print(f"counts.csv, objects.csv and the pictures are in {args.out}")
 
 
+def convert(args: argparse.Namespace) -> None:
+    from ..model import converting
+    from . import outputs
+
+    file = args.out / MODEL if os.path.isdir(args.out) or not args.out.suffix else args.out
+    if file.resolve() == args.weights.resolve():
+        raise UserError(f"--out must be another file than the weights, got {file}")
+    if not args.overwrite:
+        outputs.refuse_existing(file.parent, [file.name], "--overwrite")
+    model = converting.convert(args.weights, args.classes, args.min_size, args.max_size, args.eps)
+    with outputs.replacing(file, f".{file.name}.partial") as stream:
+        minigrad.serializers.save_npz(stream, model, compression=False)
+    print(f"The model is {file}, with the classes {some(model.class_names)}")
+
+
 def _model(args: argparse.Namespace, device: Any) -> MaskRCNN:
     model = load_model(model_file(args.model))
     if args.image_size is not None:
         # The user has seen to the size, and needs no hint on it.
-        model.recipe, model.trained_sides = dataclasses.replace(model.recipe, image_size=args.image_size), ()
+        model.trained_sides = ()
+        model.recipe = dataclasses.replace(model.recipe, image_size=args.image_size, shorter_side=0)
     model.min_score = args.min_score or model.min_score
     model.pixel_rule = model.pixel_rule._replace(channels=args.channels or model.pixel_rule.channels)
     return model.to_device(device)
@@ -121,8 +138,8 @@ def _dispatch(args: argparse.Namespace, ranks: Ranks) -> None:
     try:
         if args.command == "train":
             train(args, device, ranks)
-        elif ranks.rank == 0 and args.command == "inspect":
-            inspect(args)
+        elif ranks.rank == 0 and args.command in ("inspect", "convert"):
+            (inspect if args.command == "inspect" else convert)(args)
         elif ranks.rank == 0:
             (evaluate if args.command == "evaluate" else predict)(args, device)
     except ModuleNotFoundError as error:

@@ -38,6 +38,8 @@ class Options:
     resume: bool
     overwrite: bool
     said: dict[str, Any] = dataclasses.field(default_factory=dict)  # those of DATA_FLAGS that were given
+    backbone: str | None = None
+    init: Path | None = None
 
 
 def settings(recipe: Recipe) -> str:

@@ -47,10 +47,10 @@ def stems(files: list[Path], source: Path) -> dict[Path, Path]:
 
 
 @contextlib.contextmanager
-def replacing(file: Path) -> Iterator[IO[bytes]]:
+def replacing(file: Path, partial_name: str = ".partial") -> Iterator[IO[bytes]]:
     """A stream whose content takes the file's place only once it is all on the disk."""
     # One name, so that the next write clears what a killed process has left. The folder is claimed.
-    partial = file.with_name(".partial")
+    partial = file.with_name(partial_name)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("w+b") as stream:

@@ -21,10 +21,10 @@ from ..data.scenes import Dataset
 from ..data.shapes import Shapes
 from ..errors import UserError, note, some
 from ..model import pretrained
-from ..model.network import CHECKPOINT, MODEL, MaskRCNN
+from ..model.network import CHECKPOINT, MODEL, MaskRCNN, load_model, model_file
 from ..model.pixels import BY_PERCENTILES
-from ..model.recipes import RECIPES, Recipe
-from ..training import scaling
+from ..model.recipes import BACKBONES, RECIPES, Recipe
+from ..training import scaling, starting
 from ..training.ranks import Ranks
 from ..training.trainer import Trainer
 from . import applying, checkpoint, outputs, pictures
@@ -49,7 +49,7 @@ def new_model(recipe: Recipe, class_names: list[str], seed: int, backbone_weight
     np.random.seed(seed)  # The initializers draw from it.
     model = MaskRCNN(recipe, class_names)
     if backbone_weights or recipe.pretrained:
-        pretrained.load(model.resnet, backbone_weights or pretrained.fetch())
+        pretrained.load(model.resnet, backbone_weights or pretrained.fetch(recipe.bottleneck))
     return model
 
 
@@ -106,7 +106,9 @@ def prepare(
     if options.said and not options.data:
         raise UserError(f"{_flag(next(iter(options.said)))} needs --data")
     first_format = bool(saved and saved.state["run"]["first_format"])
-    reading = Reading.of(options.said, saved.model.pixel_rule if saved else BY_PERCENTILES)
+    old = None if saved else _initial_model(options)
+    rule = BY_PERCENTILES._replace(channels=old.pixel_rule.channels if old else ())
+    reading = Reading.of(options.said, saved.model.pixel_rule if saved else rule)
     training_set, validation_set = open_data(options.data, options.skip_bad, reading, first_format)
     if len(training_set) < ranks.size:
         raise UserError(f"{ranks.size} ranks need a training image each, got {len(training_set)}")
@@ -119,18 +121,23 @@ def prepare(
         "checkpoint_every": options.checkpoint_every or 50,
         "said": {name: str(v.resolve()) if isinstance(v, Path) else v for name, v in options.said.items()},
         "first_format": first_format,
+        "init": options.init and str(options.init.resolve()),
     }
     if saved and identity["fingerprint"] != saved.state["run"]["fingerprint"]:
         raise UserError(
             f"--resume needs the images and labels that {options.out} was started with, "
             f"but those in {options.data} are different"
         )
-    model = saved.model if saved else _fitted_model(options, identity, training_set, ranks)
+    model = saved.model if saved else _fitted_model(options, identity, training_set, old, ranks)
     if isinstance(training_set, LabelledImages):
         training_set = LabelledImages(
             training_set.entries, training_set.category_ids, model.recipe.image_size, training_set.rule
         )
         _describe(model, len(training_set), len(validation_set))
+    if old and isinstance(validation_set, LabelledImages):
+        seen = set(old.trained_on)
+        if shared := [entry.file.name for entry in validation_set.entries if entry.digest in seen]:
+            note(f"Validation images that --init's model was trained on flatter the scores: {some(shared)}.")
     trainer = Trainer(model.to_device(device), training_set, identity["seed"], ranks)
     if saved:
         saved.restore(trainer)
@@ -143,6 +150,8 @@ def _resumed(options: Options, saved: checkpoint.Checkpoint, ranks: Ranks) -> Op
     was = saved.state["run"]
     pairs = {FLAGS[name]: (getattr(saved.model.recipe, name), now) for name, now in options.chosen.items()}
     pairs |= {"--recipe": (was["recipe"], options.recipe), "--seed": (was["seed"], options.seed)}
+    pairs["--backbone"] = _backbone(saved.model.recipe), options.backbone
+    pairs["--init"] = was.get("init"), options.init and options.init.resolve()
     pairs["mpiexec -n"] = len(saved.state["streams"]), ranks.size
     places = ("images", "labels")
     pairs |= {
@@ -164,6 +173,7 @@ def _resumed(options: Options, saved: checkpoint.Checkpoint, ranks: Ranks) -> Op
             for name, value in was["said"].items()
         }
         | options.said,
+        init=was.get("init") and Path(was["init"]),
         recipe=was["recipe"],
         seed=was["seed"],
         checkpoint_every=options.checkpoint_every or was["checkpoint_every"],
@@ -184,20 +194,52 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _fitted_model(options: Options, identity: dict[str, Any], dataset: Dataset, ranks: Ranks) -> MaskRCNN:
-    recipe, seed, weights = RECIPES[identity["recipe"]], identity["seed"], options.backbone_weights
-    if not isinstance(dataset, LabelledImages):
-        if options.chosen.get("image_size"):
-            raise UserError("--image-size needs --data: the generated shapes have one size")
-        return new_model(dataclasses.replace(recipe, **options.chosen), dataset.class_names, seed, weights)
-    recipe = scaling.fit(recipe, options.chosen, dataset.object_sizes(), len(dataset), ranks.size)
-    model = new_model(recipe, dataset.class_names, seed, weights)
-    model.record(
-        category_ids=list(dataset.category_ids.values()),
-        trained_on=[entry.digest for entry in dataset.entries],
-        trained_sides=dataset.sides(),
-        pixel_rule=dataset.rule,
-    )
+def _backbone(recipe: Recipe) -> str | None:
+    return next((name for name, own in BACKBONES.items() if own["widths"] == recipe.widths), None)
+
+
+def _initial_model(options: Options) -> MaskRCNN | None:
+    if options.init is None:
+        return None
+    for name in ("recipe", "backbone", "backbone_weights"):
+        if getattr(options, name):
+            raise UserError(f"{_flag(name)} cannot go with --init, whose model has its own")
+    file = model_file(options.init)
+    if file.resolve() in [(options.out / name).resolve() for name in OUTPUTS]:
+        raise UserError(f"--out must be another folder than that of --init, or the run would replace {file}")
+    return load_model(file)
+
+
+def _fitted_model(
+    options: Options, identity: dict[str, Any], dataset: Dataset, old: MaskRCNN | None, ranks: Ranks
+) -> MaskRCNN:
+    recipe, chosen = RECIPES[identity["recipe"]], options.chosen
+    if old:
+        recipe, kept = starting.recipe_after(old, dataset.class_names)
+        # The others follow a size that the user chooses.
+        chosen = chosen if "image_size" in chosen else kept | chosen
+    elif options.backbone:
+        recipe = dataclasses.replace(recipe, **BACKBONES[options.backbone])
+    if isinstance(dataset, LabelledImages):
+        recipe = scaling.fit(recipe, chosen, dataset.object_sizes(), len(dataset), ranks.size)
+    elif options.chosen.get("image_size"):
+        raise UserError("--image-size needs --data: the generated shapes have one size")
+    else:
+        recipe = dataclasses.replace(dataclasses.replace(recipe, **chosen), image_size=0)
+    if old:
+        np.random.seed(identity["seed"])
+        model = MaskRCNN(recipe, dataset.class_names)
+        starting.inherit(model, old)
+    else:
+        model = new_model(recipe, dataset.class_names, identity["seed"], options.backbone_weights)
+    if isinstance(dataset, LabelledImages):
+        digests = [entry.digest for entry in dataset.entries]
+        model.record(
+            category_ids=list(dataset.category_ids.values()),
+            trained_on=list(dict.fromkeys([*digests, *old.trained_on])) if old else digests,
+            trained_sides=dataset.sides(),
+            pixel_rule=dataset.rule,
+        )
     return model
 
 

@@ -10,6 +10,8 @@ from minigrad import Variable, initializers
 from .boxes import Array
 from .recipes import Recipe
 
+NORM_EPS = 1e-5
+
 
 class ConvNorm(minigrad.Chain):
     def __init__(self, inputs: int, outputs: int, ksize: int, stride: int, frozen_norm: bool) -> None:
@@ -20,7 +22,7 @@ class ConvNorm(minigrad.Chain):
             self.conv = L.Convolution2D(
                 inputs, outputs, ksize, stride, ksize // 2, nobias=True, initialW=weights
             )
-            self.bn = L.BatchNormalization(outputs, eps=1e-5)
+            self.bn = L.BatchNormalization(outputs, eps=NORM_EPS)
         for param in self.bn.params():
             param.requires_grad = not frozen_norm
 
@@ -42,19 +44,35 @@ class Block(minigrad.Chain):
         return F.relu(self.second(F.relu(self.first(x))) + shortcut)
 
 
+class Bottleneck(minigrad.Chain):
+    def __init__(self, inputs: int, outputs: int, stride: int, frozen_norm: bool) -> None:
+        super().__init__()
+        with self.init_scope():
+            self.first = ConvNorm(inputs, outputs // 4, 1, 1, frozen_norm)
+            self.second = ConvNorm(outputs // 4, outputs // 4, 3, stride, frozen_norm)
+            self.third = ConvNorm(outputs // 4, outputs, 1, 1, frozen_norm)
+            self.shortcut = ConvNorm(inputs, outputs, 1, stride, frozen_norm) if inputs != outputs else None
+
+    def forward(self, x: Variable) -> Variable:
+        shortcut = x if self.shortcut is None else self.shortcut(x)
+        return F.relu(self.third(F.relu(self.second(F.relu(self.first(x))))) + shortcut)
+
+
 class ResNet(minigrad.Chain):
     """Gives one map a stage, at strides 4, 8, 16 and 32."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
         widths, frozen = recipe.widths, recipe.pretrained
+        block, inputs = (Bottleneck, widths[0] // 4) if recipe.bottleneck else (Block, widths[0])
+        counts = [recipe.blocks] * len(widths) if isinstance(recipe.blocks, int) else recipe.blocks
         with self.init_scope():
-            self.stem = ConvNorm(3, widths[0], 7, 2, frozen)
+            self.stem = ConvNorm(3, inputs, 7, 2, frozen)
             self.stages = minigrad.ChainList()
         self.stem.conv.W.requires_grad = not frozen
-        for i, width in enumerate(widths):
-            first = Block(widths[i - 1], width, 2, frozen) if i else Block(width, width, 1, frozen)
-            rest = [Block(width, width, 1, frozen) for _ in range(recipe.blocks - 1)]
+        for i, (width, count) in enumerate(zip(widths, counts)):
+            first = block(widths[i - 1], width, 2, frozen) if i else block(inputs, width, 1, frozen)
+            rest = [block(width, width, 1, frozen) for _ in range(count - 1)]
             self.stages.append(minigrad.ChainList(first, *rest))
 
     def forward(self, images: Array) -> list[Variable]:

@@ -110,7 +110,7 @@ class MaskHead(minigrad.Chain):
     """Outlines what is in boxes, by convolutions with group norm and then a transposed one.
 
     Called on levels and boxes, as `pool_boxes` is, and on each box's class, (R,), it gives the logits of
-    that class's mask over the box, (R, 28, 28).
+    that class's mask over the box, (R, 28, 28). `groups=0` leaves the norms out.
     """
 
     def __init__(
@@ -123,11 +123,13 @@ class MaskHead(minigrad.Chain):
         with self.init_scope():
             self.convs = minigrad.ChainList(
                 *(
-                    L.Convolution2D(channels, channels, 3, pad=1, nobias=True, initialW=weights)
+                    L.Convolution2D(channels, channels, 3, pad=1, nobias=groups > 0, initialW=weights)
                     for _ in layers
                 )
             )
-            self.norms = minigrad.ChainList(*(L.GroupNormalization(groups, channels) for _ in layers))
+            self.norms = minigrad.ChainList(
+                *(L.GroupNormalization(groups, channels) for _ in layers if groups)
+            )
             self.up = L.Deconvolution2D(
                 channels, channels, 2, 2, initialW=weights, initial_bias=_uniform(4 * channels)
             )
@@ -137,8 +139,8 @@ class MaskHead(minigrad.Chain):
 
     def forward(self, levels: list[Variable], boxes: list[Array], labels: Array) -> Variable:
         h = pool_boxes(levels, boxes, MASK_BINS, aligned=self.aligned)
-        for conv, norm in zip(self.convs, self.norms):
-            h = F.relu(norm(conv(h)))
+        for i, conv in enumerate(self.convs):
+            h = F.relu(self.norms[i](conv(h)) if len(self.norms) else conv(h))
         return self.seg(F.relu(self.up(h)))[np.arange(len(labels)), labels]
 
 

@@ -46,7 +46,11 @@ def detect(model: MaskRCNN, image: Array, scale: float | None = None) -> list[De
         raise UserError(
             f"the scale must leave at most {MAX_PIXELS:,} pixels, got {scale:g} for {size[1]}x{size[0]}"
         )
-    if longer_side := recipe.image_size if scale is None else max(round(scale * max(size)), 1):
+    if recipe.shorter_side and scale is None:
+        image = _resized_as_torchvision(
+            image, min(recipe.shorter_side / min(size), recipe.image_size / max(size))
+        )
+    elif longer_side := recipe.image_size if scale is None else max(round(scale * max(size)), 1):
         from .resizing import resize  # A model that does not resize needs no Pillow.
 
         image = resize(image, longer_side)
@@ -68,6 +72,13 @@ def detect(model: MaskRCNN, image: Array, scale: float | None = None) -> list[De
     return [detections[i] for i in F.nms(rois, scores, 0.5, groups=labels)]
 
 
+def _resized_as_torchvision(image: Array, factor: float) -> Array:
+    """With no smoothing and no rounding to bytes."""
+    size = [max(math.floor(n * factor), 1) for n in image.shape[:2]]
+    planes = image[None].astype(np.float32).transpose(0, 3, 1, 2)
+    return F.resize_images(planes, size, align_corners=False).array[0].transpose(1, 2, 0)
+
+
 def hints(
     model: MaskRCNN, size: tuple[int, ...], scale: float | None, found: int, option: str = "--scale "
 ) -> list[str]:
@@ -84,7 +95,7 @@ def hints(
                 f"The training images were about {usual:,} pixels long, and this size is far from that. "
                 f"If the objects are {case}, pass {option}{factor:.2g}"
             )
-    elif scale is None and resized and not found and side > 2 * resized:
+    elif scale is None and resized and not found and side > 2 * resized and not model.recipe.shorter_side:
         said.append(
             f"This model shrinks each image to {resized:,} pixels. For a wider field than it was trained on, "
             f"pass {option}S, where S is {resized:,} over the training images' longer side"

@@ -1,6 +1,7 @@
 """Every setting of a model and of its training."""
 
 import dataclasses
+from typing import Any
 
 ANCHOR_RATIOS = (0.5, 1.0, 2.0)  # height over width
 
@@ -9,9 +10,9 @@ ANCHOR_RATIOS = (0.5, 1.0, 2.0)  # height over width
 class Recipe:
     """The defaults are the reference recipe. What is not here is fixed at torchvision's default."""
 
-    # Backbone: a ResNet of basic blocks. A pretrained one has its first layer and its batch norms frozen.
+    # Backbone: a ResNet. A pretrained one has its first layer and its batch norms frozen.
     widths: tuple[int, ...] = (64, 128, 256, 512)
-    blocks: int = 2
+    blocks: int | tuple[int, ...] = 2  # in every stage, or in each
     pretrained: bool = True
 
     channels: int = 128  # of the pyramid, the proposal network and the mask head
@@ -24,7 +25,7 @@ class Recipe:
     boxes_per_image: int = 128
     detections_per_image: int = 400
     mask_convolutions: int = 4
-    mask_groups: int = 16
+    mask_groups: int = 16  # 0 leaves the group norms out.
     # False is torchvision's geometry: RoIAlign is half a cell off, and masks are pasted at whole pixels.
     aligned: bool = False
 
@@ -36,7 +37,20 @@ class Recipe:
     learning_rate: float = 1e-3
 
     anchor_ratios: tuple[float, ...] = ANCHOR_RATIOS
+    bottleneck: bool = False  # ResNet-50's kind of block
+    # If not 0, images are resized as torchvision does it: to this shorter side, but to `image_size` at most.
+    shorter_side: int = 0
 
+
+BACKBONES: dict[str, dict[str, Any]] = {
+    "resnet18": {"widths": (64, 128, 256, 512), "blocks": 2, "bottleneck": False, "pretrained": True},
+    "resnet50": {
+        "widths": (256, 512, 1024, 2048),
+        "blocks": (3, 4, 6, 3),
+        "bottleneck": True,
+        "pretrained": True,
+    },
+}
 
 RECIPES = {
     "reference": Recipe(),
