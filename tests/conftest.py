@@ -160,6 +160,8 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(blocks, "WORKSPACE", 4000)
     monkeypatch.setattr("minigrad.backends.launch.LARGE", 0)
     monkeypatch.setattr("minigrad.functions.normalization.cuda.WALK", 1)
+    monkeypatch.setattr("minigrad.functions.normalization.cuda.SMALL", 0)
+    monkeypatch.setattr("minigrad.functions.convolution.cuda.SMALL", 0)
     monkeypatch.setattr("minigrad.functions.points.cuda.CHUNK", 40)
     with minigrad.using_config("deterministic", True):
         yield

@@ -1,6 +1,7 @@
 """Single passes over whole arrays: functions of one element at a time, and sums."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +20,11 @@ def pointwise(function: Callable[..., Array], *arrays: Array) -> Array:
     return kernels(first).streamed(function, arrays)
 
 
-def summed(x: Array, axes: tuple[int, ...]) -> Array:
-    """The float64 sums over `axes`, in C order but in any shape."""
+def summed(x: Array, axes: tuple[int, ...], dtype: Any = np.float64) -> Array:
+    """The sums over `axes`, made in float64 and given in `dtype`, in C order but in any shape."""
     if type(x) is np.ndarray and x.size < blocks.STREAM:
-        return cpu.total(x, axes)
-    return kernels(x).total(x, axes)
+        return cpu.total(x, axes, dtype)
+    return kernels(x).total(x, axes, dtype)
 
 
 def rectified(x: Array) -> Array:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from minigrad.backends.arrays import kernels
-from minigrad.backends.devices import Array
+from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.layout import is_channels_last, move_channels_first, move_channels_last
 from minigrad.backends.pointwise import pointwise
 from minigrad.engine.function import Arrays, Gradients, Indexes, Op, Variables
@@ -51,12 +51,12 @@ class Table(dict[VariableNode, Variable]):
 def memories(gradients: Iterable[Variable | None]) -> list[int]:
     """A number for each gradient, which is the same for all views of one array."""
     arrays = [None if gradient is None else gradient._array for gradient in gradients]
-    return [id(a.base if type(a) is np.ndarray and a.base is not None else a) for a in arrays]
+    return [id(a if a is None or a.base is None else a.base) for a in arrays]
 
 
 def _is_whole(array: Array) -> bool:
     """Whether it uses all of its memory, once, so that it can be written and pins nothing else."""
-    if type(array) is not np.ndarray or not array.flags.writeable:
+    if not (array.flags.writeable if type(array) is np.ndarray else is_cuda(array)):
         return False
     is_all = array.base is None or getattr(array.base, "nbytes", None) == array.nbytes
     return is_all and (array.flags.c_contiguous or is_channels_last(array))

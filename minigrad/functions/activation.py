@@ -7,6 +7,7 @@ import numpy as np
 
 from minigrad._errors import positive, real
 from minigrad.backends.devices import Array, array_module, widen
+from minigrad.backends.formulas import logistic
 from minigrad.backends.pointwise import leaked, pointwise, rectified, summed, where_positive
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
@@ -103,10 +104,9 @@ class Tanh(Unary):
 class Sigmoid(Unary):
     keeps_output = only_operators = True
 
-    def value(self, xp: Any, x: Array) -> Array:
-        # Neither exponent is positive, so nothing overflows and tiny results keep their digits.
-        wide = widen(x)
-        return (xp.exp(xp.minimum(wide, 0)) / (1 + xp.exp(-xp.abs(wide)))).astype(x.dtype, copy=False)
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_outputs((0,))
+        return (pointwise(logistic, *inputs),)
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
         return gy * y * (1 - y)
@@ -128,7 +128,8 @@ class Softmax(Unary):
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
         gy = gated(y.array != 0, gy)  # One infinity at a masked class would spoil all the others.
-        return y * (gy - broadcasting.sum(y * gy, self.axis, keepdims=True))
+        shape = (*y.shape[: self.axis], 1, *y.shape[self.axis + 1 :])
+        return y * (gy - broadcasting.Sum((self.axis,), shape).apply((y * gy,))[0])
 
 
 class LogSoftmax(Softmax):
@@ -146,7 +147,7 @@ def _total(x: Array, axis: int) -> Array:
     """The sum, with the axis kept. It is pairwise only along memory, so a long one across takes float64."""
     if x.shape[axis] <= 64 or (type(x) is np.ndarray and x.strides[axis] == x.itemsize):
         return x.sum(axis, keepdims=True)
-    return summed(x, (axis,)).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]).astype(x.dtype, copy=False)
+    return summed(x, (axis,), x.dtype).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
 
 
 def _below_zero(x: Array, axis: int) -> Array:

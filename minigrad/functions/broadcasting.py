@@ -19,9 +19,7 @@ class Sum(Op):
 
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
-        total = summed(x, self.axes)
-        if self.count != 1:
-            total = total / self.count
+        total = summed(x, self.axes, x.dtype) if self.count == 1 else summed(x, self.axes) / self.count
         return (total.astype(x.dtype, copy=False).reshape(self.shape),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:

@@ -82,8 +82,13 @@ class Absolute(Unary):
     def value(self, xp: Any, x: Array) -> Array:
         return xp.abs(x)
 
-    def gradient(self, x: Variable, gy: Variable) -> Variable:
-        return gated(x.array != 0, gy) * signs_of(x.array)
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        (x,) = retained_arrays(self)
+        gy, slopes = gated(x != 0, grads[0]), signs_of(x)
+        if config.enable_backprop or config.debug:
+            return (gy * slopes,)
+        slopes *= gy._array
+        return (result(slopes, True),)
 
 
 class Clip(Unary):

@@ -1,5 +1,6 @@
 """Ops that pick values."""
 
+import math
 from types import EllipsisType
 from typing import Any
 
@@ -21,6 +22,7 @@ from minigrad.functions._arguments import (
     variable,
 )
 from minigrad.functions.broadcasting import Gate, sum_to
+from minigrad.functions.shape import reshape
 
 
 class GetItem(Op):
@@ -62,6 +64,8 @@ def get_item(x: Tensor, slices: Any) -> Variable:
     Index arrays may be on the host even if `x` is on a GPU.
     """
     x = variable("get_item", "x", x)
+    if is_cuda(x.array) and (flat := _flat_index(x, slices)) is not None:
+        x, slices = reshape(x, (math.prod(x.shape[: len(slices)]), *x.shape[len(slices) :])), flat
     return _picked("get_item", "x", x, slices)[0]
 
 
@@ -141,6 +145,18 @@ def _picked(op: str, name: str, x: Variable, slices: Any) -> tuple[Variable, tup
         return GetItem(index).apply((x,))[0], index
     except IndexError as error:
         raise IndexError(f"{op}: slices must fit {name}'s shape {x.shape}, got: {error}") from None
+
+
+def _flat_index(x: Variable, slices: Any) -> Array | None:
+    """Several host arrays as one index into the leading axes. CuPy would take a launch for each."""
+    if not (isinstance(slices, tuple) and 1 < len(slices) <= x.ndim and x.array.flags.c_contiguous):
+        return None
+    if not all(isinstance(part, np.ndarray) and part.dtype.kind == "i" for part in slices):
+        return None
+    try:
+        return np.asarray(np.ravel_multi_index(slices, x.shape[: len(slices)]))
+    except ValueError:  # Negative or wrong, which the general path sorts out.
+        return None
 
 
 def _frozen(op: str, name: str, x: Variable, part: Any) -> Any:

@@ -1,10 +1,12 @@
 """Losses. A mean over no rows, or over ignored labels alone, is 0."""
 
+import functools
 from typing import Any
 
 from minigrad._errors import bad_type, bad_value, integer, one_of, positive
-from minigrad.backends.devices import Array, array_module, sum_dtype
-from minigrad.backends.pointwise import masked
+from minigrad.backends.devices import Array, sum_dtype
+from minigrad.backends.formulas import binary_cross_entropy, huber
+from minigrad.backends.pointwise import pointwise
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
 from minigrad.functions import broadcasting
@@ -76,10 +78,7 @@ def _soft_losses(x: Variable, t: Array, divergence: bool) -> Variable:
 class SigmoidCrossEntropy(Op):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        x, t = inputs
-        xp = array_module(x)
-        slope: Array = (x > 0) - t  # 0 for a logit on its target's side, which may be infinite.
-        return (masked(x, slope != 0) * slope + xp.log1p(xp.exp(-xp.abs(x))),)
+        return (pointwise(binary_cross_entropy, *inputs),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         x, t = self.get_retained_inputs()
@@ -100,6 +99,8 @@ def sigmoid_cross_entropy(x: Tensor, t: Tensor, normalize: bool = True, reduce: 
         raise bad_type(op, "t", "be boolean, integer or floating", t.dtype)
     logits = _wide(x)
     targets = cast(t, logits.dtype)
+    if t.dtype.kind == "b" and normalize and reduce == "mean":  # No target is wrong, and none is ignored.
+        return cast(_mean(SigmoidCrossEntropy().apply((logits, targets))[0]), x.dtype)
     counted = x.xp.asarray(targets.array != -1)
     if config.check_values:
         ok = ~counted | ((targets.array >= 0) & (targets.array <= 1))
@@ -112,9 +113,9 @@ class Huber(Unary):
     def __init__(self, delta: float) -> None:
         self.delta = delta
 
-    def value(self, xp: Any, x: Array) -> Array:
-        near = xp.clip(x, -self.delta, self.delta).astype(x.dtype, copy=False)
-        return near * (x - near * 0.5)
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0,))
+        return (pointwise(functools.partial(huber, self.delta), *inputs),)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
         return gy * clip(x, -self.delta, self.delta)
@@ -190,7 +191,7 @@ def _logits(op: str, name: str, x: Any) -> Variable:
 
 
 def _mean(losses: Variable) -> Variable:
-    return broadcasting.sum(losses) / max(losses.size, 1)
+    return broadcasting.mean(losses) if losses.size else broadcasting.sum(losses)
 
 
 def _reduce(losses: Variable, counted: Array, normalize: bool, reduce: str) -> Variable:

@@ -1,16 +1,19 @@
 """What every optimizer shares: finding the parameters, calling hooks and counting steps."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from minigrad._errors import bad_type
-from minigrad.backends.placement import device_scope, using_device
+from minigrad.backends.devices import is_cuda
+from minigrad.backends.placement import Scope, device_scope, using_device
 from minigrad.engine import Variable
 from minigrad.links.link import Link
 from minigrad.links.parameter import Parameter
 from minigrad.links.slots import Slot, attribute_slot
 from minigrad.optimizers.hookable import Hook, Hookable
 from minigrad.optimizers.hyperparameters import Hyperparameter
+from minigrad.optimizers.kernels import kernels
 from minigrad.optimizers.rules import UpdateRule
 
 __all__ = ["Optimizer", "UpdateRule"]
@@ -70,10 +73,11 @@ class Optimizer(Hookable):
                 rule._check(type(self).__name__, path, param)
         self.call_hooks("pre")
         self.t += 1
-        for param in paths:
-            if (rule := self._rule(param)).enabled:
-                _fill_gradients([param])
-                rule.update(param)
+        with self._together(list(paths)):
+            for param in paths:
+                if (rule := self._rule(param)).enabled:
+                    _fill_gradients([param])
+                    rule.update(param)
         self.call_hooks("post")
 
     def call_hooks(self, timing: str = "pre") -> None:
@@ -88,6 +92,16 @@ class Optimizer(Hookable):
             else:
                 with using_device(self._link().device):
                     hook(self)
+
+    def _together(self, params: list[Parameter]) -> Scope:
+        """A GPU updates all in one launch, if no update looks at the result of one or shares its memory."""
+        if not params or not is_cuda(params[0].array):
+            return contextlib.nullcontext()
+        params = [param for param in params if self._rule(param).enabled]
+        memories = {id(param.array if param.array.base is None else param.array.base) for param in params}
+        if params and len(memories) == len(params) and all(self._rule(p)._can_wait(p) for p in params):
+            return kernels(params[0].array).together()
+        return contextlib.nullcontext()
 
     def _paths(self) -> dict[Parameter, str]:
         """Each parameter that has a shape, once."""

@@ -1,9 +1,15 @@
 """Updates in NumPy, in place on flat arrays."""
 
+import contextlib
+
 import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.devices import Array
+
+
+def together() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def sgd(w: Array, g: Array, lr: float) -> None:

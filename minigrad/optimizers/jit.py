@@ -9,6 +9,7 @@ from minigrad.backends import blocks
 from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import run
+from minigrad.optimizers import cpu
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -82,3 +83,6 @@ def _squared_norm(g: Array) -> float:
     for i in range(g.size):
         total += np.float64(g[i]) ** 2
     return total
+
+
+together = cpu.together

@@ -1,5 +1,6 @@
 """Updates in place, on flat arrays of one dtype: the weights, their gradient and the state, then numbers."""
 
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
 from minigrad.backends.devices import Array
@@ -7,6 +8,9 @@ from minigrad.backends.dispatch import Family
 
 
 class Kernels(Protocol):
+    def together(self) -> AbstractContextManager[None]:
+        """The updates inside may be put off until its end, and then made in any order."""
+
     def sgd(self, w: Array, g: Array, lr: float) -> None: ...
     def momentum(self, w: Array, g: Array, v: Array, lr: float, momentum: float) -> None: ...
     def adam(self, w: Array, g: Array, m: Array, v: Array, numbers: tuple[float, ...]) -> None: ...

@@ -70,6 +70,10 @@ class UpdateRule(Hookable):
             if param.grad.shape != param.shape:
                 raise bad_value(op, f"grad of {path}", f"have shape {param.shape}", param.grad.shape)
 
+    def _can_wait(self, param: Parameter) -> bool:
+        """Whether `update` does nothing after it has called a kernel."""
+        return False
+
     def _state_names(self) -> tuple[str, ...]:
         probe = copy.copy(self)
         probe.state = {}
@@ -113,6 +117,11 @@ class FusedRule(UpdateRule):
     def _state_layout(self, param: Parameter) -> tuple[Any, Any]:
         return sum_dtype(param.dtype), param._known_shape()
 
+    def _can_wait(self, param: Parameter) -> bool:
+        is_plain = type(self).update is UpdateRule.update and type(self).update_core is FusedRule.update_core
+        in_place = param.array.flags.c_contiguous and param.dtype != np.float16
+        return is_plain and in_place and not self._hooks
+
     def _step(self, kernels: Kernels, w: Array, g: Array, *state: Array) -> None:
         """Run a kernel on the weights, the gradient and the state: flat, and of one dtype."""
         raise NotImplementedError
@@ -144,5 +153,5 @@ class FusedRule(UpdateRule):
         if any(array.size != weights.size for array in arrays):
             self._check(type(self).__name__, param.name or "the parameter", param)
         self._step(kernels(weights), *(array.reshape(-1) for array in arrays))
-        if weights is not param.array:
+        if not (param.array.flags.c_contiguous and param.dtype == weights.dtype):
             param.array[...] = weights.reshape(param.shape)

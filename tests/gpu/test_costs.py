@@ -68,7 +68,6 @@ def test_the_deterministic_backward_needs_little_scratch(gpu, machine):
 )
 def test_simple_kernels_take_one_product_and_at_most_one_shuffle(op, ksize, stride, expected, gpu, machine):
     op(feature_map(gpu, 2, 4, 6, 6), gpu.send(normal(4, 4, ksize, ksize).astype("f")), stride=stride)
-    del machine.launches["swap_last_axes"]  # of the weights
     assert (machine.own_launches, machine.launches["cupy.matmul"]) == (expected, 1)
 
 
@@ -86,30 +85,66 @@ def test_a_convolution_keeps_to_its_workspace(groups, gpu, machine, monkeypatch)
 
 
 @pytest.mark.parametrize("link", [L.BatchNormalization(4), L.GroupNormalization(2, 4)])
-def test_a_norm_takes_three_launches_forward_and_four_back(link, gpu, machine):
+def test_a_large_norm_takes_three_launches_forward_and_four_back(link, gpu, machine, monkeypatch):
+    monkeypatch.setattr("minigrad.functions.normalization.cuda.SMALL", 0)
     x, link = feature_map(gpu, 2, 4, 5, 5), link.copy("copy").to_device(gpu)
     y = link(x)
     del machine.launches["minigrad_decay"]
     assert machine.own_launches == {"survey": 1, "forward_tables": 1, "combine": 1}
     machine.reset()
     grad([y], [x, link.gamma, link.beta], [y.array])
-    assert machine.own_launches == {
-        "moments": 1,
-        "backward_tables": 1,
-        "combine": 1,
-        "parameter_gradients": 1,
-    }
-    assert machine.launches.total() == 4 + 3  # The caller's copy of each gradient.
+    assert machine.launches == {"moments": 1, "backward_tables": 1, "combine": 1, "parameter_gradients": 1}
+
+
+def test_a_small_batch_norm_takes_one_launch_each_way(gpu, machine):
+    x, link = feature_map(gpu, 2, 4, 5, 5), L.BatchNormalization(4).to_device(gpu)
+    y = link(x)
+    grad([y], [x, link.gamma, link.beta], [y.array])
+    assert machine.launches == {"normalize_sets": 1, "minigrad_decay": 1, "channel_gradients": 1}
 
 
 @pytest.mark.parametrize("make", [SGD, MomentumSGD, RMSprop, Adam, AMSGrad])
-def test_an_update_is_one_launch_a_parameter(make, gpu, machine):
-    link = L.Linear(3, 2).to_device(gpu)
-    optimizer = make().setup(link)
-    F.sum(link(gpu.send(np.ones((1, 3), "f")))).backward()
-    machine.reset()
+def test_an_update_is_one_launch(make, gpu, machine):
+    def updated(device):
+        np.random.seed(0)
+        # Sizes of none, of less than a block's share, of exactly that and of more.
+        link = minigrad.ChainList(*(L.Bias(shape=(n,)) for n in (3, 0, 1024, 2500, 1))).to_device(device)
+        optimizer = make().setup(link)
+        for i, param in enumerate(link.params()):
+            param.grad = link.device.send(normal(*param.shape).astype("f"))
+            param.update_rule.t = i  # Each has numbers of its own.
+        optimizer.update()
+        machine.reset()
+        optimizer.update()
+        return [param.array for param in link.params()]
+
+    expected, actual = updated("cpu"), updated(gpu)
+    assert (machine.launches.total(), machine.reads) == (1, 0)
+    for ours, theirs in zip(actual, expected):
+        np.testing.assert_allclose(cuda.to_cpu(ours), theirs, 1e-5)
+
+
+def test_an_update_is_not_put_off_past_code_that_reads_it(gpu):
+    link, seen = L.Linear(1, 1, initialW=1, initial_bias=1).to_device(gpu), []
+    optimizer = SGD(0.25).setup(link)
+    link.W.grad, link.b.grad = gpu.send([np.ones((1, 1), "f"), np.ones(1, "f")])
+    link.W.update_rule.add_hook(lambda rule, param: seen.append(param.item()), "look", "post")
     optimizer.update()
-    assert (machine.launches.total(), machine.reads) == (2, 0)
+    link.W.update_rule.remove_hook("look")
+    link.b.array = link.W.array[0]  # One launch would race.
+    optimizer.update()
+    assert (seen, link.W.item()) == ([0.75], 0.25)
+
+
+def test_gradients_are_handed_out_with_no_copy_and_share_no_memory(gpu, machine):
+    a, b, c = (Variable(gpu.send(np.ones(4))) for _ in range(3))
+    gy = gpu.send(np.ones(4))
+    gradients = grad([a + b + c * 2 + c * 3], [a, b, c], [gy])
+    assert machine.launches["cupy.copy"] == 2
+    with minigrad.using_device(gpu):
+        for i, gradient in enumerate(gradients):
+            gradient.array += i
+    assert [g.tolist()[0] for g in (gy, *(g.array for g in gradients))] == [1, 1, 2, 7]
 
 
 def test_a_chain_of_ops_stays_channels_last(gpu, machine):

@@ -61,7 +61,9 @@ def ascontiguousarray(a, dtype=None):
 
 
 def broadcast_to(array, shape):
-    return array._view(_np.broadcast_to(array._values, shape))
+    values = _np.broadcast_to(array._values, shape)
+    # CuPy's is always writable, but a write that meets one value twice would race.
+    return array._view(array._values.reshape(shape) if values.size == array.size else values)
 
 
 def concatenate(tup, axis=0):

@@ -17,10 +17,10 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     return function(*arrays)
 
 
-def total(x: Array, axes: tuple[int, ...]) -> Array:
+def total(x: Array, axes: tuple[int, ...], dtype: Any) -> Array:
     # NumPy sums pairwise only along the axis that is innermost in memory. In float32, a sum over a large
     # channels-last map would be off by a percent.
-    return x.sum(axes, dtype="float64", keepdims=True)
+    return x.sum(axes, dtype="float64", keepdims=True).astype(dtype, copy=False)
 
 
 def channels_first(x: Array) -> Array:

@@ -1,15 +1,20 @@
 """Matrix products, sums and changes of layout on a GPU. float16 stays float16: cuBLAS sums it in float32."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 
+from minigrad.backends import formulas
 from minigrad.backends.devices import Array, Shape
 from minigrad.backends.launch import BLOCK, WARP, Source, parts
 from minigrad.backends.layout import inverse_permutation, is_channels_last, memory_order, move_channels_last
+from minigrad.backends.placement import device_of, device_scope
+from minigrad.backends.pointwise import where_positive
 from minigrad.backends.settings import config
 
 TRANSPOSE = Source("backends/arrays/transpose.cu")
@@ -57,6 +62,36 @@ _at_least = cupy.ElementwiseKernel(
 )
 
 
+def _formula(inputs: str, expression: str, name: str) -> Any:
+    """`S` is the type to compute in."""
+    code = f"typedef decltype(Wide<T>::value) S; y = T({expression})"
+    preamble = (
+        "template <class V> struct Wide { float value; }; template <> struct Wide<double> { double value; };"
+    )
+    return cupy.ElementwiseKernel(inputs, "T y", code, f"minigrad_{name}", preamble=preamble)
+
+
+_where_positive = _formula("T x, T signs", "S(signs) > 0 ? S(x) : S(0)", "where_positive")
+_logistic = _formula("T x", "exp(min(S(x), S(0))) / (1 + exp(-fabs(S(x))))", "logistic")
+_cross_entropy = _formula(
+    "T x, T t",
+    "(S(t) == (S(x) > 0) ? S(0) : S(x) * ((S(x) > 0) - S(t))) + log1p(exp(-fabs(S(x))))",
+    "cross_entropy",
+)
+_huber = _formula(
+    "float64 delta, T x",
+    "fabs(S(x)) <= S(delta) ? S(x) * S(x) / 2 : S(delta) * (fabs(S(x)) - S(delta) / 2)",
+    "huber",
+)
+# The same functions in one launch each.
+_FUSED: dict[Any, Any] = {
+    where_positive: _where_positive,
+    formulas.logistic: _logistic,
+    formulas.binary_cross_entropy: _cross_entropy,
+    formulas.huber: _huber,
+}
+
+
 def matmul(a: Array, b: Array) -> Array:
     return cupy.matmul(a, b)
 
@@ -94,6 +129,12 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     """CuPy walks and writes in C order. On channels-last maps its reads would be scattered, and the next
     convolution would have to transpose the result back.
     """
+    if function is operator.iadd and device_of(arrays[0]).id != cupy.cuda.Device().id:
+        with device_scope(arrays[0]):  # The backward walk adds gradients outside any node.
+            return streamed(function, arrays)
+    if isinstance(function, functools.partial) and function.func in _FUSED:
+        function = functools.partial(_FUSED[function.func], *function.args)
+    function = _FUSED.get(function, function)
     lead = max(arrays, key=lambda array: (array.ndim, array.size, 0 not in array.strides))
     if lead.flags.c_contiguous or 0 in lead.strides:
         return function(*arrays)
@@ -114,21 +155,20 @@ def at_least(generator: Any, ratio: float, shape: Shape) -> Array:
     return _at_least(generator.randint(2**64, dtype=np.uint64), np.float64(ratio), cupy.empty(shape, bool))
 
 
-def total(x: Array, axes: tuple[int, ...]) -> Array:
-    """The float64 sums over `axes`, in C order but in any shape."""
+def total(x: Array, axes: tuple[int, ...], dtype: Any) -> Array:
     if not axes:
-        return x.astype("float64", order="C")
+        return x.astype(dtype, order="C")
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     columns = math.prod(x.shape[axis] for axis in kept)
     matrix = x.transpose([axis for axis in memory_order(x) if axis in axes] + kept)
     if not (1 < columns < WIDE < x.size and matrix.flags.c_contiguous):
-        return x.sum(axes, "float64")
+        return x.sum(axes, "float64", cupy.empty([x.shape[axis] for axis in kept], dtype))
     # A bias's gradient. CuPy would give these few columns a few blocks, so lay rows side by side first.
     flat, width = matrix.reshape(-1), WIDE // columns * columns
     whole = x.size // width * width
     sums = flat[:whole].reshape(-1, width).sum(0, "float64")
     sums[: x.size - whole] += flat[whole:]
-    return sums.reshape(-1, columns).sum(0)
+    return sums.reshape(-1, columns).sum(0, "float64", cupy.empty(columns, dtype))
 
 
 def add_at(out: Array, index: Any, values: Array) -> None:

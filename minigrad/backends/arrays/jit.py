@@ -92,18 +92,18 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     return out
 
 
-def total(x: Array, axes: tuple[int, ...]) -> Array:
+def total(x: Array, axes: tuple[int, ...], dtype: Any) -> Array:
     """Sums over the axes that are outermost in memory, as for a bias's gradient, go to the pool."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     columns = math.prod(x.shape[axis] for axis in kept)
     matrix = x.transpose([axis for axis in memory_order(x) if axis in axes] + kept)
     if x.dtype not in _WIDE or not matrix.flags.c_contiguous or not 8 <= columns <= x.size // 64:
-        return cpu.total(x, axes)
+        return cpu.total(x, axes, dtype)
     matrix = matrix.reshape(-1, columns)
     spans = blocks.split(len(matrix), min(len(blocks.stream(*matrix.shape)), 8))
     parts = np.empty((len(spans), columns))
     run(lambda i: _column_sums(matrix[spans[i].slice], parts[i]), range(len(spans)))
-    return parts.sum(axis=0)
+    return parts.sum(axis=0).astype(dtype, copy=False)
 
 
 @kernel

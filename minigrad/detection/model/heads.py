@@ -49,6 +49,11 @@ class ProposalHead(minigrad.Chain):
 
     def forward(self, levels: list[Variable]) -> tuple[Variable, Variable]:
         hidden = [F.relu(self.conv(x)) for x in levels]
+        if self.xp is not np:  # On a GPU, one copy of all cells into a column costs less than the launches.
+            columns = [h.transpose(0, 2, 3, 1).reshape(len(h), -1, 1, h.shape[1]) for h in hidden]
+            h = F.concat(columns).transpose(0, 3, 1, 2)
+            logit, code = (layer(h).transpose(0, 2, 3, 1) for layer in (self.conf, self.loc))
+            return logit.reshape(len(h), -1), code.reshape(len(h), -1, 4)
         logits = [self.conf(h).transpose(0, 2, 3, 1).reshape(len(h), -1) for h in hidden]
         codes = [self.loc(h).transpose(0, 2, 3, 1).reshape(len(h), -1, 4) for h in hidden]
         return F.concat(logits), F.concat(codes)

@@ -13,6 +13,9 @@ from . import boxes
 from .boxes import Array
 from .recipes import ANCHOR_RATIOS
 
+# The host thins out this many with no trip to a GPU, which would take two dozen launches and three waits.
+FEW_BOXES = 1024
+
 
 def make_anchors(
     image_size: tuple[int, ...],
@@ -42,12 +45,13 @@ def propose(
     total: int,
     device: Any = "cpu",
 ) -> Array:
-    """One image's best boxes: the top of each level, thinned within that level on `device`."""
+    """One image's best boxes: the top of each level, thinned within that level, on `device` if many."""
     edges = np.cumsum([0] + [len(level) for level in anchors])
     best = [a + np.argsort(-logits[a:b], kind="stable")[:per_level] for a, b in itertools.pairwise(edges)]
     rows, levels = np.concatenate(best), boxes.image_indices(best)
     found = boxes.clip(boxes.decode(np.concatenate(anchors)[rows], codes[rows]), image_size)
     real = (boxes.sizes(found) >= 1e-3).all(axis=1)
     found = found[real]
-    corners, scores, groups = minigrad.get_device(device).send([found, logits[rows[real]], levels[real]])
+    place = minigrad.get_device(device if len(found) > FEW_BOXES else "cpu")
+    corners, scores, groups = place.send([found, logits[rows[real]], levels[real]])
     return found[minigrad.cuda.to_cpu(F.nms(corners, scores, 0.7, groups=groups)[:total])]

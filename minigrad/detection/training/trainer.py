@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from minigrad import optimizers
+import minigrad.functions as F
+from minigrad import config, optimizers, using_config
 
 from ..data.scenes import Dataset, random_crop
 from ..errors import UserError
@@ -55,16 +56,20 @@ class Trainer:
         recipe, (crops, sampling) = self.model.recipe, self.streams
         batch = [random_crop(self.dataset, recipe.crop, crops, self.shard) for _ in range(recipe.batch_size)]
         # An overflow, here or in the update, is reported by the name of the loss or weight that it spoils.
-        with np.errstate(all="ignore"):
+        # Each check of the model's own boxes and labels would wait for a GPU.
+        checks = using_config("check_values", config.check_values and self.model.xp is np)
+        with np.errstate(all="ignore"), checks:
             losses = training_losses(self.model, batch, sampling)
-            values = {name: loss.item() for name, loss in losses.items()}
-            if bad := [name for name, value in values.items() if not math.isfinite(value)]:
-                raise UserError(
-                    f"training diverged, which a lower --lr may prevent: at step {len(self.history) + 1}, "
-                    f"these losses are not finite: {', '.join(bad)}"
-                )
             first, *others = losses.values()
             sum(others, first).backward()
+        # Read at once, and only now that the backward is under way.
+        values = dict(zip(losses, F.stack([loss.array for loss in losses.values()]).array.tolist()))
+        if bad := [name for name, value in values.items() if not math.isfinite(value)]:
+            self.model.cleargrads()
+            raise UserError(
+                f"training diverged, which a lower --lr may prevent: at step {len(self.history) + 1}, "
+                f"these losses are not finite: {', '.join(bad)}"
+            )
         return values
 
 

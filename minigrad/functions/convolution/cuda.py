@@ -2,7 +2,8 @@
 
 A row of the lowered matrix holds what one position reads, ordered (tap, channel), and rows are taken a
 chunk at a time. A plain 1x1 kernel needs neither kernel. Where the kernel size equals the stride, each
-moves every value once.
+moves every value once. A small matrix is ordered (channel, tap), as the weights are: its scattered reads
+stay in the cache, and cost less than a launch that would transpose the weights.
 """
 
 import math
@@ -21,12 +22,14 @@ from minigrad.functions.convolution.finish import Finish
 from minigrad.functions.convolution.stencils import stencil_of
 
 LOWERING = Source("functions/_windows.cuh", "functions/convolution/lowering.cu")
+SMALL = 1 << 21  # values of a lowered matrix
 
 
 def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) -> Array:
     y = cupy.empty((len(x), *window.small, len(W)), x.dtype)
     if y.size:
-        cells, rows, matrix = _rows(channels_last(x), groups), _rows(y, groups), _matrix(W, groups)
+        cells, rows = _rows(channels_last(x), groups), _rows(y, groups)
+        matrix = _matrix(window, cells, W)
         for chunk in _chunks(window, cells, rows):
             _multiply(_lower(window, cells, chunk), matrix.transpose(0, 2, 1), _by_group(rows, chunk))
     return finish.apply(move_channels_first(y))
@@ -35,7 +38,8 @@ def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) ->
 def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Finish) -> Array:
     x = cupy.empty((len(y), *window.large, groups * W.shape[1]), y.dtype)
     if x.size:
-        cells, rows, matrix = _rows(x, groups), _rows(channels_last(y), groups), _matrix(W, groups)
+        cells, rows = _rows(x, groups), _rows(channels_last(y), groups)
+        matrix = _matrix(window, cells, W)
         if stencil_of(window).is_identity:
             for chunk in _chunks(window, cells, rows):
                 _multiply(_by_group(rows, chunk), matrix, _by_group(cells, chunk))
@@ -61,8 +65,10 @@ def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
     for product in products:
         total = widen(total)
         total += product
-    by_tap = total.astype(x.dtype, copy=False).reshape(shape[0], window.taps, shape[1])
-    return swap_last_axes(by_tap).reshape(shape)
+    total = total.astype(x.dtype, copy=False)
+    if not _is_small(window, cells):
+        total = swap_last_axes(total.reshape(shape[0], window.taps, shape[1]))
+    return total.reshape(shape)
 
 
 def _rows(array: Array, groups: int) -> Array:
@@ -74,9 +80,16 @@ def _by_group(rows: Array, chunk: Span) -> Array:
     return rows[chunk.slice].transpose(1, 0, 2)
 
 
-def _matrix(W: Array, groups: int) -> Array:
-    """(groups, outputs, taps * channels)."""
-    return swap_last_axes(W.reshape(*W.shape[:2], -1)).reshape(groups, len(W) // groups, -1)
+def _is_small(window: Window, cells: Array) -> bool:
+    return cells.size // math.prod(window.large) * math.prod(window.small) * window.taps <= SMALL
+
+
+def _matrix(window: Window, cells: Array, W: Array) -> Array:
+    """(groups, outputs, taps * channels), in the order of the lowered matrix."""
+    groups = cells.shape[1]
+    if not _is_small(window, cells):
+        W = swap_last_axes(W.reshape(*W.shape[:2], -1))
+    return cupy.ascontiguousarray(W).reshape(groups, len(W) // groups, -1)
 
 
 def _multiply(a: Array, b: Array, out: Array | None = None) -> Array:
@@ -100,8 +113,9 @@ def _lower(window: Window, cells: Array, chunk: Span) -> Array:
         return _by_group(cells, chunk)
     _, groups, channels = cells.shape
     lowered = cupy.empty((groups, chunk.size, window.taps * channels), cells.dtype)
-    width = _pack_width(channels, cells)
-    arguments = cells, lowered, groups, chunk.start, chunk.size, channels // width
+    small = _is_small(window, cells)
+    width = 1 if small else _pack_width(channels, cells)
+    arguments = cells, lowered, groups, chunk.start, chunk.size, channels // width, int(small)
     launch(
         LOWERING,
         "lower",
@@ -122,8 +136,9 @@ def _lift(window: Window, lowered: Array, bias: Array | None, cells: Array, chun
     is_last = chunk.stop * math.prod(window.large) == count * math.prod(window.small)
     first = min(_line(window, chunk.start, 0), filled)
     end = count if is_last else _line(window, chunk.stop - 1, extent)
-    width = _pack_width(channels, bias)
-    sizes = groups, chunk.start, chunk.size, window.taps, channels // width, first, filled, end
+    small = _is_small(window, cells)
+    width = 1 if small else _pack_width(channels, bias)
+    sizes = groups, chunk.start, chunk.size, window.taps, channels // width, int(small), first, filled, end
     threads, reach = (end - first) * groups * channels // width, chunk.stop + math.prod(window.small)
     launch(
         LOWERING, "lift", cells.dtype, threads, window, lowered, bias, cells, *sizes, reach=reach, WIDTH=width

@@ -1,16 +1,18 @@
 // Between a channels-last map and a chunk of its lowered matrix, (groups, rows, taps, channels), whose
 // rows are the positions from `first_row` on. A thread moves a Pack of channels, and `packs` counts those
-// in one group.
+// in one group. With `taps_last`, a Pack is one channel, and the matrix is (groups, rows, channels, taps).
 struct alignas(sizeof(T) * WIDTH) Pack {
     T values[WIDTH];
 };
 
 extern "C" __global__ void lower(
-    const Window window, const T* map, T* lowered, int64 groups, int64 first_row, int64 rows, int64 packs
+    const Window window, const T* map, T* lowered, int64 groups, int64 first_row, int64 rows, int64 packs,
+    int64 taps_last
 ) {
     Index group = thread_index(), tap[AXES], position[AXES];
-    Index pack = peel(group, packs);
+    Index pack = taps_last ? 0 : peel(group, packs);
     group = unravel(group, window.ksize, tap);
+    if (taps_last) pack = peel(group, packs);
     Index row = peel(group, rows);
     if (group >= groups) return;
 
@@ -37,7 +39,7 @@ extern "C" __global__ void lower(
 // atomics. Cells below `fresh_cell` hold sums of earlier chunks, and the others start from the bias.
 extern "C" __global__ void lift(
     const Window window, const T* lowered, const T* bias, T* map, int64 groups, int64 first_row, int64 rows,
-    int64 taps, int64 packs, int64 first_cell, int64 fresh_cell, int64 end_cell
+    int64 taps, int64 packs, int64 taps_last, int64 first_cell, int64 fresh_cell, int64 end_cell
 ) {
     Index cell = thread_index(), place[AXES];
     Index pack = peel(cell, packs), group = peel(cell, groups);
@@ -59,7 +61,8 @@ extern "C" __global__ void lift(
     for_windows_over(window, place, image, 0, [&](Index position, Index tap) {
         int64 row = position - first_row;
         if (row >= 0 && row < rows) {
-            add(reinterpret_cast<const Pack*>(lowered)[((group * rows + row) * taps + tap) * packs + pack]);
+            int64 within = taps_last ? pack * taps + tap : tap * packs + pack;
+            add(reinterpret_cast<const Pack*>(lowered)[(group * rows + row) * taps * packs + within]);
         }
     });
     Pack result;

@@ -32,7 +32,9 @@ class Kernels(Protocol):
         grouping: Grouping,
         wanted: tuple[int, ...],
     ) -> dict[int, Array]: ...
-    def decay_toward(self, running: Array, value: Array, decay: float) -> None: ...
+    def decay_toward(
+        self, mean: Array, var: Array, statistics: Statistics, correction: float, decay: float
+    ) -> None: ...
 
 
 kernels: Family[Kernels] = Family(__name__)

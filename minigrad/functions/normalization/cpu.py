@@ -58,8 +58,10 @@ def normalize_backward(
     return found | {1: g_gamma, 2: g_beta}
 
 
-def decay_toward(running: Array, value: Array, decay: float) -> None:
-    running[...] = decay * running.astype(np.float64) + (1 - decay) * value
+def decay_toward(mean: Array, var: Array, statistics: Statistics, correction: float, decay: float) -> None:
+    centre, offset, variance = statistics
+    for running, value in (mean, centre + offset), (var, variance * correction):
+        running[...] = decay * running.astype(np.float64) + (1 - decay) * value
 
 
 def _centred(a: Array, centre: Array | None) -> Array:

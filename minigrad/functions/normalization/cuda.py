@@ -15,10 +15,12 @@ from minigrad.backends.launch import BLOCK, WARP, Source, parts, record
 from minigrad.backends.layout import is_channels_last
 from minigrad.functions.normalization.statistics import Grouping, Statistics
 
-NORMALIZATION = Source("functions/normalization/passes.cu", "functions/normalization/fused.cu")
+NORMALIZATION = Source(*(f"functions/normalization/{name}.cu" for name in ("passes", "fused", "small")))
 
 # The most values that one thread walks. More would leave a few long rows with too few threads.
 WALK = 32
+# The most values of an array that small.cu takes. They stay in the cache between its passes.
+SMALL = 1 << 18
 
 _stack_tables = cupy.ElementwiseKernel(
     "T centre, A alpha, S shift, B beta",
@@ -27,9 +29,12 @@ _stack_tables = cupy.ElementwiseKernel(
     "minigrad_stack_tables",
 )
 _decay = cupy.ElementwiseKernel(
-    "float64 value, float64 decay",
-    "T running",
-    "running = T(decay * double(running) + (1 - decay) * value)",
+    "C centre, float64 offset, float64 variance, float64 correction, float64 decay",
+    "T mean, V var",
+    """
+    mean = T(decay * double(mean) + (1 - decay) * (double(centre) + offset));
+    var = V(decay * double(var) + (1 - decay) * (variance * correction));
+    """,
     "minigrad_decay",
 )
 
@@ -49,6 +54,7 @@ class _Passes:
             self.threads = batch * channels * self.chunks * WARP
         samples = batch if across_batch else 1
         self.sets = batch * channels // (samples * width)
+        self.is_small = like.size <= min(SMALL, self.sets * WALK * BLOCK)
         self.problem = record((*like.shape, self.chunks, self.interleaved, width, samples))
 
     def launch(self, name: str, threads: int, *arguments: Any) -> None:
@@ -73,6 +79,9 @@ class _Passes:
     def combine(self, tables: Array, a: Array, b: Array | None) -> Array:
         out = cupy.empty(a.shape, self.dtype)
         self.launch("combine", self.threads, tables, a, b, out)
+        return self.restored(out)
+
+    def restored(self, out: Array) -> Array:
         return out.transpose(0, 2, 1) if self.interleaved else out
 
 
@@ -108,6 +117,10 @@ def normalize(x: Array, gamma: Array, beta: Array, grouping: Grouping) -> tuple[
         return cupy.empty(x.shape, x.dtype), Statistics(zeros.astype(x.dtype), zeros, zeros)
     run, centre = _Passes(x, width, across_batch), None
     x, gamma, beta = run.arranged(x), _vector(gamma, x), _vector(beta, x)
+    if run.is_small:
+        y, centre, statistics = cupy.empty(x.shape, x.dtype), run.tables(1)[0], run.tables(2, np.float64)
+        run.launch("normalize_sets", run.sets * BLOCK, x, gamma, beta, eps, y, centre, statistics)
+        return run.restored(y), Statistics(centre, statistics[0], statistics[1])
     # The first round measures from one of the values. If that is an outlier, the variance loses digits,
     # which float64 sums can spare for float32 but not for float64.
     for _ in range(2 if x.dtype == np.float64 else 1):
@@ -125,20 +138,26 @@ def normalize_backward(
         return {0: cupy.empty(x.shape, x.dtype), 1: cupy.zeros_like(gamma), 2: cupy.zeros_like(gamma)}
     run, (centre, offset, variance), found = _Passes(x, width, across_batch), statistics, {}
     x, gy = run.arranged(x), run.arranged(gy)
+    # Arrays apart, so that the backward walk may hand them out with no copy.
+    of_parameters = {i: cupy.empty(gamma.shape, x.dtype) for i in (1, 2)}
+    if run.is_small and across_batch and width == 1:
+        gx = cupy.empty(x.shape, x.dtype)
+        arguments = x, gy, _vector(gamma, x), *statistics, eps, gx, *of_parameters.values()
+        run.launch("channel_gradients", run.sets * BLOCK, *arguments)
+        return {0: run.restored(gx), **of_parameters}
     shared = run.sums("moments", gy, None, x, centre), offset, variance, eps
     if 0 in wanted:
         tables = run.tables(4)
         run.launch("backward_tables", run.sets * WARP, *shared, centre, _vector(gamma, x), tables)
         found[0] = run.combine(tables, x, gy)
     if wanted != (0,):
-        gradients = cupy.empty((2, *gamma.shape), x.dtype)
-        run.launch("parameter_gradients", gamma.size * WARP, *shared, gradients)
-        found |= {1: gradients[0], 2: gradients[1]}
+        run.launch("parameter_gradients", gamma.size * WARP, *shared, *of_parameters.values())
+        found |= of_parameters
     return found
 
 
-def decay_toward(running: Array, value: Array, decay: float) -> None:
-    _decay(value, decay, running)
+def decay_toward(mean: Array, var: Array, statistics: Statistics, correction: float, decay: float) -> None:
+    _decay(*statistics, correction, decay, mean, var)
 
 
 def _vector(values: Array, like: Array) -> Array:

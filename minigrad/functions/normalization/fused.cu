@@ -100,10 +100,10 @@ extern "C" __global__ void backward_tables(
     });
 }
 
-// A warp for each channel. `gradients` is (2, channels): gamma's and beta's.
+// A warp for each channel.
 extern "C" __global__ void parameter_gradients(
     const Problem p, const double* parts, const double* offset, const double* variance, double eps,
-    Sum* gradients
+    Sum* g_gamma, Sum* g_beta
 ) {
     int64 channel = warp_index();
     if (channel >= p.channels) return;
@@ -116,7 +116,7 @@ extern "C" __global__ void parameter_gradients(
     of_gamma = warp_sum(of_gamma);
     of_beta = warp_sum(of_beta);
     if (lane_index() == 0) {
-        gradients[channel] = Sum(of_gamma);
-        gradients[p.channels + channel] = Sum(of_beta);
+        g_gamma[channel] = Sum(of_gamma);
+        g_beta[channel] = Sum(of_beta);
     }
 }

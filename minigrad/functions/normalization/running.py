@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 from minigrad._errors import bad_type, bad_value
-from minigrad.backends.devices import Array, Shape, is_writable
+from minigrad.backends.devices import Shape, array_module, is_writable
 from minigrad.backends.settings import config
 from minigrad.engine import Variable
 from minigrad.functions._arguments import floats, shaped
 from minigrad.functions.normalization import kernels
 from minigrad.functions.normalization.nodes import Normalize
+from minigrad.functions.normalization.statistics import Statistics
 
 
 class Running(NamedTuple):
@@ -29,12 +30,14 @@ class Running(NamedTuple):
     def follow(self, node: Normalize) -> None:
         if config.in_recomputing:  # The first pass has counted this batch.
             return
-        if self.mean is not None:
-            self._move(self.mean, node, node.statistics.centre + node.statistics.offset)
-        if self.var is not None:
-            correction = node.count / max(node.count - 1, 1) if self.unbiased else 1
-            self._move(self.var, node, node.statistics.variance * correction)
-
-    def _move(self, array: Array, node: Normalize, table: Array) -> None:
-        value = table[0] if node.grouping.across_batch else table.sum(0) / len(table)
-        kernels(array).decay_toward(array, value.reshape(array.shape), self.decay)
+        given = self.var if self.mean is None else self.mean
+        if given is None:
+            return
+        mean, var = (array_module(given).zeros_like(given) if a is None else a for a in (self.mean, self.var))
+        across_batch = node.grouping.across_batch
+        rows = (
+            table[0] if across_batch else table.sum(0, "float64") / len(table) for table in node.statistics
+        )
+        correction = node.count / max(node.count - 1, 1) if self.unbiased else 1.0
+        statistics = Statistics(*(row.reshape(given.shape) for row in rows))
+        kernels(given).decay_toward(mean, var, statistics, correction, self.decay)

@@ -1,11 +1,13 @@
-"""Max pooling in NumPy."""
+"""Pooling in NumPy."""
 
 import math
+import operator
 
 import numpy as np
 
-from minigrad.backends.devices import Array
+from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.layout import move_channels_last
+from minigrad.backends.pointwise import pointwise
 from minigrad.functions._windows import Window
 from minigrad.functions.pooling.taps import tap_slices
 from minigrad.functions.sparse.nodes import SparseMap
@@ -26,3 +28,15 @@ def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
 
 def scatter(y: Array, winners: Winners, window: Window) -> Array:
     return SparseMap(winners).forward((y,))[0]
+
+
+def window_sum(x: Array, window: Window, transposed: bool, count: int) -> Array:
+    size = window.large if transposed else window.small
+    # zeros_like keeps the input's order of axes in memory.
+    y = np.zeros_like(x, sum_dtype(x.dtype), shape=x.shape[:2] + size)
+    for _, small, large in tap_slices(window):
+        target, source = (large, small) if transposed else (small, large)
+        pointwise(operator.iadd, y[target], x[source])
+    if count != 1:
+        y /= float(count)
+    return y.astype(x.dtype, copy=False)

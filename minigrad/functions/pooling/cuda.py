@@ -1,4 +1,4 @@
-"""Max pooling on a GPU."""
+"""Pooling on a GPU."""
 
 import cupy
 
@@ -11,6 +11,7 @@ from minigrad.functions._windows_cuda import launch
 from minigrad.functions.sparse.patterns import Winners
 
 POOLING = Source("functions/_windows.cuh", "functions/pooling/pooling.cu")
+SUMS = Source("functions/_windows.cuh", "functions/pooling/sums.cu")
 
 
 def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
@@ -24,3 +25,10 @@ def scatter(y: Array, winners: Winners, window: Window) -> Array:
     x = cupy.empty((len(y), *window.large, y.shape[1]), y.dtype)
     launch(POOLING, "scatter", y.dtype, x.size, window, channels_last(y), winners.cells, x, *y.shape[:2])
     return move_channels_first(x)
+
+
+def window_sum(x: Array, window: Window, transposed: bool, count: int) -> Array:
+    y = cupy.empty((len(x), *(window.large if transposed else window.small), x.shape[1]), x.dtype)
+    name = "spread_windows" if transposed else "sum_windows"
+    launch(SUMS, name, x.dtype, y.size, window, channels_last(x), y, *x.shape[:2], float(count))
+    return move_channels_first(y)

@@ -9,6 +9,7 @@ from minigrad.backends.devices import Array, Shape
 from minigrad.backends.layout import move_channels_first
 from minigrad.backends.threads import run
 from minigrad.functions._windows import Window
+from minigrad.functions.pooling import cpu
 from minigrad.functions.pooling.cpu import scatter as scatter
 
 
@@ -43,3 +44,6 @@ def _max_pool(
                         better = (holder < 0) | (value > so_far) | ((value != value) & (so_far == so_far))
                         best[c] = value if better else so_far
                         winner[c] = cell if better else holder
+
+
+window_sum = cpu.window_sum

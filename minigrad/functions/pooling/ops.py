@@ -2,12 +2,10 @@
 
 import dataclasses
 import math
-import operator
 from typing import Any
 
 from minigrad._errors import bad_value, integers, real
 from minigrad.backends.devices import Array, array_module, sum_dtype
-from minigrad.backends.pointwise import pointwise
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import feature_map, floats, on_device
 from minigrad.functions._windows import Window, sliding, spreading
@@ -58,15 +56,7 @@ class WindowSum(Op):
 
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
-        size = self.window.large if self.transposed else self.window.small
-        # zeros_like keeps the input's order of axes in memory.
-        y = array_module(x).zeros_like(x, sum_dtype(x.dtype), shape=x.shape[:2] + size)
-        for _, small, large in tap_slices(self.window):
-            target, source = (large, small) if self.transposed else (small, large)
-            pointwise(operator.iadd, y[target], x[source])
-        if self.count != 1:
-            y = pointwise(lambda y: y / float(self.count), y)
-        return (y.astype(x.dtype, copy=False),)
+        return (kernels(x).window_sum(x, self.window, self.transposed, self.count),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         return WindowSum(self.window, not self.transposed, self.count).apply(grads)

@@ -24,6 +24,7 @@ V max(V a, V b) {
     inline double name(double x) { return __builtin_##name(x); }
 // clang-format off
 MATH(sqrt) MATH(floor) MATH(ceil) MATH(round) MATH(fabs) MATH(exp) MATH(log) MATH(log2) MATH(sin) MATH(cos)
+MATH(log1p)
 // clang-format on
 
 inline double fmod(double x, double y) {

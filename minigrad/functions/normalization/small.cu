@@ -1,0 +1,80 @@
+// A small array takes less time to normalize than a launch does. Here a block does all the work for one set
+// of rows that share statistics, though with interleaved channels its reads are scattered.
+
+// Every thread of the block must call it, and every thread gets the result.
+__device__ double block_sum(double value) {
+    __shared__ double of_warp[WARPS];
+    value = warp_sum(value);
+    __syncthreads();  // An earlier call's readers are done.
+    if (lane_index() == 0) of_warp[threadIdx.x / WARP] = value;
+    __syncthreads();
+    double total = 0;
+    for (int warp = 0; warp < WARPS; ++warp) total += of_warp[warp];
+    return total;
+}
+
+// Calls visit(place, channel) for this thread's share of the values of the block's set.
+template <class Visit>
+__device__ void for_set(const Problem& p, Visit visit) {
+    for (Index i = threadIdx.x; i < p.count(); i += BLOCK) {
+        Index sample = i, along = p.interleaved ? 0 : peel(sample, p.length), channel = peel(sample, p.width);
+        if (p.interleaved) along = peel(sample, p.length);
+        Index n = blockIdx.x * Index(p.width) + sample * Index(p.channels) + channel, c = peel(n, p.channels);
+        Index channels = p.channels, length = p.length;
+        visit(p.interleaved ? (n * length + along) * channels + c : (n * channels + c) * length + along, c);
+    }
+}
+
+extern "C" __global__ void normalize_sets(
+    const Problem p, const Sum* x, const Sum* gamma, const Sum* beta, double eps, Sum* y, Sum* centres,
+    double* statistics
+) {
+    int64 leader = blockIdx.x * p.width;
+    double from = x[p.row_start(leader)], total = 0, squares = 0;
+    for_set(p, [&](Index i, Index) { total += x[i] - from; });
+    Sum centre = Sum(from + block_sum(total) / p.count());
+    total = 0;
+    for_set(p, [&](Index i, Index) {
+        double u = x[i] - double(centre);
+        total += u;
+        squares += u * u;
+    });
+    double offset = block_sum(total) / p.count(), variance = block_sum(squares) / p.count() - offset * offset;
+    if (variance < 0) variance = 0;
+    double inverse = 1 / sqrt(variance + eps);
+    for_set(p, [&](Index i, Index c) {
+        double scale = gamma[c] * inverse;
+        y[i] = (x[i] - centre) * Sum(scale) + Sum(beta[c] - offset * scale);
+    });
+    for (Index i = threadIdx.x; i < p.samples * p.width; i += BLOCK) {
+        int64 row = leader + i / p.width * p.channels + i % p.width;
+        centres[row] = centre;
+        statistics[row] = offset;
+        statistics[p.rows() + row] = variance;
+    }
+}
+
+// For sets that are whole channels, as in batch norm. The block then has the parameters' gradients too.
+extern "C" __global__ void channel_gradients(
+    const Problem p, const Sum* x, const Sum* gy, const Sum* gamma, const Sum* centres, const double* offsets,
+    const double* variances, double eps, Sum* gx, Sum* g_gamma, Sum* g_beta
+) {
+    Index c = blockIdx.x;
+    Sum centre = centres[c];
+    double of_beta = 0, products = 0, inverse = 1 / sqrt(variances[c] + eps);
+    for_set(p, [&](Index i, Index) {
+        of_beta += gy[i];
+        products += gy[i] * (x[i] - double(centre));
+    });
+    of_beta = block_sum(of_beta);
+    double of_gamma = (block_sum(products) - of_beta * offsets[c]) * inverse, scale = gamma[c] * inverse;
+    double slope = -scale * of_gamma / p.count() * inverse;
+    double shift = -(scale * of_beta / p.count() + slope * offsets[c]);
+    for_set(p, [&](Index i, Index) {
+        gx[i] = (x[i] - centre) * Sum(slope) + Sum(shift) + gy[i] * Sum(scale);
+    });
+    if (threadIdx.x == 0) {
+        g_gamma[c] = Sum(of_gamma);
+        g_beta[c] = Sum(of_beta);
+    }
+}
