@@ -83,6 +83,8 @@ def classifier(out, stop=(6, "epoch"), is_random=True, load=None):
     trainer.extend(extensions.observe_value("epochs", lambda t: optimizer.epoch))
     trainer.extend(extensions.LogReport(trigger=(4, "iteration")), call_before_training=True)
     trainer.extend(extensions.FailOnNonNumber())
+    trainer.extend(extensions.DumpGraph("main/loss"))
+    trainer.extend(extensions.PrintReport(["epoch"], out=io.StringIO()))
     trainer.extend(extensions.snapshot(), trigger=(11, "iteration"))
     if load:
         chainer.serializers.load_npz(load, trainer)

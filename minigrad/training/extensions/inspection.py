@@ -39,8 +39,12 @@ class DumpGraph(Extension):
         if not self._is_done:
             self._setting, config.keep_graph_on_report = config.keep_graph_on_report, True
 
+    def trigger(self, trainer: Any) -> bool:
+        """Fires once."""
+        return not self._is_done
+
     def __call__(self, trainer: Any) -> None:
-        if self._is_done:
+        if self._is_done:  # Under a trigger of the user's. The graph is no longer kept.
             return
         self.finalize()
         if not isinstance(root := trainer.observation.get(self._root_name), Variable):
