@@ -147,6 +147,12 @@ def test_gradients_are_handed_out_with_no_copy_and_share_no_memory(gpu, machine)
     assert [g.tolist()[0] for g in (gy, *(g.array for g in gradients))] == [1, 1, 2, 7]
 
 
+def test_all_that_follows_a_fused_convolution_is_one_launch(gpu, machine):
+    x, (W, b) = feature_map(gpu, 2, 4, 6, 6), gpu.send([normal(4, 4, 1, 1).astype("f"), np.ones(4, "f")])
+    F.fused_convolution_2d(x, W, b, scale=b, residual=x, slope=0.1)
+    assert +machine.launches == {"cupy.matmul": 1, "minigrad_finish": 1}
+
+
 def test_a_chain_of_ops_stays_channels_last(gpu, machine):
     x, W = feature_map(gpu, 2, 4, 6, 6), gpu.send(normal(4, 4, 1, 1).astype("f"))
     h = F.relu(F.instance_normalization(F.convolution_2d(x, W))) * 2 + x

@@ -14,13 +14,16 @@ from minigrad.backends.devices import Array, Shape
 from minigrad.backends.launch import BLOCK, WARP, Source, parts
 from minigrad.backends.layout import inverse_permutation, is_channels_last, memory_order, move_channels_last
 from minigrad.backends.placement import device_of, device_scope
-from minigrad.backends.pointwise import where_positive
+from minigrad.backends.pointwise import leaked, where_positive
 from minigrad.backends.settings import config
 
 TRANSPOSE = Source("backends/arrays/transpose.cu")
 
 # Outputs that a sum needs to keep a GPU busy.
 WIDE = 1 << 16
+# A preamble and a first statement for an ElementwiseKernel, which make S float32 or, if T is that, float64.
+WIDER = "template <class V> struct Wider { float of; }; template <> struct Wider<double> { double of; };"
+COMPUTE_IN_S = "typedef decltype(Wider<T>::of) S;"
 
 # The first thread of each run of equal places adds up that run.
 _add_runs = cupy.ElementwiseKernel(
@@ -63,15 +66,13 @@ _at_least = cupy.ElementwiseKernel(
 
 
 def _formula(inputs: str, expression: str, name: str) -> Any:
-    """`S` is the type to compute in."""
-    code = f"typedef decltype(Wide<T>::value) S; y = T({expression})"
-    preamble = (
-        "template <class V> struct Wide { float value; }; template <> struct Wide<double> { double value; };"
+    return cupy.ElementwiseKernel(
+        inputs, "T y", f"{COMPUTE_IN_S} y = T({expression})", f"minigrad_{name}", preamble=WIDER
     )
-    return cupy.ElementwiseKernel(inputs, "T y", code, f"minigrad_{name}", preamble=preamble)
 
 
 _where_positive = _formula("T x, T signs", "S(signs) > 0 ? S(x) : S(0)", "where_positive")
+_leaked = _formula("float64 slope, T x, T signs", "S(signs) > 0 ? S(x) : S(x) * S(slope)", "leaked")
 _logistic = _formula("T x", "exp(min(S(x), S(0))) / (1 + exp(-fabs(S(x))))", "logistic")
 _cross_entropy = _formula(
     "T x, T t",
@@ -86,6 +87,7 @@ _huber = _formula(
 # The same functions in one launch each.
 _FUSED: dict[Any, Any] = {
     where_positive: _where_positive,
+    leaked: _leaked,
     formulas.logistic: _logistic,
     formulas.binary_cross_entropy: _cross_entropy,
     formulas.huber: _huber,

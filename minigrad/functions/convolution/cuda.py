@@ -11,11 +11,11 @@ import math
 import cupy
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.cuda import channels_last, swap_last_axes
+from minigrad.backends.arrays.cuda import COMPUTE_IN_S, WIDER, channels_last, swap_last_axes
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, widen
 from minigrad.backends.launch import Source, address
-from minigrad.backends.layout import move_channels_first
+from minigrad.backends.layout import move_channels_first, move_channels_last
 from minigrad.functions._windows import Window
 from minigrad.functions._windows_cuda import launch
 from minigrad.functions.convolution.finish import Finish
@@ -23,6 +23,18 @@ from minigrad.functions.convolution.stencils import stencil_of
 
 LOWERING = Source("functions/_windows.cuh", "functions/convolution/lowering.cu")
 SMALL = 1 << 21  # values of a lowered matrix
+
+_finish = cupy.ElementwiseKernel(
+    "T scale, T bias, T residual, float64 slope",
+    "T y",
+    COMPUTE_IN_S
+    + """
+    S sum = S(y) * S(scale) + S(bias) + S(residual);
+    y = T(sum > 0 || sum != sum ? sum : slope == 0 ? S(0) : sum * S(slope));
+    """,
+    "minigrad_finish",
+    preamble=WIDER,
+)
 
 
 def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) -> Array:
@@ -32,7 +44,7 @@ def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) ->
         matrix = _matrix(window, cells, W)
         for chunk in _chunks(window, cells, rows):
             _multiply(_lower(window, cells, chunk), matrix.transpose(0, 2, 1), _by_group(rows, chunk))
-    return finish.apply(move_channels_first(y))
+    return _finished(y, finish)
 
 
 def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Finish) -> Array:
@@ -49,7 +61,7 @@ def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Finish) 
                 bias, finish = cupy.ascontiguousarray(finish.bias), finish._replace(bias=None)
             for chunk in _chunks(window, cells, rows):
                 filled = _lift(window, _multiply(_by_group(rows, chunk), matrix), bias, cells, chunk, filled)
-    return finish.apply(move_channels_first(x))
+    return _finished(x, finish)
 
 
 def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
@@ -69,6 +81,16 @@ def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
     if not _is_small(window, cells):
         total = swap_last_axes(total.reshape(shape[0], window.taps, shape[1]))
     return total.reshape(shape)
+
+
+def _finished(sums: Array, finish: Finish) -> Array:
+    """`Finish.apply` in one launch, from (N, ..., C) to (N, C, ...)."""
+    if sums.size and any(part is not None for part in finish):
+        scale, bias, residual, slope = finish
+        parts = scale, bias, None if residual is None else move_channels_last(residual), slope
+        neutral = (*map(sums.dtype.type, (1, 0, 0)), 1.0)
+        _finish(*(none if part is None else part for part, none in zip(parts, neutral)), sums)
+    return move_channels_first(sums)
 
 
 def _rows(array: Array, groups: int) -> Array:
