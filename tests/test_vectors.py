@@ -146,6 +146,14 @@ def test_single_passes(dtype, small_blocks, batch, rows, columns):
     interleaved = np.ascontiguousarray(b.transpose(0, 2, 1)).transpose(0, 2, 1)
     np.testing.assert_array_equal((Variable(a) - Variable(interleaved)).array, a - b)
     np.testing.assert_array_equal(F.leaky_relu(b, 0.25).array, np.where(b > 0, b, b / 4))
+    np.testing.assert_array_equal((Variable(interleaved) * a[0, :, :1]).array, b * a[0, :, :1])
+
+
+@settings(max_examples=20)
+@given(st.sampled_from([2, 13, 400]), st.integers(1, 90), channels, st.booleans(), st.booleans())
+def test_small_products(dtype, rows, depth, columns, transa, transb):
+    a, b = normal(*(rows, depth)[:: -1 if transa else 1]), normal(*(depth, columns)[:: -1 if transb else 1])
+    assert_like_numpy(F.matmul, (a, b), dtype, transa=transa, transb=transb)
 
 
 @pytest.mark.parametrize("shift", [-1, 1])

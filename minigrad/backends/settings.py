@@ -55,6 +55,12 @@ _current = ContextVar("minigrad.config", default=Settings())  # noqa: B039
 current = _current.get
 
 
+def is_recorded() -> bool:
+    """If not, a backward may compute on bare arrays, as nothing would see its nodes."""
+    settings = current()
+    return settings.enable_backprop or settings.debug
+
+
 def _override(name: str, *value: Any) -> None:
     """Give a setting a value in this context, or with none, return it to its default."""
     settings = Settings()

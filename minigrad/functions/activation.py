@@ -9,7 +9,7 @@ from minigrad._errors import positive, real
 from minigrad.backends.devices import Array, array_module, widen
 from minigrad.backends.formulas import logistic
 from minigrad.backends.pointwise import leaked, pointwise, rectified, summed, where_positive
-from minigrad.backends.settings import config
+from minigrad.backends.settings import is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.engine.graph import retained_arrays
 from minigrad.engine.variable import result
@@ -26,7 +26,7 @@ class ReLU(Op):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (y,) = retained_arrays(self)
-        if config.enable_backprop or config.debug:
+        if is_recorded():
             return WherePositive().apply((grads[0], y))
         return (result(pointwise(where_positive, grads[0]._array, y), True),)
 

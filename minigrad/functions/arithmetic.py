@@ -8,11 +8,12 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.arrays import kernels
-from minigrad.backends.devices import is_array, is_cuda, widen
+from minigrad.backends.devices import Array, is_array, is_cuda, widen
 from minigrad.backends.placement import device_scope, one_device
 from minigrad.backends.pointwise import pointwise
-from minigrad.backends.settings import config
+from minigrad.backends.settings import config, is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Operand, Tensor, Variable, Variables
+from minigrad.engine.variable import result
 from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, variable
 from minigrad.functions.broadcasting import gated, sum_to
 from minigrad.functions.elementwise import log
@@ -32,7 +33,7 @@ class Binary(Op):
         gradients = []
         for i in indexes:
             gradient, shape = self.partial(i, grads[0]), self.inputs[i].shape
-            gradients.append(gradient if gradient.shape == shape else sum_to(gradient, shape))
+            gradients.append(gradient if gradient._node.shape == shape else sum_to(gradient, shape))
         return gradients
 
 
@@ -58,6 +59,8 @@ class Multiply(Binary):
         return (pointwise(operator.mul, *inputs),)
 
     def partial(self, index: int, gy: Variable) -> Variable:
+        if not is_recorded():
+            return result(pointwise(operator.mul, gy._array, self._input_arrays[1 - index]), True)
         return Multiply().apply((gy, self.get_retained_inputs()[1 - index]))[0]
 
 
@@ -112,10 +115,15 @@ class Scale(Op):
         self.factor = factor
 
     def forward(self, inputs: Arrays) -> Arrays:
+        return (pointwise(self._scaled, *inputs),)
+
+    def _scaled(self, x: Array) -> Array:
         # Rounded to float16, a factor such as 1e-8 would vanish and 1e5 would overflow.
-        return (pointwise(lambda x: (widen(x) * self.factor).astype(x.dtype, copy=False), *inputs),)
+        return (widen(x) * self.factor).astype(x.dtype) if x.itemsize == 2 else x * self.factor
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        if not is_recorded():
+            return (result(pointwise(self._scaled, grads[0]._array), True),)
         return Scale(self.factor).apply(grads)
 
 

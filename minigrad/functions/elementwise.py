@@ -5,7 +5,7 @@ from typing import Any, cast
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, array_module
 from minigrad.backends.pointwise import pointwise, signs_of
-from minigrad.backends.settings import config
+from minigrad.backends.settings import is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.engine.graph import retained_arrays
 from minigrad.engine.variable import result
@@ -31,7 +31,7 @@ class Unary(Op):
         return (pointwise(lambda x: self.value(array_module(x), x), inputs[0]),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        if self.only_operators and not (config.enable_backprop or config.debug):
+        if self.only_operators and not is_recorded():
             (array,), formula = retained_arrays(self), cast(Any, self.gradient)
             return (result(pointwise(formula, array, grads[0]._array), True),)
         (kept,) = self.get_retained_outputs() if self.keeps_output else self.get_retained_inputs()

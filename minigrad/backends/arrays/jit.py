@@ -16,7 +16,7 @@ from minigrad.backends.devices import Array, widen
 from minigrad.backends.layout import is_channels_last, memory_order, move_channels_last
 from minigrad.backends.pointwise import leaked, rectified, where_positive
 from minigrad.backends.threads import run
-from minigrad.backends.vector import streams
+from minigrad.backends.vector import products, streams
 from minigrad.backends.vector.program import planned
 
 add_at, at_least, floor_divide, remainder = cpu.add_at, cpu.at_least, cpu.floor_divide, cpu.remainder
@@ -30,6 +30,17 @@ def matmul(a: Array, b: Array) -> Array:
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     a, b = widen(a), widen(b)
     out = np.empty(batch + (rows, columns), a.dtype)
+    if (
+        not batch
+        and products.pays(rows, depth, columns)
+        and a.dtype == b.dtype
+        and a.dtype in _WIDE
+        and a.flags.forc
+        and b.flags.forc
+    ):
+        shape = rows, depth, columns, not a.flags.c_contiguous, not b.flags.c_contiguous
+        planned(products.plan, out.itemsize, *shape).run(a, b, out)
+        return out.astype(dtype, copy=False)
 
     def by_tile(tile: tuple[Span, Span]) -> None:
         r, c = tile[0].slice, tile[1].slice
@@ -76,20 +87,29 @@ def channels_first(x: Array) -> Array:
 
 
 def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
-    """The commonest functions of arrays of one shape go to the pool, in the first one's layout."""
+    """The commonest functions go to the pool, if the last array is like the first or is one a channel."""
     first, last = arrays[0], arrays[-1]
-    formula, interleaved = _FORMULAS.get(getattr(function, "func", function)), is_channels_last(first)
-    alike = (first.shape, first.dtype) == (last.shape, last.dtype) and first.dtype in _WIDE
-    if not (formula and alike and all(a.flags.c_contiguous or is_channels_last(a) for a in arrays)):
+    formula = _FORMULAS.get(getattr(function, "func", function))
+    if not (formula and first.dtype == last.dtype and first.dtype in _WIDE and all(map(_is_dense, arrays))):
         return function(*arrays)
-    # An overlap is NumPy's to resolve.
-    if function is operator.iadd and np.may_share_memory(first, last):
+    interleaved, in_place = is_channels_last(first), function is operator.iadd
+    by_channel = first.shape[1:2] + (1,) * (first.ndim - 2)
+    if first.shape == last.shape and not (in_place and np.may_share_memory(first, last)):
+        program = planned(streams.plan_elementwise, first.itemsize, formula, first.size)
+        last = channels_last(last) if interleaved else channels_first(last)
+    elif (
+        (interleaved or first.ndim == 2) and last.shape in (by_channel, (1, *by_channel)) and last.size >= 16
+    ):
+        program = planned(streams.plan_by_row, first.itemsize, formula, first.size // last.size, last.size)
+    else:
         return function(*arrays)
-    out = first if function is operator.iadd else np.empty_like(first)
-    number = np.array(getattr(function, "args", 0), first.dtype)
-    last = channels_last(last) if interleaved else channels_first(last)
-    planned(streams.plan_elementwise, out.itemsize, formula, out.size).run(first, last, number, out)
+    out = first if in_place else np.empty_like(first)
+    program.run(first, last, np.array(getattr(function, "args", 0), first.dtype), out)
     return out
+
+
+def _is_dense(a: Array) -> bool:
+    return a.flags.c_contiguous or is_channels_last(a)
 
 
 def total(x: Array, axes: tuple[int, ...], dtype: Any) -> Array:

@@ -45,6 +45,15 @@ def plan_elementwise(program: Program, formula: str, count: int) -> None:
         )
 
 
+def plan_by_row(program: Program, formula: str, rows: int, count: int) -> None:
+    """As `plan_elementwise`, with one row for the second operand."""
+    (a, b, number, out), step = ARRAYS[:4], count * program.unit.size
+    for span in blocks.in_steps(rows, 1, rows * count // blocks.LIGHT):
+        given = {"a": (a + span.start * step, step), "out": (out + span.start * step, step)}
+        program.task()
+        program.call(elementwise, span.size, b=b, number=number, count=count, formula=formula, **given)
+
+
 def add_up(program: Program, parts: int, step: int, times: int, out: int, count: int) -> None:
     """After all earlier tasks, `out` becomes the sum of `times` arrays, `step` apart, in their order."""
     program.barrier()

@@ -26,9 +26,17 @@ class ConvNorm(minigrad.Chain):
         for param in self.bn.params():
             param.requires_grad = not frozen_norm
 
-    def forward(self, x: Variable | Array) -> Variable:
-        with minigrad.using_config("train", minigrad.config.train and not self.frozen_norm):
-            return self.bn(self.conv(x))
+    def forward(self, x: Variable | Array, residual: Variable | None = None, relu: bool = True) -> Variable:
+        conv, bn = self.conv, self.bn
+        if minigrad.config.train and not self.frozen_norm:
+            y = bn(conv(x)) if residual is None else bn(conv(x)) + residual
+            return F.relu(y) if relu else y
+        # With fixed statistics, the norm is a scale and a bias, which the convolution applies as it goes.
+        scale = bn.gamma * (bn.avg_var + bn.eps) ** -0.5
+        finish = {"scale": scale, "residual": residual, "slope": 0 if relu else None}
+        return F.fused_convolution_2d(
+            x, conv.W, bn.beta - scale * bn.avg_mean, conv.stride, conv.pad, **finish
+        )
 
 
 class Block(minigrad.Chain):
@@ -40,8 +48,8 @@ class Block(minigrad.Chain):
             self.shortcut = ConvNorm(inputs, outputs, 1, stride, frozen_norm) if stride > 1 else None
 
     def forward(self, x: Variable) -> Variable:
-        shortcut = x if self.shortcut is None else self.shortcut(x)
-        return F.relu(self.second(F.relu(self.first(x))) + shortcut)
+        shortcut = x if self.shortcut is None else self.shortcut(x, relu=False)
+        return self.second(self.first(x), shortcut)
 
 
 class Bottleneck(minigrad.Chain):
@@ -76,7 +84,7 @@ class ResNet(minigrad.Chain):
             self.stages.append(minigrad.ChainList(first, *rest))
 
     def forward(self, images: Array) -> list[Variable]:
-        x = F.max_pooling_2d(F.relu(self.stem(images)), 3, stride=2, pad=1, cover_all=False)
+        x = F.max_pooling_2d(self.stem(images), 3, stride=2, pad=1, cover_all=False)
         maps = []
         for stage in self.stages:
             for block in stage:

@@ -48,7 +48,7 @@ class ProposalHead(minigrad.Chain):
             self.loc = L.Convolution2D(channels, 4 * len(ratios), 1, initialW=weights)
 
     def forward(self, levels: list[Variable]) -> tuple[Variable, Variable]:
-        hidden = [F.relu(self.conv(x)) for x in levels]
+        hidden = [F.fused_convolution_2d(x, self.conv.W, self.conv.b, pad=1, slope=0) for x in levels]
         if self.xp is not np:  # On a GPU, one copy of all cells into a column costs less than the launches.
             columns = [h.transpose(0, 2, 3, 1).reshape(len(h), -1, 1, h.shape[1]) for h in hidden]
             h = F.concat(columns).transpose(0, 3, 1, 2)
