@@ -71,7 +71,7 @@ def axes(draw):
 
 
 # With a part of a vector, with whole vectors, and with whole panels and more.
-channels = st.sampled_from([1, 3, 16, 67])
+channels = st.sampled_from([1, 3, 16, 67, 133])
 
 
 @pytest.mark.parametrize("blocked", [False, True])

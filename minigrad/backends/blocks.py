@@ -41,6 +41,11 @@ def split(count: int, parts: int) -> list[Span]:
     return [Span(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
+def every(count: int, step: int) -> list[Span]:
+    """Spans of `step`, and a last one of what is left."""
+    return [Span(start, min(start + step, count)) for start in range(0, count, step)]
+
+
 def shares(count: int, step: int, parts: int) -> list[Span]:
     """Exactly `parts` spans that start at multiples of `step`, the longer ones first. Some may be empty."""
     steps = -(-count // step)

@@ -3,6 +3,7 @@
 import array
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.backends import threads
+from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array
 from minigrad.backends.vector import machine, workers
 from minigrad.backends.vector.code import Code, Unit
@@ -84,6 +86,21 @@ class Program:
             value = given.pop(name, 0)
             words += value if type(value) is tuple else (value, 0)
         self._calls.extend([kernel.address(self.unit, **given), 8 * len(words) + 16, *words])
+
+    def repeat(self, body: Callable[[Span], None], stop: int, step: int, start: int = 0) -> None:
+        """`body` of each span of `step`. Its calls' arguments must grow evenly with the span's start.
+
+        Python is slow to plan many calls, so those of all but two whole spans are extrapolated.
+        """
+        whole, ends = (stop - start) // step, [len(self._calls)]
+        for i in range(min(whole, 2)):
+            body(Span(start + i * step, start + (i + 1) * step))
+            ends.append(len(self._calls))
+        if whole > 2:
+            first, second = (np.array(self._calls[a:b]) for a, b in itertools.pairwise(ends))
+            self._calls.frombytes((first + np.arange(2, whole)[:, None] * (second - first)).tobytes())
+        if (rest := start + whole * step) < stop:
+            body(Span(rest, stop))
 
     def close(self) -> int:
         """End the planning. Gives the program's size."""

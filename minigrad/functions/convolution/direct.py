@@ -109,87 +109,97 @@ def plan_map(program: Program, problem: Problem, transposed: bool, finish: tuple
 
 def plan_weight_gradient(program: Program, problem: Problem) -> None:
     """A task sums one block of the weights over one *slab* of positions. Then the slabs are added up."""
-    (window, batch, groups, inputs, outputs), unit = problem, program.unit
-    size, stencil = unit.size, stencil_of(window)
-    source, cell = Padded(program, batch, [stencil], groups * inputs * size), groups * outputs * size
-    if depthwise := groups > 1 and inputs == outputs == 1:
-        groups, outputs = 1, groups
-    positions, taps = source.positions(stencil), source.taps(stencil)
-    depth, count = program.table(positions), groups * outputs * inputs * window.taps
+    plan, size, taps = _Gradient(program, problem), program.unit.size, problem.window.taps
+    count = plan.groups * plan.outputs * problem.inputs * taps
+    parts = RESULT if len(plan.slabs) == 1 else program.scratch(len(plan.slabs) * count * size, shared=True)
+    bands = [plan.source.band([(plan.positions, plan.taps, slab)]) for slab in plan.slabs]
+    plan.source.prepare(bands, len(plan.pieces))
 
-    column_spans = blocks.in_steps(outputs, unit.panel, most=outputs if depthwise else blocks.PANEL // 2)
-    widest = max(span.size for span in column_spans)
-    tasks = blocks.task_count(len(positions) * count * (8 if depthwise else 1))
-    most_slabs = max(len(positions) // (2 * blocks.PANEL), 1)
-    wanted = min(-(-tasks // (most_slabs * len(column_spans))), inputs * window.taps // 48)
-    input_spans = blocks.in_steps(inputs, 16, wanted, most=blocks.BLOCK // (widest * window.taps))
-    pieces = list(itertools.product(input_spans, column_spans))
-    slabs = blocks.split(len(positions), blocks.even(min(tasks // len(pieces), most_slabs)))
-
-    pitch, longest = odd_lines(widest * size), max(blocks.PANEL // (4 if depthwise else 2), 1)
-    most_rows = max(span.size for span in input_spans) * window.taps
-    sums, sum_rows = program.scratch(most_rows * pitch), program.steps(most_rows, pitch)
-    panel = longest * unit.panel * size
-    packed = program.scratch(-(-widest // unit.panel) * odd_lines(panel))
-    rows = functools.cache(lambda n: program.table(taps[:, None] + np.arange(n) * size))
-    # Where windows do not overlap, the source is read once, and from far away. Packing reads it in order.
-    packs_source = inputs >= unit.panel and window.taps <= math.prod(window.stride)
-    tap_step = -(-input_spans[0].size // unit.panel) * odd_lines(panel)
-    copied = program.scratch(window.taps * tap_step * packs_source)
-
-    @functools.cache
-    def copied_rows(count: int) -> int:
-        panels, lanes = np.divmod(np.arange(count), unit.panel)
-        return program.table(
-            np.arange(window.taps)[:, None] * tap_step + panels * odd_lines(panel) + lanes * size
+    def sum_group(x: int, slab: int, deep: Span, some: Span, group: Span) -> None:
+        column, (first, end) = group.start * plan.outputs + some.start, plan.slabs[slab]
+        x += (column if plan.depthwise else group.start * problem.inputs + deep.start) * size
+        add = functools.partial(plan.add, x, OPERAND + column * size, deep.size, some.size, first)
+        program.repeat(add, end, plan.longest, first)
+        plan.write(
+            parts + (slab * count + (column * problem.inputs + deep.start) * taps) * size,
+            deep.size,
+            some.size,
         )
 
-    def pack(source: int, rows: int, count: int, columns: int, target: int) -> None:
-        given = {"row_count": count, "columns": columns, "target": target, "target_panel": odd_lines(panel)}
-        program.call(moves.pack, source=source, rows=rows, **given)
-
-    as_in_w = functools.cache(lambda n: program.table(np.arange(n * window.taps).reshape(-1, n).T * pitch))
-    filters = program.steps(widest, inputs * window.taps * size)
-    parts = RESULT if len(slabs) == 1 else program.scratch(len(slabs) * count * size, shared=True)
-
-    bands = [source.band([(positions, taps, slab)]) for slab in slabs]
-    source.prepare(bands, len(pieces))
-    for (i, slab), (deep, some) in itertools.product(enumerate(slabs), pieces):
+    for slab, piece in itertools.product(range(len(plan.slabs)), plan.pieces):
         program.task()
-        a = source.address(*bands[i])
-        for group in range(groups):
-            column, row_count = group * outputs + some.start, deep.size * window.taps
-            for block in blocks.split(slab.size, math.ceil(slab.size / longest)):
-                first = slab.start + block.start
-                gy = OPERAND + first * cell + column * size
-                if depthwise:
-                    b = {"b": gy, "b_step": cell, "b_panel": unit.panel * size}
-                else:
-                    b = {"b": packed, "b_panel": odd_lines(panel)}
-                    pack(gy, program.steps(longest, cell), block.size, some.size, packed)
-                x = a + (column if depthwise else group * inputs + deep.start) * size
-                if packs_source:
-                    for tap, offset in enumerate(taps.tolist()):
-                        pack(x + offset, depth + 8 * first, block.size, deep.size, copied + tap * tap_step)
-                    b |= {
-                        "a": copied,
-                        "rows": copied_rows(deep.size),
-                        "depth": program.steps(longest, unit.panel * size),
-                    }
-                else:
-                    b |= {"a": x, "rows": rows(deep.size), "depth": depth + 8 * first}
-                multiply(
-                    program,
-                    row_count,
-                    some.size,
-                    depthwise=depthwise,
-                    depth_count=block.size,
-                    c=sums,
-                    c_rows=sum_rows,
-                    add=block.start > 0,
-                    **b,
-                )
-            gW = parts + (i * count + (column * inputs + deep.start) * window.taps) * size
-            unpack(program, sums, as_in_w(deep.size), row_count, gW, filters, some.size)
-    if len(slabs) > 1:
-        streams.add_up(program, parts, count * size, len(slabs), RESULT, count)
+        program.repeat(
+            functools.partial(sum_group, plan.source.address(*bands[slab]), slab, *piece), plan.groups, 1
+        )
+    if len(plan.slabs) > 1:
+        streams.add_up(program, parts, count * size, len(plan.slabs), RESULT, count)
+
+
+class _Gradient:
+    """The cuts, tables and scratch memory of a weight gradient."""
+
+    def __init__(self, program: Program, problem: Problem) -> None:
+        (window, batch, groups, inputs, outputs), (size, _, _), panel = (
+            problem,
+            program.unit,
+            program.unit.panel,
+        )
+        self.program, self.cell, self.filter = program, groups * outputs * size, inputs * window.taps * size
+        self.source = Padded(program, batch, [stencil := stencil_of(window)], groups * inputs * size)
+        self.positions, self.taps = self.source.positions(stencil), self.source.taps(stencil)
+        self.depth, self.depthwise = program.table(self.positions), groups > 1 and inputs == outputs == 1
+        self.groups, self.outputs = (1, groups) if self.depthwise else (groups, outputs)
+
+        work = len(self.positions) * groups * outputs * inputs * window.taps
+        tasks, most_slabs = (
+            blocks.task_count(work * (8 if self.depthwise else 1)),
+            max(len(self.positions) // (2 * blocks.PANEL), 1),
+        )
+        columns = blocks.in_steps(self.outputs, panel, most=None if self.depthwise else blocks.PANEL // 2)
+        wanted = min(-(-tasks // (most_slabs * len(columns))), inputs * window.taps // 48)
+        depths = blocks.in_steps(inputs, 16, wanted, most=blocks.BLOCK // (columns[0].size * window.taps))
+        self.pieces = list(itertools.product(depths, columns))
+        self.slabs = blocks.split(
+            len(self.positions), blocks.even(min(tasks // len(self.pieces), most_slabs))
+        )
+
+        # The positions that are packed and multiplied at a time.
+        self.longest = max(blocks.PANEL // (4 if self.depthwise else 2), 1)
+        self.panel, self.row = odd_lines(self.longest * panel * size), odd_lines(columns[0].size * size)
+        self.sums = program.scratch(depths[0].size * window.taps * self.row)
+        self.gy = program.scratch(-(-columns[0].size // panel) * self.panel)
+        # Where windows do not overlap, the source is read once, and from far away. Packing reads it in order.
+        self.packs_x = inputs >= panel and window.taps <= math.prod(window.stride)
+        self.tap_step = -(-depths[0].size // panel) * self.panel
+        self.x = program.scratch(window.taps * self.tap_step * self.packs_x)
+        self.rows, self.as_in_w = {}, {}
+        for n in {span.size for span in depths}:
+            panels, lanes = np.divmod(np.arange(n), panel)
+            packed = np.arange(window.taps)[:, None] * self.tap_step + panels * self.panel + lanes * size
+            self.rows[n] = program.table(packed if self.packs_x else self.taps[:, None] + np.arange(n) * size)
+            self.as_in_w[n] = program.table(np.arange(n * window.taps).reshape(-1, n).T * self.row)
+
+    def add(self, x: int, gy: int, inputs: int, columns: int, first: int, some: Span) -> None:
+        """Add some positions to the sums, which start at position `first`."""
+        program, depth, row_count = self.program, self.depth + 8 * some.start, inputs * len(self.taps)
+        gy, row = gy + some.start * self.cell, program.unit.panel * program.unit.size
+        if self.depthwise:
+            b = {"b": gy, "b_step": self.cell, "b_panel": row}
+        else:
+            b = {"b": self.gy, "b_panel": self.panel}
+            self._pack(gy, program.steps(self.longest, self.cell), some.size, columns, self.gy)
+        if self.packs_x:
+            for tap, offset in enumerate(self.taps.tolist()):
+                self._pack(x + offset, depth, some.size, inputs, self.x + tap * self.tap_step)
+            x, depth = self.x, program.steps(self.longest, row)
+        a = {"a": x, "rows": self.rows[inputs], "depth": depth, "depth_count": some.size}
+        c = {"c": self.sums, "c_rows": program.steps(row_count, self.row), "add": some.start - first}
+        multiply(program, row_count, columns, depthwise=self.depthwise, **a, **b, **c)
+
+    def _pack(self, source: int, rows: int, count: int, columns: int, target: int) -> None:
+        given = {"row_count": count, "columns": columns, "target": target, "target_panel": self.panel}
+        self.program.call(moves.pack, source=source, rows=rows, **given)
+
+    def write(self, gW: int, inputs: int, columns: int) -> None:
+        filters = self.program.steps(columns, self.filter)
+        unpack(self.program, self.sums, self.as_in_w[inputs], inputs * len(self.taps), gW, filters, columns)

@@ -20,12 +20,13 @@ OFF_THE_MAP = -(1 << 50)
 
 
 class Planes(NamedTuple):
-    """An address, and the steps from one plane, patch and panel to the next."""
+    """An address, the steps from one plane, patch and panel to the next, and the channels in a panel."""
 
     start: int
     plane: int
     patch: int
     panel: int
+    width: int
 
 
 def _times(matrix: Matrix, xs: list[Value]) -> list[Value]:
@@ -96,9 +97,10 @@ def _to_planes(
     *,
     matrix: Matrix,
     masked: bool,
+    panel: int,
 ) -> None:
     """`outside` has a cell of zeros."""
-    size, panel, mask = code.unit.size, code.unit.panel, code.first_lanes(channels) if masked else None
+    size, mask = code.unit.size, code.first_lanes(channels) if masked else None
 
     def one_vector(sources: list[list[Value]], channel: Value, to: Value) -> None:
         def store(i: int, row: list[Value]) -> None:
@@ -133,9 +135,10 @@ def _from_planes(
     *,
     matrix: Matrix,
     masked: bool,
+    panel: int,
 ) -> None:
     """`outside` has room for a cell that nothing needs. `alarm` is set if a sum is not finite."""
-    size, panel, mask = code.unit.size, code.unit.panel, code.first_lanes(channels) if masked else None
+    size, mask = code.unit.size, code.first_lanes(channels) if masked else None
     side, tile = len(matrix[0]), len(matrix)
 
     def one_vector(
@@ -165,19 +168,20 @@ def _from_planes(
 def _call(
     kernel: Kernel, program: Program, matrix: Matrix, planes: Planes, channels: int, **given: Any
 ) -> None:
-    size, lanes, _ = unit = program.unit
+    size, lanes, _ = program.unit
     for first, count in whole_and_rest(channels, lanes):
         names = [name for name in ("cells", "scale", "bias", "residual") if given.get(name)]
         program.call(
             kernel,
             **given | {name: moved(given[name], first * size) for name in names},
             channels=count,
-            planes=planes.start + first // unit.panel * planes.panel + first % unit.panel * size,
+            planes=planes.start + first // planes.width * planes.panel + first % planes.width * size,
             plane_step=planes.plane,
             patch_step=planes.patch,
             panel_step=planes.panel,
             matrix=matrix,
             masked=count < lanes,
+            panel=planes.width,
         )
 
 

@@ -12,11 +12,12 @@ import numpy as np
 from minigrad._errors import bad_value, integer, real
 from minigrad.backends.devices import Array, Shape, sum_dtype
 from minigrad.backends.layout import inverse_permutation
+from minigrad.backends.settings import is_recorded
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import feature_map, floats, on_device, shaped, some_axes
 from minigrad.functions.normalization.nodes import FixedNormalize, Normalize
 from minigrad.functions.normalization.running import Running
-from minigrad.functions.shape import cast, reshape, transpose
+from minigrad.functions.shape import Reshape, cast, reshape, transpose
 
 
 @on_device("x", "gamma", "beta", "running_mean", "running_var")
@@ -59,7 +60,10 @@ def fixed_batch_normalization(
     gamma, beta = _affine(op, x, gamma, beta, view.kept_shape)
     mean, var = _table(op, "mean", mean, view.kept_shape), _table(op, "var", var, view.kept_shape)
     # Multiplying copies the mean, which a training step may move in place before this call's backward.
-    statistics = cast(mean, np.float64) * 1, (cast(var, np.float64) + eps) ** -0.5
+    if is_recorded() and (mean.requires_grad or var.requires_grad):
+        statistics = cast(mean, np.float64) * 1, (cast(var, np.float64) + eps) ** -0.5
+    else:
+        statistics = mean.array.astype(np.float64), (var.array.astype(np.float64) + eps) ** -0.5
     return view.restore(FixedNormalize().apply((view.flatten(x), gamma, beta, *statistics))[0])
 
 
@@ -177,4 +181,4 @@ def _affine(op: str, x: Variable, gamma: Any, beta: Any, shape: Shape) -> tuple[
 
 def _table(op: str, name: str, values: Any, shape: Shape) -> Variable:
     checked = shaped(op, name, floats(op, name, values), shape)
-    return reshape(checked, (1, checked.size))
+    return Reshape((1, checked.size)).apply((checked,))[0]
