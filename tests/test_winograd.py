@@ -87,7 +87,9 @@ def test_with_the_setting_off_a_huge_value_disturbs_no_output_that_does_not_read
     with minigrad.using_config("winograd", False):
         clean = F.convolution_2d(x, W, pad=1).array
         x[0, 0, 9, 9] = 1e9
-        changed = faces("numba", x, W, pad=1)[0] != clean
+        y = F.convolution_2d(*(leaves := [Variable(x), Variable(W)]), pad=1)
+    grad([y], leaves, [clean])
+    changed = y.array != clean
     assert not used and changed[0, :, 8:11, 8:11].all() and changed.sum() == 64 * 9
 
 

@@ -85,7 +85,7 @@ class Absolute(Unary):
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,) = retained_arrays(self)
         gy, slopes = gated(x != 0, grads[0]), signs_of(x)
-        if config.enable_backprop or config.debug:
+        if is_recorded():
             return (gy * slopes,)
         slopes *= gy._array
         return (result(slopes, True),)

@@ -1,7 +1,10 @@
 """The three faces of `sum(gy * convolve(x, W))`. The backward of each is made of the other two."""
 
+import contextlib
+
 from minigrad.backends import arrays
 from minigrad.backends.layout import move_channels_first, move_channels_last
+from minigrad.backends.settings import current, using_config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
 from minigrad.functions import broadcasting
 from minigrad.functions._windows import Window
@@ -13,7 +16,7 @@ from minigrad.functions.shape import reshape
 
 class _Face(Op):
     def __init__(self, window: Window, groups: int) -> None:
-        self.window, self.groups = window, groups
+        self.window, self.groups, self.winograd = window, groups, current().winograd
 
     def partials(
         self, a: Variable, b: Variable, g: Variable
@@ -24,7 +27,9 @@ class _Face(Op):
     def partial(self, index: int, g: Variable) -> Variable:
         a, b, *_ = self.get_retained_inputs()
         face, *operands = self.partials(a, b, g)[index]
-        return face(self.window, self.groups).apply(operands)[0]
+        # A forward that kept off Winograd's method had a reason, which holds for its derivatives too.
+        with contextlib.nullcontext() if self.winograd else using_config("winograd", False):
+            return face(self.window, self.groups).apply(operands)[0]
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         g = _interleaved(grads[0]) if self.groups == 1 else grads[0]
