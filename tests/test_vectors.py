@@ -129,7 +129,7 @@ def test_winograds_method(
 ):
     if blocked:
         request.getfixturevalue("small_blocks")
-    monkeypatch.setattr(methods, "choose", lambda problem, _: methods.candidates(problem)[0])
+    monkeypatch.setattr(methods, "choose", lambda problem, _: next(iter(methods.candidates(problem)), None))
     (ksize, stride), pad = kernel, (down, across)
     x = normal(2, inputs, max(height, ksize - sum(down)), max(width, ksize - sum(across)))
     W = normal(outputs, inputs, ksize, ksize)
@@ -189,7 +189,7 @@ def test_every_kernel_compiles_for_other_processors(name, size, instruction, mon
     monkeypatch.setattr(program.Program, "call", record)
     monkeypatch.setattr(program.Program, "run", lambda *_: False)  # So both methods are planned.
     monkeypatch.setattr(program, "_plans", {})
-    monkeypatch.setattr(methods, "choose", lambda problem, _: methods.candidates(problem)[0])
+    monkeypatch.setattr(methods, "choose", lambda problem, _: next(iter(methods.candidates(problem)), None))
     with np.errstate(all="ignore"):
         for groups, order in [(1, "C"), (67, "C"), (67, "F")]:
             arrays = [
