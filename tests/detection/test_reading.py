@@ -539,3 +539,7 @@ def test_a_rotation_in_doubt_is_named(folder, capsys):
     _turn(folder, 2, 6, 0)
     assert_clean(folder)
     assert re.search(r"1\.png was labelled upright and 2\.png as stored.*: 0\.png", capsys.readouterr().err)
+
+
+def test_the_folder_of_annotations_finds_the_images_beside_it(folder):
+    assert_clean(folder / "annotations")

@@ -147,12 +147,15 @@ def test_inspect_draws_the_labels_on_what_the_model_sees(tmp_path):
     image = np.full((320, 640), 1000, np.uint16)
     image[:, :100], image[:, 540:] = 900, 1400
     save(tmp_path / "data" / "a.tif", image)
-    save(tmp_path / "data" / "a_masks.tif", np.pad(np.ones((60, 60), np.uint8), [(100, 160), (300, 280)]))
-    words = ["inspect", "--data", tmp_path / "data", "--out", tmp_path / "out"]
+    labels = np.pad(np.ones((60, 60), np.uint8), [(100, 160), (300, 280)])
+    labels[10:70, 400:460] = 9
+    save(tmp_path / "data" / "a_masks.tif", labels)
+    words = ["inspect", "--data", tmp_path / "data", "--ignore-value", 9, "--out", tmp_path / "out"]
     command(*words)
     with Image.open(tmp_path / "out" / "01_a_overlay.png") as picture:
         drawn = np.asarray(picture.convert("RGB"))
     assert [drawn[250, x].tolist() for x in (50, 200, 600)] == [[0] * 3, [51] * 3, [255] * 3]
     assert (np.ptp(drawn[125:155, 305:355], axis=2) > 30).all() and not np.ptp(drawn[170:], axis=2).any()
+    assert (np.ptp(drawn[35:65, 405:455], axis=2) > 30).all()
     with pytest.raises(SystemExit, match="already holds"):
         command(*words)

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from minigrad.detection.data.listing import Reading
-from minigrad.detection.data.splits import for_training
+from minigrad.detection.data.splits import for_scoring, for_training
 from minigrad.detection.errors import UserError
 
 from .folders import HEIGHT, NAMES, OBJECTS, WIDTH, assert_clean, assert_holds, pixels, rectangle, save
@@ -245,3 +245,12 @@ def test_a_damaged_labelme_file_is_not_passed_over(tmp_path):
     with pytest.raises(UserError, match=r"5\.json must be valid JSON"):
         for_training(tmp_path)
     assert_holds(for_training(tmp_path, skip_bad=True)[1], [6])
+
+
+def test_the_test_split_is_scored_on_request(tmp_path):
+    write_yolo(tmp_path, PLAIN)
+    with pytest.raises(UserError, match=r"--test needs one set .* got none"):
+        for_scoring(tmp_path, NAMES, [], False, test=True)
+    write_yolo(tmp_path, PLAIN.replace("val:", "test:"))
+    assert_holds(for_scoring(tmp_path, NAMES, [], False, test=True), [5, 6])
+    assert sum(map(len, for_training(tmp_path))) == 5

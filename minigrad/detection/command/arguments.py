@@ -102,7 +102,7 @@ def make_parser() -> argparse.ArgumentParser:
     for name, purpose, groups in [
         ("inspect", "say what a folder of labelled images holds", [_inspecting, _data, _channels]),
         ("train", "train a model, score it and draw its predictions", [_training, _data, _channels, _device]),
-        ("evaluate", "score a model on labelled images", [_model, _data, _channels, _device]),
+        ("evaluate", "score a model on labelled images", [_evaluating, _model, _data, _channels, _device]),
         (
             "predict",
             "count, measure and outline the objects in any images",
@@ -176,6 +176,12 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
     add("--overwrite", action="store_true", help="replace a run that --out already holds")
+
+
+def _evaluating(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--test", action="store_true", help="score the test split, and not the validation set"
+    )
 
 
 def _model(parser: argparse.ArgumentParser) -> None:

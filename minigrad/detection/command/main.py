@@ -61,7 +61,7 @@ def evaluate(args: argparse.Namespace, device: Any) -> None:
 
     data, model = _data(args), _model(args, device)
     reading = Reading.of(_said(args), model.pixel_rule)
-    dataset = for_scoring(data, model.class_names, model.trained_on, args.skip_bad, reading)
+    dataset = for_scoring(data, model.class_names, model.trained_on, args.skip_bad, reading, args.test)
     scores = validate(model, dataset, scale=args.scale)
     print(f"{SCORES}, on {len(dataset):,} images".format(**scores))
     for name, own in scores["classes"].items():

@@ -29,10 +29,19 @@ def read(data: Path, reading: Reading = AS_FOUND) -> list[Listing]:
     return read_parts(find(data, reading).used, reading)
 
 
-def read_last(data: Path, reading: Reading = AS_FOUND) -> tuple[Listing, bool]:
-    """The validation listing and true, or else the only one and false. Checking the other would be slow."""
-    *others, last = find(data, reading).used
-    return read_parts([last], reading)[0], bool(others)
+def read_last(data: Path, reading: Reading = AS_FOUND, test: bool = False) -> tuple[Listing, bool]:
+    """The validation listing and true, or else the only one and false. Checking the other would be slow.
+
+    With `test`, the test listing and true.
+    """
+    found = find(data, reading)
+    *others, last = found.used
+    if test:
+        if len(tests := [part for part in found.used + found.tests if part.split == "test"]) != 1:
+            got = some(part.source for part in tests) or "none"
+            raise UserError(f"--test needs one set of labels in {data} that is named test, got {got}")
+        (last,) = tests
+    return read_parts([last], reading)[0], test or bool(others)
 
 
 def read_parts(parts: list[Part], reading: Reading) -> list[Listing]:
@@ -125,6 +134,8 @@ def _parts(data: Path, reading: Reading) -> tuple[str, list[Part]]:
         parts = [part for file in _highest(texts.yolo) for part in yolo.find(file, texts.yolo[file], reading)]
     elif kind != "label images":
         finder = Finder(reading.images or (data if reading.labels and data.is_dir() else root), root)
+        if not finder.files and not reading.images and root.name.lower() == "annotations":
+            finder = Finder(root.parent, root)
         parts = (_coco_parts if kind == "COCO" else _labelme_parts)(texts, root, finder, reading)
     for other, files in kinds.items():
         if files and other != kind:
@@ -212,7 +223,7 @@ def _by_split(files: dict[Path, Any], root: Path, by_name: bool = True) -> dict[
 
 def _nothing_found(place: Path, broken: dict[Path, str]) -> str:
     if broken and place.is_file():
-        return broken[place]
+        return f"--data must be a folder, a COCO file or a data.yaml. {next(iter(broken.values()))}"
     return "\n  ".join(
         [
             "--data must hold a COCO file, YOLO polygons with their data.yaml, labelme's JSON files, or "

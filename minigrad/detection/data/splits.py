@@ -89,9 +89,10 @@ def for_scoring(
     trained_on: Collection[str],
     skip_bad: bool,
     reading: Reading = AS_FOUND,
+    test: bool = False,
 ) -> LabelledImages:
     """The validation set if there is one, and otherwise the images that the model has not been trained on."""
-    listing, is_validation = layout.read_last(data, reading)
+    listing, is_validation = layout.read_last(data, reading, test)
     _settle_problems(data, [listing], skip_bad)
     if not set(class_names).intersection(listing.category_ids):
         name_single_value([listing])
@@ -110,7 +111,7 @@ def for_scoring(
         if not _classes(unseen):
             note("The model was trained on these images, so the scores say little about new ones.")
         elif is_validation:
-            note(f"Validation images that are also training images flatter the scores: {some(shared)}.")
+            note(f"Scored images that are also training images flatter the scores: {some(shared)}.")
         else:
             note(f"Scoring the {len(unseen):,} of {len(entries):,} images that the model was not trained on.")
             entries = unseen
