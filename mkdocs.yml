@@ -30,6 +30,7 @@ nav:
   - tutorial.md
   - examples.md
   - roi.md
+  - sampling.md
   - ops.md
   - training.md
   - files.md

@@ -30,6 +30,8 @@ def test_signature(name):
         theirs[0] = ("x", *theirs[0][1:])
     if name == "roi_average_align_2d":  # Ours also takes the older form, which leaves these out.
         theirs[2:5] = [(argument, kind, None) for argument, kind, _ in theirs[2:5]]
+    if name.startswith("spatial_transformer"):  # Chainer's **kwargs only refuses `use_cudnn`.
+        del theirs[-1]
     assert ours[: len(theirs)] == theirs
     for _, kind, default in ours[len(theirs) :]:
         assert kind == inspect.Parameter.KEYWORD_ONLY and default is not inspect.Parameter.empty

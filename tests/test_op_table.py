@@ -82,6 +82,7 @@ def test_every_public_op_has_a_row():
     peers = [getattr(minigrad.compat, peer) for peer in minigrad.compat.__all__]
     names = {name for module in (F, *peers) for name in module.__all__ if name[0].islower()}
     no_derivative = {"accuracy", "argmax", "argmin", "nms", "roiaware_pool3d_grad"}
+    no_derivative |= {"batched_nms", "nms_rotated", "rotated_nms"}
     assert names - {row.name for row in ROWS} == no_derivative
 
 
@@ -97,6 +98,7 @@ def test_values_match_the_reference(row, case, dtype, implementation):
 
 @pytest.mark.cpu_only  # A GPU is held to the CPU's derivatives, which takes far fewer launches.
 @cases("samples")
+@pytest.mark.once_if_composed
 def test_derivatives_to_third_order(row, case, implementation):
     def op(*floats):
         supply = iter(floats)
@@ -109,6 +111,7 @@ def test_derivatives_to_third_order(row, case, implementation):
 
 
 @cases("samples")
+@pytest.mark.once_if_composed
 def test_derivatives_to_third_order_equal_the_cpus(row, cpu_row, case, implementation, gpu):
     def in_a_curve(row):
         return dataclasses.replace(row, op=lambda *xs, **options: F.tanh(row.op(*xs, **options) * 0.3))
@@ -120,6 +123,7 @@ def test_derivatives_to_third_order_equal_the_cpus(row, cpu_row, case, implement
 
 @cases("samples")
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.once_if_composed
 def test_narrow_derivatives_follow_float64(row, cpu_row, case, dtype, implementation):
     inputs = converted(case.inputs, dtype)
     expected = derivatives(cpu_row, converted(inputs, "float64"), case.options, order=3)
@@ -142,6 +146,7 @@ def with_gaps(x):
 
 @cases("samples")
 @pytest.mark.parametrize("layout", [np.copy, channels_last, lambda x: x.copy("F"), flipped, with_gaps])
+@pytest.mark.once_if_composed
 def test_any_strides_give_the_same_result_and_nothing_is_written(
     row, cpu_row, case, layout, implementation, sent
 ):
@@ -159,6 +164,7 @@ def test_any_strides_give_the_same_result_and_nothing_is_written(
 
 
 @cases("samples")
+@pytest.mark.once_if_composed
 def test_read_only_and_broadcast_arrays(row, cpu_row, case, implementation):
     def repeated(x):
         # Only a batch axis is repeated, as constant statistics or ties would make the sample degenerate.

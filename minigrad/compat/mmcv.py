@@ -2,15 +2,51 @@
 
 from typing import Any
 
-from minigrad._errors import integer, integers, one_of, positive
+import numpy as np
+
+from minigrad._errors import grid_size, integer, integers, one_of, positive, real
+from minigrad.backends.devices import Array
 from minigrad.engine import Tensor, Variable
-from minigrad.functions._arguments import on_device
+from minigrad.functions._arguments import on_device, variable
+from minigrad.functions.overlap.ops import (
+    check_pairs,
+    in_float64,
+    result_dtype,
+    rotated_iou,
+    suppress_rotated,
+)
 from minigrad.functions.points.ops import pool_points
-from minigrad.functions.roi.arguments import roi_map, with_batch_column
+from minigrad.functions.roi.arguments import (
+    Boxes,
+    box_variable,
+    finite_rows,
+    peer_sampling,
+    roi_map,
+    row_indices,
+    with_batch_column,
+)
 from minigrad.functions.roi.rules import Integration
+from minigrad.functions.sampling.align import (
+    bin_offsets,
+    deformable_align,
+    rotated_align,
+    zero_padded_maximum,
+)
+from minigrad.functions.shape import cast
 from minigrad.links.link import Link
 
-__all__ = ["PrRoIPool", "RoIAwarePool3d", "prroi_pool"]
+__all__ = [
+    "PrRoIPool",
+    "RoIAwarePool3d",
+    "box_iou_rotated",
+    "deform_roi_pool",
+    "nms_rotated",
+    "prroi_pool",
+    "roi_align",
+    "roi_align_rotated",
+]
+
+_ROTATED = "(N, 5) as (cx, cy, w, h, angle)"
 
 
 @on_device("features", "rois")
@@ -18,6 +54,129 @@ def prroi_pool(features: Tensor, rois: Tensor, output_size: Any, spatial_scale: 
     """`F.roi_precise_pooling_2d` for `rois` of (R, 5) as (batch, x1, y1, x2, y2)."""
     boxes = with_batch_column("prroi_pool", roi_map("prroi_pool", "features", features), "rois", rois)
     return boxes.pool(boxes.regions(Integration(), output_size, spatial_scale, "output_size"), box_grad=True)
+
+
+@on_device("input", "rois")
+def roi_align(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Any,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    pool_mode: str = "avg",
+    aligned: bool = True,
+) -> Variable:
+    """`F.roi_average_align_2d` for `rois` of (R, 5) as (batch, x1, y1, x2, y2), which get no gradient.
+
+    With a `pool_mode` of "max" it is `F.roi_max_align_2d`, but a sample off the map takes part as 0.
+    """
+    op = "roi_align"
+    boxes = with_batch_column(op, roi_map(op, "input", input), "rois", rois)
+    regions = boxes.regions(
+        peer_sampling(op, sampling_ratio, aligned), output_size, spatial_scale, "output_size"
+    )
+    if one_of(op, "pool_mode", pool_mode, ("avg", "max")) == "max":
+        return zero_padded_maximum(boxes, regions)
+    return boxes.pool(regions)
+
+
+@on_device("input", "rois")
+def roi_align_rotated(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Any,
+    spatial_scale: float,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    clockwise: bool = False,
+) -> Variable:
+    """`F.roi_rotated_align_2d` for `rois` of (R, 6) as (batch, cx, cy, w, h, angle), which get no gradient.
+
+    The angle is anticlockwise on the screen, unless `clockwise`.
+    """
+    return _roi_align_rotated(
+        input, rois, output_size, spatial_scale, sampling_ratio, aligned, clockwise, False
+    )
+
+
+@on_device("input", "rois", "offset")
+def deform_roi_pool(
+    input: Tensor,
+    rois: Tensor,
+    offset: "Tensor | None",
+    output_size: Any,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    gamma: float = 0.1,
+) -> Variable:
+    """`F.roi_deformable_align_2d` with x first in `offset`, and `rois` as in `roi_align`."""
+    return _deform_roi_pool(input, rois, offset, output_size, spatial_scale, sampling_ratio, gamma, False)
+
+
+@on_device("bboxes1", "bboxes2")
+def box_iou_rotated(
+    bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, clockwise: bool = True
+) -> Variable:
+    """`F.rotated_box_iou` for boxes of (cx, cy, w, h, angle), which by default turn against the align's.
+
+    `aligned` pairs the rows. A `mode` of "iof" divides by the area of the box from `bboxes1`.
+    """
+    op = "box_iou_rotated"
+    a, b = (
+        box_variable(op, "bboxes1", bboxes1, 5, _ROTATED),
+        box_variable(op, "bboxes2", bboxes2, 5, _ROTATED),
+    )
+    check_pairs(op, "bboxes2", a, b, aligned)
+    first, second = (_y_first(in_float64(op, *pair), clockwise) for pair in (("bboxes1", a), ("bboxes2", b)))
+    over_first = one_of(op, "mode", mode, ("iou", "iof")) == "iof"
+    return cast(rotated_iou(first, second, aligned, over_first), result_dtype(a, b))
+
+
+@on_device("dets", "scores", "labels")
+def nms_rotated(
+    dets: Tensor, scores: Tensor, iou_threshold: float, labels: "Tensor | None" = None, clockwise: bool = True
+) -> tuple[Array, Array]:
+    """`F.rotated_nms` for boxes as in `box_iou_rotated`: the kept ones with their scores, and their rows."""
+    op = "nms_rotated"
+    boxes, threshold = (
+        box_variable(op, "dets", dets, 5, _ROTATED),
+        real(op, "iou_threshold", iou_threshold, 0, 1),
+    )
+    rows = _y_first(in_float64(op, "dets", boxes), clockwise).array
+    kept = suppress_rotated(op, rows, scores, threshold, labels, "labels")
+    return boxes.xp.concatenate(
+        [boxes.array[kept], variable(op, "scores", scores).array[kept][:, None]], 1
+    ), kept
+
+
+def _y_first(boxes: Variable, clockwise: bool) -> Variable:
+    return boxes[:, [1, 0, 3, 2, 4]] * boxes.device.send(np.array([1, 1, 1, 1, 1.0 if clockwise else -1.0]))
+
+
+def _roi_align_rotated(
+    input: Any, rois: Any, size: Any, scale: Any, ratio: Any, aligned: bool, clockwise: bool, box_grad: bool
+) -> Variable:
+    op = "roi_align_rotated"
+    x = roi_map(op, "input", input)
+    columns = box_variable(op, "rois", rois, 6, "(R, 6) as (batch, cx, cy, w, h, angle)")
+    images = row_indices(
+        op, "the first column of rois", finite_rows(op, "rois", columns)[:, 0], len(columns), len(x)
+    )
+    turned = _y_first(cast(columns, np.float64)[:, 1:], clockwise)
+    boxes, bins = Boxes(op, [x], turned, turned.array, images), grid_size(op, "output_size", size, 2)
+    return rotated_align(boxes, bins, scale, peer_sampling(op, ratio, aligned), box_grad)
+
+
+def _deform_roi_pool(
+    input: Any, rois: Any, offset: Any, size: Any, scale: Any, ratio: Any, gamma: Any, box_grad: bool
+) -> Variable:
+    op = "deform_roi_pool"
+    boxes = with_batch_column(op, roi_map(op, "input", input), "rois", rois)
+    bins, rule = grid_size(op, "output_size", size, 2), peer_sampling(op, ratio, True)
+    moves = bin_offsets(boxes, offset, bins)
+    return deformable_align(
+        boxes, None if moves is None else moves[:, ::-1], bins, scale, rule, gamma, box_grad
+    )
 
 
 class PrRoIPool(Link):

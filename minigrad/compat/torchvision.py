@@ -1,21 +1,38 @@
 """The calls of `torchvision.ops`. Boxes are x-first."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, integer, positive, real
+from minigrad._errors import bad_value, grid_size, one_of, positive, real
 from minigrad.backends.devices import Array, array_module
 from minigrad.engine import Tensor, Variable
-from minigrad.functions._arguments import on_device
-from minigrad.functions.roi.arguments import Boxes, box_variable, roi_map, with_batch_column
+from minigrad.functions import arctan2, cos, norm, sin
+from minigrad.functions._arguments import broadcast_shape, on_device, variable
+from minigrad.functions.joining import separate, stack
+from minigrad.functions.overlap.ops import in_float64, result_dtype, rotated_iou, upright_iou
+from minigrad.functions.roi.arguments import Boxes, box_variable, peer_sampling, roi_map, with_batch_column
 from minigrad.functions.roi.maxima.nodes import maximum_of_bins
-from minigrad.functions.roi.rules import Rounding, Sampling
+from minigrad.functions.roi.rules import Rounding
 from minigrad.functions.roi.suppression import suppress
+from minigrad.functions.sampling.deformable import deform
+from minigrad.functions.sampling.position_sensitive import ps_align, ps_rounded_pooling
+from minigrad.functions.shape import cast
 
-__all__ = ["nms", "roi_align", "roi_pool"]
+__all__ = [
+    "batched_nms",
+    "box_iou",
+    "deform_conv2d",
+    "nms",
+    "ps_roi_align",
+    "ps_roi_pool",
+    "roi_align",
+    "roi_pool",
+]
 
 _FOUR = "(L, 4) as (x1, y1, x2, y2)"
+_COLUMNS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywhr": 5, "xywhr": 5, "xyxyxyxy": 8}
 
 
 @on_device("input", "boxes")
@@ -32,8 +49,7 @@ def roi_align(
     `boxes` is (K, 5) as (batch, x1, y1, x2, y2), or a list of one (L, 4) an image. They get no gradient.
     """
     op = "roi_align"
-    ratio, checked = integer(op, "sampling_ratio", sampling_ratio), _boxes(op, input, boxes)
-    rule = Sampling((ratio if ratio > 0 else None,) * 2, bool(aligned))
+    checked, rule = _boxes(op, input, boxes), peer_sampling(op, sampling_ratio, aligned)
     return checked.pool(checked.regions(rule, output_size, spatial_scale, "output_size"))
 
 
@@ -53,6 +69,99 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Array:
     """`F.nms` for `boxes` of (N, 4) as (x1, y1, x2, y2)."""
     corners = box_variable("nms", "boxes", boxes, 4, "(N, 4) as (x1, y1, x2, y2)")
     return suppress(corners, scores, real("nms", "iou_threshold", iou_threshold, 0, 1))
+
+
+@on_device("boxes", "scores", "idxs")
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Array:
+    """`nms` within each category that `idxs` names."""
+    op = "batched_nms"
+    corners = box_variable(op, "boxes", boxes, 4, "(N, 4) as (x1, y1, x2, y2)")
+    threshold = real(op, "iou_threshold", iou_threshold, 0, 1)
+    return suppress(corners, scores, threshold, variable(op, "idxs", idxs), op, "idxs")
+
+
+@on_device("boxes1", "boxes2")
+def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Variable:
+    """`F.box_iou` from (..., N, K) and (..., M, K) to (..., N, M), for "xyxy", "xywh" and "cxcywh".
+
+    "cxcywhr", "xywhr" and "xyxyxyxy" are `F.rotated_box_iou`, with no batch. Their angle is in degrees,
+    anticlockwise.
+    """
+    op, fmt = "box_iou", one_of("box_iou", "fmt", fmt, tuple(_COLUMNS))
+    a, b, upright = variable(op, "boxes1", boxes1), variable(op, "boxes2", boxes2), _COLUMNS[fmt] == 4
+    first, second = _from_format("boxes1", a, fmt), _from_format("boxes2", b, fmt)
+    broadcast_shape(op, "the batches of boxes1 and boxes2", a.shape[:-2], b.shape[:-2])
+    return cast((upright_iou if upright else rotated_iou)(first, second, False), result_dtype(a, b))
+
+
+@on_device("input", "offset", "weight", "bias", "mask")
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: "Tensor | None" = None,
+    stride: Any = (1, 1),
+    padding: Any = (0, 0),
+    dilation: Any = (1, 1),
+    mask: "Tensor | None" = None,
+) -> Variable:
+    """`F.deformable_convolution_2d`, with `groups` read from the shapes."""
+    op, names = "deform_conv2d", ("input", "weight", "bias")
+    channels, each = variable(op, "input", input, 4).shape[1], variable(op, "weight", weight, 4).shape[1]
+    groups = max(channels // max(each, 1), 1)
+    return deform(op, names, input, offset, weight, bias, stride, padding, dilation, groups, mask)
+
+
+@on_device("input", "boxes")
+def ps_roi_align(
+    input: Tensor, boxes: Any, output_size: Any, spatial_scale: float = 1.0, sampling_ratio: int = -1
+) -> Variable:
+    """`roi_align` with `aligned`, in which output (c, i, j) reads channel `(c * oh + i) * ow + j`."""
+    return _ps_roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, box_grad=False)
+
+
+@on_device("input", "boxes")
+def ps_roi_pool(input: Tensor, boxes: Any, output_size: Any, spatial_scale: float = 1.0) -> Variable:
+    """`F.roi_average_pooling_2d` with the channels of `ps_roi_align`. It reads no last row or column."""
+    op = "ps_roi_pool"
+    checked, scale = _boxes(op, input, boxes), positive(op, "spatial_scale", spatial_scale)
+    rule, bins = (
+        Rounding(False, checked.maps[0].dtype != np.float64),
+        grid_size(op, "output_size", output_size, 2),
+    )
+    return ps_rounded_pooling(checked, "input", bins, np.float32(scale) if rule.single else scale, rule)
+
+
+def _ps_roi_align(
+    input: Any, boxes: Any, output_size: Any, scale: Any, ratio: Any, box_grad: bool
+) -> Variable:
+    op = "ps_roi_align"
+    checked, bins = _boxes(op, input, boxes), grid_size(op, "output_size", output_size, 2)
+    return ps_align(checked, "input", bins, bins, scale, peer_sampling(op, ratio, True), box_grad)
+
+
+def _from_format(name: str, boxes: Variable, fmt: str) -> Variable:
+    """As two corners, or as (cy, cx, h, w, angle)."""
+    count = _COLUMNS[fmt]
+    rows = boxes.reshape(-1, count) if boxes.ndim > 2 and boxes.shape[-1] == count == 4 else boxes
+    rows = in_float64(
+        "box_iou", name, box_variable("box_iou", name, rows, count, f"(N, {count}) for {fmt!r}")
+    )
+    x, y, w, h, *rest = separate(rows.reshape(boxes.shape), -1)
+    if fmt == "xyxy":
+        return stack([x, y, w, h], -1)
+    if fmt == "xywh":
+        return stack([x, y, x + w, y + h], -1)
+    if fmt == "cxcywh":
+        return stack([x - w / 2, y - h / 2, x + w / 2, y + h / 2], -1)
+    if fmt == "xyxyxyxy":
+        top, side = rows[:, 2:4] - rows[:, :2], rows[:, 4:6] - rows[:, 2:4]
+        h, w, angle = norm(side, axis=1), norm(top, axis=1), arctan2(top[:, 1], top[:, 0])
+    else:
+        angle = rest[0] * (-math.pi / 180)
+    if fmt != "cxcywhr":
+        x, y = x + (w * cos(angle) - h * sin(angle)) / 2, y + (w * sin(angle) + h * cos(angle)) / 2
+    return stack([y, x, h, w, angle], -1)
 
 
 def _boxes(op: str, input: Any, boxes: Any) -> Boxes:

@@ -51,6 +51,7 @@ from minigrad.functions.normalization.ops import (
     instance_normalization,
     layer_normalization,
 )
+from minigrad.functions.overlap.ops import box_iou, rotated_box_iou, rotated_nms
 from minigrad.functions.padding import pad
 from minigrad.functions.points.ops import roi_aware_pooling_3d
 from minigrad.functions.pooling.ops import (
@@ -75,6 +76,18 @@ from minigrad.functions.roi.pooling import (
     roi_precise_pooling_2d,
 )
 from minigrad.functions.roi.suppression import nms
+from minigrad.functions.sampling.align import roi_deformable_align_2d, roi_rotated_align_2d
+from minigrad.functions.sampling.deformable import (
+    deformable_convolution_2d,
+    deformable_convolution_2d_sampler,
+)
+from minigrad.functions.sampling.grids import (
+    affine_grid,
+    grid_sample,
+    spatial_transformer_grid,
+    spatial_transformer_sampler,
+)
+from minigrad.functions.sampling.position_sensitive import ps_roi_average_align_2d, ps_roi_average_pooling_2d
 from minigrad.functions.shape import (
     cast,
     concat,
@@ -91,6 +104,7 @@ from minigrad.functions.trigonometry import arctan2, cos, sin
 __all__ = [
     "absolute",
     "accuracy",
+    "affine_grid",
     "arctan2",
     "argmax",
     "argmin",
@@ -101,6 +115,7 @@ __all__ = [
     "batch_matmul",
     "batch_normalization",
     "bias",
+    "box_iou",
     "broadcast_to",
     "cast",
     "clip",
@@ -110,6 +125,8 @@ __all__ = [
     "cos",
     "deconvolution_2d",
     "deconvolution_nd",
+    "deformable_convolution_2d",
+    "deformable_convolution_2d_sampler",
     "depth2space",
     "dilated_convolution_2d",
     "dropout",
@@ -124,6 +141,7 @@ __all__ = [
     "fused_convolution_2d",
     "gaussian",
     "get_item",
+    "grid_sample",
     "group_normalization",
     "hstack",
     "huber_loss",
@@ -152,6 +170,8 @@ __all__ = [
     "normalize",
     "pad",
     "prelu",
+    "ps_roi_average_align_2d",
+    "ps_roi_average_pooling_2d",
     "relu",
     "repeat",
     "reshape",
@@ -160,12 +180,16 @@ __all__ = [
     "roi_average_align_3d",
     "roi_average_pooling_2d",
     "roi_aware_pooling_3d",
+    "roi_deformable_align_2d",
     "roi_max_align_2d",
     "roi_max_pooling_2d",
     "roi_pooling_2d",
     "roi_precise_pooling_2d",
     "roi_pyramid_align_2d",
+    "roi_rotated_align_2d",
     "rollaxis",
+    "rotated_box_iou",
+    "rotated_nms",
     "scale",
     "scatter_add",
     "select_item",
@@ -177,6 +201,8 @@ __all__ = [
     "softmax_cross_entropy",
     "softplus",
     "space2depth",
+    "spatial_transformer_grid",
+    "spatial_transformer_sampler",
     "split_axis",
     "sqrt",
     "square",

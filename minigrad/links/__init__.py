@@ -12,6 +12,7 @@ from minigrad.links.convolution import (
     DeconvolutionND,
     DilatedConvolution2D,
 )
+from minigrad.links.deformable import DeformableConvolution2D
 from minigrad.links.model import Classifier
 from minigrad.links.normalization import (
     BatchNormalization,
@@ -32,6 +33,7 @@ __all__ = [
     "Deconvolution2D",
     "Deconvolution3D",
     "DeconvolutionND",
+    "DeformableConvolution2D",
     "DilatedConvolution2D",
     "EmbedID",
     "GroupNormalization",

@@ -8,18 +8,52 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("minigrad.torch needs PyTorch. Run pip install torch", name="torch") from None
 
 from minigrad.torch.autograd import wrap
-from minigrad.torch.modules import PrRoIPool, RoIAlign, RoIAlign3d, RoIAwarePool3d, RoIPool
-from minigrad.torch.ops import prroi_pool, roi_align, roi_align_3d, roi_pool, roiaware_pool3d
+from minigrad.torch.modules import (
+    DeformConv2d,
+    DeformRoIPool,
+    PrRoIPool,
+    PSRoIAlign,
+    PSRoIPool,
+    RoIAlign,
+    RoIAlign3d,
+    RoIAlignRotated,
+    RoIAwarePool3d,
+    RoIPool,
+)
+from minigrad.torch.ops import (
+    box_iou_rotated,
+    deform_conv2d,
+    deform_roi_pool,
+    prroi_pool,
+    ps_roi_align,
+    ps_roi_pool,
+    roi_align,
+    roi_align_3d,
+    roi_align_rotated,
+    roi_pool,
+    roiaware_pool3d,
+)
 
 __all__ = [
+    "DeformConv2d",
+    "DeformRoIPool",
+    "PSRoIAlign",
+    "PSRoIPool",
     "PrRoIPool",
     "RoIAlign",
     "RoIAlign3d",
+    "RoIAlignRotated",
     "RoIAwarePool3d",
     "RoIPool",
+    "box_iou_rotated",
+    "deform_conv2d",
+    "deform_roi_pool",
     "prroi_pool",
+    "ps_roi_align",
+    "ps_roi_pool",
     "roi_align",
     "roi_align_3d",
+    "roi_align_rotated",
     "roi_pool",
     "roiaware_pool3d",
     "wrap",

@@ -1,4 +1,4 @@
-"""The RoI ops as `torch.nn.Module`s. They hold settings and no state."""
+"""The ops as `torch.nn.Module`s. All but DeformConv2d hold settings and no state."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -76,3 +76,89 @@ class RoIAwarePool3d(_Settings):
 
     def forward(self, rois: Tensor, pts: Tensor, pts_feature: Tensor) -> Tensor:
         return ops.roiaware_pool3d(rois, pts, pts_feature, **self._settings())
+
+
+class PSRoIAlign(_Settings):
+    """`ps_roi_align` with its settings fixed, as `torchvision.ops.PSRoIAlign`."""
+
+    def __init__(self, output_size: Any, spatial_scale: float = 1.0, sampling_ratio: int = -1) -> None:
+        super().__init__(output_size=output_size, spatial_scale=spatial_scale, sampling_ratio=sampling_ratio)
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return ops.ps_roi_align(input, rois, **self._settings())
+
+
+class PSRoIPool(_Settings):
+    """`ps_roi_pool` with its settings fixed, as `torchvision.ops.PSRoIPool`."""
+
+    def __init__(self, output_size: Any, spatial_scale: float = 1.0) -> None:
+        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return ops.ps_roi_pool(input, rois, **self._settings())
+
+
+class RoIAlignRotated(_Settings):
+    """`roi_align_rotated` with its settings fixed, as `mmcv.ops.RoIAlignRotated`."""
+
+    def __init__(
+        self,
+        output_size: Any,
+        spatial_scale: float,
+        sampling_ratio: int = 0,
+        aligned: bool = True,
+        clockwise: bool = False,
+    ) -> None:
+        super().__init__(
+            output_size=output_size,
+            spatial_scale=spatial_scale,
+            sampling_ratio=sampling_ratio,
+            aligned=aligned,
+            clockwise=clockwise,
+        )
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        return ops.roi_align_rotated(input, rois, **self._settings())
+
+
+class DeformRoIPool(_Settings):
+    """`deform_roi_pool` with its settings fixed, as `mmcv.ops.DeformRoIPool`."""
+
+    def __init__(
+        self, output_size: Any, spatial_scale: float = 1.0, sampling_ratio: int = 0, gamma: float = 0.1
+    ) -> None:
+        super().__init__(
+            output_size=output_size, spatial_scale=spatial_scale, sampling_ratio=sampling_ratio, gamma=gamma
+        )
+
+    def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None = None) -> Tensor:
+        return ops.deform_roi_pool(input, rois, offset, **self._settings())
+
+
+class DeformConv2d(_Settings):
+    """`deform_conv2d` with a `weight` and a `bias`, named and drawn as in `torchvision.ops.DeformConv2d`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        # Not a subclass of Conv2d, which code that fuses or prunes layers would take it for.
+        plain = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"
+        super().__init__(**{name: getattr(plain, name) for name in names})
+        self.register_parameter("weight", plain.weight)
+        self.register_parameter("bias", plain.bias)
+
+    def reset_parameters(self) -> None:
+        nn.Conv2d.reset_parameters(self)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        steps = self.stride, self.padding, self.dilation
+        return ops.deform_conv2d(input, offset, self.weight, self.bias, *steps, mask)

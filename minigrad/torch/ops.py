@@ -1,5 +1,6 @@
-"""The RoI ops on tensors, with torchvision's and mmcv's arguments. Boxes are x-first."""
+"""The RoI and sampling ops on tensors, with torchvision's and mmcv's arguments. Boxes are x-first."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,7 @@ from minigrad._errors import bad_type, bad_value, grid_size, integer, one_of
 from minigrad.compat import mmcv, torchvision
 from minigrad.engine import Variable
 from minigrad.functions.points.ops import pool_points
-from minigrad.functions.roi.arguments import Boxes, box_variable, roi_map, with_batch_column
-from minigrad.functions.roi.rules import Sampling
+from minigrad.functions.roi.arguments import Boxes, box_variable, peer_sampling, roi_map, with_batch_column
 from minigrad.torch.autograd import wrap
 
 _CORNERS = {2: "x1, y1, x2, y2", 3: "x1, y1, z1, x2, y2, z2"}
@@ -89,6 +89,93 @@ def roiaware_pool3d(
     return _pool_points(pts_feature, pts, rois, *_plain(out_size, max_pts_per_voxel, mode))
 
 
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = (1, 1),
+    padding: Any = (0, 0),
+    dilation: Any = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """torchvision's `deform_conv2d`: a convolution whose taps are moved by `offset` and scaled by `mask`.
+
+    `offset` is (N, G * kh * kw * 2, H', W') with y first, and `mask` is (N, G * kh * kw, H', W').
+    """
+    optional = {name: x for name, x in (("bias", bias), ("mask", mask)) if x is not None}
+    _check_tensors("deform_conv2d", input=input, offset=offset, weight=weight, **optional)
+    return _deform(input, offset, weight, bias, *_plain(stride, padding, dilation), mask)
+
+
+def ps_roi_align(
+    input: Tensor,
+    boxes: Tensor | Sequence[Tensor],
+    output_size: Any,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+) -> Tensor:
+    """torchvision's `ps_roi_align`: (N, C * oh * ow, H, W) to (K, C, oh, ow), for `roi_align`'s boxes."""
+    rois = _table("ps_roi_align", input, boxes, 2)
+    return _ps_align(input, rois, *_plain(output_size, spatial_scale, sampling_ratio), True)
+
+
+def ps_roi_pool(
+    input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: Any, spatial_scale: float = 1.0
+) -> Tensor:
+    """torchvision's `ps_roi_pool`: the mean of whole cells, with the shapes of `ps_roi_align`.
+
+    Corners are rounded, so the gradient of the boxes is 0.
+    """
+    return _ps_pool(input, _table("ps_roi_pool", input, boxes, 2), *_plain(output_size, spatial_scale))
+
+
+def roi_align_rotated(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Any,
+    spatial_scale: float,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    clockwise: bool = False,
+) -> Tensor:
+    """mmcv's `roi_align_rotated`, for `rois` of (R, 6) as (batch, cx, cy, w, h, angle).
+
+    They get a gradient if they require one. The angle is anticlockwise on the screen, unless `clockwise`.
+    """
+    _check_tensors("roi_align_rotated", input=input, rois=rois)
+    return _rotated(
+        input, rois, *_plain(output_size, spatial_scale, sampling_ratio, aligned, clockwise), True
+    )
+
+
+def deform_roi_pool(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    output_size: Any,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    gamma: float = 0.1,
+) -> Tensor:
+    """mmcv's `deform_roi_pool`: aligned `roi_align`, with each bin moved by `gamma * offset` box sides.
+
+    `rois` is (R, 5) as (batch, x1, y1, x2, y2), and `offset` is (R, 2, *output_size) with x first, or None.
+    """
+    _check_tensors(
+        "deform_roi_pool", input=input, rois=rois, **({} if offset is None else {"offset": offset})
+    )
+    return _moved(input, rois, offset, *_plain(output_size, spatial_scale, sampling_ratio, gamma), True)
+
+
+def box_iou_rotated(
+    bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, clockwise: bool = True
+) -> Tensor:
+    """mmcv's `box_iou_rotated`, with gradients. Boxes are (cx, cy, w, h, angle), and `aligned` pairs them."""
+    _check_tensors("box_iou_rotated", bboxes1=bboxes1, bboxes2=bboxes2)
+    return _rotated_iou(bboxes1, bboxes2, *_plain(mode, aligned, clockwise))
+
+
 def _check_tensors(op: str, **arguments: Any) -> None:
     for name, value in arguments.items():
         if not torch.is_tensor(value):
@@ -125,13 +212,20 @@ def _named(op: str) -> Callable[[Callable[..., Variable]], Callable[..., Tensor]
     """`wrap`, with this name in its errors."""
 
     def decorate(func: Callable[..., Variable]) -> Callable[..., Tensor]:
-        func.__name__ = op
-        return wrap(func)
+        named = functools.partial(func)
+        vars(named)["__name__"] = op
+        return wrap(named)
 
     return decorate
 
 
 _pool, _precise = wrap(torchvision.roi_pool), wrap(mmcv.prroi_pool)
+_deform, _ps_pool = wrap(torchvision.deform_conv2d), wrap(torchvision.ps_roi_pool)
+_rotated_iou = wrap(mmcv.box_iou_rotated)
+# These take a last argument, `box_grad`.
+_ps_align = _named("ps_roi_align")(torchvision._ps_roi_align)
+_rotated = _named("roi_align_rotated")(mmcv._roi_align_rotated)
+_moved = _named("deform_roi_pool")(mmcv._deform_roi_pool)
 
 
 @_named("roi_align")
@@ -153,8 +247,7 @@ def _columns(op: str, rois: Any, axes: int) -> Variable:
 
 
 def _sample(boxes: Boxes, output_size: Any, spatial_scale: Any, ratio: Any, aligned: bool) -> Variable:
-    samples = max(integer(boxes.op, "sampling_ratio", ratio), 0) or None
-    rule = Sampling((samples,) * (boxes.maps[0].ndim - 2), bool(aligned))
+    rule = peer_sampling(boxes.op, ratio, aligned, boxes.maps[0].ndim - 2)
     return boxes.pool(boxes.regions(rule, output_size, spatial_scale, "output_size"), box_grad=True)
 
 

@@ -8,7 +8,15 @@ import pytest
 
 import minigrad
 import minigrad.functions as F
-from examples import custom_op, fpn_heads, maml_mask_head, own_head, point_cloud_head, refine_boxes
+from examples import (
+    custom_op,
+    fpn_heads,
+    maml_mask_head,
+    own_head,
+    point_cloud_head,
+    refine_boxes,
+    refine_rotated_boxes,
+)
 from minigrad.testing import assert_allclose
 
 
@@ -100,7 +108,7 @@ def test_newton_refines_boxes_in_fewer_steps(run, tmp_path):
     assert_two_curves(tmp_path / "boxes.png")
 
 
-@pytest.mark.parametrize("example", [maml_mask_head, refine_boxes])
+@pytest.mark.parametrize("example", [maml_mask_head, refine_boxes, refine_rotated_boxes])
 def test_an_example_that_draws_asks_for_matplotlib_before_its_work(example, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(SystemExit):
@@ -117,6 +125,25 @@ def test_the_hessians_are_the_numerical_ones_and_lead_to_the_boxes(device):
         above, below = (refine_boxes.derivatives(maps, boxes + s, 1, device)[1] for s in (step, -step))
         assert_allclose(hessians[:, i], (above - below) / 2e-5, 1e-9, 1e-6)
     assert refine_boxes.mean_iou(refine_boxes.newton(maps, boxes, 8, device)[-1], truth) > 0.95
+
+
+def test_newton_refines_rotated_boxes_in_fewer_steps(run, tmp_path):
+    lines = run(refine_rotated_boxes, "--steps", 10, "--out", tmp_path / "boxes.png")
+    steps, (_, *descent), newton = map(numbers, lines[:3])
+    assert steps == [0, 2, 5, 10] and descent[0] == newton[0] < 0.6
+    assert 0.8 < descent[3] < 0.95 < newton[3]
+    assert_two_curves(tmp_path / "boxes.png")
+
+
+def test_the_hessians_of_rotated_boxes_are_the_numerical_ones(device):
+    maps, _, boxes = refine_rotated_boxes.make_scenes(2)
+    maps = device.send(maps)
+    hessians = refine_rotated_boxes.derivatives(maps, boxes, 2, device)[2]
+    for i, step in enumerate(1e-7 * np.eye(5)):
+        above, below = (
+            refine_rotated_boxes.derivatives(maps, boxes + s, 1, device)[1] for s in (step, -step)
+        )
+        assert_allclose(hessians[:, i], (above - below) / 2e-7, 1e-5, 1e-5)
 
 
 def test_the_point_cloud_head_names_every_class(run):

@@ -7,11 +7,13 @@ from . import (
     light,
     losses,
     normalization,
+    overlap,
     peers,
     points,
     pooling,
     roi,
     roi_pooling,
+    sampling,
     stateful,
 )
 
@@ -26,6 +28,8 @@ _MODULES = (
     normalization,
     roi,
     roi_pooling,
+    sampling,
+    overlap,
     points,
     peers,
 )

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks import sampling
 from benchmarks.__main__ import main
 from benchmarks.steps import LAYOUTS, difference, on_host, our_step, peer_step
 from benchmarks.suite import ROWS
@@ -27,3 +28,9 @@ def test_the_command_prints_a_row_and_the_limits(capsys):
     (chain,) = [cells for cells in rows if cells[0] == "| chain of 2,000 ops"]
     assert len(chain) == 8 and chain[4] == "0.4"
     assert {"needs --data", "100 ms |"} <= {cell for cells in rows for cell in cells}
+
+
+def test_the_sampling_ops_own_report(capsys):
+    sampling.main(small=True)
+    printed = capsys.readouterr().out
+    assert printed.count(" times |") == 4 and "times as long as the direct plain one" in printed

@@ -157,7 +157,7 @@ add, maximum, minimum, isfinite, isnan = map(
 )
 
 
-floor, ceil = map(_ufunc, (_np.floor, _np.ceil))
+floor, ceil, rint = map(_ufunc, (_np.floor, _np.ceil, _np.rint))
 expm1, sin, cos, arctan2 = map(_ufunc, (_np.expm1, _np.sin, _np.cos, _np.arctan2))
 
 

@@ -46,12 +46,12 @@ _PATHS = {
         "functions",
         "broadcast cast concat depth2space expand_dims flatten get_item hstack pad repeat reshape "
         "resize_images rollaxis scatter_add select_item separate space2depth split_axis squeeze stack "
-        "swapaxes tile transpose vstack where",
+        "spatial_transformer_grid spatial_transformer_sampler swapaxes tile transpose vstack where",
     ),
     "functions.connection": (
         "functions",
         "convolution_2d convolution_nd deconvolution_2d deconvolution_nd dilated_convolution_2d embed_id "
-        "linear",
+        "deformable_convolution_2d_sampler linear",
     ),
     "functions.evaluation": ("functions", "accuracy"),
     "functions.loss": (
@@ -81,7 +81,7 @@ _PATHS = {
     "links.connection": (
         "links",
         "bias convolution_2d convolution_nd deconvolution_2d deconvolution_nd dilated_convolution_2d "
-        "embed_id linear scale",
+        "deformable_convolution_2d embed_id linear scale",
     ),
     "links.model": ("links", "classifier"),
     "links.normalization": ("links", "batch_normalization group_normalization layer_normalization"),

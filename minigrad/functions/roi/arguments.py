@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, grid_size, is_sequence, positive, size
+from minigrad._errors import bad_type, bad_value, grid_size, integer, is_sequence, positive, size
 from minigrad.backends.devices import Array
 from minigrad.backends.settings import config
 from minigrad.engine import Variable
@@ -20,6 +20,7 @@ from minigrad.functions.shape import cast, concat
 MOST_SAMPLES = 256  # along a bin. Only the automatic ratio has a cost that the map bounds.
 FOUR = "(R, 4) as (y1, x1, y2, x2)"
 FIVE = "(R, 5) as (batch, x1, y1, x2, y2)"
+ROTATED = "(R, 5) as (cy, cx, h, w, angle)"
 _LAYOUTS = {
     4: f"{FOUR}, not {FIVE}",
     5: f"{FIVE}, not {FOUR}",
@@ -52,8 +53,11 @@ class Boxes:
         return Pool(regions).apply([*self.maps, cast(self.corners, np.float64) * 1])[0]
 
 
-def with_indices(op: str, maps: Sequence[Variable], rois: Any, roi_indices: Any) -> Boxes:
-    corners = box_variable(op, "rois", rois, 2 * (maps[0].ndim - 2))
+def with_indices(
+    op: str, maps: Sequence[Variable], rois: Any, roi_indices: Any, rotated: bool = False
+) -> Boxes:
+    columns, layout = (5, ROTATED) if rotated else (2 * (maps[0].ndim - 2), None)
+    corners = box_variable(op, "rois", rois, columns, layout)
     array = finite_rows(op, "rois", corners)
     return Boxes(
         op, maps, corners, array, row_indices(op, "roi_indices", roi_indices, len(array), len(maps[0]))
@@ -107,6 +111,11 @@ def row_indices(op: str, name: str, indices: Any, rows: int, limit: int) -> Arra
     if config.check_values:
         every_row(op, name, f"be whole numbers in [0, {limit})", valid >= 0, checked.array)
     return valid
+
+
+def peer_sampling(op: str, ratio: Any, aligned: bool, axes: int = 2) -> Sampling:
+    """As torchvision and mmcv spell it: one integer, which is automatic if 0 or less."""
+    return sampling(op, max(integer(op, "sampling_ratio", ratio), 0), aligned, axes, zero_is_automatic=True)
 
 
 def sampling(op: str, ratio: Any, aligned: bool, axes: int = 2, zero_is_automatic: bool = False) -> Sampling:

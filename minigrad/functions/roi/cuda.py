@@ -22,7 +22,7 @@ WEIGHTS = Source(
 )
 SEPARABLE = Source("functions/roi/regions.cuh", "functions/roi/separable.cu")
 WEIGHT_GRADIENT = Source("functions/roi/regions.cuh", "functions/roi/weight_gradient.cu")
-SUPPRESSION = Source("functions/roi/suppression.cu", exact=True)
+SUPPRESSION = Source("functions/roi/upright.cuh", "functions/roi/suppression.cu", exact=True)
 
 # In the order of regions.cuh.
 _RULES = (Sampling, Integration, Rounding)
@@ -167,7 +167,7 @@ def _pointers(maps: list[Array]) -> Array:
     return record(map(address, maps))
 
 
-def suppress(columns: Array, run_ends: Array, threshold: float) -> Array:
+def suppress(columns: Array, run_ends: Array, threshold: float, source: Source = SUPPRESSION) -> Array:
     count, words = len(run_ends), parts(len(run_ends), _BITS)
     kept, removed = cupy.empty(count, bool), cupy.zeros(words, np.uint64)
     for chunk in blocks.within_workspace(words, _BITS * words * 8):
@@ -175,7 +175,7 @@ def suppress(columns: Array, run_ends: Array, threshold: float) -> Array:
         rows = min(chunk.stop * _BITS, count) - first
         overlaps = cupy.empty((rows, words), np.uint64)
         arguments = columns, run_ends, threshold, count, first, rows, words, overlaps
-        SUPPRESSION.launch("find_overlaps", np.float64, overlaps.size, *arguments)
-        SUPPRESSION.launch("keep_in_order", np.float64, BLOCK, overlaps, first, rows, words, removed, kept)
+        source.launch("find_overlaps", np.float64, overlaps.size, *arguments)
+        source.launch("keep_in_order", np.float64, BLOCK, overlaps, first, rows, words, removed, kept)
         del overlaps, arguments  # Before the next chunk's is allocated.
     return kept

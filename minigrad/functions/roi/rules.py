@@ -66,6 +66,11 @@ class Sampling:
         places = np.take_along_axis(places, _runs(live.argmax(axis=2), count), axis=2)
         return Probes(count, places.astype(np.int64), places % 1)
 
+    def leaves_map(self, side: Side) -> Array:
+        """Whether a bin has a sample that is off the map, as (boxes, bins, 1)."""
+        _, live, samples = self._samples(side)
+        return live.sum(axis=2, keepdims=True) < samples
+
     def _samples(self, side: Side) -> tuple[Any, Array, Array]:
         """The places, held on the map; which of them count; and how many samples a bin has in all."""
         xp, ratio = side.xp, self.ratios[side.axis]

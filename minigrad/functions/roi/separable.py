@@ -11,9 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backends.arrays import kernels as array_kernels
 from minigrad.backends.devices import Array, array_module
-from minigrad.backends.layout import move_channels_first
 from minigrad.backends.settings import config, force_backprop_mode
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables, grad
 from minigrad.functions.indexing import where
@@ -21,6 +19,7 @@ from minigrad.functions.roi import kernels
 from minigrad.functions.roi.geometry import FAR, Regions
 from minigrad.functions.roi.rules import Entries, Integration, Sampling, Side
 from minigrad.functions.shape import concat
+from minigrad.functions.sparse.nodes import ChannelsLast
 
 
 class Pool(Op):
@@ -108,17 +107,6 @@ class Face(Op):
         ]
 
 
-class _ChannelsLast(Op):
-    """The same values, transposed in memory once for all the Faces that will read them."""
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        arrange = array_kernels(inputs[0]).channels_last
-        return tuple(move_channels_first(arrange(x)).astype(x.dtype, copy=False) for x in inputs)
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return grads
-
-
 def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
     """Entries are as long as those of their largest box, so boxes of very different sizes are taken apart."""
     if not y.size:
@@ -144,7 +132,7 @@ def _gradient_of_alike(regions: Regions, boxes: Variable, maps: Sequence[Variabl
     with force_backprop_mode():
         entries = _entries(regions, boxes)
     cells, weights = [e.cells for e in entries], [e.weights for e in entries]
-    operands = [list(_ChannelsLast().apply(list(maps))), _ChannelsLast().apply([y]), *([w] for w in weights)]
+    operands = [list(ChannelsLast().apply(list(maps))), ChannelsLast().apply([y]), *([w] for w in weights)]
     gradients = [Face(regions, cells, WEIGHTS + axis).of(operands)[0] for axis in range(len(cells))]
     if isinstance(regions.rule, Integration):
         # A cell at the very foot of its tent has no weight and no slope. Its NaN must not get through.

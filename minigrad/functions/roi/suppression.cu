@@ -1,41 +1,24 @@
-// Non-maximum suppression of `count` boxes that are in order. A word has a bit for each of 64 boxes.
+// Non-maximum suppression of `count` boxes that are in order, of the kind that a header defines as Box.
+// A word has a bit for each of 64 boxes.
 // Both kernels take the `rows` boxes from `first_row` on, which is a multiple of 64, and `overlaps` is
 // (rows, words). It is compiled without fused multiply-adds, so that an IoU rounds as on the CPU.
 
 using Word = unsigned long long;
 constexpr int BITS = 64;
 
-struct Corners {
-    double top, left, bottom, right;
-
-    __device__ Corners(const double* columns, int64 count, int64 i)
-        : top(columns[i]),
-          left(columns[count + i]),
-          bottom(columns[2 * count + i]),
-          right(columns[3 * count + i]) {}
-
-    __device__ double area() const { return max(bottom - top, 0.0) * max(right - left, 0.0); }
-
-    __device__ double iou(const Corners& other) const {
-        double height = max(min(bottom, other.bottom) - max(top, other.top), 0.0);
-        double shared = height * max(min(right, other.right) - max(left, other.left), 0.0);
-        return shared > 0 ? shared / (area() + other.area() - shared) : 0;
-    }
-};
-
 // Which later boxes of its own run each box would suppress. A warp's lanes take neighbouring rows, so
 // they all read the same other box at once.
 extern "C" __global__ void find_overlaps(
-    const double* columns, const int64* run_ends, double threshold, int64 count, int64 first_row, int64 rows,
+    const double* boxes, const int64* run_ends, double threshold, int64 count, int64 first_row, int64 rows,
     int64 words, Word* overlaps
 ) {
     Index word = thread_index(), row = peel(word, rows);
     if (word >= words) return;
     int64 i = first_row + row, first = int64(word) * BITS;
-    Corners box(columns, count, i);
+    Box box(boxes, count, i);
     Word bits = 0;
     for (int64 j = max(first, i + 1); j < min(first + BITS, run_ends[i]); ++j) {
-        if (box.iou(Corners(columns, count, j)) > threshold) bits |= Word(1) << (j - first);
+        if (box.iou(Box(boxes, count, j)) > threshold) bits |= Word(1) << (j - first);
     }
     overlaps[row * words + word] = bits;
 }

@@ -1,5 +1,6 @@
 """Non-maximum suppression."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,19 +27,30 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, *, groups: "Tensor | No
     return suppress(corners, scores, threshold, groups)
 
 
-def suppress(boxes: Variable, scores: Any, threshold: float, groups: Any = None) -> Array:
-    corners = finite_rows("nms", "boxes", boxes)
-    scores = shaped("nms", "scores", variable("nms", "scores", scores), (len(corners),))
+def suppress(
+    boxes: Variable, scores: Any, threshold: float, groups: Any = None, op: str = "nms", name: str = "groups"
+) -> Array:
+    xp, corners = boxes.xp, finite_rows(op, "boxes", boxes)
+
+    def kept(rows: Array, run_ends: Array) -> Array:
+        columns = xp.ascontiguousarray(xp.clip(corners[rows], -FAR, FAR).T)
+        return kernels(corners).suppress(columns, run_ends, threshold)
+
+    return keep_best(op, len(corners), scores, groups, name, kept)
+
+
+def keep_best(
+    op: str, count: int, scores: Any, groups: Any, name: str, kept: Callable[[Array, Array], Array]
+) -> Array:
+    """`kept` takes the rows in order, and where each one's run ends. `name` is what `op` calls the groups."""
+    scores = shaped(op, "scores", variable(op, "scores", scores), (count,))
     if scores.dtype.kind not in "iuf":
-        raise bad_type("nms", "scores", "hold real numbers", scores.dtype)
-    xp = scores.xp
-    order = ascending(-scores.array.astype(np.float64))
-    labels = xp.zeros_like(order) if groups is None else index_array("nms", "groups", groups, order.shape)
+        raise bad_type(op, "scores", "hold real numbers", scores.dtype)
+    xp, order = scores.xp, ascending(-scores.array.astype(np.float64))
+    labels = xp.zeros_like(order) if groups is None else index_array(op, name, groups, order.shape)
 
     # Each group is made one run, still by falling score, so that a box is compared within its run only.
     ranks = xp.argsort(labels[order], kind="stable")
     rows = order[ranks]
     run_ends = xp.searchsorted(labels[rows], labels[rows], side="right")
-    columns = xp.ascontiguousarray(xp.clip(corners[rows], -FAR, FAR).T)
-    kept = kernels(corners).suppress(columns, run_ends, threshold)
-    return order[xp.sort(ranks[kept])].astype(np.int64, copy=False)
+    return order[xp.sort(ranks[kept(rows, run_ends)])].astype(np.int64, copy=False)

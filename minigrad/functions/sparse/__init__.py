@@ -12,6 +12,8 @@ class Kernels(Protocol):
 
     def add_entries(self, x: Array, entries: Entries, weights: Array, out: Array) -> None: ...
     def add_winners(self, x: Array, winners: Winners, out: Array) -> None: ...
+    def products(self, x: Array, y: Array, entries: Entries, out: Array) -> None:
+        """Into zeros, for arrays of (cells, C)."""
 
 
 kernels: Family[Kernels] = Family(__name__)

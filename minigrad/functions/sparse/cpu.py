@@ -46,3 +46,10 @@ def add_winners(x: Array, winners: Winners, out: Array) -> None:
                 np.add.at(out.reshape(-1), places[used] + step, values[used] * share)
             else:
                 values[used] += x.reshape(-1)[places[used] + step] * share
+
+
+def products(x: Array, y: Array, entries: Entries, out: Array) -> None:
+    live = np.flatnonzero((entries.sources >= 0) & (entries.targets >= 0))
+    for span in blocks.split(len(live), 4 * len(live) * x.shape[1] // blocks.SCRATCH):
+        some = live[span.slice]
+        out[some] = np.einsum("ec,ec->e", x.take(entries.sources[some], 0), y.take(entries.targets[some], 0))

@@ -7,7 +7,7 @@ import numpy as np
 
 from minigrad.backends.arrays.cuda import add_in_order
 from minigrad.backends.devices import Array
-from minigrad.backends.launch import Source, address, record
+from minigrad.backends.launch import WARP, Source, address, record
 from minigrad.backends.settings import config
 from minigrad.functions.sparse.patterns import Entries, Winners
 
@@ -33,3 +33,8 @@ def add_winners(x: Array, winners: Winners, out: Array) -> None:
             add_in_order(out, places, terms)
     else:
         SPARSE.launch("add_winners", *arguments, int(winners.scatters), out)
+
+
+def products(x: Array, y: Array, entries: Entries, out: Array) -> None:
+    arguments = x, y, entries.sources, entries.targets, len(out), x.shape[1], out
+    SPARSE.launch("products", x.dtype, len(out) * WARP, *arguments)

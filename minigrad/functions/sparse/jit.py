@@ -20,32 +20,62 @@ _READERS = 4
 
 def add_entries(x: Array, entries: Entries, weights: Array, out: Array) -> None:
     sources, targets = entries.sources, entries.targets
-    wanted = len(blocks.stream(len(x) * len(targets), x.shape[2] + 8))
-    copies, end = blocks.split(len(x), wanted), int(targets.max(initial=0)) + 1
-    low, parts = int(targets.min(initial=end, where=targets >= 0)), wanted // len(copies)
+    wanted = len(blocks.stream(len(x) * len(targets), x.shape[2] // 8 + 2))
+    copies = blocks.split(len(x), wanted)
+    low, end = _extent(targets)
+    bands = blocks.split(end - low, min(wanted // len(copies), wanted if entries.in_order else _READERS))
 
     def task(part: tuple[blocks.Span, blocks.Span]) -> None:
         some, band = part[0].slice, (low + part[1].start, low + part[1].stop)
         own = slice(*np.searchsorted(targets, band)) if entries.in_order else slice(None)
         _add_entries(x[some], sources[own], targets[own], weights[own], out[some], *band)
 
-    bands = blocks.split(end - low, parts if entries.in_order else min(parts, _READERS))
     run(task, list(itertools.product(copies, bands)))
+
+
+@kernel
+def _extent(cells: Array) -> tuple[int, int]:
+    low, high = 2**62, -1
+    for e in range(len(cells)):
+        low, high = min(low, cells[e] if cells[e] >= 0 else 2**62), max(high, cells[e])
+    return min(low, high + 1), high + 1
 
 
 @kernel
 def _add_entries(
     x: Array, sources: Array, targets: Array, weights: Array, out: Array, low: int, end: int
 ) -> None:
+    channels = np.uint64(x.shape[2])
     for b in range(len(x)):
+        values, sums = x[b].reshape(-1), out[b].reshape(-1)
         for e in range(len(targets)):
             if low <= targets[e] < end and sources[e] >= 0 and weights[e] != 0:
-                source, target, weight = np.uint64(sources[e]), np.uint64(targets[e]), weights[e]
-                if x.shape[2] == 1:  # Spares the tests that lead into a vector loop.
-                    out[b, target, 0] += weight * x[b, source, 0]
+                source, target, weight = (
+                    np.uint64(sources[e]) * channels,
+                    np.uint64(targets[e]) * channels,
+                    weights[e],
+                )
+                if channels == 1:  # Spares the tests that lead into a vector loop.
+                    sums[target] += weight * values[source]
                     continue
-                for c in range(x.shape[2]):
-                    out[b, target, c] += weight * x[b, source, c]
+                for c in range(channels):
+                    sums[target + c] += weight * values[source + c]
+
+
+def products(x: Array, y: Array, entries: Entries, out: Array) -> None:
+    tables = entries.sources, entries.targets, out
+    spans = blocks.stream(len(out), x.shape[1] + 8)
+    run(lambda span: _products(x, y, *(table[span.slice] for table in tables)), spans)
+
+
+@kernel
+def _products(x: Array, y: Array, sources: Array, targets: Array, out: Array) -> None:
+    for e in range(len(out)):
+        if sources[e] >= 0 and targets[e] >= 0:
+            source, target, total = np.uint64(sources[e]), np.uint64(targets[e]), x.dtype.type(0)
+            for c in range(x.shape[1]):
+                total += x[source, c] * y[target, c]
+            out[e] = total
 
 
 def add_winners(x: Array, winners: Winners, out: Array) -> None:

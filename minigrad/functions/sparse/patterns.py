@@ -12,7 +12,7 @@ class Entries:
     """In every channel, cell `targets[e]` of the result gets weight e times cell `sources[e]` of `x`."""
 
     shapes: tuple[Shape, Shape]  # of `x` and of the result, each (N, C, ...)
-    sources: Array  # int64, like `targets`. An entry with -1 in either is left out.
+    sources: Array  # int64, like `targets`. An entry that is negative in either is left out.
     targets: Array
     in_order: bool = True  # of target
     copies: int = 1  # Both arrays are this many equal parts, and the entries are those of one.

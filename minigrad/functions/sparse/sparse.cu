@@ -51,7 +51,7 @@ extern "C" __global__ void add_entries(
     int64 copies, int64 cells, int64 channels, int64 x_cells, Sum* out
 ) {
     Index copy = thread_index(), c = peel(copy, channels), cell = peel(copy, cells);
-    if (copy >= copies) return;
+    if (copy >= copies || starts[cell] == starts[cell + 1]) return;
     Sum total = 0;
     for (int64 i = starts[cell]; i < starts[cell + 1]; ++i) {
         int64 source = sources[order[i]];
@@ -59,4 +59,17 @@ extern "C" __global__ void add_entries(
         if (source >= 0 && weight != 0) total += weight * Sum(x[(copy * x_cells + source) * channels + c]);
     }
     out[thread_index()] += total;
+}
+
+// A warp for each entry, across its channels.
+extern "C" __global__ void products(
+    const T* x, const T* y, const int64* sources, const int64* targets, int64 count, int64 channels, Sum* out
+) {
+    Index e = warp_index();
+    if (e >= count || sources[e] < 0 || targets[e] < 0) return;
+    Sum total = 0;
+    for (int64 c = lane_index(); c < channels; c += WARP)
+        total += Sum(x[sources[e] * channels + c]) * Sum(y[targets[e] * channels + c]);
+    total = warp_reduce(total, [](Sum a, Sum b) { return a + b; });
+    if (lane_index() == 0) out[e] = total;
 }

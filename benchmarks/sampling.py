@@ -1,0 +1,137 @@
+"""The sampling ops. `CASES` are rows of `python -m benchmarks`, and those beside mmcv need it installed.
+
+`python -m benchmarks.sampling` needs no peer. It prints how time and memory grow, and what deforming costs.
+"""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import minigrad
+import minigrad.functions as F
+from minigrad.compat import mmcv, torchvision
+
+from .cases import Case, _boxes, _nn, _vision, normal
+from .steps import Step, our_step
+
+
+def _mmcv() -> Any:
+    return importlib.import_module("mmcv.ops")
+
+
+def deformable(small: bool, times: int = 1) -> Case:
+    batch, channels, side = (2, 4, 6) if small else (2 * times, 128, 64)
+
+    def with_peer(ops: Callable[[], Any]) -> Callable[..., Any]:
+        return lambda x, offset, mask, W, b: ops().deform_conv2d(x, offset, W, b, padding=1, mask=mask)
+
+    # Sixty-fourths, so that float32 and float64 put each sample between the same cells.
+    offsets = (np.round(64 * normal(batch, 18, side, side)) + 0.5) / 64
+    inputs = [normal(batch, channels, side, side), offsets, abs(normal(batch, 9, side, side))]
+    weights = [normal(channels, channels, 3, 3, scale=0.02), normal(channels)]
+    return Case(with_peer(lambda: torchvision), with_peer(_vision), inputs, weights=weights)
+
+
+def _rotated_boxes(count: int, size: tuple[int, int], smallest: float, largest: float) -> Any:
+    """(batch, cx, cy, w, h, angle)."""
+    images, x1, y1, x2, y2 = _boxes(count, size, smallest, largest)[2].T
+    return np.column_stack([images, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, normal(count)])
+
+
+def rotated_align(small: bool, times: int = 1) -> Case:
+    x = normal(2, 4, 30, 32) if small else normal(2, 256, 100, 152)
+    return Case(
+        lambda x, rois: mmcv.roi_align_rotated(x, rois, 7, 1.0, 2),
+        lambda x, rois: _mmcv().roi_align_rotated(x.contiguous(), rois, 7, 1.0, 2),
+        [x],
+        [_rotated_boxes(6 if small else 512 * times, x.shape[2:], 7, 28)],
+    )
+
+
+def position_sensitive(small: bool, times: int = 1) -> Case:
+    x = normal(2, 2 * 49, 30, 32) if small else normal(2, 21 * 49, 50, 76)
+    return Case(
+        lambda x, rois: torchvision.ps_roi_align(x, rois, 7, 1.0, 2),
+        lambda x, rois: _vision().ps_roi_align(x, rois, 7, 1.0, 2),
+        [x],
+        _boxes(6 if small else 512 * times, x.shape[2:], 7, 28)[2:],
+    )
+
+
+def grid_sample(small: bool, times: int = 1, order: int = 1) -> Case:
+    x = normal(2, 4, 8, 8) if small else normal(8 * times, 64, 64, 64)
+    grid = F.affine_grid(np.eye(2, 3, dtype=np.float32) + normal(len(x), 2, 3, scale=0.2), x.shape).array
+    return Case(
+        F.grid_sample,
+        lambda x, grid: _nn().grid_sample(x, grid, align_corners=False),
+        [x, (np.round(1024 * grid) + 0.5) / 1024],  # As the offsets above.
+        order=order,
+    )
+
+
+def rotated_nms(small: bool) -> Case:
+    boxes = _rotated_boxes(70 if small else 5000, (800, 1216), 20, 300)[:, 1:].copy()
+    return Case(
+        lambda boxes, scores: mmcv.nms_rotated(boxes, scores, 0.5)[1],
+        lambda boxes, scores: _mmcv().nms_rotated(boxes, scores, 0.5)[1],
+        constants=[boxes, np.random.default_rng(0).permutation(len(boxes)).astype(np.float32)],
+        order=0,
+    )
+
+
+# Each with the least that the peer's time over ours should be.
+CASES: dict[str, tuple[Callable[..., Case], float]] = {
+    "sampling: deformable convolution": (deformable, 10),
+    "sampling: position-sensitive align": (position_sensitive, 3),
+    "sampling: grid_sample": (grid_sample, 1.5),
+    "sampling: grid_sample, double backward": (functools.partial(grid_sample, order=2), 1.5),
+}
+if importlib.util.find_spec("mmcv"):
+    CASES |= {"sampling: rotated align": (rotated_align, 10), "sampling: rotated NMS": (rotated_nms, 5)}
+
+
+def _seconds(*steps: Step) -> list[float]:
+    """Medians, with the steps taking turns."""
+
+    def timed(step: Step) -> float:
+        started = time.perf_counter()
+        step()
+        return time.perf_counter() - started
+
+    return list(map(statistics.median, zip(*([timed(step) for step in steps] for _ in range(5)))))
+
+
+def _peak_bytes(step: Step) -> int:
+    tracemalloc.start()
+    step()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def main(small: bool = False) -> None:
+    print("| Work | ms | At ten times the boxes or the batch | Peak MB |\n|---|---|---|---|")
+    for build in (deformable, rotated_align, position_sensitive, grid_sample):
+        steps = [our_step(build(small, times), "NCHW", "cpu") for times in (1, 10)]
+        once, tenfold = _seconds(*steps)
+        peak = _peak_bytes(steps[0]) / 1e6
+        print(f"| {build.__name__} | {1e3 * once:.1f} | {tenfold / once:.1f} times | {peak:.0f} |")
+    case = deformable(small)
+    plain = dataclasses.replace(case, ours=functools.partial(F.convolution_2d, pad=1), inputs=case.inputs[:1])
+    with minigrad.using_config("winograd", False):
+        deformed, direct = _seconds(*(our_step(each, "NCHW", "cpu") for each in (case, plain)))
+    print(
+        f"\nThe deformable convolution takes {deformed / direct:.2f} times as long as the direct plain one."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""Intersection over union, as a loss or a matrix, and the suppression of rotated boxes."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_value, real
+from minigrad.backends.devices import FLOATS, Array, array_module
+from minigrad.backends.settings import config, force_backprop_mode
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, grad
+from minigrad.functions._arguments import on_device
+from minigrad.functions.indexing import GetItem, where, zero_outside
+from minigrad.functions.joining import separate
+from minigrad.functions.overlap import kernels
+from minigrad.functions.overlap.geometry import larger, shared_area, smaller
+from minigrad.functions.roi.arguments import FOUR, ROTATED, box_variable, finite_rows
+from minigrad.functions.roi.geometry import FAR
+from minigrad.functions.roi.suppression import keep_best
+from minigrad.functions.shape import cast, flatten
+
+
+@on_device("a", "b")
+def box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
+    """The IoU of each box of `a`, (R, 4) as (y1, x1, y2, x2), with each of `b`, (S, 4), as (R, S).
+
+    With `paired` it is (R,), for each row with its own. A box with no area overlaps nothing.
+    """
+    op = "box_iou"
+    a, b = box_variable(op, "a", a, 4, FOUR), box_variable(op, "b", b, 4, FOUR)
+    check_pairs(op, "b", a, b, paired)
+    return cast(upright_iou(in_float64(op, "a", a), in_float64(op, "b", b), paired), result_dtype(a, b))
+
+
+@on_device("a", "b")
+def rotated_box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
+    """`box_iou` for boxes of (cy, cx, h, w, angle), which turn as in `roi_rotated_align_2d`."""
+    op = "rotated_box_iou"
+    a, b = box_variable(op, "a", a, 5, ROTATED), box_variable(op, "b", b, 5, ROTATED)
+    check_pairs(op, "b", a, b, paired)
+    return cast(rotated_iou(in_float64(op, "a", a), in_float64(op, "b", b), paired), result_dtype(a, b))
+
+
+@on_device("boxes", "scores", "groups")
+def rotated_nms(boxes: Tensor, scores: Tensor, threshold: float, *, groups: "Tensor | None" = None) -> Array:
+    """`nms` for `boxes` of (R, 5) as (cy, cx, h, w, angle), which turn as in `roi_rotated_align_2d`."""
+    op = "rotated_nms"
+    rows = in_float64(op, "boxes", box_variable(op, "boxes", boxes, 5, ROTATED)).array
+    return suppress_rotated(op, rows, scores, real(op, "threshold", threshold, 0, 1), groups)
+
+
+def suppress_rotated(
+    op: str, rows: Array, scores: Any, threshold: float, groups: Any, name: str = "groups"
+) -> Array:
+    def kept(order: Array, run_ends: Array) -> Array:
+        return kernels(rows).suppress(array_module(rows).ascontiguousarray(rows[order]), run_ends, threshold)
+
+    return keep_best(op, len(rows), scores, groups, name, kept)
+
+
+def check_pairs(op: str, name: str, a: Variable, b: Variable, paired: bool) -> None:
+    if paired and len(a) != len(b):
+        raise bad_value(
+            op, name, f"have a row for each of the {len(a)} boxes it is paired with", f"shape {b.shape}"
+        )
+
+
+def in_float64(op: str, name: str, boxes: Variable) -> Variable:
+    """Held where their areas are finite. A row that is not finite, with `check_values` off, is zeros."""
+    xp, values = boxes.xp, finite_rows(op, name, boxes)
+    held = xp.clip(xp.where(xp.isfinite(values).all(axis=1)[:, None], values, 0.0), -FAR, FAR)
+    return where(held == values, cast(boxes, np.float64), held)
+
+
+def result_dtype(a: Variable, b: Variable) -> Any:
+    """The wider of their floating dtypes, or float32 for integers."""
+    dtypes = [x.dtype if x.dtype in FLOATS else np.float64 for x in (a, b) if x.dtype.kind == "f"]
+    return np.result_type(*dtypes) if dtypes else np.float32
+
+
+def upright_iou(a: Variable, b: Variable, paired: bool) -> Variable:
+    """Axes before the rows are a batch."""
+    first, second = (separate(x, -1) for x in ((a, b) if paired else (a[..., None, :], b[..., None, :, :])))
+    sides = [smaller(first[i + 2], second[i + 2]) - larger(first[i], second[i]) for i in (0, 1)]
+    height, width = (zero_outside(side.array > 0, side) for side in sides)
+    shared, areas = height * width, [(y2 - y1) * (x2 - x1) for y1, x1, y2, x2 in (first, second)]
+    return _ratio(shared, areas[0] + areas[1] - shared)
+
+
+def rotated_iou(a: Variable, b: Variable, paired: bool, over_first: bool = False) -> Variable:
+    """`over_first` divides by the area of the box from `a`, and not by the union."""
+    (shared,) = _SharedAreas(bool(paired)).apply((a, b))
+    first = a[:, 2] * a[:, 3] if paired else a[:, 2:3] * a[:, 3:4]
+    return _ratio(shared, first if over_first else first + b[:, 2] * b[:, 3] - shared)
+
+
+def _ratio(shared: Variable, whole: Variable) -> Variable:
+    proper = whole.array > 1 / FAR  # Below that, derivatives overflow.
+    return zero_outside(proper, shared) / where(proper, whole, whole.xp.ones(()))
+
+
+class _SharedAreas(Op):
+    """A kernel gives the values. The backward goes through `shared_area`, for the pairs that overlap."""
+
+    def __init__(self, paired: bool) -> None:
+        self.paired = paired
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        self.retain_outputs((0,))
+        a, b = map(array_module(inputs[0]).ascontiguousarray, inputs)
+        return (kernels(a).shared_areas(a, b, self.paired),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        boxes, pairs = self.get_retained_inputs(), grads[0].xp.flatnonzero(self.output_data[0])
+        count = max(len(boxes[1]), 1)
+        rows = (pairs, pairs) if self.paired else (pairs // count, pairs % count)
+        with force_backprop_mode():
+            areas = shared_area(*(GetItem((own,)).apply((x,))[0] for x, own in zip(boxes, rows)))
+        seeds = GetItem((pairs,)).apply((flatten(grads[0]),))
+        return grad(
+            [areas], [boxes[i] for i in indexes], seeds, enable_double_backprop=config.enable_backprop
+        )

@@ -1,0 +1,131 @@
+"""Sampling at a grid of points, whose coordinates run from -1 to 1 across the map."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_value, grid_size, integer, is_sequence, one_of
+from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
+from minigrad.engine import Tensor, Variable
+from minigrad.functions._arguments import floats, on_device
+from minigrad.functions.joining import separate
+from minigrad.functions.linear_algebra import linear as linear_layer
+from minigrad.functions.roi.arguments import roi_map
+from minigrad.functions.sampling.interpolation import corners, evenly, linear, nearest, read, spoil
+from minigrad.functions.shape import cast, reshape, rollaxis
+
+_LONGEST_SIDE = 2**24
+
+
+@on_device("x", "grid")
+def grid_sample(
+    x: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False
+) -> Variable:
+    """Read `x`, (N, C, H, W), at the (x, y) points of `grid`, (N, H', W', 2), which gives (N, C, H', W').
+
+    For a volume, `x` is (N, C, D, H, W) and `grid` is (N, D', H', W', 3) as (x, y, z). -1 and 1 are the
+    outer edges of the map, or with `align_corners` the centres of its outer cells. `mode` is "bilinear" or
+    "nearest". Past the edge, `padding_mode` gives "zeros", the "border" or a "reflection".
+    """
+    op = "grid_sample"
+    x = floats(op, "x", x)
+    if x.ndim not in (4, 5):
+        raise bad_value(op, "x", "be (N, C, H, W) or (N, C, D, H, W)", f"shape {x.shape}")
+    x, grid = roi_map(op, "x", x, x.ndim - 2), floats(op, "grid", grid, x.ndim)
+    if (len(grid), grid.shape[-1]) != (len(x), x.ndim - 2):
+        rule = f"have shape ({len(x)}, ..., {x.ndim - 2}), as x is {x.shape}"
+        raise bad_value(op, "grid", rule, grid.shape)
+    one_of(op, "mode", mode, ("bilinear", "nearest"))
+    one_of(op, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    return _sample(x, separate(grid, -1)[::-1], mode, padding_mode, bool(align_corners))
+
+
+@on_device("x", "grid")
+def spatial_transformer_sampler(x: Tensor, grid: Tensor) -> Variable:
+    """`grid_sample` with `align_corners`, for a `grid` of (N, 2, H', W') that holds x and then y."""
+    op = "spatial_transformer_sampler"
+    x, grid = roi_map(op, "x", x), floats(op, "grid", grid, 4)
+    if grid.shape[:2] != (len(x), 2):
+        raise bad_value(op, "grid", f"have shape ({len(x)}, 2, H', W'), as x is {x.shape}", grid.shape)
+    return _sample(x, separate(grid, 1)[::-1], "bilinear", "zeros", True)
+
+
+@on_device("theta")
+def affine_grid(theta: Tensor, size: Any, align_corners: bool = False) -> Variable:
+    """The grid for `grid_sample` that takes each cell (x, y) of an output of `size` to `theta @ (x, y, 1)`.
+
+    `theta` is (N, 2, 3) for a `size` of (N, C, H, W), and (N, 3, 4) for one of (N, C, D, H, W).
+    """
+    op = "affine_grid"
+    if not is_sequence(size) or len(size) not in (4, 5):
+        raise bad_value(op, "size", "be (N, C, H, W) or (N, C, D, H, W)", repr(size))
+    sides = grid_size(op, "size", size[2:], len(size) - 2, _LONGEST_SIDE)
+    theta = _matrices(op, theta, len(sides))
+    if integer(op, "size", size[0]) != len(theta):
+        raise bad_value(op, "size", f"start with theta's batch, {len(theta)}", repr(size))
+    # With either rule, a single cell is in the middle.
+    ends = [(n - 1) / max(n - bool(align_corners), 1) for n in sides]
+    return rollaxis(_transformed(theta, sides, ends), 1, len(size))
+
+
+@on_device("theta")
+def spatial_transformer_grid(theta: Tensor, output_shape: Any) -> Variable:
+    """`affine_grid` with `align_corners`, for an `output_shape` of (H, W). The result is (N, 2, H, W)."""
+    op = "spatial_transformer_grid"
+    sides = grid_size(op, "output_shape", output_shape, 2, _LONGEST_SIDE)
+    return _transformed(_matrices(op, theta, 2), sides, [1.0, 1.0])
+
+
+def _matrices(op: str, theta: Any, axes: int) -> Variable:
+    theta = floats(op, "theta", theta)
+    if theta.shape[1:] != (axes, axes + 1):
+        raise bad_value(op, "theta", f"be (N, {axes}, {axes + 1})", f"shape {theta.shape}")
+    return theta
+
+
+def _transformed(theta: Variable, sides: Shape, ends: list[float]) -> Variable:
+    """(N, axes, *sides), for cells that run from `-end` to `end` on each axis."""
+    axes, points = len(sides), theta.xp.ones((*sides, len(sides) + 1), sum_dtype(theta.dtype))
+    for axis, (n, end) in enumerate(zip(sides, ends)):
+        line = np.linspace(-end, end, n).reshape(n, *[1] * (axes - 1 - axis))
+        points[..., axes - 1 - axis] = theta.device.send(line)
+    rows = cast(reshape(theta, (len(theta) * axes, axes + 1)), points.dtype)
+    return cast(
+        reshape(linear_layer(rows, points.reshape(-1, axes + 1)), (len(theta), axes, *sides)), theta.dtype
+    )
+
+
+def _sample(x: Variable, coordinates: Any, mode: str, padding: str, align_corners: bool) -> Variable:
+    """`coordinates` has an (N, ...) for each axis, slowest first."""
+    xp, sides, dtype, shape = x.xp, x.shape[2:], sum_dtype(x.dtype), coordinates[0].shape
+    axes, lost = [], xp.zeros(shape, bool)
+    for axis, (source, size) in enumerate(zip(coordinates, sides)):
+        with np.errstate(over="ignore", invalid="ignore"):
+            places, slope = _places(source.array.astype(np.float64), size, padding, align_corners)
+        stride, lost = math.prod(sides[axis + 1 :]), lost | xp.isnan(places)
+        if mode == "nearest":
+            axes.append(nearest(source, places, size, stride, dtype))
+        else:
+            axes.append(linear(source, places, slope, size, stride, dtype))
+    origins = xp.arange(len(x)).reshape(len(x), *[1] * len(sides)) * math.prod(sides)
+    sources, weights = corners(axes, origins)
+    targets = evenly(len(sources), math.prod(shape), sources)
+    return spoil(read(x, (*x.shape[:2], *shape[1:]), sources, targets, weights), lost[:, None])
+
+
+def _places(values: Array, size: int, padding: str, align_corners: bool) -> tuple[Array, Array | float]:
+    """Coordinates in cells, and their slope."""
+    xp, span = array_module(values), float(size - align_corners)
+    margin = 0 if align_corners else 0.5
+    distances = (values + 1) * (span / 2)  # from the near edge
+    if padding == "zeros":
+        return distances - margin, span / 2
+    signs = 1.0
+    if padding == "reflection" and span:
+        phases = abs(distances) % (2 * span)
+        signs = xp.where((distances < 0) != (phases >= span), -1.0, 1.0)
+        distances = span - abs(span - phases)
+    places = distances - margin
+    slope = xp.where((places > 0) & (places < size - 1), signs * span / 2, 0.0)
+    return xp.where(xp.isnan(places), places, xp.clip(places, 0.0, size - 1.0)), slope

@@ -1,0 +1,147 @@
+"""Position-sensitive RoI ops, in which each bin reads channels of its own."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minigrad._errors import bad_value, grid_size, integer, is_sequence, positive
+from minigrad.backends.arrays import kernels
+from minigrad.backends.devices import Array, Shape, sum_dtype
+from minigrad.backends.layout import is_channels_last
+from minigrad.backends.placement import CPU
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
+from minigrad.functions._arguments import on_device
+from minigrad.functions.roi.arguments import Boxes, roi_map, sampling, with_indices
+from minigrad.functions.roi.rules import Rounding, Sampling, Side
+from minigrad.functions.sampling.bins import Bins, Planes, at_least, cells_of_bins, first_cells, in_cells
+from minigrad.functions.sampling.interpolation import read
+from minigrad.functions.shape import transpose
+
+_LEAST_SIDE = 0.1  # of a box, in cells
+
+
+@on_device("x", "rois", "roi_indices")
+def ps_roi_average_align_2d(
+    x: Tensor,
+    rois: Tensor,
+    roi_indices: Tensor,
+    outsize: Any,
+    spatial_scale: float,
+    group_size: int,
+    sampling_ratio: Any = None,
+    *,
+    box_grad: bool = False,
+) -> Variable:
+    """`roi_average_align_2d` from (N, C * group_size**2, H, W) to (R, C, oh, ow), with planes for each bin.
+
+    A box is cut into `group_size` regions a side, and the bins of region (i, j) read channel
+    `(c * group_size + i) * group_size + j`. `outsize` is an integer, (oh, ow) or (C, oh, ow). `rois` is
+    (R, 4) as (y1, x1, y2, x2), and a side is at least 0.1 cell.
+    """
+    op = "ps_roi_average_align_2d"
+    boxes = with_indices(op, [roi_map(op, "x", x)], rois, roi_indices)
+    bins, groups = _sizes(boxes, outsize, group_size)
+    return ps_align(boxes, "x", bins, groups, spatial_scale, sampling(op, sampling_ratio, False), box_grad)
+
+
+@on_device("x", "rois", "roi_indices")
+def ps_roi_average_pooling_2d(
+    x: Tensor, rois: Tensor, roi_indices: Tensor, outsize: Any, spatial_scale: float, group_size: int
+) -> Variable:
+    """`ps_roi_average_align_2d` with the mean of the cells that a bin touches, or 0 if it is off the map.
+
+    Cell k covers [k, k + 1], and the corners are not rounded. The boxes get no gradient.
+    """
+    op = "ps_roi_average_pooling_2d"
+    boxes = with_indices(op, [roi_map(op, "x", x)], rois, roi_indices)
+    bins, groups = _sizes(boxes, outsize, group_size)
+    planes, xp, firsts, counts = _planes(boxes, "x", bins, groups), boxes.corners.xp, [], []
+    corners = [column.array[:, 0] for column in _corners(boxes, spatial_scale, False)]
+    for start, end, n, size in zip(corners[:2], corners[2:], bins, planes.size):
+        edges = xp.arange(n + 1) * (xp.maximum(end - start, _LEAST_SIDE) / n) + start
+        firsts.append(xp.clip(xp.floor(edges[:, :-1]), 0, size).astype(np.int64))
+        counts.append(xp.clip(xp.ceil(edges[:, 1:]), 0, size).astype(np.int64) - firsts[-1])
+    return _mean_of_cells(op, planes, firsts, counts)
+
+
+def ps_align(
+    boxes: Boxes, name: str, outsize: Shape, groups: Shape, scale: Any, rule: Sampling, box_grad: bool
+) -> Variable:
+    """`name` is what the op calls its map."""
+    planes, (top, left, bottom, right) = (
+        _planes(boxes, name, outsize, groups),
+        _corners(boxes, scale, box_grad),
+    )
+    starts, lengths = [top, left], [bottom - top, right - left]
+    if rule.aligned:
+        starts = [start - 0.5 for start in starts]
+    else:
+        lengths = [at_least(length, _LEAST_SIDE) for length in lengths]
+    return Bins.of(starts, lengths, outsize).mean(boxes.op, planes, rule.ratios)
+
+
+def ps_rounded_pooling(boxes: Boxes, name: str, outsize: Shape, scale: Any, rule: Rounding) -> Variable:
+    """With the bins of `roi_average_pooling_2d`, on the map less its last row and column."""
+    planes, send = _planes(boxes, name, outsize, outsize), boxes.corners.device.send
+    corners = CPU.send([column.array for column in _corners(boxes, scale, False)])
+    probes = [
+        rule.probes(Side(a, corners[a], corners[2 + a], planes.size[a] - 1, outsize[a])) for a in (0, 1)
+    ]
+    firsts, counts = [send(p.cells[..., 0].copy()) for p in probes], [send(p.counts) for p in probes]
+    return _mean_of_cells(boxes.op, planes, firsts, counts)
+
+
+def _corners(boxes: Boxes, scale: Any, box_grad: bool) -> list[Variable]:
+    return in_cells(boxes, [positive(boxes.op, "spatial_scale", scale)] * 4, box_grad)
+
+
+def _sizes(boxes: Boxes, outsize: Any, group_size: Any) -> tuple[Shape, Shape]:
+    op, shape, groups = boxes.op, boxes.maps[0].shape, integer(boxes.op, "group_size", group_size, least=1)
+    if is_sequence(outsize) and len(outsize) == 3:
+        channels, *outsize = outsize
+        if channels is not None and integer(op, "outsize", channels, least=1) * groups**2 != shape[1]:
+            rule = f"have outsize[0] * group_size**2 channels, which is {channels * groups**2}"
+            raise bad_value(op, "x", rule, f"shape {shape}")
+    return grid_size(op, "outsize", outsize, 2), grid_size(op, "group_size", groups, 2)
+
+
+def _mean_of_cells(op: str, planes: Planes, firsts: list[Array], counts: list[Array]) -> Variable:
+    """`firsts` and `counts` have an (R, oh) and an (R, ow)."""
+    x, shape = planes.x, (*firsts[0].shape, firsts[1].shape[1])
+    firsts, counts = ([down[:, :, None], across[:, None]] for down, across in (firsts, counts))
+    targets, (rows, columns) = cells_of_bins(op, shape, firsts, counts)
+    sources = planes.origins.reshape(-1)[targets] + (rows * planes.size[1] + columns) * planes.step
+    weights = (1.0 / (counts[0] * counts[1]).reshape(-1)[targets]).astype(sum_dtype(x.dtype))
+    return read(x, (shape[0], x.shape[1], *shape[1:]), sources, targets, as_variable(weights))
+
+
+def _planes(boxes: Boxes, name: str, outsize: Shape, groups: Shape) -> Planes:
+    """The map with only the result's channels, and a cell for each region of each of its own."""
+    (x,), regions, xp = boxes.maps, math.prod(groups), boxes.corners.xp
+    (batch, channels), cells = x.shape[:2], math.prod(x.shape[2:])
+    if channels % regions:
+        rule = f"have a multiple of {groups[0]} * {groups[1]} channels"
+        raise bad_value(boxes.op, name, rule, f"shape {x.shape}")
+    down, across = (xp.arange(n) * g // n for n, g in zip(outsize, groups))
+    firsts, region = first_cells(boxes, cells * regions), down[:, None] * groups[1] + across
+    if is_channels_last(x.array):
+        (split,) = _Regrouped((batch * cells, channels // regions, regions)).apply(
+            (transpose(x, (0, 2, 3, 1)),)
+        )
+        return Planes(split, x.shape[2:], firsts + region, regions)
+    (split,) = _Regrouped((batch, channels // regions, regions * cells)).apply((x,))
+    return Planes(split, x.shape[2:], firsts + region * cells)
+
+
+class _Regrouped(Op):
+    """A reshape whose copy of a channels-last gradient is the tuned one."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (kernels(inputs[0]).channels_first(inputs[0]).reshape(self.shape),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return _Regrouped(self.inputs[0].shape).apply(grads)
