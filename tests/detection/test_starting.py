@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 import minigrad
 from minigrad.detection import Detector
 from minigrad.detection.model import converting, pretrained
-from minigrad.detection.model.backbone import ResNet
+from minigrad.detection.model.backbone import Bottleneck, ResNet
 from minigrad.detection.model.network import MaskRCNN, load_model
 from minigrad.detection.model.recipes import BACKBONES, RECIPES
 from minigrad.detection.training import starting
@@ -65,6 +65,20 @@ def test_init(same_classes, folder, tmp_path, capsys):
         ]:
             with pytest.raises(SystemExit, match=pattern):
                 command(*words, *more)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_bottleneck_is_its_plain_layers(frozen, rng):
+    block, x = Bottleneck(4, 8, 2, frozen), rng.normal(size=(2, 4, 6, 6)).astype(np.float32)
+
+    def plain(layer, h):
+        with minigrad.using_config("train", not frozen):
+            return layer.bn(layer.conv(h)).array
+
+    h = plain(block.second, plain(block.first, x).clip(0)).clip(0)
+    expected = (plain(block.third, h) + plain(block.shortcut, x)).clip(0)
+    np.testing.assert_allclose(block(x).array, expected, atol=1e-4)
+    np.testing.assert_allclose(block.shortcut(x).array, plain(block.shortcut, x), atol=1e-4)
 
 
 def test_resnet50_has_its_published_size():

@@ -26,7 +26,7 @@ class ConvNorm(minigrad.Chain):
         for param in self.bn.params():
             param.requires_grad = not frozen_norm
 
-    def forward(self, x: Variable | Array, residual: Variable | None = None, relu: bool = True) -> Variable:
+    def forward(self, x: Variable | Array, residual: Variable | None = None, relu: bool = False) -> Variable:
         conv, bn = self.conv, self.bn
         if minigrad.config.train and not self.frozen_norm:
             y = bn(conv(x)) if residual is None else bn(conv(x)) + residual
@@ -48,8 +48,8 @@ class Block(minigrad.Chain):
             self.shortcut = ConvNorm(inputs, outputs, 1, stride, frozen_norm) if stride > 1 else None
 
     def forward(self, x: Variable) -> Variable:
-        shortcut = x if self.shortcut is None else self.shortcut(x, relu=False)
-        return self.second(self.first(x), shortcut)
+        shortcut = x if self.shortcut is None else self.shortcut(x)
+        return self.second(self.first(x, relu=True), shortcut, relu=True)
 
 
 class Bottleneck(minigrad.Chain):
@@ -63,7 +63,7 @@ class Bottleneck(minigrad.Chain):
 
     def forward(self, x: Variable) -> Variable:
         shortcut = x if self.shortcut is None else self.shortcut(x)
-        return F.relu(self.third(F.relu(self.second(F.relu(self.first(x))))) + shortcut)
+        return self.third(self.second(self.first(x, relu=True), relu=True), shortcut, relu=True)
 
 
 class ResNet(minigrad.Chain):
@@ -84,7 +84,7 @@ class ResNet(minigrad.Chain):
             self.stages.append(minigrad.ChainList(first, *rest))
 
     def forward(self, images: Array) -> list[Variable]:
-        x = F.max_pooling_2d(self.stem(images), 3, stride=2, pad=1, cover_all=False)
+        x = F.max_pooling_2d(self.stem(images, relu=True), 3, stride=2, pad=1, cover_all=False)
         maps = []
         for stage in self.stages:
             for block in stage:
