@@ -1,5 +1,6 @@
 """Image files, and the iterators that read ahead. test_chainer_name.py compares the views with Chainer's."""
 
+import io
 import multiprocessing
 import os
 import pickle
@@ -14,6 +15,7 @@ from minigrad.iterators import MultiprocessIterator, MultithreadIterator, Serial
 from PIL import Image
 
 from minigrad import datasets
+from minigrad.serializers import load_npz, save_npz
 
 from .pages import ROOT
 
@@ -121,6 +123,26 @@ def test_random_transforms_differ_by_example_and_not_by_the_number_of_processes(
     assert draws(1) == draws(3) and len(set(draws(2))) == 9
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_another_data_set_can_be_assigned(kind):
+    with kind("abcd", 2, shuffle=False) as batches:
+        assert batches.next() == ["a", "b"]
+        batches.dataset = "ABCD"
+        assert batches.next() == ["C", "D"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("key", ["order", "_order"])
+def test_the_files_of_serial_and_of_chainers_iterators_load(kind, key):
+    (serial := SerialIterator(range(9), 2)).next()
+    save_npz(saved := io.BytesIO(), serial)
+    saved.seek(0)
+    np.savez(file := io.BytesIO(), **{name.replace("order", key): x for name, x in np.load(saved).items()})
+    with kind(range(9), 2) as batches:
+        load_npz(file, batches)
+        assert batches.next() == serial.next()
+
+
 class Awkward(Exception):
     def __init__(self, *, reason):
         super().__init__(reason)
@@ -170,3 +192,44 @@ print([batches.next() for batches in both], flush=True)
     # This returns only when every process that has the pipes is gone.
     run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert (run.returncode, run.stdout, run.stderr) == (0, "[[0], [0]]\n", "")
+
+
+SPAWNING = """
+import os, sys
+if __name__ != "__main__" and os.path.exists("broken"):
+    os._exit(1)
+import numpy as np, pytest
+from minigrad import datasets, iterators
+from minigrad.training import workers
+
+def jittered(x):
+    return x + np.random.rand()
+
+def batch(method, transform=jittered):
+    workers.START_METHOD = method
+    np.random.seed(0)
+    dataset = datasets.TransformDataset(np.arange(1e6), transform)  # More than a pipe holds.
+    with iterators.MultiprocessIterator(dataset, 3, n_processes=1, dataset_timeout=None) as batches:
+        return batches.next()
+
+if __name__ == "__main__":
+    assert batch("spawn") == batch("fork")
+    open("broken", "w").close()
+    with pytest.raises(RuntimeError, match="a worker died"):
+        batch("spawn")
+    with pytest.raises(Exception, match="pickle"):
+        batch("spawn", lambda x: x)
+
+    threaded = iterators.MultithreadIterator(range(9), 1, shuffle=False)
+    threaded.next()
+    if not os.fork():  # The child has none of its threads.
+        os._exit(sum(threaded.next() + threaded.next() + threaded.next()))
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == 6
+"""
+
+
+def test_spawned_workers_and_a_forked_iterator(tmp_path):
+    (tmp_path / "program.py").write_text(SPAWNING)
+    env, command = os.environ | {"PYTHONPATH": str(ROOT)}, [sys.executable, "program.py"]
+    run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stderr

@@ -130,3 +130,31 @@ def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
     assert jvp(F.exp, X, X)[1].creator is None  # No call is left open.
+
+
+class Scale(minigrad.FunctionNode):
+    def __init__(self, gradient):
+        self.gradient = gradient
+
+    def forward(self, inputs):
+        return (inputs[0] * 2,)
+
+    def backward(self, indexes, grads):
+        return (self.gradient(grads[0]),)
+
+
+def test_forward_mode_refuses_a_backward_on_arrays_that_it_needs():
+    def doubled(x, gradient=lambda gy: minigrad.Variable(gy.array * 2)):
+        return Scale(gradient).apply((x,))[0]
+
+    x, v = np.array([1.0, 2.0]), np.array([3.0, 5.0])
+    for call in (lambda f: jvp(f, x, v), lambda f: jacobian(f, x, strategy="forward-mode")):
+        with pytest.raises(ValueError, match="Scale: backward must compute with the Variables"):
+            call(lambda x: doubled(F.sin(x)) + x)
+    assert vjp(doubled, x, v)[1].array.tolist() == [6, 10]
+    for func, expected in [
+        (lambda x: doubled(x, lambda gy: gy * 2), [6, 10]),
+        (lambda x: doubled(x, lambda gy: minigrad.Variable(np.zeros(2))) + x, [3, 5]),
+        (lambda x: doubled(minigrad.Variable(v)) * x, [18, 50]),
+    ]:
+        assert jvp(func, x, v)[1].array.tolist() == expected

@@ -102,6 +102,87 @@ def test_autoload_and_n_retains_touch_only_their_own_files(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("start", [2, 6])
+def test_two_shifts_of_one_rate_resume(order, start, tmp_path):
+    def rates(load=None):
+        trainer, seen = trainer_of(tmp_path, (9, "iteration")), []
+        warm_up = extensions.LinearShift("alpha", (0.01, 0.04), (0, 3))
+        decay = extensions.ExponentialShift("alpha", 0.5)
+        for shift, points in [(warm_up, [1, 2, 3]), (decay, [5, 8])][::order]:
+            trainer.extend(shift, trigger=triggers.ManualScheduleTrigger(points, "iteration"))
+        trainer.extend(lambda trainer: seen.append(trainer.updater.get_optimizer("main").alpha), priority=200)
+        trainer.extend(extensions.snapshot(), trigger=(2, "iteration"))
+        if load:
+            load_npz(tmp_path / load, trainer)
+        trainer.run()
+        return seen
+
+    assert rates()[start:] == rates(f"snapshot_iter_{start}")
+
+
+def test_a_growing_rate_stays_at_its_target(tmp_path):
+    trainer = trainer_of(tmp_path, (4, "iteration"))
+    trainer.extend(extensions.ExponentialShift("alpha", 1e200, target=0.1))
+    trainer.run()
+    assert trainer.updater.get_optimizer("main").alpha == 0.1
+
+
+def test_random_validation_in_processes_resumes(tmp_path):
+    def build():
+        trainer = trainer_of(tmp_path, (2, "iteration"))
+        data = datasets.TransformDataset(EXAMPLES, jittered)
+        batches = iterators.MultiprocessIterator(data, 23, False, False, n_processes=1)
+        model = trainer.updater.get_optimizer("main").target
+        for extension in (extensions.Evaluator(batches, model), extensions.snapshot()):
+            trainer.extend(extension, trigger=(1, "iteration"))
+        return trainer
+
+    expected = finished(build())
+    load_npz(tmp_path / "snapshot_iter_1", resumed := build())
+    assert finished(resumed) == expected
+
+
+@pytest.mark.parametrize("name", ["./s{.updater.iteration}", "{out}/a/.s{.updater.iteration:03}"])
+def test_autoload_finds_any_spelling_of_a_path(name, tmp_path):
+    out, seen = tmp_path / "run [1]", []
+    for stop in (2, 3):
+        trainer = trainer_of(out, (stop, "iteration"))
+        saver = extensions.snapshot(None, name.replace("{out}", str(out)), autoload=True, n_retains=1)
+        trainer.extend(saver, trigger=(1, "iteration"))
+        trainer.extend(lambda trainer: seen.append(trainer.updater.iteration))
+        trainer.extend(lambda trainer: minigrad.report({"pair": (POINTS, POINTS)}))
+        trainer.run()
+    assert seen == [1, 2, 3] and sum(file.is_file() for file in out.rglob("*")) == 1
+
+
+def test_half_a_step_never_replaces_a_whole_snapshot(tmp_path):
+    expected = finished(with_everything(trainer_of(tmp_path / "a")))
+    for _ in range(2):  # The second fails as soon as it has resumed.
+        trainer = with_everything(trainer_of(tmp_path), autoload=True, snapshot_on_error=True)
+        model = trainer.updater.get_optimizer("main").target
+        trainer.updater.loss_func = lambda *xs, t=trainer, f=model: f(*xs) * (1 // (t.updater.iteration < 5))
+        with pytest.raises(ZeroDivisionError):
+            trainer.run(show_loop_exception_msg=False)
+    assert finished(with_everything(trainer_of(tmp_path), autoload=True)) == expected
+
+
+def test_a_snapshot_on_error_deletes_no_other(tmp_path):
+    trainer = with_everything(trainer_of(tmp_path), n_retains=1, snapshot_on_error=True)
+    trainer.extend(lambda trainer: 1 / 0, trigger=(6, "iteration"))
+    with pytest.raises(ZeroDivisionError):
+        trainer.run(show_loop_exception_msg=False)
+    assert names(tmp_path)[-2:] == ["snapshot_iter_5", "snapshot_iter_6"]
+
+
+def test_text_cannot_break_a_table(tmp_path, capsys):
+    log = extensions.LogReport(postprocess=lambda entry: entry.update({"é\t": "a\nb\x1b[2J"}))
+    trainer = trainer_of(tmp_path, (1, "epoch"))
+    trainer.extend(extensions.PrintReport(["é\t", "epoch"], log))
+    trainer.run()
+    assert capsys.readouterr().out.split() == [r"é\t", "epoch", r"a\nb\x1b[2J", "1"]
+
+
 def test_early_stopping_resumes_with_the_check_that_was_due(tmp_path):
     def stopping():
         stop = triggers.EarlyStoppingTrigger((5, "iteration"), patience=2, mode="max")

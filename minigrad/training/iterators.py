@@ -1,5 +1,6 @@
 """Batches of examples, in the order that Chainer gives for the same `numpy.random.seed`."""
 
+import contextlib
 import pickle
 import warnings
 import weakref
@@ -105,9 +106,16 @@ class SerialIterator(Iterator):
         return None if self._previous_epoch_detail < 0 else self._previous_epoch_detail
 
     def serialize(self, serializer: Any) -> None:
-        names = ["current_position", "epoch", "is_new_epoch", "_previous_epoch_detail"]
-        for name in names + ([] if self._order is None else ["_order"]):
+        for name in ("current_position", "epoch", "is_new_epoch", "_previous_epoch_detail"):
             setattr(self, name, serializer(name.lstrip("_"), getattr(self, name)))
+        if self._order is not None:
+            try:
+                self._order = serializer("order", self._order)
+            except KeyError as error:
+                try:  # The key of Chainer's MultithreadIterator.
+                    self._order = serializer("_order", self._order)
+                except KeyError:
+                    raise error from None
 
 
 class _Prefetching(SerialIterator):
@@ -134,6 +142,8 @@ class _Prefetching(SerialIterator):
         stop = min(self.current_position + self.n_prefetch * self.batch_size, self._epoch_size())
         ahead = self._indexes(self.current_position, stop) if self.repeat or not self.epoch else []
         requests = [((self._seed << 32) + (first + i) % 2**32, n) for i, n in enumerate([*indexes, *ahead])]
+        if self._workers and not (self._workers.dataset is self.dataset and self._workers.are_ours()):
+            self.finalize()
         try:
             self._ask(requests[: len(indexes)])
             self._ask(requests[len(indexes) :])
@@ -171,7 +181,7 @@ class _Prefetching(SerialIterator):
         return task.result()[place]
 
     def finalize(self) -> None:
-        for task, _ in self._asked.values():
+        for task, _ in self._asked.values() if self._workers and self._workers.are_ours() else ():
             task.cancel()
         if self._stop is not None:
             self._stop()
@@ -179,7 +189,11 @@ class _Prefetching(SerialIterator):
 
     def serialize(self, serializer: Any) -> None:
         super().serialize(serializer)
-        self._seed = serializer("seed", self._seed)
+        self._serialize_seed(serializer)
+
+    def _serialize_seed(self, serializer: Any) -> None:
+        with contextlib.suppress(KeyError):  # Chainer's iterators and a serial one have none.
+            self._seed = serializer("seed", self._seed)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_workers": None, "_stop": None, "_asked": {}}

@@ -46,6 +46,8 @@ class Trainer:
         self._entries: dict[str, _Entry] = {}
         # On rank 0, while snapshots are due: what each rank would save, but for links and optimizers.
         self._ranks: list[dict[str, Any]] = []
+        # Rank 0's, for the triggers. By their own epochs, ranks would shift a rate apart, and so the weights.
+        self._common_epoch_detail: float | None = None
         self._earlier_time, self._is_done = 0.0, False
         self._start: float | None = None
         updater.connect_trainer(self)
@@ -142,6 +144,9 @@ class Trainer:
             self.observation = {}
             with self.reporter.scope(self.observation):
                 self.updater.update()
+                if self._communicator is not None:
+                    own = getattr(self.updater, "epoch_detail", None)
+                    self._common_epoch_detail = self._communicator.bcast_obj(own)
                 for entry in entries:
                     if entry.priority > PRIORITY_SNAPSHOT and entry.trigger(self):
                         entry.extension(self)
@@ -179,7 +184,10 @@ class Trainer:
         with contextlib.suppress(KeyError):
             _serialize_generators(serializer["random"])
             # The stop trigger has yet to see the last observation.
-            (seen := DictSummary()).add(self.observation)
+            seen = DictSummary()
+            for key, value in self.observation.items():
+                with contextlib.suppress(ValueError):  # A pair that is no number with its weight.
+                    seen.add({key: value})
             seen.serialize(serializer["observation"])
             if not isinstance(serializer, Serializer):
                 self.observation = seen.compute_mean()

@@ -35,13 +35,15 @@ class _Schedule:
         self.unit = one_of(type(self).__name__, "unit", unit, ("epoch", "iteration"))
         self._previous_iteration, self._previous_epoch_detail = 0, 0.0
 
-    def _advance(self, updater: Any) -> tuple[float, float]:
+    def _advance(self, trainer: Any) -> tuple[float, float]:
         """The time of the last call and that of this one."""
         if self.unit == "epoch":
-            before, self._previous_epoch_detail = self._previous_epoch_detail, updater.epoch_detail
-            return before, updater.epoch_detail
-        before, self._previous_iteration = self._previous_iteration, updater.iteration
-        return before, updater.iteration
+            if (now := getattr(trainer, "_common_epoch_detail", None)) is None:
+                now = trainer.updater.epoch_detail
+            before, self._previous_epoch_detail = self._previous_epoch_detail, now
+            return before, now
+        before, self._previous_iteration = self._previous_iteration, trainer.updater.iteration
+        return before, self._previous_iteration
 
     def serialize(self, serializer: Any) -> None:
         self._previous_iteration = serializer("previous_iteration", self._previous_iteration)
@@ -57,7 +59,7 @@ class IntervalTrigger(_Schedule):
         self.period = period
 
     def __call__(self, trainer: Any) -> bool:
-        before, now = self._advance(trainer.updater)
+        before, now = self._advance(trainer)
         return before // self.period != now // self.period
 
     def get_training_length(self) -> tuple[float, str]:
@@ -75,7 +77,7 @@ class ManualScheduleTrigger(_Schedule):
             real("ManualScheduleTrigger", "each point", point)
 
     def __call__(self, trainer: Any) -> bool:
-        before, now = self._advance(trainer.updater)
+        before, now = self._advance(trainer)
         return any(before < point <= now for point in self.points)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import multiprocessing
+import os
 import pickle
 import queue
 import random
@@ -18,6 +19,7 @@ import numpy as np
 
 # The seed of an example, and its index.
 Request = tuple[int, int]
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 class Workers:
@@ -26,6 +28,7 @@ class Workers:
     def __init__(self, dataset: Any, count: int, in_processes: bool) -> None:
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._count, self._processes = count, list[Any]()
+        self.dataset, self._pid = dataset, os.getpid()
         read_here = functools.partial(_read, dataset)
         # Every process is forked before any of the threads is there.
         for read in [self._start_process(dataset) if in_processes else read_here for _ in range(count)]:
@@ -36,7 +39,13 @@ class Workers:
         self._tasks.put((future, requests))
         return future
 
+    def are_ours(self) -> bool:
+        """False in a forked copy, which has none of the threads."""
+        return self._pid == os.getpid()
+
     def close(self) -> None:
+        if not self.are_ours():
+            return
         for _ in range(self._count):
             self._tasks.put(None)
         for process in self._processes:
@@ -44,15 +53,20 @@ class Workers:
             process.join()
 
     def _start_process(self, dataset: Any) -> Callable[[list[Request]], list[Any]]:
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+        context: Any = multiprocessing.get_context(START_METHOD)
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(dataset, theirs, ours), daemon=True)
+        # Not as an argument of a spawned process: if that died while starting, `start` would wait for ever.
+        inherited, unsent = (dataset, []) if START_METHOD == "fork" else (None, [dataset])
+        process = context.Process(target=_serve, args=(inherited, theirs, ours), daemon=True)
         with theirs:  # Each end is open in one process, so the other learns of that one's death.
             process.start()
         self._processes.append(process)
 
         def read(requests: list[Request]) -> list[Any]:
             try:
+                if unsent:
+                    ours.send(dataset)
+                    unsent.clear()
                 ours.send(requests)
                 examples, pickled, report = ours.recv()
             except (EOFError, OSError):
@@ -92,6 +106,7 @@ def _serve(dataset: Any, connection: Any, other_end: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, which ends the workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not the handler of the program that forked.
     with contextlib.suppress(EOFError, OSError):
+        dataset = connection.recv() if dataset is None else dataset
         while requests := connection.recv():
             try:
                 connection.send(([example(*request) for request in requests], None, None))

@@ -50,7 +50,11 @@ def main(folder):
     alone = trainer("alone", 0, (6, "iteration"))
     if comm.rank == 0:
         alone.extend(extensions.snapshot(), trigger=(5, "iteration"))
+    alone.extend(extensions.ExponentialShift("alpha", 0.5), trigger=(1, "epoch"))
     alone.run()
+    # Their epochs differ in length, yet they must take the same steps.
+    weights = alone.updater.get_optimizer("main").target.predictor[0].W.array
+    np.testing.assert_array_equal(weights, comm.bcast_obj(weights))
 
 
 if __name__ == "__main__":

@@ -42,9 +42,8 @@ def take_name() -> None:
         if name.partition(".")[0] == "minigrad":
             sys.modules[name.replace("minigrad", "chainer", 1)] = module
     sys.meta_path.insert(0, _Aliases())
-    with contextlib.suppress(
-        ImportError
-    ):  # Chainer imports it, and programs that import only PIL count on that.
+    # Chainer imports it, and programs that import only PIL count on that.
+    with contextlib.suppress(ImportError):
         importlib.import_module("PIL.Image")
 
 

@@ -92,3 +92,9 @@ class Evaluator(Extension):
     def finalize(self) -> None:
         for iterator in self._iterators.values():
             iterator.finalize()
+
+    def serialize(self, serializer: Any) -> None:
+        """The iterators start anew each time, so all that lasts is the seed of their workers."""
+        for name, iterator in self._iterators.items():
+            if hasattr(iterator, "_serialize_seed"):
+                iterator._serialize_seed(serializer[f"iterator:{name}"])

@@ -70,11 +70,7 @@ class PrintReport(Extension):
         rows = [dict(zip(self._entries, self._entries)), *report.log][self._printed :]
         self._printed += len(rows)
         for row in rows if trainer.is_writer else ():
-            cells = {
-                key: f"{v:g}" if isinstance(v := row.get(key, ""), numbers.Real) else v
-                for key in self._entries
-            }
-            line = "  ".join(str(cells[key]).ljust(max(10, len(key))) for key in self._entries)
+            line = "  ".join(_cell(row.get(key, "")).ljust(max(10, len(_cell(key)))) for key in self._entries)
             out = sys.stdout if self._out is None else self._out
             # tqdm takes its bars away meanwhile.
             (sys.modules["tqdm"].tqdm.write if sys.modules.get("tqdm") else print)(line.rstrip(), file=out)
@@ -123,9 +119,8 @@ class PlotReport(Extension):
             self._data[key].append([entry[self._x_key], entry[key]])
         if not (self._draws and trainer.is_writer and any(self._data.values())):
             return
-        from matplotlib.figure import (
-            Figure,  # Not pyplot, which would choose a backend for the whole program.
-        )
+        # Not pyplot, which would choose a backend for the whole program.
+        from matplotlib.figure import Figure
 
         axes = (figure := Figure()).add_subplot()
         axes.set_xlabel(self._x_key, parse_math=False)
@@ -191,6 +186,12 @@ def progress(*args: Any, **kwargs: Any) -> Any:
     if not _is_installed("tqdm", "no progress is shown"):
         return None
     return importlib.import_module("tqdm").tqdm(*args, **kwargs)
+
+
+def _cell(value: Any) -> str:
+    """A line break or an escape code is spelled out."""
+    text = f"{value:g}" if isinstance(value, numbers.Real) else str(value)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _is_installed(package: str, consequence: str) -> bool:

@@ -1,5 +1,7 @@
 """Schedules of a hyperparameter. Their time counts the firings of their trigger."""
 
+import contextlib
+import math
 from typing import Any
 
 from minigrad._errors import bad_value, real
@@ -9,30 +11,37 @@ from minigrad.training.extension import Extension
 class _Shift(Extension):
     def __init__(self, attr: str, optimizer: Any) -> None:
         self._attr, self._optimizer, self._t = attr, optimizer, 0
-        self._last_value: float | None = None
+        # The optimizer once the run has begun, and until then the value that a snapshot brought.
+        self._moved: Any = None
+        self._loaded: float | None = None
 
     def _value(self) -> float:
         raise NotImplementedError
 
-    def _target_of(self, trainer: Any) -> Any:
+    def _connect(self, trainer: Any) -> None:
         optimizer = trainer.updater.get_optimizer("main") if self._optimizer is None else self._optimizer
         if not hasattr(optimizer, self._attr):
             raise bad_value(type(self).__name__, "attr", "be an attribute of the optimizer", repr(self._attr))
-        return optimizer
+        self._moved = optimizer
 
     def initialize(self, trainer: Any) -> None:
-        if self._last_value is None:
-            self._last_value = self._value()
-        setattr(self._target_of(trainer), self._attr, self._last_value)
+        self._connect(trainer)
+        setattr(self._moved, self._attr, self._value() if self._loaded is None else self._loaded)
+        self._loaded = None
 
     def __call__(self, trainer: Any) -> None:
+        self._connect(trainer)
         self._t += 1
-        self._last_value = self._value()
-        setattr(self._target_of(trainer), self._attr, self._last_value)
+        setattr(self._moved, self._attr, self._value())
 
     def serialize(self, serializer: Any) -> None:
-        self._t, value = serializer("_t", self._t), serializer("_last_value", self._last_value)
-        self._last_value = None if value is None else float(value)
+        self._t = serializer("_t", self._t)
+        # The value in force, which another shift of the same attribute may have set.
+        value = serializer("_last_value", getattr(self._moved, self._attr, self._loaded))
+        if self._moved is None:
+            self._loaded = None if value is None else float(value)
+        elif value is not None:
+            setattr(self._moved, self._attr, value)
 
 
 class ExponentialShift(_Shift):
@@ -49,19 +58,28 @@ class ExponentialShift(_Shift):
         super().__init__(attr, optimizer)
         self._rate, self._target = real("ExponentialShift", "rate", rate, low=0), target
         self._init: Any = init
+        self._has_own_init = init is not None
 
-    def initialize(self, trainer: Any) -> None:
+    def _connect(self, trainer: Any) -> None:
+        super()._connect(trainer)
         if self._init is None:
-            self._init = getattr(self._target_of(trainer), self._attr)
-        super().initialize(trainer)
+            self._init = getattr(self._moved, self._attr)
 
     def _value(self) -> float:
-        if self._t and self._last_value == self._target:  # The power would overflow in the end.
-            return self._last_value or 0.0
-        value = self._init * self._rate**self._t
+        try:
+            value = self._init * self._rate**self._t
+        except OverflowError:  # Long after the target was reached.
+            value = self._init * math.inf
         if self._t and self._target and (value / self._target > 1) == (self._rate > 1):
             return self._target
         return value
+
+    def serialize(self, serializer: Any) -> None:
+        super().serialize(serializer)
+        if not self._has_own_init:  # By then another shift may have put its resumed value in the optimizer.
+            with contextlib.suppress(KeyError):  # Chainer does not save it.
+                init = serializer("_init", self._init)
+                self._init = None if init is None else float(init)
 
 
 class LinearShift(_Shift):

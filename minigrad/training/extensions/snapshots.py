@@ -1,6 +1,7 @@
 """Saving the trainer, or a part of it, as a run goes on."""
 
 import dataclasses
+import glob
 import re
 import string
 import tempfile
@@ -48,6 +49,7 @@ def snapshot_object(target: Any, filename: Any, savefun: Any = None, **kwargs: A
 class _Snapshot(Extension):
     trigger = 1, "epoch"
     priority = PRIORITY_SNAPSHOT
+    _whole_at = -1  # The iteration of the last snapshot, or the one that the run began at.
 
     savefun: Any
     filename: Any
@@ -60,22 +62,28 @@ class _Snapshot(Extension):
     def initialize(self, trainer: Any) -> None:
         if self.autoload and (files := self._files(trainer)):
             load_npz(files[-1], trainer if self.target is None else self.target)
+        self._whole_at = trainer.updater.iteration
 
     def __call__(self, trainer: Any) -> None:
         if self.condition is None or self.condition():
-            self._save(trainer)
+            self._save(trainer, self.n_retains)
+            self._whole_at = trainer.updater.iteration
 
     def on_error(self, trainer: Any, exc: Exception, tb: Any) -> None:
-        if self.snapshot_on_error:
+        # An update that failed has not counted, and must not put half a step in place of a whole one.
+        if self.snapshot_on_error and not (
+            trainer.updater.iteration == self._whole_at and self._path(trainer).exists()
+        ):
             self._save(trainer)
 
-    def _save(self, trainer: Any) -> None:
+    def _path(self, trainer: Any) -> Path:
+        name = self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
+        return Path(trainer.out, name)
+
+    def _save(self, trainer: Any, n_retains: int = -1) -> None:
         if not trainer.is_writer:
             return
-        path = Path(
-            trainer.out, self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
-        )
-        target = trainer if self.target is None else self.target
+        path, target = self._path(trainer), trainer if self.target is None else self.target
         path.parent.mkdir(parents=True, exist_ok=True)
         if self.savefun in (None, save_npz):
             save_npz(path, target)
@@ -83,17 +91,18 @@ class _Snapshot(Extension):
             with tempfile.TemporaryDirectory(".partial", ".", path.parent) as folder:
                 self.savefun(str(partial := Path(folder, path.name)), target)
                 partial.replace(path)
-        if self.n_retains > 0:
+        if n_retains > 0:
             older = [file for file in self._files(trainer) if file != path]
-            for file in older[::-1][self.n_retains - 1 :]:
+            for file in older[::-1][n_retains - 1 :]:
                 file.unlink()
 
     def _files(self, trainer: Any) -> list[Path]:
         """Oldest first. Where a disk's clock cannot tell, the numbers in their names do."""
-        parts = [(text, field is not None) for text, field, _, _ in string.Formatter().parse(self.filename)]
-        pattern = re.compile("".join(re.escape(text) + r"(\d+(?:\.\d+)?)" * has for text, has in parts))
-        ages = {}
-        for file in Path(trainer.out).glob("/".join("*" * len(Path(self.filename).parts))):
-            if match := pattern.fullmatch(file.relative_to(trainer.out).as_posix()):
+        parts = string.Formatter().parse(self.filename)
+        # A NUL, which no path has, stands for each field.
+        form = str(Path(trainer.out, "".join(text + "\0" * (key is not None) for text, key, _, _ in parts)))
+        pattern, ages = re.escape(form).replace("\0", r"(\d+(?:\.\d+)?)"), {}
+        for file in map(Path, glob.glob(glob.escape(form).replace("\0", "*"), include_hidden=True)):
+            if match := re.fullmatch(pattern, str(file)):
                 ages[file] = file.stat().st_mtime_ns, list(map(float, match.groups()))
         return sorted(ages, key=ages.__getitem__)
