@@ -71,15 +71,15 @@ class SerialIterator(Iterator):
         while len(indexes) < self.batch_size and (self.repeat or not self.epoch):
             start = self.current_position
             stop = self.current_position = min(size, start + self.batch_size - len(indexes))
-            indexes += self._indexes(start, stop)
+            indexes += self._order_between(start, stop)
             if stop == size:
                 self._finish_epoch(start)
-        return self._examples(first, indexes)
+        return self._read_batch(first, indexes)
 
-    def _indexes(self, start: int, stop: int) -> Sequence[int]:
+    def _order_between(self, start: int, stop: int) -> Sequence[int]:
         return range(start, stop) if self._order is None else self._order[start:stop].tolist()
 
-    def _examples(self, first: int, indexes: list[int]) -> list[Any]:
+    def _read_batch(self, first: int, indexes: list[int]) -> list[Any]:
         """`first` counts the examples that were given before these."""
         return [self.dataset[i] for i in indexes]
 
@@ -138,9 +138,9 @@ class _Prefetching(SerialIterator):
         super().reset()
         self._seed = zlib.crc32(b"%d" % self._seed)
 
-    def _examples(self, first: int, indexes: list[int]) -> list[Any]:
+    def _read_batch(self, first: int, indexes: list[int]) -> list[Any]:
         stop = min(self.current_position + self.n_prefetch * self.batch_size, self._epoch_size())
-        ahead = self._indexes(self.current_position, stop) if self.repeat or not self.epoch else []
+        ahead = self._order_between(self.current_position, stop) if self.repeat or not self.epoch else []
         requests = [((self._seed << 32) + (first + i) % 2**32, n) for i, n in enumerate([*indexes, *ahead])]
         if self._workers and not (self._workers.dataset is self.dataset and self._workers.are_ours()):
             self.finalize()
