@@ -1,11 +1,14 @@
 """minigrad's ops on torch tensors, differentiable to any order. Nothing else in minigrad imports torch."""
 
 try:
-    import torch as _torch  # noqa: F401
+    import torch as _torch
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError("minigrad.torch needs PyTorch. Run pip install torch", name="torch") from None
+
+if _torch.__version__ < "2.4":  # Torch's string compares as a version.
+    raise ImportError(f"minigrad.torch needs PyTorch 2.4 or later, got {_torch.__version__}")
 
 from minigrad.torch.autograd import wrap
 from minigrad.torch.modules import (

@@ -7,6 +7,7 @@ is the backward of that backward, in its upstream gradient.
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +38,11 @@ def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(func):
         raise bad_type("wrap", "func", "be callable", type(func).__name__)
-    op = getattr(func, "__name__", type(func).__name__)
+    return bridged(func, getattr(func, "__name__", type(func).__name__), makes_results=False)
+
+
+def bridged(func: Callable[..., Any], op: str, makes_results: bool) -> Callable[..., Any]:
+    """`wrap`. Unless `func` is known to make its results, they may be views of weights, and are copied."""
 
     @functools.wraps(func, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -45,6 +50,11 @@ def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
         for x in tensors:
             if x.is_complex() and x.requires_grad:
                 raise bad_type(op, "a tensor that requires a gradient", "be real", x.dtype)
+        if is_recorded():
+            raise RuntimeError(
+                f"{op}: torch.jit.trace, torch.export and make_fx cannot record a wrapped function. "
+                "torch.compile can run it, and all of them can record the named ops of minigrad.torch"
+            )
         device, put_results = common_device(op, tensors), []
 
         def flat(*variables: Variable) -> list[Variable]:
@@ -53,13 +63,28 @@ def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
             put_results.append(put)
             return [as_variable(y) for y in results]
 
-        outputs = _run(_Call(op, flat, device), [x.float() if _is_narrow(x) else x for x in tensors])
-        first = next((x for x in tensors if x.is_floating_point()), None)
-        if first is not None and _is_narrow(first):
-            outputs = [y.to(first.dtype) if y.dtype == torch.float32 else y for y in outputs]
+        call = _Call(op, flat, device, makes_results=makes_results)
+        outputs = in_wide_dtypes(functools.partial(_run, call), tensors)
         return put_results[0](outputs)
 
     return torch.compiler.disable(wrapped)
+
+
+def in_wide_dtypes(
+    run: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]], tensors: Sequence[torch.Tensor]
+) -> Sequence[torch.Tensor]:
+    outputs = run([x.float() if _is_narrow(x) else x for x in tensors])
+    floating = [x for x in tensors if x.is_floating_point()]
+    if floating and _is_narrow(floating[0]):
+        return [y.to(floating[0].dtype) if y.dtype == torch.float32 else y for y in outputs]
+    return outputs
+
+
+def is_recorded() -> bool:
+    """Whether a tracer is on, which sees only torch's own ops and would take our results for constants."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    current = getattr(proxies, "get_proxy_mode", None) or getattr(proxies, "get_innermost_proxy_mode", None)
+    return torch.jit.is_tracing() or (current is not None and current() is not None)
 
 
 def _pick(tree: Any, wanted: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
@@ -117,6 +142,8 @@ class _Call:
     tracked: Sequence[bool] = ()
     # The tensors whose memory the graph reads, each with its `_stamp`.
     watched: Sequence[tuple[torch.Tensor, tuple[int, int]]] = ()
+    # No array that outlives the call shares memory with a result.
+    makes_results: bool = True
     # For a second run, which may come later, or on a GPU in a thread of torch's.
     train: bool = dataclasses.field(default_factory=lambda: config.train)
     deterministic: bool = dataclasses.field(default_factory=lambda: config.deterministic)
@@ -154,8 +181,6 @@ def _run(call: _Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]
     if _in_forward_mode():  # Which `no_grad` does not stop.
         dual = [transformed or forward_ad.unpack_dual(x).tangent is not None for x in tensors]
         call.tracked = [a or b for a, b in zip(call.tracked, dual)]
-    if any(call.tracked) and torch.jit.is_tracing():  # All runs of the trace would share this call's graph.
-        raise RuntimeError(f"{call.op}: torch.jit.trace cannot record its gradient. Trace under no_grad()")
     return _Node.apply(call, *tensors)
 
 
@@ -172,7 +197,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
             results, taken = [], set(map(owner, arrays))
             for y in ys:
                 array = exportable(y.array, contiguous=not call.is_backward)
-                results.append(array.copy() if owner(array) in taken else array)
+                is_lent = not call.makes_results and owner(array) == owner(y.array)
+                results.append(array.copy() if is_lent or owner(array) in taken else array)
                 taken.add(owner(results[-1]))
             outputs = tuple(torch.from_dlpack(array) for array in results)
             if any(call.tracked):
@@ -189,11 +215,12 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # For compiled autograd.
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         saved, call, count = ctx.saved_tensors, ctx.call, len(ctx.needs_input_grad) - 1
         call.check_unchanged()
         if not _keeps_graph():
-            del ctx.call  # Torch frees its saved tensors now, and a loss may outlive them by long.
+            ctx.call = None  # Torch frees its saved tensors now, and a loss may outlive them by long.
         wanted = [i for i in range(count) if ctx.needs_input_grad[1 + i]]
         given = [i for i, gy in enumerate(grads) if gy is not None]
         if not given:

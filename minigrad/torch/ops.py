@@ -1,6 +1,5 @@
 """The RoI and sampling ops on tensors, with torchvision's and mmcv's arguments. Boxes are x-first."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ from minigrad.compat import mmcv, torchvision
 from minigrad.engine import Variable
 from minigrad.functions.points.ops import pool_points
 from minigrad.functions.roi.arguments import Boxes, box_variable, peer_sampling, roi_map, with_batch_column
-from minigrad.torch.autograd import wrap
+from minigrad.torch import shapes
+from minigrad.torch.library import ShapeRule, registered
 
 _CORNERS = {2: "x1, y1, x2, y2", 3: "x1, y1, z1, x2, y2, z2"}
 _MODES = ("max", "avg")
@@ -186,7 +186,7 @@ def _plain(*settings: Any) -> list[Any]:
     """Torch's ops take a tensor, on any device, for a number. One that wants a gradient is left to fail."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return (list if isinstance(value, list) else tuple)(map(plain, value))
         return value.tolist() if torch.is_tensor(value) and not value.requires_grad else value
 
@@ -195,7 +195,7 @@ def _plain(*settings: Any) -> list[Any]:
 
 def _table(op: str, input: Any, boxes: Any, axes: int) -> Tensor:
     """One row a box, with its image in the first column."""
-    if not isinstance(boxes, list | tuple):
+    if not isinstance(boxes, (list, tuple)):
         _check_tensors(op, input=input, boxes=boxes)
         return boxes
     _check_tensors(op, input=input, **{f"boxes[{i}]": part for i, part in enumerate(boxes)})
@@ -208,34 +208,29 @@ def _table(op: str, input: Any, boxes: Any, axes: int) -> Tensor:
     return torch.cat(rows) if rows else input.new_zeros(0, 1 + 2 * axes)
 
 
-def _named(op: str) -> Callable[[Callable[..., Variable]], Callable[..., Tensor]]:
-    """`wrap`, with this name in its errors."""
-
-    def decorate(func: Callable[..., Variable]) -> Callable[..., Tensor]:
-        named = functools.partial(func)
-        vars(named)["__name__"] = op
-        return wrap(named)
-
-    return decorate
+def _named(op: str, shape: ShapeRule) -> Callable[[Callable[..., Variable]], Callable[..., Tensor]]:
+    return lambda func: registered(op, func, shape)
 
 
-_pool, _precise = wrap(torchvision.roi_pool), wrap(mmcv.prroi_pool)
-_deform, _ps_pool = wrap(torchvision.deform_conv2d), wrap(torchvision.ps_roi_pool)
-_rotated_iou = wrap(mmcv.box_iou_rotated)
+_pool = registered("roi_pool", torchvision.roi_pool, shapes.pooled)
+_precise = registered("prroi_pool", mmcv.prroi_pool, shapes.pooled)
+_deform = registered("deform_conv2d", torchvision.deform_conv2d, shapes.deformed)
+_ps_pool = registered("ps_roi_pool", torchvision.ps_roi_pool, shapes.position_sensitive)
+_rotated_iou = registered("box_iou_rotated", mmcv.box_iou_rotated, shapes.overlaps)
 # These take a last argument, `box_grad`.
-_ps_align = _named("ps_roi_align")(torchvision._ps_roi_align)
-_rotated = _named("roi_align_rotated")(mmcv._roi_align_rotated)
-_moved = _named("deform_roi_pool")(mmcv._deform_roi_pool)
+_ps_align = registered("ps_roi_align", torchvision._ps_roi_align, shapes.position_sensitive)
+_rotated = registered("roi_align_rotated", mmcv._roi_align_rotated, shapes.pooled)
+_moved = registered("deform_roi_pool", mmcv._deform_roi_pool, shapes.moved)
 
 
-@_named("roi_align")
+@_named("roi_align", shapes.pooled)
 def _align(x: Variable, rois: Variable, *settings: Any) -> Variable:
     op = "roi_align"
     x = roi_map(op, "input", x)
     return _sample(with_batch_column(op, x, "boxes", _columns(op, rois, 2)), *settings)
 
 
-@_named("roi_align_3d")
+@_named("roi_align_3d", shapes.pooled)
 def _align_3d(x: Variable, rois: Variable, *settings: Any) -> Variable:
     op = "roi_align_3d"
     x = roi_map(op, "input", x, 3)
@@ -251,7 +246,7 @@ def _sample(boxes: Boxes, output_size: Any, spatial_scale: Any, ratio: Any, alig
     return boxes.pool(boxes.regions(rule, output_size, spatial_scale, "output_size"), box_grad=True)
 
 
-@_named("roiaware_pool3d")
+@_named("roiaware_pool3d", shapes.voxels)
 def _pool_points(
     features: Variable, pts: Variable, rois: Variable, size: Any, most: Any, mode: Any
 ) -> Variable:

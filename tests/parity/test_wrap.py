@@ -55,16 +55,33 @@ def test_a_nested_function_equals_torch_to_the_fourth_order(normal):
 
 
 def test_memory_crosses_without_a_copy(normal):
-    seen = []
-
-    def func(x):
-        y = x * 2
-        seen.extend([address(x.array), address(y.array)])
-        return y
-
     x = normal(5, 6)[1:, ::2]
-    y = bridge.wrap(func)(x)
-    assert seen == [x.data_ptr(), y.data_ptr()]
+    assert bridge.wrap(lambda x: address(x.array))(x) == x.data_ptr()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_view_of_weights_is_copied(mode, normal, device):
+    link, x = minigrad.links.EmbedID(8, 4, initialW=1).to_device(device), normal(3, 4)
+    with mode():
+        bridge.wrap(lambda x: link.W[: len(x)])(x).detach().add_(5)
+    assert (link.W.array == 1).all()
+
+
+@pytest.mark.parametrize("func", [F.relu, F.leaky_relu, F.tanh])
+def test_a_result_may_be_changed_in_place(func, normal):
+    x = normal(9)
+    (expected,) = torch.autograd.grad(-bridge.wrap(func)(x).sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(bridge.wrap(func)(x).neg_().add_(5).sum(), x)[0], expected)
+
+
+def test_a_gradient_of_a_mask_notices_that_its_input_has_changed(normal):
+    x, gy = normal(9), normal(9)
+    h = x * 1
+    (g,) = torch.autograd.grad(bridge.wrap(F.leaky_relu)(h, -0.5), h, gy, create_graph=True)
+    with torch.no_grad():
+        h.neg_()
+    with pytest.raises(RuntimeError, match=CHANGED):
+        g.sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -137,8 +154,13 @@ def test_the_mode_is_torchs(normal):
     assert recorded == [False, False, True, False]
 
 
+def uncopied(func):
+    """As the named ops are bridged."""
+    return bridge.autograd.bridged(func, func.__name__, makes_results=True)
+
+
 def test_torch_notices_a_change_in_place(normal):
-    x, exp, square = normal(3), bridge.wrap(F.exp), bridge.wrap(lambda x: x * x)
+    x, exp, square = normal(3), uncopied(F.exp), bridge.wrap(lambda x: x * x)
     y = square(h := x + 0)
     h.add_(1)
     with pytest.raises(RuntimeError, match=CHANGED):
@@ -166,7 +188,7 @@ def saved_as_copies(func, x):
 
 @pytest.mark.parametrize("run", [checkpointed, saved_as_copies])
 def test_a_change_in_place_is_noticed_where_torch_does_not_look(run, normal):
-    x, exp = normal(3), bridge.wrap(F.exp)
+    x, exp = normal(3), uncopied(F.exp)
     with pytest.raises(RuntimeError, match=f"exp: .*{CHANGED}"):
         run(exp, x).add_(1).sum().backward()
     (gx,) = torch.autograd.grad((y := run(exp, x)).sum(), x, create_graph=True)
@@ -295,12 +317,6 @@ def test_a_gradient_inside_vmap_keeps_the_mode_of_its_forward(normal):
 
     x = normal(2, 50).detach()
     torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(x), torch.ones_like(x))
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_tracing_a_gradient_raises(normal):
-    with pytest.raises(RuntimeError, match=r"tanh: torch\.jit\.trace cannot record"):
-        torch.jit.trace(lambda x: bridge.wrap(F.tanh)(x), normal(3))
 
 
 @forward_mode

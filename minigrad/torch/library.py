@@ -1,0 +1,122 @@
+"""The named ops as torch.compile, torch.export and the tracers see them: one operator of `torch.library`.
+
+An operator keeps nothing between calls, so each derivative runs the function again, and torch gives it no
+forward mode. Eager calls therefore stay with `wrap`'s node, which keeps minigrad's graph.
+"""
+
+import ast
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minigrad._errors import bad_type
+from minigrad.backends.settings import using_config
+from minigrad.engine import Variable, grad
+from minigrad.torch.autograd import bridged, in_wide_dtypes, is_recorded
+from minigrad.torch.crossing import as_array, common_device, exportable, following_torch, owner
+
+ShapeRule = Callable[..., Sequence[int]]
+
+_SCHEMA = "(str op, str settings, str orders, Tensor[] tensors) -> Tensor[]"
+_TENSOR = "<tensor>"
+_OPS: dict[str, tuple[Callable[..., Variable], ShapeRule]] = {}
+
+
+def registered(op: str, func: Callable[..., Variable], shape: ShapeRule) -> Callable[..., Tensor]:
+    """`func` on tensors. `shape` takes `op` and the same arguments, whose first has the result's dtype."""
+    _OPS[op], eager = (func, shape), bridged(func, op, makes_results=True)
+
+    def call(*arguments: Any) -> Tensor:
+        if not (torch.compiler.is_compiling() or is_recorded()) or _has_tangents():
+            return eager(*arguments)
+        settings = repr([_TENSOR if torch.is_tensor(a) else _literal(op, a) for a in arguments])
+        tensors = [a for a in arguments if torch.is_tensor(a)]
+        return in_wide_dtypes(lambda wide: _operator(op, settings, "", wide), tensors)[0]
+
+    return call
+
+
+def _has_tangents() -> bool:
+    return getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
+
+
+def _literal(op: str, value: Any) -> Any:
+    """Dynamo traces this, and it cannot form a union of these types."""
+    if isinstance(value, (list, tuple)):
+        return tuple(_literal(op, item) for item in value)
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    if isinstance(value, (torch.SymInt, torch.SymFloat)):
+        return int(value) if isinstance(value, torch.SymInt) else float(value)
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    raise bad_type(op, "a setting that torch records", "be a number", type(value).__name__)
+
+
+def _arguments(settings: str, tensors: Sequence[Any]) -> list[Any]:
+    supply = iter(tensors)
+    return [next(supply) if value == _TENSOR else value for value in ast.literal_eval(settings)]
+
+
+def _masks(orders: str) -> list[int]:
+    return list(map(int, orders.split()))
+
+
+def _chosen(mask: int, items: Sequence[Any]) -> list[Any]:
+    return [item for i, item in enumerate(items) if mask >> i & 1]
+
+
+def _derivative(op: str, settings: str, orders: list[int], xs: Sequence[Variable], record: bool) -> list[Any]:
+    if not orders:
+        with using_config("enable_backprop", record):
+            return [_OPS[op][0](*_arguments(settings, [x if x.dtype.kind == "f" else x.array for x in xs]))]
+    *earlier, wanted = orders
+    count = len(xs) - (earlier[-1].bit_count() if earlier else 1)
+    for x in (targets := _chosen(wanted, xs)):
+        x.requires_grad = True
+    ys = _derivative(op, settings, earlier, xs[:count], record=True)
+    return grad(ys, targets, list(xs[count:]), enable_double_backprop=record, unused="zeros")
+
+
+@torch.library.custom_op("minigrad::call", mutates_args=(), schema=_SCHEMA)  # type: ignore[untyped-decorator]
+def _operator(op: str, settings: str, orders: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The op, or a derivative of it. `orders` has a number an order, with a bit for each tensor it is in.
+
+    `tensors` are the op's, and then for each order the gradients of the results of the order before.
+    """
+    if _has_tangents():  # Torch would make the result's tangent 0 without a word.
+        raise RuntimeError(f"{op}: a recorded call has no forward mode. Call the function itself")
+    device = common_device(op, tensors)
+    with following_torch(device):
+        arrays = [as_array(x, device) for x in tensors]
+        xs = [Variable(array, requires_grad=False) for array in arrays]
+        results = [exportable(y.array, True) for y in _derivative(op, settings, _masks(orders), xs, False)]
+        taken = set(map(owner, arrays))
+        outputs = [torch.from_dlpack(y.copy() if owner(y) in taken else y) for y in results]
+        return outputs if orders else [outputs[0].to(tensors[0].dtype)]
+
+
+def _shapes(op: str, settings: str, orders: str, tensors: list[Tensor]) -> list[Tensor]:
+    if orders:
+        return [x.new_empty(x.shape) for x in _chosen(_masks(orders)[-1], tensors)]
+    return [tensors[0].new_empty(_OPS[op][1](op, *_arguments(settings, tensors)))]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    *ctx.call, tensors = inputs
+    ctx.wanted = [x.requires_grad for x in tensors]
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    op, settings, orders = ctx.call
+    mask = sum(wanted << i for i, wanted in enumerate(ctx.wanted))
+    found = iter(_operator(op, settings, f"{orders} {mask}", [*ctx.saved_tensors, *grads]))
+    return None, None, None, [next(found) if wanted else None for wanted in ctx.wanted]
+
+
+_operator.register_fake(_shapes)
+_operator.register_autograd(_backward, setup_context=_keep)

@@ -1,0 +1,133 @@
+"""The named ops under torch.compile, torch.export and the tracers, and what those do with `wrap`."""
+
+import pytest
+
+import minigrad.functions as F
+
+torch = pytest.importorskip("torch")
+ours = pytest.importorskip("minigrad.torch")
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:The .grad attribute")
+
+ROIS = [[1, 0.63, 1.17, 4.39, 3.71], [0, 1.21, -0.57, 5.83, 2.49], [0, 0.3, 0.4, 2.2, 5.1]]
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled():
+    torch.compiler.reset()
+
+
+def normal(*shape):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, dtype=torch.float64).requires_grad_()
+
+
+def inputs(count=2):
+    return normal(2, 4, 6, 6), torch.tensor(ROIS[:count], dtype=torch.float64, requires_grad=True)
+
+
+def with_angle(rois):
+    return torch.cat([rois, rois[:, 1:2] / 4], 1)
+
+
+CALLS = {
+    "roi_align": lambda x, rois: ours.roi_align(x, [rois[:1, 1:], rois[1:, 1:]], (2, 3), 0.9, 2, True),
+    "roi_align_3d": lambda x, rois: ours.roi_align_3d(x[:, None], with_angle(with_angle(rois)), 2),
+    "roi_pool": lambda x, rois: ours.roi_pool(x, rois, 2),
+    "prroi_pool": lambda x, rois: ours.prroi_pool(x, rois, 2),
+    "ps_roi_align": lambda x, rois: ours.ps_roi_align(x, rois, (2, 1), 1.0, 2),
+    "ps_roi_pool": lambda x, rois: ours.ps_roi_pool(x, rois, 2),
+    "roi_align_rotated": lambda x, rois: ours.roi_align_rotated(x, with_angle(rois), 2, 1.0, 2),
+    "deform_roi_pool": lambda x, rois: ours.deform_roi_pool(x, rois, x[:, :2, :2, :2], 2),
+    "deform_conv2d": lambda x, rois: ours.deform_conv2d(x, x[:, :2, :3, :3], x[..., :1, :1], stride=2),
+    "box_iou_rotated": lambda x, rois: ours.box_iou_rotated(rois.abs(), rois[:1].abs() + 0.3),
+    "roiaware_pool3d": lambda x, rois: ours.roiaware_pool3d(
+        with_angle(with_angle(rois)).abs(), x[0, 0, :, :3].abs(), x[1, 0], 2
+    ),
+}
+
+
+def align(x, rois):
+    return ours.roi_align(x * 2, rois, 2, 1.0, 2).tanh()
+
+
+def orders(func, arguments, count):
+    values = [func(*arguments)]
+    found = list(values)
+    for k in range(count):
+        loss = sum(v.sin().sum() for v in values)
+        values = torch.autograd.grad(loss, arguments, create_graph=k + 1 < count, materialize_grads=True)
+        found += values
+    return found
+
+
+def test_every_named_op_is_tried():
+    assert set(CALLS) == {name for name in ours.__all__ if name.islower()} - {"wrap"}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_whole_graph_compiles(name):
+    compiled = torch.compile(CALLS[name], backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(orders(compiled, inputs(), 1), orders(CALLS[name], inputs(), 1))
+    shapes_only = make_fx(CALLS[name], tracing_mode="fake")(*inputs())
+    (result,) = list(shapes_only.graph.nodes)[-1].all_input_nodes
+    assert result.meta["val"].shape == CALLS[name](*inputs()).shape
+
+
+class Align(torch.nn.Module):
+    def forward(self, x, rois):
+        return align(x, rois)
+
+
+RECORDERS = {
+    "export": lambda: torch.export.export(
+        Align(), inputs(), dynamic_shapes=(None, {0: torch.export.Dim("boxes")})
+    ).module(),
+    "make_fx": lambda: make_fx(align)(*inputs()),
+    "jit.trace": lambda: torch.jit.trace(align, inputs()),
+}
+
+
+@pytest.mark.parametrize("name", RECORDERS)
+def test_a_recording_takes_other_boxes_and_keeps_every_order(name):
+    torch.testing.assert_close(orders(RECORDERS[name](), inputs(3), 3), orders(align, inputs(3), 3))
+
+
+def test_forward_mode_is_right_or_refused():
+    x, rois = (t.detach() for t in inputs())
+
+    def tangent(func):
+        return torch.func.jvp(lambda x: func(x, rois), (x,), (x,))[1]
+
+    compiled = torch.compile(lambda: tangent(align), backend="aot_eager")
+    torch.testing.assert_close(compiled(), tangent(align))
+    with pytest.raises(RuntimeError, match="roi_align: a recorded call has no forward mode"):
+        tangent(make_fx(align)(x, rois))
+
+
+def test_dynamic_shapes_and_a_narrow_dtype():
+    compiled = torch.compile(align, backend="aot_eager", fullgraph=True, dynamic=True)
+    for count in (2, 3):
+        x, rois = (t.detach().bfloat16() for t in inputs(count))
+        torch.testing.assert_close(compiled(x, rois), align(x, rois))
+
+
+@pytest.mark.parametrize("func", [align, lambda x, rois: ours.wrap(F.tanh)(x) * rois.sum()])
+def test_compiled_autograd(func):
+    expected, arguments = orders(func, inputs(), 1)[1:], inputs()
+    loss = func(*arguments).sin().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    torch.testing.assert_close([x.grad for x in arguments], expected)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("record", [torch.jit.trace, lambda func, x: make_fx(func)(x), "export"])
+def test_a_wrapped_function_is_not_recorded(record, mode):
+    class Tanh(torch.nn.Module):
+        def forward(self, x):
+            return ours.wrap(F.tanh)(x)
+
+    with mode(), pytest.raises(RuntimeError, match=r"tanh: .* cannot record a wrapped function"):
+        torch.export.export(Tanh(), (normal(3),)) if record == "export" else record(Tanh(), normal(3))
