@@ -1,6 +1,6 @@
-"""Test and time minigrad on a GPU, offline and within 8 minutes, and end with a short table.
+"""Test and time minigrad on a GPU, offline and within 8 minutes, and end with a table in Markdown.
 
-    python benchmarks/gpu_report.py [--simulate]
+    python benchmarks/gpu_report.py [--simulate] [--out FILE]
 
 It needs CuPy, pytest and hypothesis. With torch and torchvision it gives ratios and tests the PyTorch bridge,
 and with pytest-xdist it compiles the tests' kernels on several cores. It exits with 1 if anything fails. A
@@ -13,6 +13,7 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import platform
 import re
 import signal
 import subprocess
@@ -29,7 +30,7 @@ import minigrad  # noqa: E402
 from benchmarks.gpu_worker import CASES, RESULT, TRAINING  # noqa: E402
 
 # When each part must have ended, in seconds from the start. One that ends early leaves its time to the next.
-TIMING_ENDS, TRAINING_ENDS, BRIDGE_ENDS, TESTS_END = 150, 240, 320, 460
+TIMING_ENDS, TRAINING_ENDS, BRIDGE_ENDS, TESTS_END = 200, 280, 350, 460
 # For a process that was interrupted to say how far it got.
 GRACE = 10
 OUT_OF_TIME = "out of time"
@@ -124,6 +125,11 @@ def run_pytest(arguments: list[str], deadline: float) -> dict[str, Any]:
     }
 
 
+def failure(result: dict[str, Any]) -> str:
+    """An error may hold any characters, and must stay text in its cell."""
+    return "FAILED: " + re.sub(r"([\\`*_|<>\[\]&~$])", r"\\\1", result.get("error", "no result"))
+
+
 def table(timings: dict[str, dict[str, Any]]) -> list[str]:
     lines = [
         "| Work | Ours in ms, NCHW / channels-last | Peer in ms | Peer / ours | Target |",
@@ -131,7 +137,7 @@ def table(timings: dict[str, dict[str, Any]]) -> list[str]:
     ]
     for name, result in timings.items():
         if "error" in result:
-            lines.append(f"| {name} | FAILED: {result['error']} | | | |")
+            lines.append(f"| {name} | {failure(result)} | | | |")
             continue
         ours, peer, target = result["ours"], result["peer"], result["target"]
         cells = [name, " / ".join(f"{ms:.3f}" for ms in ours), "none", "", ""]
@@ -151,7 +157,12 @@ def machine(simulate: bool) -> str:
         return "SIMULATED at toy sizes, with torch on the CPU. These are not GPU results."
     gpu = minigrad.get_device("cuda")
     name = gpu.xp.cuda.runtime.getDeviceProperties(gpu.id)["name"].decode()
-    versions = [f"CuPy {gpu.xp.__version__}"]
+    driver = gpu.xp.cuda.runtime.driverGetVersion()
+    versions = [f"driver for CUDA {driver // 1000}.{driver % 1000 // 10}", f"CuPy {gpu.xp.__version__}"]
+    versions += [
+        f"minigrad {minigrad.__version__}",
+        f"Python {platform.python_version()} on {platform.system()}",
+    ]
     for peer in ("torch", "torchvision"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{peer} {importlib.metadata.version(peer)}")
@@ -163,24 +174,31 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument(
         "--simulate", action="store_true", help="try this script on the simulator, at toy sizes"
     )
-    simulate, started = parser.parse_args(argv).simulate, time.monotonic()
+    parser.add_argument("--out", type=Path, metavar="FILE", help="also write the table to this file")
+    args = parser.parse_args(argv)
+    simulate, started = args.simulate, time.monotonic()
+    if args.out and (args.out.is_dir() or not args.out.parent.is_dir()):
+        parser.error(f"--out must be a file in a folder that exists, got {args.out}")
+    slack = 4 if simulate else 1  # The simulator may share its cores with other tests.
     try:
         heading = machine(simulate)
     except RuntimeError as error:
         sys.exit(f"error: {error}")
 
     print(f"{heading}\nTiming...", flush=True)
-    timings = measure(list(CASES), simulate, started + TIMING_ENDS)
+    timings = measure(list(CASES), simulate, started + slack * TIMING_ENDS)
     print("Training...", flush=True)
-    checks = measure([TRAINING], simulate, started + TRAINING_ENDS)
+    checks = measure([TRAINING], simulate, started + slack * TRAINING_ENDS)
     print("Testing...", flush=True)
-    checks["PyTorch bridge"] = run_bridge_tests(simulate, started + BRIDGE_ENDS)
-    checks["tests"] = run_tests(simulate, started + TESTS_END)
+    checks["PyTorch bridge"] = run_bridge_tests(simulate, started + slack * BRIDGE_ENDS)
+    checks["tests"] = run_tests(simulate, started + slack * TESTS_END)
 
-    print("", heading, "", *table(timings), "", sep="\n")
-    for name, result in checks.items():
-        print(f"{name}: {result['text'] if 'text' in result else 'FAILED: ' + result['error']}")
-    print(f"took {time.monotonic() - started:.0f} s")
+    lines = [heading, "", *table(timings), ""]
+    lines += [f"- {name}: {result.get('text') or failure(result)}" for name, result in checks.items()]
+    report = "\n".join([*lines, f"- took {time.monotonic() - started:.0f} s", ""])
+    print(f"\n{report}", end="")
+    if args.out:
+        args.out.write_text(report, "utf-8")
     return int(any("error" in result for result in (timings | checks).values()))
 
 

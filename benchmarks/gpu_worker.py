@@ -16,19 +16,18 @@ import numpy as np
 
 import minigrad
 import minigrad.functions as F
+from minigrad.compat import mmcv
 from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.training.trainer import train
 
-from . import cases
-from .cases import Case
+from . import cases, sampling
+from .cases import Case, normal
 from .steps import LAYOUTS, Step, difference, on_host, our_step, peer_step
 
 RESULT = "result: "
 TRAINING = "training"
-# Neither torch nor torchvision has this one.
-POINTS = "RoI-aware pooling"
 
 
 def points(small: bool) -> Case:
@@ -44,6 +43,40 @@ def points(small: bool) -> Case:
     return Case(ours, ours, [rng.standard_normal((count, channels), np.float32)], [cloud, rois])
 
 
+def deformable_align(small: bool) -> Case:
+    case = cases.align(7, small)
+    rois = case.constants[2]
+    return Case(
+        lambda x, offsets, rois: mmcv.deform_roi_pool(x, rois, offsets, 7, 1.0, 2),
+        case.peer,
+        [*case.inputs, normal(len(rois), 2, 7, 7)],
+        [rois],
+    )
+
+
+def volumes(small: bool) -> Case:
+    x, count = (normal(2, 4, 8, 8, 8), 3) if small else (normal(2, 64, 32, 64, 64), 128)
+    starts = np.random.default_rng(0).uniform(0, np.divide(x.shape[2:], 2), (count, 3))
+
+    def ours(x: Any, rois: Any, images: Any) -> Any:
+        return F.roi_average_align_3d(x, rois, images, 2 if small else 7, 1.0, 2)
+
+    return Case(ours, ours, [x], [np.hstack([starts, starts + x.shape[2] / 3]), np.arange(count) % 2])
+
+
+def on_a_map(ours: Callable[[Any], Any], peer: Callable[[Any, Any], Any], small: bool) -> Case:
+    x = normal(2, 4, 6, 6) if small else normal(32, 256, 28, 28)
+    return Case(ours, lambda x: peer(importlib.import_module("torch.nn.functional"), x), [x])
+
+
+# Neither torch nor torchvision has these, so they are held against our own CPU kernels.
+ALONE: dict[str, Callable[[bool], Case]] = {
+    "RoIAlign in 3-D": volumes,
+    "RoI-aware pooling": points,
+    "rotated align": sampling.rotated_align,
+    "deformable align": deformable_align,
+    "rotated NMS": sampling.rotated_nms,
+}
 CASES: dict[str, Callable[[bool], Case]] = {
     "RoIAlign 7x7": functools.partial(cases.align, 7),
     "RoIAlign 14x14": functools.partial(cases.align, 14),
@@ -52,7 +85,6 @@ CASES: dict[str, Callable[[bool], Case]] = {
     "precise pooling": functools.partial(cases.precise, False),
     "precise pooling, box gradient": functools.partial(cases.precise, True),
     "max RoI pooling": cases.roi_pool,
-    POINTS: points,
     "batch norm": functools.partial(cases.norm, "batch"),
     "instance norm": functools.partial(cases.norm, "instance"),
     "group norm": functools.partial(cases.norm, "group"),
@@ -63,6 +95,19 @@ CASES: dict[str, Callable[[bool], Case]] = {
     "max pooling": cases.max_pooling,
     "NMS": cases.nms,
     "Adam": cases.adam,
+    "depthwise convolution": cases.depthwise,
+    "average pooling": functools.partial(
+        on_a_map, lambda x: F.average_pooling_2d(x, 3, 2, 1), lambda nn, x: nn.avg_pool2d(x, 3, 2, 1)
+    ),
+    "resizing": functools.partial(
+        on_a_map,
+        lambda x: F.resize_images(x, (56, 56), align_corners=False),
+        lambda nn, x: nn.interpolate(x, (56, 56), mode="bilinear"),
+    ),
+    "deformable convolution": sampling.deformable,
+    "position-sensitive align": sampling.position_sensitive,
+    "grid_sample": sampling.grid_sample,
+    **ALONE,
 }
 # The least that the peer's time over ours should be.
 TARGETS = {"RoIAlign 7x7": 2, "RoIAlign 14x14": 2, "pyramid align": 2, "mask head step": 0.5}
@@ -103,10 +148,10 @@ def compare(step: Step, expected: Step, tolerance: float) -> None:
 
 def time_case(name: str, simulate: bool) -> dict[str, Any]:
     case, torch = CASES[name](simulate), import_torch(simulate)
-    layouts = LAYOUTS if case.order and name != POINTS else LAYOUTS[:1]
+    layouts = LAYOUTS if case.order and case.inputs[0].ndim == 4 else LAYOUTS[:1]
     ours = {layout: our_step(case, layout, "cuda") for layout in layouts}
     peers = {}
-    if name == POINTS:
+    if name in ALONE:
         compare(ours[LAYOUTS[0]], our_step(case, LAYOUTS[0], "cpu"), case.tolerance)
     elif torch is not None:
         place = "cpu" if simulate else "cuda"

@@ -13,17 +13,18 @@ from benchmarks import gpu_report
 def test_a_whole_report_from_another_folder_and_without_pycocotools(machine, tmp_path):
     (tmp_path / "pycocotools.py").write_text("raise ImportError('not here')")
     done = subprocess.run(
-        [sys.executable, gpu_report.__file__, "--simulate"],
+        [sys.executable, gpu_report.__file__, "--simulate", "--out", "report.md"],
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": str(tmp_path)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "These are not GPU results" in done.stdout
+    report = (tmp_path / "report.md").read_text()
+    assert "These are not GPU results" in report and done.stdout.endswith(report)
     assert re.findall(r"^\| (.*?) \| \d", done.stdout, re.MULTILINE) == list(gpu_report.CASES)
     assert re.search(
-        r"training: loss .* in 12 steps .*\nPyTorch bridge: .*\ntests: \d+ passed\n", done.stdout
+        r"training: loss .* in 12 steps .*\n- PyTorch bridge: .*\n- tests: \d+ passed\n", done.stdout
     )
 
 
@@ -51,7 +52,11 @@ def test_it_goes_on_past_a_crash_and_says_what_missed(machine, monkeypatch, caps
     assert "| batch norm | FAILED: exit status -6 |" in out
     assert "| Adam | 2.000 / 1.000 | 3.000 | 1.50 / 3.00 | 2: MISSED / met |" in out
     failed = "FAILED: 1 failed, 7 passed"
-    assert f"training: fine\nPyTorch bridge: {failed}\ntests: {failed}\n" in out
+    assert f"training: fine\n- PyTorch bridge: {failed}\n- tests: {failed}\n" in out
+
+
+def test_an_error_stays_in_its_cell(machine):
+    assert gpu_report.table({"NMS": {"error": "a | <b>"}})[-1] == r"| NMS | FAILED: a \| \<b\> | | | |"
 
 
 def test_a_part_that_hangs_is_stopped(machine):
