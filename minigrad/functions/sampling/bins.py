@@ -130,7 +130,7 @@ def cells_of_bins(
     """Lists a rectangle of whole numbers for each bin: each point's bin, and its row and its column."""
     xp = array_module(firsts[0])
     top, left, height, width = (xp.broadcast_to(values, shape).reshape(-1) for values in (*firsts, *counts))
-    _check_count(op, total := int((height * width).sum()))
+    _check_count(op, total := int((height * width).sum()) if height.size else 0)
     areas, width = (height * width).astype(np.int64), xp.maximum(width, 1).astype(np.int64)
     ends, numbers = xp.cumsum(areas), xp.arange(total)
     owners = xp.searchsorted(ends, numbers, "right")
