@@ -18,7 +18,6 @@ COLUMNS = [
     "Peer (ms)",
     "Ours (ms)",
     "Peer / ours",
-    "Target",
     "NumPy only",
     "MB, ours / peer",
     "Share",
@@ -45,8 +44,9 @@ def measure(name: str, args: argparse.Namespace) -> Result:
     # Layout means nothing without a map, and our whole model chooses its own.
     has_layout = any(x.ndim == 4 for x in (*case.inputs, *case.constants))
     ours = LAYOUTS[: 1 + any(x.ndim == 4 for x in case.inputs)]
+    libraries = ["numba"] if args.no_numpy else ["numba", "numpy"]
     wanted = [("torch", layout) for layout in LAYOUTS[: 1 + has_layout]]
-    wanted += [(library, layout) for library in ("numba", "numpy") for layout in ours]
+    wanted += [(library, layout) for library in libraries for layout in ours]
     sides = {key: Side(*key, name, args.small, args.data) for key in wanted}
     try:
         found = {key: side.first_results() for key, side in sides.items()}
@@ -70,32 +70,39 @@ def measure(name: str, args: argparse.Namespace) -> Result:
 
     median = {key: statistics.median(each[key] for each in rounds) for key in sides}
     peer = min((key for key in sides if key[0] == "torch"), key=median.__getitem__)
-    times = [[median[library, layout] for layout in ours] for library in ("numba", "numpy")]
+    times = [[median[key] for key in sides if key[0] == library] for library in ("numba", "numpy")]
     our_bytes = max(peaks["numba", layout] for layout in ours)
     return Result(median[peer], times[0], times[1], our_bytes, peaks[peer], worst, case.flops, case.traffic)
 
 
 def line(name: str, result: Result, rates: limits.Rates) -> str:
-    def ratios(seconds: list[float], target: float | None) -> str:
-        return " / ".join(
-            f"**{r:.2f}**" if target and r < target else f"{r:.2f}" for r in result.ratios(seconds)
-        )
+    def ratios(seconds: list[float]) -> str:
+        return " / ".join(f"{ratio:.2f}" for ratio in result.ratios(seconds))
 
-    row, best = ROWS[name], min(result.ours)
+    best = min(result.ours)
     share = f"{result.traffic / best / rates.copy:.0%} of copy" if result.traffic else ""
     cells = [
         name,
         f"{1e3 * result.peer:.1f}",
         " / ".join(f"{1e3 * seconds:.1f}" for seconds in result.ours),
-        ratios(result.ours, row.target),
-        f"{row.target:g}" + (f" ({row.numpy_target:g})" if row.numpy_target else ""),
-        ratios(result.numpy, row.numpy_target),
+        ratios(result.ours),
+        ratios(result.numpy),
         ""
         if math.isnan(result.our_bytes)
         else f"{result.our_bytes / 1e6:.0f} / {result.peer_bytes / 1e6:.0f}",
         f"{result.flops / best / rates.sgemm:.0%} of sgemm" if result.flops else share,
     ]
     return f"| {' | '.join(cells)} |"
+
+
+def shortfalls(name: str, result: Result) -> list[str]:
+    row = ROWS[name]
+    sides = [(name, result.ours, row.target), (f"{name} in NumPy", result.numpy, row.numpy_target)]
+    return [
+        f"{label}: {min(result.ratios(seconds)):.2f}, where the target is {target:g}"
+        for label, seconds, target in sides
+        if seconds and target and min(result.ratios(seconds)) < target
+    ]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -105,6 +112,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--data", type=Path, metavar="DIR", help="a COCO-format folder, for the rows of the whole model")
     add("--rounds", type=int, default=3, metavar="N", help="turns of each side (default: 3)")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios there")
+    add("--no-numpy", action="store_true", help="leave out the NumPy kernels, which take most of the time")
     add("--small", action="store_true", help="toy sizes, to try the benchmark itself")
     args = parser.parse_args(argv)
     if missing := [name for name in ("torch", "torchvision", "numba") if not importlib.util.find_spec(name)]:
@@ -118,17 +126,16 @@ def main(argv: list[str] | None = None) -> None:
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for name in filter(chosen, ROWS):
         if ROWS[name].needs_data and args.data is None:
-            print(f"| {name} | needs --data | | | | | | |")
+            print(f"| {name} | needs --data | | | | | |")
             continue
         results[name] = measure(name, args)
         print(line(name, results[name], rates), flush=True)
     if gaps := [result.difference for name, result in results.items() if name.startswith("convolution")]:
         print(f"\nThe 3x3 convolutions differ from the peer's by at most {max(gaps):.1e}.")
+    if short := [text for name, result in results.items() for text in shortfalls(name, result)]:
+        print("\nUnder their targets:", *short, sep="\n- ")
     if args.chart:
-        chart.draw(
-            args.chart,
-            {name: (r.ratios(r.ours), r.ratios(r.numpy), ROWS[name].target) for name, r in results.items()},
-        )
+        chart.draw(args.chart, {name: min(result.ratios(result.ours)) for name, result in results.items()})
     if chosen("limits"):
         print("\n| Measure | Result | Limit |\n|---|---|---|")
         for cells in limits.measures(args.small):

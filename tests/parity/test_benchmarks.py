@@ -26,7 +26,7 @@ def test_the_command_prints_a_row_and_the_limits(capsys):
     main(["chain", "training", "limits", "--small", "--rounds", "1"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
     (chain,) = [cells for cells in rows if cells[0] == "| chain of 2,000 ops"]
-    assert len(chain) == 8 and chain[4] == "0.4"
+    assert len(chain) == 7 and float(chain[3]) > 0
     assert {"needs --data", "100 ms |"} <= {cell for cells in rows for cell in cells}
 
 
