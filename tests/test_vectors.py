@@ -165,10 +165,9 @@ def test_the_guards_notice_a_kernel_that_strays(monkeypatch, shift):
         call(self, kernel, times, **given | {"out": given["out"] + 4 * shift})
 
     monkeypatch.setattr(program.Program, "call", strays)
-    program.forget_plans()
+    monkeypatch.setattr(program, "_plans", {})
     with pytest.raises(AssertionError, match="wrote outside"):
         jit.streamed(jit.rectified, [np.ones(20, "f")])
-    program.forget_plans()
 
 
 @pytest.mark.parametrize(
@@ -237,3 +236,33 @@ def test_a_long_compilation_is_announced_once(monkeypatch, caplog):
     for seconds, lines in [(2, 0), (2, 1), (9, 1)]:
         compiler.count_compiling(seconds)
         assert caplog.messages == [compiler.NOTICE] * lines
+
+
+def test_plans_in_use_are_kept_and_others_dropped(monkeypatch):
+    for name, value in {"_plans": {}, "KEPT_PLANS": 0, "RECENT": 8}.items():
+        monkeypatch.setattr(program, name, value)
+    made = []
+
+    def plan(_, name):
+        made.append(name)
+
+    for step in range(20):
+        for name in ("first", "second", step):
+            program.planned(plan, 4, name)
+    assert made == ["first", "second", *range(20)] and len(program._plans) < 8
+
+
+@pytest.mark.parametrize("op", [lambda x: x + x, lambda x: x * x, lambda x: x @ x[:16]])
+def test_an_errstate_that_raises_reaches_arrays_of_any_size(op):
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+        op(Variable(np.full((4096, 16), 3e38, "f")))
+
+
+def test_a_result_that_was_given_another_array_is_not_misread():
+    x, W = normal(2, 3, 5, 5).astype("f"), Variable(normal(4, 3, 1, 1).astype("f"))
+    y = F.convolution_2d(x, W)
+    y.array = y.array.astype("d")
+    np.testing.assert_allclose(grad([F.sum(y)], [W])[0].array[0, :, 0, 0], x.sum((0, 2, 3)), 1e-5)
+    y.array = y.array[:1]
+    with pytest.raises(ValueError, match=r"gradient must have shape \(2, 4, 5, 5\), got \(1, 4, 5, 5\)"):
+        grad([F.sum(y)], [W])

@@ -10,6 +10,7 @@ import minigrad.functions as F
 from minigrad import Variable, grad
 from minigrad.functions.convolution import jit, methods, winograd
 
+from .guards import guard_programs
 from .op_table import convolution
 from .op_table.row import normal
 
@@ -53,6 +54,12 @@ def test_the_op_tables_samples_reach_all_three_faces(used, request):
 sides = st.tuples(st.integers(0, 7), st.integers(0, 7))
 
 
+@pytest.fixture
+def guarded(monkeypatch):
+    guard_programs(monkeypatch)
+
+
+@pytest.mark.usefixtures("guarded")
 @pytest.mark.parametrize("points", range(len(methods.POINTS)))
 @pytest.mark.parametrize(("ksize", "stride"), [(3, 1), (2, 1), (3, 2), (4, 2), (7, 3)])
 @settings(max_examples=15)
@@ -82,13 +89,22 @@ def test_the_float32_error(shape, ksize, used):
     assert used == FACES
 
 
+def test_the_float32_error_of_a_deep_sum(used):
+    x, W = normal(8, 2048, 15, 15).astype("f"), normal(64, 2048, 3, 3).astype("f")
+    with minigrad.using_config("cpu_kernels", "numpy"):
+        exact = F.convolution_2d(x[:1].astype("d"), W, pad=1).array
+    assert np.linalg.norm(F.convolution_2d(x, W, pad=1).array[:1] - exact) < 5e-6 * np.linalg.norm(exact)
+    assert used == FACES[:1]
+
+
 def test_with_the_setting_off_a_huge_value_disturbs_no_output_that_does_not_read_it(used):
     x, W = normal(4, 64, 20, 20).astype("f"), normal(64, 64, 3, 3).astype("f")
     with minigrad.using_config("winograd", False):
         clean = F.convolution_2d(x, W, pad=1).array
         x[0, 0, 9, 9] = 1e9
         y = F.convolution_2d(*(leaves := [Variable(x), Variable(W)]), pad=1)
-    grad([y], leaves, [clean])
+        forgotten = F.forget(lambda x: F.convolution_2d(x, W, pad=1), leaves[0])
+    grad([y, forgotten], leaves, [clean, clean])
     changed = y.array != clean
     assert not used and changed[0, :, 8:11, 8:11].all() and changed.sum() == 64 * 9
 

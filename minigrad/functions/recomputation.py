@@ -16,6 +16,7 @@ class Forget(FunctionNode):
 
     def __init__(self, func: Callable[..., Any], count: int, results: Arrays, draws: list[Any]) -> None:
         self.func, self.count, self.results, self.draws = func, count, results, draws
+        self.winograd = config.winograd
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(range(self.count))
@@ -26,6 +27,7 @@ class Forget(FunctionNode):
         with (
             force_backprop_mode(),
             using_config("in_recomputing", True),
+            using_config("winograd", self.winograd),
             repeatable_draws(self.draws, replay=True),
         ):
             section = Section(lambda *xs: _outputs(self.func(*xs)), self.get_retained_inputs())

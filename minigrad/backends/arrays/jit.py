@@ -33,6 +33,7 @@ def matmul(a: Array, b: Array) -> Array:
     if (
         not batch
         and products.pays(rows, depth, columns)
+        and not _raises()
         and a.dtype == b.dtype
         and a.dtype in _WIDE
         and a.flags.forc
@@ -90,7 +91,10 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     """The commonest functions go to the pool, if the last array is like the first or is one a channel."""
     first, last = arrays[0], arrays[-1]
     formula = _FORMULAS.get(getattr(function, "func", function))
-    if not (formula and first.dtype == last.dtype and first.dtype in _WIDE and all(map(_is_dense, arrays))):
+    if (
+        not (formula and first.dtype == last.dtype and first.dtype in _WIDE and all(map(_is_dense, arrays)))
+        or _raises()
+    ):
         return function(*arrays)
     interleaved, in_place = is_channels_last(first), function is operator.iadd
     by_channel = first.shape[1:2] + (1,) * (first.ndim - 2)
@@ -106,6 +110,11 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     out = first if in_place else np.empty_like(first)
     program.run(first, last, np.array(getattr(function, "args", 0), first.dtype), out)
     return out
+
+
+def _raises() -> bool:
+    """Generated kernels report no overflow, so NumPy serves where the user has asked to be stopped at one."""
+    return "raise" in np.geterr().values()
 
 
 def _is_dense(a: Array) -> bool:

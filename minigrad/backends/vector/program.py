@@ -20,8 +20,9 @@ LINE = 64  # of the cache
 # The addresses of the arrays that `Program.run` will be given, and of a word that a kernel may set to say no.
 ARRAYS = [slot * workers.SLOT for slot in range(workers.FIRST_ARRAY, workers.SLOTS)]
 ALARM = workers.ALARM * workers.SLOT
-# The most bytes of plans that are kept, and of scratch memory that a thread keeps between ops.
-KEPT_PLANS = 32 << 20
+# Past the first number of bytes, plans that the last `RECENT` ops did not use go. Past the second, all do.
+KEPT_PLANS, MOST_PLANS, RECENT = 16 << 20, 512 << 20, 2048
+# The most bytes of scratch memory that a thread keeps between ops.
 KEPT_SCRATCH = 64 << 20
 
 
@@ -54,7 +55,7 @@ class Program:
         self._tables: list[Array] = []
         self._steps: dict[tuple[int, int], int] = {}
         self._sizes = {workers.PRIVATE: 0, workers.SHARED: 0}
-        self._barrier = 0
+        self._barrier = self.size = self.last_use = 0
 
     def table(self, values: Any, dtype: Any = np.int64) -> int:
         """The address of constants."""
@@ -102,13 +103,14 @@ class Program:
         if (rest := start + whole * step) < stop:
             body(Span(rest, stop))
 
-    def close(self) -> int:
-        """End the planning. Gives the program's size."""
+    def close(self) -> None:
+        """End the planning."""
         first, length = self._calls.buffer_info()
         ends = [start for _, start in self._starts[1:]] + [length]
         rows = [(needs, first + 8 * a, first + 8 * b) for (needs, a), b in zip(self._starts, ends)]
         self._tasks = self.table(rows)
-        return 8 * length + sum(table.nbytes + 200 for table in self._tables)
+        # Its objects count for something too, which also bounds the number of small plans.
+        self.size = 8 * length + 16384 + sum(table.nbytes + 200 for table in self._tables)
 
     def run(self, *arrays: Array | None) -> bool:
         """Run on these arrays, whose layouts must be those that were planned for. False after an alarm."""
@@ -129,7 +131,7 @@ class Program:
 _NO_HELP = threads.Board()  # Nobody watches it.
 _local = threading.local()
 _plans: dict[Hashable, Program] = {}
-_plan_sizes: list[int] = []
+_clock = itertools.count()
 
 
 def planned(plan: Callable[..., None], size: int, *arguments: Hashable) -> Program:
@@ -137,16 +139,20 @@ def planned(plan: Callable[..., None], size: int, *arguments: Hashable) -> Progr
     key = plan, machine.unit_of(size), arguments
     if (program := _plans.get(key)) is None:
         plan(program := Program(key[1]), *arguments)
-        if sum(_plan_sizes) > KEPT_PLANS:
-            forget_plans()
-        _plan_sizes.append(program.close())
+        program.close()
+        _drop_plans()
         _plans[key] = program
+    program.last_use = next(_clock)
     return program
 
 
-def forget_plans() -> None:
-    _plans.clear()
-    _plan_sizes.clear()
+def _drop_plans() -> None:
+    """A model's own plans stay however many they are, as it needs each again in every step."""
+    kept, now = _plans.copy(), next(_clock)
+    if (size := sum(program.size for program in kept.values())) > KEPT_PLANS:
+        for key, program in kept.items():
+            if size > MOST_PLANS or now - program.last_use > RECENT:
+                _plans.pop(key, None)
 
 
 def _scratch(size: int) -> tuple[Array, int]:

@@ -3,15 +3,17 @@
 import contextlib
 
 from minigrad.backends import arrays
+from minigrad.backends.devices import Array
 from minigrad.backends.layout import move_channels_first, move_channels_last
 from minigrad.backends.settings import current, using_config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
 from minigrad.functions import broadcasting
+from minigrad.functions._arguments import shaped
 from minigrad.functions._windows import Window
 from minigrad.functions.activation import Leak, WherePositive
 from minigrad.functions.convolution import kernels
 from minigrad.functions.convolution.finish import Finish
-from minigrad.functions.shape import reshape
+from minigrad.functions.shape import cast, reshape
 
 
 class _Face(Op):
@@ -24,6 +26,14 @@ class _Face(Op):
         """For each of the two inputs, the face and the operands that give its gradient."""
         raise NotImplementedError
 
+    def made(self, result: Array) -> Arrays:
+        self.shape, self.dtype = result.shape, result.dtype
+        return (result,)
+
+    def upstream(self, grads: Variables) -> Variable:
+        """The kernels trust shapes and dtypes, and a user may have given the result another array."""
+        return cast(shaped(self.label, "the result's gradient", grads[0], self.shape), self.dtype)
+
     def partial(self, index: int, g: Variable) -> Variable:
         a, b, *_ = self.get_retained_inputs()
         face, *operands = self.partials(a, b, g)[index]
@@ -32,7 +42,7 @@ class _Face(Op):
             return face(self.window, self.groups).apply(operands)[0]
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        g = _interleaved(grads[0]) if self.groups == 1 else grads[0]
+        g = _interleaved(self.upstream(grads)) if self.groups == 1 else self.upstream(grads)
         return [self.partial(i, g) if i < 2 else _by_channel(g) for i in indexes]
 
 
@@ -40,7 +50,9 @@ class Convolution(_Face):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
         x, W, *b = inputs
-        return (kernels(x).convolve(self.window, self.groups, x, W, Finish(bias=b[0] if b else None)),)
+        return self.made(
+            kernels(x).convolve(self.window, self.groups, x, W, Finish(bias=b[0] if b else None))
+        )
 
     def partials(self, x: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
         return [(Deconvolution, g, W), (WeightGradient, x, g)]
@@ -50,7 +62,9 @@ class Deconvolution(_Face):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
         y, W, *b = inputs
-        return (kernels(y).deconvolve(self.window, self.groups, y, W, Finish(bias=b[0] if b else None)),)
+        return self.made(
+            kernels(y).deconvolve(self.window, self.groups, y, W, Finish(bias=b[0] if b else None))
+        )
 
     def partials(self, y: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
         return [(Convolution, g, W), (WeightGradient, g, y)]
@@ -59,13 +73,13 @@ class Deconvolution(_Face):
 class WeightGradient(_Face):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        return (kernels(inputs[0]).weight_gradient(self.window, self.groups, *inputs),)
+        return self.made(kernels(inputs[0]).weight_gradient(self.window, self.groups, *inputs))
 
     def partials(self, x: Variable, y: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
         return [(Deconvolution, y, g), (Convolution, x, g)]
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return [self.partial(i, grads[0]) for i in indexes]
+        return [self.partial(i, self.upstream(grads)) for i in indexes]
 
 
 class FusedConvolution(Convolution):
@@ -80,10 +94,10 @@ class FusedConvolution(Convolution):
         self.retain_inputs(range(2 + ("scale" in self.names)))
         self.retain_outputs(range(self.slope is not None))
         finish = Finish(**dict(zip(self.names[2:], parts)), slope=self.slope)
-        return (kernels(x).convolve(self.window, self.groups, x, W, finish),)
+        return self.made(kernels(x).convolve(self.window, self.groups, x, W, finish))
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        (_, W, *scale), g = self.get_retained_inputs(), _interleaved(grads[0])
+        (_, W, *scale), g = self.get_retained_inputs(), _interleaved(self.upstream(grads))
         if self.slope is not None:
             mask = Leak(self.slope) if self.slope else WherePositive()
             (g,) = mask.apply((g, self.output_data[0]))

@@ -27,6 +27,8 @@ from minigrad.functions.convolution.packing import (
 from minigrad.functions.convolution.tiling import Tiling, whole
 from minigrad.functions.convolution.transforms import Planes
 
+_LONGEST_SUM = 256
+
 
 def plan_map(
     program: Program, problem: Problem, method: Method, transposed: bool, finish: tuple[bool, ...]
@@ -108,7 +110,12 @@ class _Map(Tiling):
             program.task()
             self.spread_phases(SOURCE, self.sources, chunk, depth, V)
             for table, U in zip(self.results, Us):
-                self.multiply(V, U, M, chunk.size, columns, **tables)
+                # One long sum would round too much, as the planes' values are far larger than the result's.
+                for deep in blocks.every(tables["depth_count"], _LONGEST_SUM):
+                    block = tables | {"depth": tables["depth"] + 8 * deep.start, "depth_count": deep.size}
+                    self.multiply(
+                        V, self.part(U, deep.start), M, chunk.size, columns, add=deep.start, **block
+                    )
                 self.write(table, chunk, Span(0, columns), M)
 
     def spread_weights(self, some: Span, deep: Span, Us: list[Planes], phase_rows: int) -> None:
