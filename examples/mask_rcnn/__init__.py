@@ -43,6 +43,7 @@ _MODULES = {
 }
 # The names that such a module lacks. A path that has any gets a copy of the module.
 _ELSEWHERE = {
+    "applying": {"OVERLAY": "data.files.OVERLAY"},
     "images": {
         "MAX_PIXELS": "model.pixels.MAX_PIXELS",
         "inspect": "adapters.inspect",
@@ -54,7 +55,8 @@ _ELSEWHERE = {
     },
     "masks": {"from_labels": "adapters.from_labels"},
     "reading.coco": {"MAX_FILE_BYTES": "data.files.MAX_FILE_BYTES", "parse": "data.files.read_json"},
-    "reading.label_images": {"read": "adapters.read_label_images"},
+    "reading.label_images": {"folders": "adapters.folders", "read": "adapters.read_label_images"},
+    "reading.layout": {"Reader": "adapters.Reader"},
     "reading.listing": {"composed": "data.files.composed"},
 }
 

@@ -1,16 +1,20 @@
 """Functions that `minigrad.detection` has under another name, or with other arguments."""
 
+import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from minigrad.detection.data import decoding, images, layout
-from minigrad.detection.data.listing import Listing, Reading
+from minigrad.detection.data import decoding, files, images, pairing
+from minigrad.detection.data.listing import CLASS_NAME, Listing, Reading
 from minigrad.detection.data.masks import Runs
 from minigrad.detection.data.regions import Regions
 from minigrad.detection.model.boxes import Array
 from minigrad.detection.model.pixels import BY_LEVELS
+
+Reader = Callable[[], Listing]
 
 # For the EXIF orientations from 2 on.
 _TURNS = [
@@ -46,4 +50,32 @@ def from_labels(labels: Array) -> list[Runs]:
 
 
 def read_label_images(image_folder: Path, mask_folder: Path) -> Listing:
-    return layout.read(mask_folder, Reading(image_folder, mask_folder))[0]
+    """One listing, whatever splits the two folders hold."""
+    listings = [part.read() for part in pairing.find(mask_folder, Reading(image_folder, mask_folder))]
+    entries = sorted((entry for each in listings for entry in each.entries), key=lambda entry: entry.file)
+    problems = [problem for each in listings for problem in each.problems]
+    return Listing(
+        [dataclasses.replace(entry, id=number) for number, entry in enumerate(entries, 1)],
+        {CLASS_NAME: 1},
+        problems if listings else [f"no image in {image_folder} has a label image in {mask_folder}"],
+    )
+
+
+def folders(parent: Path) -> dict[Path, Path]:
+    """Each folder of images in `parent`, with its folder of label images. A split has a pair of its own."""
+    children = _subfolders(parent)
+    if not {"images", "masks"} <= children.keys():
+        return {}
+    ours, theirs = _subfolders(children["images"]), _subfolders(children["masks"])
+    splits = {name: files.split_of(Path(name)) for name in ours}
+    if (
+        len(set(splits.values()) - {None}) == len(ours) > 1
+        and all(name in theirs or splits[name] == "test" for name in ours)
+        and not any(file.suffix.lower() in files.SUFFIXES for file in children["images"].iterdir())
+    ):
+        return {folder: theirs[name] for name, folder in ours.items() if name in theirs}
+    return {children["images"]: children["masks"]}
+
+
+def _subfolders(parent: Path) -> dict[str, Path]:
+    return {c.name.lower(): c for c in sorted(parent.iterdir()) if c.is_dir() and not c.name.startswith(".")}

@@ -93,5 +93,5 @@ def _read(image: Any, rule: PixelRule, channels: Sequence[int] | None) -> tuple[
             raise UserError(f"channels must be one to three whole numbers, counted from 1, got {channels!r}")
         rule = rule._replace(channels=chosen)
     decoded = images.decode(image, rule)
-    doubts = [remark for remark in images.remarks(decoded, rule) if remark == images.FIRST_PAGE]
+    doubts = [remark for remark in images.remarks(decoded, rule) if remark in images.LOSSES]
     return rule.apply(decoded.upright(), decoded.colour), doubts

@@ -12,12 +12,12 @@ import pytest
 from minigrad.detection.model.network import load_model
 
 from .children import ROOT
-from .folders import coco, save
+from .folders import coco, pixels, rectangle, save
 from .test_commands import MODELS, SAVED, SCENE, command
 
 NAMES = {
-    "__main__": "main make_parser whole_number",
-    "applying": "validate predict",
+    "__main__": "main make_parser whole_number number image_size AnchorSizes SCORES train evaluate predict",
+    "applying": "OVERLAY validate predict",
     "backbone": "ConvNorm Block ResNet FeaturePyramid",
     "boxes": "Array sizes iou encode decode clip around image_indices",
     "checkpoint": "Checkpoint save load",
@@ -38,8 +38,8 @@ NAMES = {
     "reading.coco": "parse read",
     "reading.dataset": "LabelledImages",
     "reading.finder": "split_of Finder",
-    "reading.label_images": "CLASS_NAME read",
-    "reading.layout": "read read_last",
+    "reading.label_images": "CLASS_NAME folders read",
+    "reading.layout": "Reader read read_last",
     "reading.listing": "Labelled Entry Listing check_all digest",
     "reading.splits": "for_training for_scoring",
     "recipes": "Recipe RECIPES",
@@ -81,6 +81,18 @@ def test_a_program_and_a_pickle_find_what_they_found():
     heads.BoxHead(loaded.recipe, 4).copyparams(loaded.box_head)
     heads.MaskHead(loaded.recipe, 4).copyparams(loaded.mask_head)
     assert list(map(masks.area, masks.from_labels(np.array([[0, 7, 7], [3, 0, 7]])))) == [1, 3]
+
+
+def test_label_images_by_their_folders(tmp_path):
+    from examples.mask_rcnn.reading import label_images
+
+    images, masks = tmp_path / "images", tmp_path / "masks"
+    for name in ("train/a.png", "val/b.png"):
+        save(images / name, pixels(0))
+        save(masks / name, np.uint8(rectangle(1, 1, 5, 5)))
+    assert label_images.folders(tmp_path) == {images / split: masks / split for split in ("train", "val")}
+    entries = label_images.read(images, masks).entries
+    assert [(e.id, e.file.name, len(e.objects)) for e in entries] == [(1, "a.png", 1), (2, "b.png", 1)]
 
 
 def write_first_formats_data(root):

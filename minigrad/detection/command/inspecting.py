@@ -2,13 +2,14 @@
 
 import collections
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ..data import files, layout, splits
 from ..data.dataset import LabelledImages
-from ..data.listing import Entry, Listing, Reading
+from ..data.listing import Entry, Listing, Part, Reading
 from ..errors import UserError, gathered_notes
 from ..model.inference import Detection
 from ..model.recipes import RECIPES, Recipe
@@ -25,7 +26,7 @@ def inspect(
     """The report is printed in any case. What would stop `train` then ends this command with an error."""
     with gathered_notes() as notes:
         found = layout.find(data, reading)
-        parts = found.used + found.tests
+        parts = found.used + [part._replace(read=partial(_read_test, part)) for part in found.tests]
         listings = layout.read_parts(parts, reading)
         splits.name_single_value(listings)
         notes += [problem for listing in listings for problem in listing.problems]
@@ -66,6 +67,14 @@ def inspect(
             print(f"Pictures of the labels are in {out}")
     if refusal:
         raise UserError(refusal)
+
+
+def _read_test(part: Part) -> Listing:
+    """A test set is often published with no labels, and training does not need it."""
+    try:
+        return part.read()
+    except UserError as error:
+        return Listing([], {}, [str(error)])
 
 
 def _by_class(entries: list[Entry], listings: list[Listing]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -36,6 +37,7 @@ class Decoded(NamedTuple):
     values: Array  # (H, W, C), as stored
     colour: bool  # RGB or RGBA, and not grey or separate channels
     orientation: int = 1  # EXIF's
+    cut: bool = False  # to 8 bits, by Pillow
 
     def upright(self) -> Array:
         turned = self.values.swapaxes(0, 1) if self.orientation in (5, 6, 7, 8) else self.values
@@ -64,13 +66,14 @@ def decode(file: Path, check: Check, *, labels: bool = False, planar_colour: boo
                 raise UserError(
                     f"{file} must be one picture, got an animation of {frames:,}. Save its frames"
                 )
-            # Pillow would keep only the high byte of these.
-            if image.format == "PNG" and image.mode.startswith("RGB") and ";16" in str(image.tile[0][3]):
+            if image.format == "PNG" and _is_cut(image):
                 decoded = _grey_or_rgb(imagecodecs.png_decode(file.read_bytes()), image, labels)
             elif image.format == "JPEG2000" and image.mode.startswith("RGB"):
                 decoded = _grey_or_rgb(imagecodecs.jpeg2k_decode(file.read_bytes()), image, labels)
             else:
                 decoded = from_pillow(image, labels)
+    if labels and decoded.cut:
+        raise UserError(f"{file} must be saved as PNG or TIFF: its 16-bit colours cannot be read whole")
     check(decoded.values.shape[2], decoded.colour)
     return decoded
 
@@ -84,13 +87,22 @@ def opened(file: Path) -> Iterator[ImageFile.ImageFile]:
 
 
 def from_pillow(image: Image.Image, labels: bool = False) -> Decoded:
+    cut = _is_cut(image)
     image.load()
     if image.mode == "LA" or (len(image.getbands()) == 1 and (labels or image.mode != "P")):
         values = np.atleast_3d(np.asarray(image))
     else:
         values = np.asarray(image.convert("RGBA") if image.has_transparency_data else image.convert("RGB"))
     # After loading, as Pillow turns a TIFF upright by itself and then drops the tag.
-    return _grey_or_rgb(values, image, labels)
+    return _grey_or_rgb(values, image, labels)._replace(cut=cut)
+
+
+def _is_cut(image: Image.Image) -> bool:
+    """Whether loading it will keep only 8 bits of deeper colour."""
+    if not image.mode.startswith("RGB") or not (tiles := getattr(image, "tile", None)):
+        return False
+    codec, _, _, settings = tiles[0]
+    return settings[-1] > 255 if codec.startswith("ppm") else bool(re.search(";16[BLN]", str(settings)))
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -125,7 +137,8 @@ def _grey_or_rgb(values: Array, image: Image.Image, labels: bool) -> Decoded:
 
 
 def _without_alpha(values: Array, channels: int, labels: bool, orientation: int) -> Decoded:
-    kept = values[:, :, :channels]
+    # What a file calls transparency may be a microscope's fourth channel, so it can still be chosen.
+    kept = values if channels == 3 and not labels else values[:, :, :channels]
     if labels and values.shape[2] > channels:
         kept = kept * (values[:, :, channels, None] > 0)
     return Decoded(kept, channels == 3, orientation)
@@ -141,7 +154,7 @@ def _tiff(file: Path, check: Check, labels: bool, planar_colour: bool) -> Decode
         grey = page.photometric in (kinds.MINISBLACK, kinds.MINISWHITE)
         colour = not grey and (axes.endswith("S") or (planar_colour and "S" in axes))
         alpha = any(page.extrasamples[:1]) and (colour or (axes.endswith("S") and channels == 2))
-        check(channels - alpha, colour)
+        check(channels - (alpha and not colour), colour)
         check_size(file, *size, channels)
         check_size(f"a tile of {file}", 1, page.tilewidth * page.tilelength * page.tiledepth or 1)
         if page.dtype.kind not in "buif":

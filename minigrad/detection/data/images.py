@@ -15,6 +15,10 @@ from . import decoding
 from .decoding import Decoded
 
 FIRST_PAGE = "This model was trained on first pages, so it sees only those, unless --channels chooses others"
+CUT = "Pillow keeps only 8 bits of 16-bit colour, so a dim image stays dim. Give the path of a PNG or a TIFF"
+FOURTH = "A fourth channel is taken as transparency and is not seen, unless --channels chooses it"
+# The remarks that say that some of an image was left out unasked.
+LOSSES = (FIRST_PAGE, CUT, FOURTH)
 
 
 class Facts(NamedTuple):
@@ -69,6 +73,12 @@ def remarks(decoded: Decoded, rule: PixelRule) -> tuple[str, ...]:
             if rule == BY_LEVELS
             else f"Images of {channels} pages or channels are seen in colour, unless --channels chooses"
         )
+    if decoded.cut and rule.scaling == "percentiles":
+        said.append(CUT)
+    # In bytes it is nearly always what it claims to be.
+    deep = decoded.values.dtype.itemsize > 1
+    if deep and decoded.colour and channels > 3 and not rule.channels and np.ptp(decoded.values[:, :, 3]):
+        said.append(FOURTH)
     return tuple(said)
 
 

@@ -13,6 +13,7 @@ from ..model.boxes import Array
 from . import decoding, masks
 from .listing import (
     CLASS_NAME,
+    MAX_OBJECTS,
     UNSURE,
     Entry,
     Labelled,
@@ -30,6 +31,7 @@ Value = tuple[float, ...]
 # A smaller blob is a speck, and no sign that its value stands for a class.
 SPECK = 9
 VOC_VOID = (224, 224, 192)
+SAMPLE = 10**6  # pixels
 
 
 class _Seen(NamedTuple):
@@ -37,6 +39,7 @@ class _Seen(NamedTuple):
 
     values: list[Value]
     blobs: int
+    named: set[Value]  # those that the user has given, and that it holds
 
 
 def read_pairs(pairs: list[tuple[Path, Path]], source: str, reading: Reading) -> Listing:
@@ -47,6 +50,7 @@ def read_pairs(pairs: list[tuple[Path, Path]], source: str, reading: Reading) ->
         number, (file, label_file) = item
         labels = read_labels(label_file)
         entry = new_entry(number, file, reading.rule, labels.shape[:2], f"{label_file} is", upright)
+        _check_sample(label_file, labels)
         objects, seen[file] = _objects(label_file, Regions.of(labels), reading)
         entry.objects.extend(objects)
         return entry
@@ -68,6 +72,13 @@ def read_labels(file: Path) -> Array:
 
     labels = decoding.decode(file, check, labels=True, planar_colour=True).upright()[:, :, :3]
     return np.where(np.isnan(labels), 0, labels) if labels.dtype.kind == "f" else labels
+
+
+def _check_sample(file: Path, labels: Array) -> None:
+    """A photograph that is taken for labels has a run for each pixel, and those would take gigabytes."""
+    step = math.ceil(math.sqrt(labels.shape[0] * labels.shape[1] / SAMPLE))
+    if step > 1 and len(Regions.of(labels[::step, ::step]).values) > MAX_OBJECTS + 1:
+        raise UserError(f"{file} must have at most {MAX_OBJECTS:,} objects, got more values than that")
 
 
 def _objects(file: Path, regions: Regions, reading: Reading) -> tuple[list[Labelled], _Seen]:
@@ -93,7 +104,8 @@ def _objects(file: Path, regions: Regions, reading: Reading) -> tuple[list[Label
     ]
     ignored = regions.where(unsure)
     objects += [Labelled(UNSURE, mask, True) for _, mask in ignored.masks(np.zeros_like(ignored.kinds))]
-    return objects, _Seen([values[i] for i in np.flatnonzero(real)], int((areas >= SPECK).sum()))
+    named = {tuple(v) for v in (*reading.ignore_value, *reading.background_value) if among([v]).any()}
+    return objects, _Seen([values[i] for i in np.flatnonzero(real)], int((areas >= SPECK).sum()), named)
 
 
 def _spelt(value: Value) -> str:
@@ -123,6 +135,9 @@ def _note_values(seen: list[_Seen], source: str, reading: Reading) -> None:
             f"({some(map(_spelt, values))}) stand for classes and not for objects, {split}. "
             "--ignore-value leaves out one that marks borders or unsure pixels."
         )
+    given = {tuple(value) for value in (*reading.ignore_value, *reading.background_value)}
+    for value in sorted(given.difference(*(each.named for each in seen))) if seen else ():
+        note(f"No pixel in {source} has the value {_spelt(value)}. They have {some(map(_spelt, values))}.")
     if len(odd := _odd_values(values)) in (1, 2):
         note(
             f"The value {_spelt(odd[0])} in {source} stands apart, and is taken as an object. "
@@ -154,16 +169,14 @@ def _note_shapes(entries: list[Entry], source: str) -> None:
             f"Most of the {len(objects):,} objects in {source} fill under a tenth of their boxes. "
             "If the label images were resized or have soft edges, each shade has become an object."
         )
-    spanning = [
-        entry.file.name
-        for entry in entries
-        if len(entry.objects) == 1
-        and not entry.objects[0].crowd
-        and tuple(masks.sides(entry.objects[0].mask)) == entry.size[::-1]
-        and 0.5 < masks.area(entry.objects[0].mask) / math.prod(entry.size) < 1
-    ]
-    if len(spanning) > len(entries) / 2:
+    spanning = [e.file.name for e in entries if any(_is_backdrop(o, e.size) for o in e.objects)]
+    if spanning and not full:
         note(
-            f"One object fills most of the image, up to every edge, in {some(spanning)}. "
-            "If the objects are black on white, pass --background-value 255."
+            f"One object fills most of the image, up to every edge, in {some(spanning)}. If it is the "
+            "background, name its value, as in --background-value 255."
         )
+
+
+def _is_backdrop(labelled: Labelled, size: tuple[int, int]) -> bool:
+    large = not labelled.crowd and masks.area(labelled.mask) > math.prod(size) / 2
+    return large and tuple(masks.sides(labelled.mask)) == size[::-1]

@@ -12,7 +12,7 @@ import yaml
 from ..errors import UserError, note, some
 from . import masks
 from .files import SPLITS, composed, files_under, read_bytes, read_text, split_of, stem_of
-from .listing import Entry, Labelled, Listing, Part, Reading, check_all, check_count, new_entry
+from .listing import BACKGROUND, Entry, Labelled, Listing, Part, Reading, check_all, check_count, new_entry
 
 MAX_YAML_BYTES = 10**6
 
@@ -55,7 +55,7 @@ def find(file: Path, content: dict[str, Any], reading: Reading) -> list[Part]:
         elif files or problems or split == "train":
             seen[split] = files
             source = f"{some(found.values())}, as {file.name} says"
-            parts.append(Part(split, source, partial(_read, files, problems, names, reading)))
+            parts.append(Part(split, source, partial(_read, files, seen, problems, names, reading)))
     if not parts:
         raise UserError(f"{file} must give a folder of images that exists, for train or val")
     return parts
@@ -95,8 +95,16 @@ def _images(places: list[Path], locate: Any) -> tuple[list[Path], list[str]]:
     return list(dict.fromkeys(files)), problems
 
 
-def _read(files: list[Path], problems: list[str], names: dict[int, str], reading: Reading) -> Listing:
+def _read(
+    files: list[Path],
+    splits: dict[str, list[Path]],
+    problems: list[str],
+    names: dict[int, str],
+    reading: Reading,
+) -> Listing:
+    """`splits` has the images of every split, as they may share a folder of labels."""
     label_files: dict[Path, Path] = {}
+    spare: set[Path] = set()
     by_folder = collections.defaultdict(list)
     for file in files:
         by_folder[file.parent].append(file)
@@ -105,6 +113,15 @@ def _read(files: list[Path], problems: list[str], names: dict[int, str], reading
             stem_of(f): f for place in _label_folders(folder, reading) for f in place.glob("*.[tT][xX][tT]")
         }
         label_files |= {file: listed[stem_of(file)] for file in own if stem_of(file) in listed}
+        if any(stem_of(file) not in listed for file in own):
+            stems = {"classes", *SPLITS, *map(stem_of, files_under(folder))}
+            spare |= {f for stem, f in listed.items() if stem not in stems and not stem.startswith(".")}
+    known = {stem_of(file) for own in splits.values() for file in own} if spare else set()
+    if spare := {file for file in spare if stem_of(file) not in known}:
+        note(
+            f"No image is named like {some(sorted(spare))}, while some have no label file and count as "
+            "background. Check their names."
+        )
     if files and not label_files:
         wanted = _label_folders(files[0].parent, reading)[-1] / f"{files[0].stem}.txt"
         problems = [*problems, f"no image in {some(by_folder)} has a label file, such as {wanted}"]
@@ -153,7 +170,7 @@ def _objects(file: Path, size: tuple[int, int], names: dict[int, str]) -> list[L
         raise UserError(
             problems[0] + (f", and {len(problems) - 1:,} more lines are bad" if problems[1:] else "")
         )
-    return objects
+    return [labelled for labelled in objects if not BACKGROUND.fullmatch(labelled.class_name)]
 
 
 def _object(words: tuple[str, ...], size: tuple[int, int], names: dict[int, str]) -> Labelled:

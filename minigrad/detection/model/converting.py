@@ -62,6 +62,8 @@ def convert(file: Path, class_names: list[str] | None, min_size: int, max_size: 
         )
     recipe = dataclasses.replace(TORCHVISION, shorter_side=min_size, image_size=max_size)
     model = MaskRCNN(recipe, _class_names(file, class_names, len(stored[_SCORES]) - 1))
+    if eps == NORM_EPS and len(model.class_names) == len(COCO_CLASSES.split(",")):
+        note("If these are torchvision's COCO_V1 weights, pass --eps 0, as it runs them with that.")
     ours = {name: array for name, array, _ in _arrays(model)}
     pretrained.check_fit(file, stored, ours, "maskrcnn_resnet50_fpn")
     if surplus := [name for name in stored if name not in ours]:

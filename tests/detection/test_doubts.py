@@ -1,0 +1,104 @@
+"""What could be misread without a word gets a note or an error."""
+
+import json
+import tracemalloc
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from minigrad.detection import read_image
+from minigrad.detection.data import images, label_images, listing
+from minigrad.detection.data.listing import Reading
+from minigrad.detection.data.splits import for_training
+from minigrad.detection.model.pixels import BY_PERCENTILES
+
+from .folders import HEIGHT, WIDTH, coco, pixels, rectangle, save
+from .test_commands import command
+from .test_images import GREY, RGB, deep
+from .test_tools import PLAIN, write_yolo
+
+TWO = np.uint8(rectangle(1, 1, 5, 5) + 2 * rectangle(9, 9, 15, 15))
+
+
+def remarks(image):
+    return set(images.remarks(images.decode(image, BY_PERCENTILES), BY_PERCENTILES)) & set(images.LOSSES)
+
+
+def read_labels(root, name, **options):
+    save(root / "a.png", pixels(0))
+    return label_images.read_pairs([(root / "a.png", root / name)], "masks", Reading(**options))
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.tif", tifffile.imwrite), ("a.png", imagecodecs.imwrite)])
+def test_a_fourth_channel_that_is_stored_as_transparency(name, write, tmp_path):
+    file, values = tmp_path / name, deep(np.dstack([RGB, ~GREY]), 0, 4000, np.uint16)
+    write(file, values)
+    np.testing.assert_array_equal(read_image(file), RGB)
+    np.testing.assert_array_equal(read_image(file, channels=[4])[:, :, 0], ~GREY)
+    assert remarks(file) == {images.FOURTH}
+    values[:, :, 3] = 65535
+    write(file, values)
+    assert not remarks(file)
+
+
+def test_colour_that_pillow_cuts_to_bytes(tmp_path):
+    values = deep(RGB, 0, 4000, np.uint16)
+    (tmp_path / "b.ppm").write_bytes(f"P6 {WIDTH} {HEIGHT} 65535 ".encode() + values.astype(">u2").tobytes())
+    assert remarks(tmp_path / "b.ppm") == {images.CUT}
+    assert "16-bit colours cannot be read whole" in read_labels(tmp_path, "b.ppm").problems[0]
+    for name, write in (("b.png", imagecodecs.imwrite), ("b.tif", tifffile.imwrite)):
+        write(tmp_path / name, values)
+        with Image.open(tmp_path / name) as image:
+            assert (remarks(image), remarks(tmp_path / name)) == ({images.CUT}, set())
+    for name in ("c.ppm", "c.png", "c.bmp", "c.jpg", "c.webp"):
+        save(tmp_path / name, RGB)
+        assert not remarks(tmp_path / name)
+
+
+def test_a_palette_whose_black_is_not_first(tmp_path, capsys):
+    image = Image.fromarray(2 - TWO)
+    image.putpalette([255, 0, 0, 0, 255, 0, 0, 0, 0])
+    image.save(tmp_path / "b.png")
+    read_labels(tmp_path, "b.png")
+    assert "One object fills most of the image" in capsys.readouterr().err
+    (entry,) = read_labels(tmp_path, "b.png", background_value=[[2]]).entries
+    assert (len(entry.objects), capsys.readouterr().err) == (2, "")
+
+
+def test_a_value_that_no_pixel_has(tmp_path, capsys):
+    save(tmp_path / "b.png", TWO)
+    read_labels(tmp_path, "b.png", ignore_value=[[224, 224, 192]])
+    assert capsys.readouterr().err == "No pixel in masks has the value 224,224,192. They have 1, 2.\n"
+
+
+def test_a_photograph_is_refused_as_labels_before_its_runs_are_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(label_images, "SAMPLE", 1000)
+    for module in (label_images, listing):
+        monkeypatch.setattr(module, "MAX_OBJECTS", 100)
+    file = tmp_path / "a.bmp"
+    save(file, np.random.default_rng(0).integers(256, size=(500, 500, 3), dtype=np.uint8))
+    tracemalloc.start()
+    try:
+        (problem,) = label_images.read_pairs([(file, file)], "masks", Reading()).problems
+        assert "at most 100 objects" in problem and tracemalloc.get_traced_memory()[1] < 6e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_misnamed_yolo_file_and_a_background_class(tmp_path, capsys):
+    labels = write_yolo(tmp_path, PLAIN.replace("café", "_background_")) / "labels" / "valid"
+    (labels / "5.txt").rename(labels / "5.png.txt")
+    assert for_training(tmp_path)[0].class_names == ["tea"]
+    assert f"No image is named like {labels / '5.png.txt'}, while" in capsys.readouterr().err
+
+
+def test_inspect_with_a_test_set_that_has_no_labels(folder, capsys):
+    unlabelled = {name: rows for name, rows in coco([0]).items() if name != "annotations"}
+    save(folder / "annotations" / "image_info_test2017.json", unlabelled)
+    command("inspect", "--data", folder, "--json")
+    report = json.loads(capsys.readouterr().out)
+    assert (report["images"], report["objects"]) == (7, {"café": 7, "tea": 7})
+    assert "image_info_test2017.json" in report["notes"][0]
