@@ -102,3 +102,34 @@ def test_inspect_with_a_test_set_that_has_no_labels(folder, capsys):
     report = json.loads(capsys.readouterr().out)
     assert (report["images"], report["objects"]) == (7, {"café": 7, "tea": 7})
     assert "image_info_test2017.json" in report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("images/target_{}", "masks/{}"), ("target_{}", "target_{}_masks"), ("seg{}", "seg{}_mask")],
+)
+def test_images_whose_names_sound_like_labels(image, mask, tmp_path):
+    for i in range(2):
+        save(tmp_path / f"{image.format(i)}.png", pixels(i))
+        save(tmp_path / f"{mask.format(i)}.png", TWO)
+    training, _ = for_training(tmp_path, reading=Reading(validation=0))
+    assert [(e.file, len(e.objects)) for e in training.entries] == [
+        (tmp_path / f"{image.format(i)}.png", 2) for i in range(2)
+    ]
+
+
+def test_labels_that_their_file_has_spoilt(tmp_path, capsys):
+    tifffile.imwrite(tmp_path / "b.tif", TWO * 100, compression="jpeg")
+    assert "lossless" in read_labels(tmp_path, "b.tif").problems[0]
+    stack = np.stack([TWO == 1, TWO == 2] * 2).astype(np.uint8)
+    tifffile.imwrite(tmp_path / "b.tif", stack, photometric="rgb", planarconfig="separate")
+    assert "on one page, got 4" in read_labels(tmp_path, "b.tif").problems[0]
+    save(tmp_path / "b.webp", TWO * 100)
+    read_labels(tmp_path, "b.webp")
+    assert "each shade has become an object" in capsys.readouterr().err
+
+
+def test_a_deep_tiff_with_a_palette(tmp_path):
+    palette = np.tile(np.arange(2**16, dtype=np.uint16), (3, 1))
+    tifffile.imwrite(tmp_path / "b.tif", deep(GREY, 0, 4000, np.uint16), colormap=palette)
+    np.testing.assert_array_equal(read_image(tmp_path / "b.tif")[:, :, 0], GREY)

@@ -58,9 +58,7 @@ def decode(file: Path, check: Check, *, labels: bool = False, planar_colour: boo
             return _tiff(file, check, labels, planar_colour)
         with opened(file) as image:
             if labels and image.format in ("JPEG", "MPO"):
-                raise UserError(
-                    f"{file} must be in a lossless format such as PNG: JPEG blurs labels together"
-                )
+                raise _lossy(file)
             # A phone's JPEG may have a depth map as its second frame.
             if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:
                 raise UserError(
@@ -132,6 +130,10 @@ def _explained(file: Path) -> Iterator[None]:
         raise UserError(f"{file} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
+def _lossy(file: Path) -> UserError:
+    return UserError(f"{file} must be in a lossless format such as PNG: JPEG blurs labels together")
+
+
 def _grey_or_rgb(values: Array, image: Image.Image, labels: bool) -> Decoded:
     return _without_alpha(values, 3 if values.shape[2] > 2 else 1, labels, orientation_of(image))
 
@@ -152,7 +154,12 @@ def _tiff(file: Path, check: Check, labels: bool, planar_colour: bool) -> Decode
         size = shape[axes.index("Y")], shape[axes.index("X")]
         channels = math.prod(n for axis, n in zip(axes, shape) if axis not in "YX")
         grey = page.photometric in (kinds.MINISBLACK, kinds.MINISWHITE)
-        colour = not grey and (axes.endswith("S") or (planar_colour and "S" in axes))
+        grey |= page.photometric == kinds.PALETTE and page.bitspersample > 8  # That only tints it.
+        # tifffile saves a stack of four masks as RGBA, and the last would hide the others.
+        planar = planar_colour and "S" in axes and not (labels and channels > 3)
+        colour = not grey and (axes.endswith("S") or planar)
+        if labels and page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG):
+            raise _lossy(file)
         alpha = any(page.extrasamples[:1]) and (colour or (axes.endswith("S") and channels == 2))
         check(channels - (alpha and not colour), colour)
         check_size(file, *size, channels)

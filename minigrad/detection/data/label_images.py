@@ -163,11 +163,12 @@ def _note_shapes(entries: list[Entry], source: str) -> None:
             "Name another with --background-value."
         )
     objects = [o.mask for entry in entries for o in entry.objects if not o.crowd]
-    many = len(objects) > 4 * len(entries)
-    if many and np.median([masks.area(mask) / masks.sides(mask).prod() for mask in objects]) < 0.1:
+    stray = sum(masks.area(mask) < max(SPECK, masks.sides(mask).prod() / 10) for mask in objects)
+    if len(objects) > 4 * len(entries) and stray > len(objects) / 2:
         note(
-            f"Most of the {len(objects):,} objects in {source} fill under a tenth of their boxes. "
-            "If the label images were resized or have soft edges, each shade has become an object."
+            f"Most of the {len(objects):,} objects in {source} fill under a tenth of their boxes, or are "
+            "specks. If the label images were resized, compressed or have soft edges, each shade has become "
+            "an object."
         )
     spanning = [e.file.name for e in entries if any(_is_backdrop(o, e.size) for o in e.objects)]
     if spanning and not full:

@@ -29,6 +29,7 @@ def _affix(words: str) -> re.Pattern[str]:
 
 
 _LABEL_AFFIX, _ANY_AFFIX = _affix(f"(?:cp_)?(?:{_LABEL})"), _affix(f"(?:cp_)?(?:{_LABEL}|{_IMAGE})")
+_LABEL_ENDING = re.compile(rf"([ _.-]|(?<=\d))(?:cp_)?(?:{_LABEL})$")
 
 
 @dataclasses.dataclass(eq=False)
@@ -76,10 +77,20 @@ def _shared_start(names: list[str]) -> int:
 
 def labels_beside(files: Iterable[Path]) -> set[Path]:
     """The files that are named like another of their folder, with a word like `_mask` added."""
-    marked = {file: bool(_LABEL_AFFIX.search(stem_of(file))) for file in files}
-    plain = [file for file in marked if not marked[file]]
+    files = list(files)
+    marked = _marked(files)
+    plain = set(files) - marked
     names = {(f.parent, key) for f in plain for key in (stem_of(f), _ANY_AFFIX.sub("", stem_of(f)))}
-    return {f for f in marked if marked[f] and (f.parent, _LABEL_AFFIX.sub("", stem_of(f))) in names}
+    return {f for f in marked if (f.parent, _LABEL_AFFIX.sub("", stem_of(f))) in names}
+
+
+def _marked(files: list[Path]) -> set[Path]:
+    """Those with such a word. `target_1` is an image all the same, if `target_1_mask` is beside it."""
+    ending = {file for file in files if _LABEL_ENDING.search(stem_of(file))}
+    bases = {(file.parent, _LABEL_ENDING.sub("", stem_of(file))) for file in ending}
+    return ending | {
+        f for f in files if _LABEL_AFFIX.search(stem_of(f)) and (f.parent, stem_of(f)) not in bases
+    }
 
 
 def find(root: Path, reading: Reading) -> list[Part]:
@@ -90,7 +101,7 @@ def find(root: Path, reading: Reading) -> list[Part]:
     apart = reading.images != reading.labels and reading.images and reading.labels
     for folder in [] if apart else list(folders):
         if folder.role != "images" or not reading.labels:
-            marked = [file for file in folder.files if _LABEL_AFFIX.search(stem_of(file))]
+            marked = sorted(_marked(folder.files))
             if labels_beside(folder.files):
                 rest = sorted(set(folder.files).difference(marked))
                 pairs.append(tuple(dataclasses.replace(folder, files=files) for files in (rest, marked)))
@@ -170,8 +181,13 @@ def _shared(a: _Folder, b: _Folder) -> tuple[int, int]:
 
 
 def _named_labels(a: _Folder, b: _Folder) -> _Folder | None:
+    def plainly(folder: _Folder) -> bool:
+        other = b if folder is a else a
+        return _says(folder, other, _LABEL) and _says(other, folder, _IMAGE)
+
     return (
         _only(a, b, lambda folder: folder.role == "labels")
+        or _only(a, b, plainly)
         or _only(a, b, lambda folder: folder.has_label_names)
         or _only(a, b, lambda folder: _says(folder, b if folder is a else a, _LABEL))
     )
