@@ -32,7 +32,7 @@ class ConvNorm(minigrad.Chain):
             y = bn(conv(x)) if residual is None else bn(conv(x)) + residual
             return F.relu(y) if relu else y
         # With fixed statistics, the norm is a scale and a bias, which the convolution applies as it goes.
-        scale = bn.gamma * (bn.avg_var + bn.eps) ** -0.5
+        scale = bn.gamma * (minigrad.as_variable(bn.avg_var) + bn.eps) ** -0.5
         finish = {"scale": scale, "residual": residual, "slope": 0 if relu else None}
         return F.fused_convolution_2d(
             x, conv.W, bn.beta - scale * bn.avg_mean, conv.stride, conv.pad, **finish
