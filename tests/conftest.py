@@ -71,10 +71,6 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
-        if item.get_closest_marker("once_if_composed"):
-            given = item.callspec.params
-            if given["cpu_row"].composed and given["implementation"] not in ("numba", "cuda"):
-                return False
         if config.option.device == "cpu":
             return "gpu" not in item.fixturenames
         if config.option.device == "cuda" and "machine" in item.fixturenames:

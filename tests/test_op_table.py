@@ -98,7 +98,6 @@ def test_values_match_the_reference(row, case, dtype, implementation):
 
 @pytest.mark.cpu_only  # A GPU is held to the CPU's derivatives, which takes far fewer launches.
 @cases("samples")
-@pytest.mark.once_if_composed
 def test_derivatives_to_third_order(row, case, implementation):
     def op(*floats):
         supply = iter(floats)
@@ -111,7 +110,6 @@ def test_derivatives_to_third_order(row, case, implementation):
 
 
 @cases("samples")
-@pytest.mark.once_if_composed
 def test_derivatives_to_third_order_equal_the_cpus(row, cpu_row, case, implementation, gpu):
     def in_a_curve(row):
         return dataclasses.replace(row, op=lambda *xs, **options: F.tanh(row.op(*xs, **options) * 0.3))
@@ -123,7 +121,6 @@ def test_derivatives_to_third_order_equal_the_cpus(row, cpu_row, case, implement
 
 @cases("samples")
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.once_if_composed
 def test_narrow_derivatives_follow_float64(row, cpu_row, case, dtype, implementation):
     inputs = converted(case.inputs, dtype)
     expected = derivatives(cpu_row, converted(inputs, "float64"), case.options, order=3)
@@ -146,7 +143,6 @@ def with_gaps(x):
 
 @cases("samples")
 @pytest.mark.parametrize("layout", [np.copy, channels_last, lambda x: x.copy("F"), flipped, with_gaps])
-@pytest.mark.once_if_composed
 def test_any_strides_give_the_same_result_and_nothing_is_written(
     row, cpu_row, case, layout, implementation, sent
 ):
@@ -164,7 +160,6 @@ def test_any_strides_give_the_same_result_and_nothing_is_written(
 
 
 @cases("samples")
-@pytest.mark.once_if_composed
 def test_read_only_and_broadcast_arrays(row, cpu_row, case, implementation):
     def repeated(x):
         # Only a batch axis is repeated, as constant statistics or ties would make the sample degenerate.

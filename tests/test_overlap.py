@@ -52,6 +52,21 @@ def test_a_box_on_its_target_gets_no_gradient(name, boxes, ops):
     assert_allclose(grad([getattr(ops, name)(x, boxes, paired=True)], [x])[0], 0 * boxes, 1e-14)
 
 
+@pytest.mark.parametrize(("name", "boxes"), [("box_iou", CORNERS), ("rotated_box_iou", A)])
+def test_boxes_that_are_apart_stop_an_infinite_gradient(name, boxes, ops):
+    """As that of the loss -log(IoU)."""
+    xs = [Variable(boxes), Variable(boxes + 100)]
+    with np.errstate(invalid="ignore"):
+        gradients = grad([getattr(ops, name)(*xs, paired=True)], xs, [np.full(3, -np.inf)])
+    assert not any(g.array.any() for g in gradients)
+
+
+def test_four_corners_in_one_place_get_no_gradient():
+    """As in the rows of zeros that pad a batch."""
+    x = Variable(np.zeros((1, 8)))
+    assert not grad([torchvision.box_iou(x, x, "xyxyxyxy")], [x])[0].array.any()
+
+
 def test_whole_numbers_give_float32_and_a_bad_row_overlaps_nothing(ops):
     iou = ops.box_iou(np.array([[0, 0, 2, 2]]), np.array([[0, 0, 2, 1], [5, 5, 5, 5]], np.uint8))
     assert (iou.dtype, iou.array.tolist()) == (np.float32, [[0.5, 0]])

@@ -124,6 +124,22 @@ def test_a_wild_place_spoils_only_its_own_output(name, ops):
         assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
+@pytest.mark.parametrize(("part", "spoilt"), [(0, [1, 1, 0]), (1, [0, 1, 1])])
+def test_a_nan_offset_spares_the_groups_that_it_does_not_move(part, spoilt, ops):
+    offset = with_row(np.zeros((1, 4, 1, 1)), (0, 2 * part), np.nan)
+    y = ops.deformable_convolution_2d(normal(1, 6, 1, 1), offset, normal(6, 2, 1, 1), groups=3)
+    np.testing.assert_array_equal(np.isnan(y.array).ravel(), np.repeat(spoilt, 2))
+
+
+@pytest.mark.parametrize(
+    "op", [F.roi_rotated_align_2d, F.ps_roi_average_align_2d, F.ps_roi_average_pooling_2d]
+)
+def test_too_many_bins_are_refused_before_they_are_listed(op):
+    boxes, groups = (TURNED, []) if op is F.roi_rotated_align_2d else (BOXES, [1])
+    with pytest.raises(ValueError, match="at most 67108864 samples"):
+        op(X, np.tile(boxes, (2000, 1)), np.tile(IMAGES, 2000), 2048, 1, *groups)
+
+
 ON_BOXES = {
     "rotated": (
         lambda ops, x, rois, ratio: ops.roi_rotated_align_2d(x, rois, IMAGES, 2, 2, ratio, box_grad=True),

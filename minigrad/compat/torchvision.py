@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, grid_size, one_of, positive, real
+from minigrad._errors import bad_value, grid_size, integers, one_of, positive, real
 from minigrad.backends.devices import Array, array_module
 from minigrad.engine import Tensor, Variable
-from minigrad.functions import arctan2, cos, norm, sin
+from minigrad.functions import arctan2, cos, norm, sin, where
 from minigrad.functions._arguments import broadcast_shape, on_device, variable
 from minigrad.functions.joining import separate, stack
 from minigrad.functions.overlap.ops import in_float64, result_dtype, rotated_iou, upright_iou
@@ -109,6 +109,7 @@ def deform_conv2d(
     op, names = "deform_conv2d", ("input", "weight", "bias")
     channels, each = variable(op, "input", input, 4).shape[1], variable(op, "weight", weight, 4).shape[1]
     groups = max(channels // max(each, 1), 1)
+    padding, dilation = integers(op, "padding", padding, 2, 0), integers(op, "dilation", dilation, 2, 1)
     return deform(op, names, input, offset, weight, bias, stride, padding, dilation, groups, mask)
 
 
@@ -156,7 +157,9 @@ def _from_format(name: str, boxes: Variable, fmt: str) -> Variable:
         return stack([x - w / 2, y - h / 2, x + w / 2, y + h / 2], -1)
     if fmt == "xyxyxyxy":
         top, side = rows[:, 2:4] - rows[:, :2], rows[:, 4:6] - rows[:, 2:4]
-        h, w, angle = norm(side, axis=1), norm(top, axis=1), arctan2(top[:, 1], top[:, 0])
+        h, w = norm(side, axis=1), norm(top, axis=1)
+        # An edge of no length has no direction, and its angle no derivative.
+        angle = arctan2(top[:, 1], where(w.array > 0, top[:, 0], w.xp.ones(())))
     else:
         angle = rest[0] * (-math.pi / 180)
     if fmt != "cxcywhr":

@@ -1,7 +1,6 @@
 """The IoUs, against polygons that are clipped in exact fractions."""
 
 import cmath
-import dataclasses
 from fractions import Fraction
 
 import numpy as np
@@ -107,4 +106,3 @@ ROWS = [
         [refused("mode must be one of", A, B, mode="giou")],
     ),
 ]
-ROWS = [dataclasses.replace(row, composed=True) for row in ROWS]

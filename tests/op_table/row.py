@@ -38,9 +38,6 @@ class Row:
     # For ops with kernels of their own: inputs that are cut into several blocks at the real block sizes.
     # They are too large for the reference, and are compared between the implementations.
     large: list[Call] = dataclasses.field(default_factory=list)
-    # For ops whose backward is a long chain of others, which have rows of their own. Values are still tested
-    # on every implementation, but derivatives only on Numba and on a GPU, at the real block sizes.
-    composed: bool = False
 
     @property
     def op_name(self):

@@ -1,7 +1,6 @@
 """The sampling ops, against loops over their samples."""
 
 import cmath
-import dataclasses
 import itertools
 import math
 
@@ -337,7 +336,11 @@ PEERS = [
         ),
         [Call(*DEFORMED[:3], stride=(3, 2), padding=(1, 0), dilation=(2, 1))],
         [],
-        [refused("input must have 2 channels, as weight is", DEFORMED[0][:, :3], OFFSETS, W)],
+        [
+            refused("input must have 2 channels, as weight is", DEFORMED[0][:, :3], OFFSETS, W),
+            refused("padding must be at least 0", *DEFORMED[:3], padding=-1),
+            refused("dilation must be at least 1", *DEFORMED[:3], dilation=0),
+        ],
     ),
     Row(
         "ps_roi_align",
@@ -388,8 +391,4 @@ PEERS = [
         [refused(r"offset must have shape \(4, 2, 3, 3\)", X, MOVES, rois=FIVE, output_size=3)],
     ),
 ]
-# These two reach every kernel that the others do.
-ROWS = [
-    dataclasses.replace(row, composed=row.name not in ("grid_sample", "deformable_convolution_2d"))
-    for row in OWN + PEERS
-]
+ROWS = OWN + PEERS

@@ -94,7 +94,8 @@ def rotated_iou(a: Variable, b: Variable, paired: bool, over_first: bool = False
 
 
 def _ratio(shared: Variable, whole: Variable) -> Variable:
-    proper = whole.array > 1 / FAR  # Below that, derivatives overflow.
+    # Boxes that are apart must stop the infinite gradient of a log. Below 1 / FAR, derivatives overflow.
+    proper = (shared.array > 0) & (whole.array > 1 / FAR)
     return zero_outside(proper, shared) / where(proper, whole, whole.xp.ones(()))
 
 

@@ -18,7 +18,7 @@ from minigrad.functions.roi.geometry import FAR
 from minigrad.functions.sampling.interpolation import NOWHERE, corners, evenly, linear, read
 from minigrad.functions.shape import cast, flatten
 
-# In one call. Each takes some hundred bytes, however many channels there are.
+# In one call. Each takes about 400 bytes, however many channels there are.
 MOST_SAMPLES = 2**26
 
 
@@ -82,8 +82,8 @@ class Bins:
     ) -> tuple[Array | None, list[Array], Callable[[Any], Variable]]:
         """Each sample's bin (None if all have as many), its place there, and a getter of bins' values."""
         xp = self.sides[0].xp
+        check_count(op, math.prod(self.shape) * (ratios[0] or 1) * (ratios[1] or 1))
         if ratios[0] and ratios[1]:
-            _check_count(op, math.prod(self.shape) * ratios[0] * ratios[1])
             down, across = (xp.arange(ratio, dtype=np.float64) for ratio in ratios)
             return None, [down[:, None], across], lambda values: as_variable(values)[..., None, None]
         # A huge box has any number of samples, so take only those that may fall on the map.
@@ -130,7 +130,7 @@ def cells_of_bins(
     """Lists a rectangle of whole numbers for each bin: each point's bin, and its row and its column."""
     xp = array_module(firsts[0])
     top, left, height, width = (xp.broadcast_to(values, shape).reshape(-1) for values in (*firsts, *counts))
-    _check_count(op, total := int((height * width).sum()) if height.size else 0)
+    check_count(op, total := int((height * width).sum()) if height.size else 0)
     areas, width = (height * width).astype(np.int64), xp.maximum(width, 1).astype(np.int64)
     ends, numbers = xp.cumsum(areas), xp.arange(total)
     owners = xp.searchsorted(ends, numbers, "right")
@@ -138,7 +138,7 @@ def cells_of_bins(
     return owners, [top[owners] + numbers // width, left[owners] + numbers % width]
 
 
-def _check_count(op: str, samples: int) -> None:
+def check_count(op: str, samples: int) -> None:
     if samples > MOST_SAMPLES:
         raise bad_value(op, "the boxes", f"have at most {MOST_SAMPLES} samples in one call", samples)
 

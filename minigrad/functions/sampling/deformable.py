@@ -102,7 +102,7 @@ def deform(
     sources, shares = _table(wide, offset, mask, window, parts)
     taps = _Taps(sources, parts, int(groups), x.shape, W.shape, (len(x), len(W), *window.small))
     y = _faces(taps, {X: wide, SHARES: shares, WEIGHTS: cast(W, wide.dtype)}, [Y])[Y]
-    y = spoil(y, x.xp.isnan(offset.array).any(1, keepdims=True))
+    y = spoil(y, _lost(offset.array, taps))
     return cast(y if b is None else bias(y, b), x.dtype)
 
 
@@ -160,6 +160,19 @@ class _Taps:
         _, depth, kh, kw = self.W_shape
         columns = grouped.reshape(self.groups, -1, kh * kw, depth).transpose(1, 2, 0, 3)
         return array_module(grouped).ascontiguousarray(columns).reshape(1, -1, self.x_shape[1] // self.parts)
+
+
+def _lost(offset: Array, taps: _Taps) -> Array:
+    """The outputs that a NaN offset moves: those of the groups that read its part of the channels."""
+    xp, (batch, outputs, *size) = array_module(offset), taps.y_shape
+    lost = xp.isnan(offset)
+    if taps.parts == 1 or taps.groups == 1:
+        return lost.any(1, keepdims=True)
+    lost = lost.reshape(batch, taps.parts, offset.shape[1] // taps.parts, *size).any(2)
+    pieces = math.lcm(taps.parts, taps.groups)  # Each lies in one part and in one group.
+    lost = lost[:, xp.arange(pieces) * taps.parts // pieces]
+    lost = lost.reshape(batch, taps.groups, pieces // taps.groups, *size).any(2)
+    return lost[:, xp.arange(outputs) * taps.groups // outputs]
 
 
 def _faces(taps: _Taps, operands: dict[int, Variable], wanted: list[int]) -> dict[int, Variable]:

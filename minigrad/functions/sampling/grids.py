@@ -71,7 +71,10 @@ def affine_grid(theta: Tensor, size: Any, align_corners: bool = False) -> Variab
 
 @on_device("theta")
 def spatial_transformer_grid(theta: Tensor, output_shape: Any) -> Variable:
-    """`affine_grid` with `align_corners`, for an `output_shape` of (H, W). The result is (N, 2, H, W)."""
+    """`affine_grid` with `align_corners`, for an `output_shape` of (H, W). The result is (N, 2, H, W).
+
+    As in Chainer, the cell of a side of 1 is at -1, and not in the middle.
+    """
     op = "spatial_transformer_grid"
     sides = grid_size(op, "output_shape", output_shape, 2, _LONGEST_SIDE)
     return _transformed(_matrices(op, theta, 2), sides, [1.0, 1.0])

@@ -14,7 +14,15 @@ from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Va
 from minigrad.functions._arguments import on_device
 from minigrad.functions.roi.arguments import Boxes, roi_map, sampling, with_indices
 from minigrad.functions.roi.rules import Rounding, Sampling, Side
-from minigrad.functions.sampling.bins import Bins, Planes, at_least, cells_of_bins, first_cells, in_cells
+from minigrad.functions.sampling.bins import (
+    Bins,
+    Planes,
+    at_least,
+    cells_of_bins,
+    check_count,
+    first_cells,
+    in_cells,
+)
 from minigrad.functions.sampling.interpolation import read
 from minigrad.functions.shape import transpose
 
@@ -123,6 +131,7 @@ def _planes(boxes: Boxes, name: str, outsize: Shape, groups: Shape) -> Planes:
     if channels % regions:
         rule = f"have a multiple of {groups[0]} * {groups[1]} channels"
         raise bad_value(boxes.op, name, rule, f"shape {x.shape}")
+    check_count(boxes.op, len(boxes.array) * math.prod(outsize))
     down, across = (xp.arange(n) * g // n for n, g in zip(outsize, groups))
     firsts, region = first_cells(boxes, cells * regions), down[:, None] * groups[1] + across
     if is_channels_last(x.array):
