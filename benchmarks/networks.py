@@ -92,7 +92,15 @@ def _normalized_network(
             return body(ops, layer, arguments[-1])
 
     sides = (functools.partial(side, ops) for ops in (Ours(), Peer()))
-    return Case(next(sides), next(sides), [], [*running, x], weights, order=int(train), tolerance=_TOLERANCE)
+    return Case(
+        next(sides),
+        next(sides),
+        [],
+        [*running, x],
+        weights,
+        order=int(train),
+        tolerance=_TOLERANCE if train else 1e-4,
+    )
 
 
 def resnet18(train: bool, small: bool) -> Case:
