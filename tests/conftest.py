@@ -1,3 +1,4 @@
+import gc
 import sys
 import types
 from pathlib import Path
@@ -79,6 +80,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk the objects of thirty thousand tests.
 
 
 def pytest_generate_tests(metafunc):
