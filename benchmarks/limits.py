@@ -122,9 +122,10 @@ def growth(small: bool) -> Iterator[Cells]:
         few, many = alternating([make(size), make(10 * size)], 5)
         yield f"Time for ten times the {name} ({size:,} to {10 * size:,})", f"{many / few:.1f}", "12"
 
-    scratch = []
+    scratch, program = [], importlib.import_module("minigrad.backends.vector.program")
     for batch in (2, 20) if small else (32, 320):
         run = convolution(batch)
+        vars(program._local).clear()  # The scratch memory that earlier ops have left.
         tracemalloc.start()
         results = run()
         scratch.append((tracemalloc.get_traced_memory()[1] - sum(y.array.nbytes for y in results)) / 1e6)
