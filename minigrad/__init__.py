@@ -1,12 +1,10 @@
 """A small define-by-run autograd framework whose ops can be differentiated to any order."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from minigrad import (
     compat,
     computational_graph,
     dataset,
+    datasets,
     functional,
     functions,
     gradient_check,
@@ -96,16 +94,6 @@ __all__ = [
     "using_device",
     "utils",
 ]
-
-if TYPE_CHECKING:
-    from minigrad import datasets
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name == "datasets":  # Loaded on first use.
-            return importlib.import_module("minigrad.datasets")
-        compat.chainer.absent.no_attribute(__name__, name)
-
 
 members.add_members()
 paths.add_paths()

@@ -89,7 +89,7 @@ def test_importing_minigrad_takes_no_name_and_loads_no_trainer(tmp_path):
     (tmp_path / "chainer.py").write_text("is_real = True")
     code = """
 import sys, minigrad
-late = "chainer chainerx multiprocessing PIL tqdm minigrad.datasets minigrad.training.trainer"
+late = "chainer chainerx multiprocessing PIL tqdm minigrad.training.trainer"
 assert not sys.modules.keys() & set(late.split())
 import chainer
 assert chainer.is_real and minigrad.datasets.TupleDataset and minigrad.training.Trainer

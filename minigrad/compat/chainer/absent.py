@@ -16,6 +16,11 @@ _ZOO = "Chainer's model zoo is", " Define the model, and open its weights with s
 CHAINERX = "ChainerX is", " Arrays are NumPy's or CuPy's."
 _HOOKS = "Chainer's link and function hooks are", " Override the link's forward."
 
+DATA_SETS = (
+    "get_cifar10 get_cifar100 get_fashion_mnist get_kuzushiji_mnist get_mnist get_ptb_words "
+    "get_ptb_words_vocabulary get_svhn"
+)
+
 _TABLE = {
     "minigrad": {
         CHAINERX: "chainerx",
@@ -28,6 +33,7 @@ _TABLE = {
         _TABLES: "TabularDataset tabular",
         _TRANSFER: "ConcatWithAsyncTransfer",
     },
+    "minigrad.datasets": {DOWNLOADS: DATA_SETS},
     "minigrad.functions": {
         _RECURRENT: "lstm n_step_bigru n_step_bilstm n_step_birnn n_step_gru n_step_lstm n_step_rnn rnn "
         "slstm tree_lstm"

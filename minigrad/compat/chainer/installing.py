@@ -16,11 +16,7 @@ _DOWNLOADS = "cache_or_load_file cached_download get_dataset_directory get_datas
 _STAND_INS = {
     "dataset": (absent.DOWNLOADS, _DOWNLOADS),
     "dataset.download": (absent.DOWNLOADS, _DOWNLOADS),
-    "datasets": (
-        absent.DOWNLOADS,
-        "get_cifar10 get_cifar100 get_fashion_mnist get_kuzushiji_mnist get_mnist get_ptb_words "
-        "get_ptb_words_vocabulary get_svhn",
-    ),
+    "datasets": (absent.DOWNLOADS, absent.DATA_SETS),
     "testing": (absent.TESTS, "parameterize product product_dict run_module"),
     "testing.attr": (absent.TESTS, "_dummy_callable check_available cudnn gpu multi_gpu slow"),
 }
