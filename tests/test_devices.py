@@ -63,7 +63,7 @@ def failing_cupy(status, driver):
 @pytest.mark.parametrize(
     ("module", "pattern"),
     [
-        (None, r'needs CuPy, which is not installed. Run pip install "cupy-cuda12x\[ctk\]"'),
+        (None, r'needs CuPy, which is not installed. Run pip install "cupy-cuda12x\[ctk\]>=14"'),
         (failing_cupy(35, 0), "needs an NVIDIA driver, and none is loaded"),
         (failing_cupy(35, 11040), "needs a newer NVIDIA driver: this one supports CUDA 11.4"),
         (failing_cupy(100, 12000), "needs an NVIDIA card, and none is visible"),

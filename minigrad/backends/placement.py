@@ -15,7 +15,7 @@ from minigrad.backends.devices import is_array, is_cuda
 
 Scope = contextlib.AbstractContextManager[Any]
 
-_INSTALL = 'pip install "cupy-cuda12x[ctk]", or cupy-cuda13x if nvidia-smi shows CUDA 13'
+_INSTALL = 'pip install "cupy-cuda12x[ctk]>=14", or cupy-cuda13x if nvidia-smi shows CUDA 13'
 # cudaError_t
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100
 
