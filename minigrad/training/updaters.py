@@ -48,7 +48,7 @@ class StandardUpdater:
 
     @property
     def epoch(self) -> int:
-        """That of the iterator "main", as are the next three."""
+        """The epochs that the iterator "main" has finished."""
         return self._iterators["main"].epoch
 
     @property
@@ -63,7 +63,7 @@ class StandardUpdater:
 
     @property
     def is_new_epoch(self) -> bool:
-        """Whether the last batch finished an epoch."""
+        """Whether the last batch of the iterator "main" finished an epoch."""
         return self._iterators["main"].is_new_epoch
 
     def get_iterator(self, name: str) -> Any:

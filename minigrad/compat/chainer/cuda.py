@@ -105,7 +105,7 @@ def get_device_from_array(*arrays: Any) -> Any:
 
 
 def get_device(*args: Any) -> Any:
-    """The older form of the two above: it takes the first argument that is a number or a GPU array."""
+    """As `get_device_from_id`, for the first argument that is a number or a GPU array."""
     for arg in args:
         if is_cuda(arg):
             return arg.device
