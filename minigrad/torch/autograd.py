@@ -50,11 +50,7 @@ def bridged(func: Callable[..., Any], op: str, makes_results: bool) -> Callable[
         for x in tensors:
             if x.is_complex() and x.requires_grad:
                 raise bad_type(op, "a tensor that requires a gradient", "be real", x.dtype)
-        if is_recorded():
-            raise RuntimeError(
-                f"{op}: torch.jit.trace, torch.export and make_fx cannot record a wrapped function. "
-                "torch.compile can run it, and all of them can record the named ops of minigrad.torch"
-            )
+        _refuse_recording(op, tensors)
         device, put_results = common_device(op, tensors), []
 
         def flat(*variables: Variable) -> list[Variable]:
@@ -87,6 +83,21 @@ def is_recorded() -> bool:
     return torch.jit.is_tracing() or (current is not None and current() is not None)
 
 
+def is_stand_in(x: torch.Tensor) -> bool:
+    """Whether its class runs torch's ops in its own way, as FakeTensor does. It may have no memory."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _refuse_recording(op: str, tensors: Sequence[torch.Tensor]) -> None:
+    if is_recorded():
+        raise RuntimeError(
+            f"{op}: torch.jit.trace, torch.export and make_fx cannot record a wrapped function, forward "
+            "mode, or the backward of a call that they did not record. torch.compile can run these"
+        )
+    for x in filter(is_stand_in, tensors):
+        raise bad_type(op, "a tensor", "hold its own values", f"a {type(x).__name__}")
+
+
 def _pick(tree: Any, wanted: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """Some leaves of nested containers, and a function that builds those again with others in their place."""
     leaves, structure = pytree.tree_flatten(tree)
@@ -108,7 +119,7 @@ def _is_narrow(x: torch.Tensor) -> bool:
 
 
 # Torch has no public way to ask these three. Where it does not tell, yes is right too, and only costs memory.
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return getattr(torch._C, "_are_functorch_transforms_active", lambda: True)()
 
 
@@ -176,7 +187,7 @@ class _Call:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(call: _Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     # Inside torch.func, `requires_grad` speaks for the innermost transform only.
-    transformed = _is_transformed()
+    transformed = is_transformed()
     call.tracked = [torch.is_grad_enabled() and (transformed or x.requires_grad) for x in tensors]
     if _in_forward_mode():  # Which `no_grad` does not stop.
         dual = [transformed or forward_ad.unpack_dual(x).tangent is not None for x in tensors]
@@ -218,6 +229,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # For compiled autograd.
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         saved, call, count = ctx.saved_tensors, ctx.call, len(ctx.needs_input_grad) - 1
+        _refuse_recording(call.op, [gy for gy in grads if gy is not None])
         call.check_unchanged()
         if not _keeps_graph():
             ctx.call = None  # Torch frees its saved tensors now, and a loss may outlive them by long.

@@ -15,7 +15,7 @@ from torch import Tensor
 from minigrad._errors import bad_type
 from minigrad.backends.settings import using_config
 from minigrad.engine import Variable, grad
-from minigrad.torch.autograd import bridged, in_wide_dtypes, is_recorded
+from minigrad.torch.autograd import bridged, in_wide_dtypes, is_recorded, is_stand_in, is_transformed
 from minigrad.torch.crossing import as_array, common_device, exportable, following_torch, owner
 
 ShapeRule = Callable[..., Sequence[int]]
@@ -30,13 +30,21 @@ def registered(op: str, func: Callable[..., Variable], shape: ShapeRule) -> Call
     _OPS[op], eager = (func, shape), bridged(func, op, makes_results=True)
 
     def call(*arguments: Any) -> Tensor:
-        if not (torch.compiler.is_compiling() or is_recorded()) or _has_tangents():
+        tensors = [a for a in arguments if torch.is_tensor(a)]
+        if _has_tangents() or not (torch.compiler.is_dynamo_compiling() or _needs_operator(op, tensors)):
             return eager(*arguments)
         settings = repr([_TENSOR if torch.is_tensor(a) else _literal(op, a) for a in arguments])
-        tensors = [a for a in arguments if torch.is_tensor(a)]
         return in_wide_dtypes(lambda wide: _operator(op, settings, "", wide), tensors)[0]
 
     return call
+
+
+def _needs_operator(op: str, tensors: Sequence[Tensor]) -> bool:
+    if not (torch.compiler.is_compiling() or is_recorded() or any(map(is_stand_in, tensors))):
+        return False
+    if is_transformed():
+        raise RuntimeError(f"{op}: a call inside torch.func cannot be recorded. Use torch.autograd.grad")
+    return True
 
 
 def _has_tangents() -> bool:

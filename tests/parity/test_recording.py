@@ -131,3 +131,31 @@ def test_a_wrapped_function_is_not_recorded(record, mode):
 
     with mode(), pytest.raises(RuntimeError, match=r"tanh: .* cannot record a wrapped function"):
         torch.export.export(Tanh(), (normal(3),)) if record == "export" else record(Tanh(), normal(3))
+
+
+def test_the_backward_of_an_eager_call_is_not_taken_for_a_constant():
+    x, rois = inputs()
+    y = ours.roi_align(x, rois, 2)
+    with pytest.raises(RuntimeError, match=r"roi_align: .* the backward of a call that they did not record"):
+        make_fx(lambda gy: torch.autograd.grad(y, x, gy)[0])(torch.ones_like(y))
+
+
+def test_a_gradient_is_recorded_with_its_call():
+    def gradient(x, rois):
+        return torch.autograd.grad(align(x, rois).sum(), x)[0]
+
+    x, rois = inputs()
+    other = (x.detach() / 3).requires_grad_()
+    torch.testing.assert_close(make_fx(gradient)(x, rois)(other, rois), gradient(other, rois))
+    with pytest.raises(RuntimeError, match=r"roi_align: a call inside torch\.func cannot be recorded"):
+        make_fx(torch.func.grad(lambda x: align(x, rois).sum()))(x)
+
+
+def test_the_memory_of_a_fake_tensor_is_never_read():
+    real = inputs()
+    with torch._subclasses.FakeTensorMode() as mode:
+        x, rois = map(mode.from_tensor, real)
+        y = ours.roi_align(x, rois, 3)
+        assert (type(y), y.shape) == (type(x), (2, 4, 3, 3))
+        with pytest.raises(TypeError, match="tanh: a tensor must hold its own values, got a FakeTensor"):
+            ours.wrap(F.tanh)(x)
