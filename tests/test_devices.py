@@ -1,5 +1,6 @@
 """Naming devices, and what is said when there is no GPU. None of this needs one."""
 
+import subprocess
 import sys
 import types
 
@@ -77,6 +78,30 @@ def test_asking_for_cuda_says_what_is_missing(module, pattern, ask, monkeypatch)
     assert cuda.available is False
     with pytest.raises(RuntimeError, match=pattern):
         ask()
+
+
+def test_ctrl_c_while_cupy_is_imported(tmp_path):
+    (tmp_path / "cupy.py").write_text(
+        "import signal, threading, types, __main__\n"
+        "__main__.imports += 1\n"
+        "signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)\n"
+        "assert __main__.interrupted.wait(60)\n"
+        "cuda = types.SimpleNamespace(runtime=types.SimpleNamespace(getDeviceCount=lambda: 1))\n"
+    )
+    program = f"""if True:
+        import signal, sys, threading, numpy, minigrad
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.path.insert(0, {str(tmp_path)!r})
+        imports, interrupted = 0, threading.Event()
+        try:
+            minigrad.get_device("cuda:0")
+        except KeyboardInterrupt:
+            print((minigrad.Variable(numpy.ones(1)) + 1).item())
+        interrupted.set()
+        print(minigrad.get_device("cuda:0").id, imports)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "2.0\n0 1\n", done.stderr
 
 
 def test_a_cupy_that_does_not_import(tmp_path, monkeypatch):

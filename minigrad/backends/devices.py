@@ -18,7 +18,7 @@ FLOATS = frozenset(np.dtype(name) for name in ("float16", "float32", "float64"))
 def is_cuda(value: object) -> bool:
     # Nobody holds a CuPy array before CuPy is imported, so there is no need to import it here.
     cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(value, cupy.ndarray)
+    return cupy is not None and isinstance(value, getattr(cupy, "ndarray", ()))  # It may be half imported.
 
 
 def is_array(value: object) -> bool:

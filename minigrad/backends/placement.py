@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import numbers
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import is_array, is_cuda
+from minigrad.backends.shelter import imported
 
 Scope = contextlib.AbstractContextManager[Any]
 
@@ -109,7 +111,8 @@ def get_gpu(op: str, device_spec: Any) -> Device:
 def gpu_count() -> int:
     """How many GPUs are visible. None is an error, which says whether CuPy, a driver or a card is missing."""
     try:
-        runtime = importlib.import_module("cupy").cuda.runtime
+        load = importlib.import_module if "cupy" in sys.modules else imported
+        runtime = load("cupy").cuda.runtime
     except ImportError as error:
         state = "is not installed" if error.name == "cupy" else f"does not import ({error})"
         raise RuntimeError(f"CUDA needs CuPy, which {state}. Run {_INSTALL}") from None
