@@ -2,9 +2,10 @@
 
     python benchmarks/gpu_report.py [--simulate] [--out FILE]
 
-It needs CuPy, pytest and hypothesis. With torch and torchvision it gives ratios and tests the PyTorch bridge,
-and with pytest-xdist it compiles the tests' kernels on several cores. It exits with 1 if anything fails. A
-missed speed target is shown, but is no failure.
+It needs CuPy, minigrad's `fast` extra, pytest, hypothesis and pillow. With torch and torchvision it gives
+ratios and tests the PyTorch bridge, with mpi4py it tests two ranks, and with pytest-xdist it compiles the
+tests' kernels on several cores. It exits with 1 if anything fails. A missed speed target is shown, but is no
+failure.
 """
 
 import argparse
@@ -34,6 +35,8 @@ TIMING_ENDS, TRAINING_ENDS, BRIDGE_ENDS, TESTS_END = 200, 280, 350, 460
 # For a process that was interrupted to say how far it got.
 GRACE = 10
 OUT_OF_TIME = "out of time"
+# What pytest needs to collect the tests.
+TEST_MODULES = ["pytest", "hypothesis", "numba", "threadpoolctl", "PIL"]
 BRIDGE_TESTS = ["tests/parity/test_wrap.py", "tests/parity/test_bridge_ops.py"]
 
 
@@ -93,6 +96,8 @@ def measure(jobs: list[str], simulate: bool, deadline: float) -> dict[str, dict[
 
 def run_tests(simulate: bool, deadline: float) -> dict[str, Any]:
     arguments = ["--device", "sim", "tests/gpu/test_moving.py"] if simulate else ["--device", "cuda"]
+    if not importlib.util.find_spec("mpi4py"):
+        arguments += ["--ignore", "tests/distributed"]
     if importlib.util.find_spec("xdist"):
         arguments += ["-n", str(min(os.cpu_count() or 1, 2 if simulate else 8))]
     return run_pytest(arguments, deadline)
@@ -179,6 +184,9 @@ def main(argv: list[str] | None = None) -> int:
     simulate, started = args.simulate, time.monotonic()
     if args.out and (args.out.is_dir() or not args.out.parent.is_dir()):
         parser.error(f"--out must be a file in a folder that exists, got {args.out}")
+    if missing := [name for name in TEST_MODULES if not importlib.util.find_spec(name)]:
+        remedy = 'pip install ".[fast]" pytest hypothesis pillow'
+        sys.exit(f"error: the tests need {', '.join(missing)}. Run {remedy}")
     slack = 4 if simulate else 1  # The simulator may share its cores with other tests.
     try:
         heading = machine(simulate)

@@ -64,6 +64,21 @@ def volumes(small: bool) -> Case:
     return Case(ours, ours, [x], [np.hstack([starts, starts + x.shape[2] / 3]), np.arange(count) % 2])
 
 
+def max_align(small: bool) -> Case:
+    case = cases.align(7, small)
+
+    def ours(x: Any, rois: Any, images: Any) -> Any:
+        return F.roi_max_align_2d(x, rois, images, 7, 1.0, 2)
+
+    # Rounding may pick another of two samples that nearly tie, which moves a whole gradient.
+    return Case(ours, ours, case.inputs, case.constants[:2], tolerance=1e-2)
+
+
+def rotated_iou(small: bool) -> Case:
+    boxes = sampling.rotated_nms(small).constants[0].astype(np.float32)
+    return Case(mmcv.box_iou_rotated, mmcv.box_iou_rotated, [boxes[::10].copy(), boxes[1::2].copy()])
+
+
 def on_a_map(ours: Callable[[Any], Any], peer: Callable[[Any, Any], Any], small: bool) -> Case:
     x = normal(2, 4, 6, 6) if small else normal(32, 256, 28, 28)
     return Case(ours, lambda x: peer(importlib.import_module("torch.nn.functional"), x), [x])
@@ -72,9 +87,11 @@ def on_a_map(ours: Callable[[Any], Any], peer: Callable[[Any, Any], Any], small:
 # Neither torch nor torchvision has these, so they are held against our own CPU kernels.
 ALONE: dict[str, Callable[[bool], Case]] = {
     "RoIAlign in 3-D": volumes,
+    "max RoIAlign": max_align,
     "RoI-aware pooling": points,
     "rotated align": sampling.rotated_align,
     "deformable align": deformable_align,
+    "rotated IoU": rotated_iou,
     "rotated NMS": sampling.rotated_nms,
 }
 CASES: dict[str, Callable[[bool], Case]] = {

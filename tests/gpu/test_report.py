@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from benchmarks import gpu_report
 
 
@@ -53,6 +55,28 @@ def test_it_goes_on_past_a_crash_and_says_what_missed(machine, monkeypatch, caps
     assert "| Adam | 2.000 / 1.000 | 3.000 | 1.50 / 3.00 | 2: MISSED / met |" in out
     failed = "FAILED: 1 failed, 7 passed"
     assert f"training: fine\n- PyTorch bridge: {failed}\n- tests: {failed}\n" in out
+
+
+def test_the_tests_are_collected_with_no_more_than_the_report_asks_for(machine):
+    absent = (
+        "filelock huggingface_hub imagecodecs matplotlib mpi4py pycocotools safetensors tifffile tqdm yaml"
+    )
+    program = f"""if True:
+        import sys, pytest
+        sys.modules.update(dict.fromkeys({absent.split()}))
+        sys.exit(pytest.main("--device sim --collect-only -qq -p no:cacheprovider".split()))
+    """
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=gpu_report.ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_missing_package_is_named_before_any_work(machine, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    with pytest.raises(SystemExit, match=r"the tests need numba\. Run pip install"):
+        gpu_report.main(["--simulate"])
 
 
 def test_an_error_stays_in_its_cell(machine):
