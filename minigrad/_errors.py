@@ -9,6 +9,8 @@ import numpy as np
 
 # The most cells that an argument may ask for, in one channel of one image or box.
 MOST_CELLS = 2**30
+# The most values that copies or padding may add up to.
+MOST_VALUES = 2**36
 
 
 def bad_value(op: str, name: str, rule: str, got: object) -> ValueError:
@@ -51,6 +53,11 @@ def grid_size(op: str, name: str, value: Any, count: int, side: int = 4096) -> t
     if max(sizes) > side or math.prod(sizes) > MOST_CELLS:
         raise bad_value(op, name, f"be at most {side} on an axis and {MOST_CELLS} cells in all", value)
     return sizes
+
+
+def check_result_size(op: str, name: str, values: int) -> None:
+    if values > MOST_VALUES:
+        raise bad_value(op, name, f"give a result of at most {MOST_VALUES} values", f"one of {values}")
 
 
 def real(op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:

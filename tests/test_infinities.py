@@ -50,6 +50,56 @@ def test_a_root_of_a_flat_part(name, dtype, low, implementation, device):
         assert_allclose(y, expected[order] * 20, 0, 1e-3)
 
 
+STEEP = {
+    "sqrt": lambda x, p: F.sqrt(x),
+    "log": lambda x, p: F.log(x),
+    "log1p": lambda x, p: F.log1p(x - 1),
+    "a number's power": lambda x, p: x**1.5,
+    "a Variable's power": lambda x, p: x**p,
+    "reciprocal": lambda x, p: 1 / x,
+}
+
+
+@pytest.mark.parametrize("name", STEEP)
+def test_what_follows_a_steep_op_on_a_flat_part(name, device):
+    """All derivatives, in the later weights too, are as if the flat part were a constant."""
+
+    def orders(rectify):
+        leaves = [Variable(device.send(np.array(v))) for v in ([-1.0, 4], [0.7, 0.2], [0.5])]
+        x, w, p = leaves
+        y, found = F.sum(F.tanh(rectify(x, lambda v: STEEP[name](v, p))) * w) ** 2, []
+        for k in range(4):
+            level = grad([y], leaves, enable_double_backprop=k < 3, unused="zeros")
+            y = F.sum(F.sin(F.concat(level, 0)))
+            found += level
+        return found
+
+    def apart(x, steep):
+        return F.concat([steep(Variable(device.send(np.zeros(1)))).array, steep(x[1:])], 0)
+
+    for actual, expected in zip(orders(lambda x, steep: steep(F.relu(x))), orders(apart)):
+        assert np.isfinite(minigrad.cuda.to_cpu(expected.array)).all()
+        assert_allclose(actual, expected, 1e-9, 1e-9)
+
+
+def test_forward_mode_through_a_root(device):
+    x, v = device.send([np.array([-1.0, 4]), np.ones(2)])
+    assert minigrad.functional.jvp(lambda x: F.sqrt(F.relu(x)), x, v)[1].array.tolist() == [0, 0.25]
+    # With no mask, an infinite slope still shows.
+    assert minigrad.functional.jvp(lambda x: F.sqrt(x + 1), x, v)[1][0].item() == inf
+    assert np.isnan(derivatives(lambda x: F.sqrt(x) ** 2, [0], 1)[1])
+
+
+@pytest.mark.parametrize("name", ["roi_average_align_2d", "roi_precise_pooling_2d"])
+def test_a_bin_off_the_map_stops_an_infinite_gradient(name, ops, rng):
+    x, options = rng.random((1, 2, 4, 4)), {"box_grad": True} if "align" in name else {}
+    boxes = Variable(np.array([[0.3, 0.4, 2.6, 14.1], [0.3, 9, 2.6, 12]]))
+    y = getattr(ops, name)(x, boxes, np.zeros(2, int), 2, 1.0, **options)
+    assert (y.array == 0).sum() == 12
+    actual, expected = (grad([y], [boxes], [np.where(y.array == 0, gy, 1.0)])[0] for gy in (inf, 0))
+    assert expected.array[0].all() and np.array_equal(actual.array, expected.array)
+
+
 def test_a_root_at_a_kink(ops):
     _, first, second = derivatives(lambda x: F.sqrt(ops.absolute(x)), [0, -4], 2)
     assert (first.tolist(), second.tolist()) == ([0, -1 / 4], [0, -1 / 32])
@@ -72,6 +122,18 @@ def test_a_masked_class_is_as_if_absent(name, ops):
     with_mask, without = derivatives(root, [[1, -inf, 2]], 3), derivatives(root, [[1, 2]], 3)
     for masked, plain in zip(with_mask[1:], without[1:]):
         assert_allclose(masked, np.insert(plain, 1, 0, 1))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_softmax_with_every_class_masked(dtype, ops):
+    rows = np.array([[-inf, -inf], [0, 0], [nan, 0]], dtype)
+    np.testing.assert_array_equal(ops.softmax(rows).array, [[0, 0], [0.5, 0.5], [nan, nan]])
+    assert ops.log_softmax(rows).array[0].tolist() == [-inf, -inf]
+    masked, plain = (
+        derivatives(lambda x: F.sqrt(ops.softmax(x)), x, 3, dtype) for x in ([rows[0], [1, 2]], [[1, 2]])
+    )
+    for actual, expected in zip(masked, plain):
+        assert actual.tolist() == [[0, 0], *expected.tolist()]
 
 
 def test_logsumexp_of_impossible_paths(ops):
@@ -151,6 +213,7 @@ def test_a_long_softmax_across_memory(kernels, device, rng):
 def test_a_constant_that_the_dtype_cannot_hold(op, dtype, value, constant, device):
     x = np.array([value], dtype)
     forms = [constant, np.float64(constant)]
+    forms.append(device.send(np.array(constant, np.float64)))
     if dtype == "f2":
         forms += [device.send(np.full(shape, constant, np.float32)) for shape in ((), (1,))]
     for form in forms:
@@ -163,6 +226,22 @@ def test_float16_times_a_wider_array(device):
     x, scale = Variable(device.send(np.array([0.02], "f2"))), device.send(np.array([131072], "f4"))
     assert (x * scale).item() == (x @ scale).item() == (scale @ x).item() == 2622
     assert grad([x * scale], [x], [device.send(np.array([2**-10], "f2"))])[0].item() == 128
+
+
+@pytest.mark.parametrize(
+    ("call", "values", "expected"),
+    [
+        (lambda x: F.leaky_relu(x, 131072), [-0.02, 1], [-2622, 1]),
+        (lambda x: F.leaky_relu(x, 1e-8), [-1e4], [-1e-4]),
+        (lambda x: F.elu(x, 131072), [-0.02, 1], [-2596, 1]),
+        (lambda x: F.dropout(x, mask=x.device.send(np.array([131072], "f4"))), [0.02], [2622]),
+        (lambda x: x**3001, [-1], [-1]),
+    ],
+)
+def test_a_setting_that_float16_cannot_hold(call, values, expected, device):
+    y = call(Variable(device.send(np.array(values, "f2"))))
+    assert y.dtype == "f2"
+    assert_allclose(y, expected, 0, 1e-3)
 
 
 X, BOX, ZERO = np.ones((1, 2, 8, 8)), np.array([[1, 1, 6, 6.0]]), np.zeros(1, int)
@@ -184,6 +263,10 @@ X, BOX, ZERO = np.ones((1, 2, 8, 8)), np.array([[1, 1, 6, 6.0]]), np.zeros(1, in
         (lambda: F.unpooling_2d(X, 2, 10**6), "stride .* must give a map of at most"),
         (lambda: F.pad(X, 2**31 - 1, "edge"), "pad_width must be at most"),
         (lambda: F.tile(X, 2**31 - 1), "reps must be at most"),
+        (lambda: F.tile(X, (2**20, 2**20)), "reps must give a result of at most"),
+        (lambda: F.pad(X, 10**5, "edge"), "pad_width must give a result of at most"),
+        (lambda: F.repeat(X, 2**30), "repeats must give a result of at most"),
+        (lambda: F.repeat(X, [2**30] * 2, 1), "repeats must give a result of at most"),
     ],
 )
 def test_sizes_past_the_limits(call, message):

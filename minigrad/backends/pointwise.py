@@ -7,7 +7,7 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.arrays import cpu, kernels
-from minigrad.backends.devices import Array, array_module
+from minigrad.backends.devices import Array, array_module, sum_dtype
 
 _BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
@@ -36,7 +36,7 @@ def where_positive(values: Array, signs: Array) -> Array:
 
 
 def leaked(slope: float, values: Array, signs: Array) -> Array:
-    passes = (signs > 0).astype(values.dtype)  # Arithmetic is several times faster than `where`.
+    passes = (signs > 0).astype(sum_dtype(values.dtype))  # Arithmetic is several times faster than `where`.
     return (values * (passes + (1 - passes) * slope)).astype(values.dtype, copy=False)
 
 

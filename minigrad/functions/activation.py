@@ -64,7 +64,8 @@ class ELU(Unary):
         self.alpha = alpha
 
     def value(self, xp: Any, x: Array) -> Array:
-        return (xp.maximum(x, 0) + self.alpha * xp.expm1(xp.minimum(x, 0))).astype(x.dtype, copy=False)
+        below = self.alpha * xp.expm1(xp.minimum(widen(x), 0))
+        return (xp.maximum(x, 0) + below).astype(x.dtype, copy=False)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
         linear = x.array > 0
@@ -143,15 +144,21 @@ class LogSoftmax(Softmax):
         return gy - exp(y) * broadcasting.sum(gy, self.axis, keepdims=True)
 
 
-def _total(x: Array, axis: int) -> Array:
+def _total(powers: Array, axis: int) -> Array:
     """The sum, with the axis kept. It is pairwise only along memory, so a long one across takes float64."""
-    if x.shape[axis] <= 64 or (type(x) is np.ndarray and x.strides[axis] == x.itemsize):
-        return x.sum(axis, keepdims=True)
-    return summed(x, (axis,), x.dtype).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    shape = powers.shape
+    if shape[axis] <= 64 or (type(powers) is np.ndarray and powers.strides[axis] == powers.itemsize):
+        total = powers.sum(axis, keepdims=True)
+    else:
+        total = summed(powers, (axis,), powers.dtype).reshape(*shape[:axis], 1, *shape[axis + 1 :])
+    return array_module(powers).maximum(total, 1)  # The largest power is 1, unless all are masked.
 
 
 def _below_zero(x: Array, axis: int) -> Array:
-    return widen(x) - x.max(axis, keepdims=True) if x.size else x.copy()
+    """Less the largest value. A row of nothing but -inf stays that."""
+    if not x.size:
+        return x.copy()
+    return widen(x) - array_module(x).maximum(x.max(axis, keepdims=True), np.finfo(x.dtype).min)
 
 
 def relu(x: Tensor) -> Variable:
@@ -194,7 +201,7 @@ def sigmoid(x: Tensor) -> Variable:
 
 
 def softmax(x: Tensor, axis: int = 1) -> Variable:
-    """`exp(x)`, scaled to sum to 1 along `axis`."""
+    """`exp(x)`, scaled to sum to 1 along `axis`. A row of nothing but -inf gives zeros."""
     x = floats("softmax", "x", x)
     return Softmax(one_axis("softmax", "axis", axis, x.ndim)).apply((x,))[0]
 

@@ -18,6 +18,7 @@ from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, v
 from minigrad.functions.broadcasting import gated, sum_to
 from minigrad.functions.elementwise import log
 from minigrad.functions.shape import cast
+from minigrad.functions.steep import absorbing_product, over, times
 
 _NUMBERS = (int, float, np.integer, np.floating)
 # By item size, the magnitudes that float16 and float32 hold with all their digits.
@@ -71,7 +72,7 @@ class Divide(Binary):
 
     def partial(self, index: int, gy: Variable) -> Variable:
         a, b = self.get_retained_inputs()
-        return -(gy / b) * (a / b) if index else gy / b
+        return times(-over(gy, b), a / b) if index else over(gy, b)
 
 
 class FloorDivide(Binary):
@@ -91,8 +92,8 @@ class Remainder(Binary):
         a, b = self.get_retained_inputs()
         if not index:
             return gy
-        times = kernels(a.array).floor_divide(a.array, b.array)
-        return gated(times != 0, gy) * -times
+        count = kernels(a.array).floor_divide(a.array, b.array)
+        return gated(count != 0, gy) * -count
 
 
 class Power(Binary):
@@ -104,8 +105,8 @@ class Power(Binary):
         a, b = self.get_retained_inputs()
         # At a = 0 both derivatives have the form 0 * inf, and their limit is 0.
         if index:
-            return gy * a**b * log(a + (a.array == 0))
-        return gy * b * a ** (b - ((a.array != 0) | (b.array != 0)))
+            return absorbing_product(gy, a**b) * log(a + (a.array == 0))
+        return times(gy * b, a ** (b - ((a.array != 0) | (b.array != 0))))
 
 
 class Scale(Op):
@@ -135,13 +136,16 @@ class RaiseTo(Op):
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0,))
-        return ((inputs[0] ** self.exponent).astype(inputs[0].dtype, copy=False),)
+        # Rounded to float16, an odd exponent past 2048 would be even, and 1 / 3 would have three digits.
+        return ((widen(inputs[0]) ** self.exponent).astype(inputs[0].dtype, copy=False),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,), (gy,) = self.get_retained_inputs(), grads
         if self.exponent == 0:
             return (Variable(gy.xp.zeros_like(gy.array), requires_grad=False),)
-        return (gy * self.exponent * (x if self.exponent == 2 else x ** (self.exponent - 1)),)
+        if self.exponent == 2:
+            return (gy * 2 * x,)
+        return (times(gy * self.exponent, x ** (self.exponent - 1)),)
 
 
 class Negative(Op):
@@ -234,6 +238,8 @@ def _needed_dtype(x: Variable, constant: Any) -> str | None:
         return None if _holds(x, float(constant)) else "float64"
     if x.dtype == np.float16 and is_array(constant) and not np.can_cast(constant.dtype, x.dtype):
         return "float32"
+    if is_cuda(constant) and not constant.ndim and constant.dtype == np.float64:
+        return "float64"  # Reading it would make the host wait.
     return None
 
 

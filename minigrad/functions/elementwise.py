@@ -11,6 +11,7 @@ from minigrad.engine.graph import retained_arrays
 from minigrad.engine.variable import result
 from minigrad.functions._arguments import floats
 from minigrad.functions.broadcasting import Gate, gated
+from minigrad.functions.steep import over
 
 
 class Unary(Op):
@@ -55,7 +56,7 @@ class Log(Unary):
         return xp.log(x)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
-        return gy / x
+        return over(gy, x)
 
 
 class Log1p(Unary):
@@ -65,7 +66,7 @@ class Log1p(Unary):
         return xp.log1p(x)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
-        return gy / (x + 1)
+        return over(gy, x + 1)
 
 
 class Sqrt(Unary):
@@ -75,7 +76,7 @@ class Sqrt(Unary):
         return xp.sqrt(x)
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
-        return gy / (y * 2)
+        return over(gy, y * 2)
 
 
 class Absolute(Unary):

@@ -1,12 +1,13 @@
 """Stacking, splitting and repeating, which all come down to `concat` and its transpose."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from minigrad._errors import MOST_CELLS, bad_value, integer, is_sequence
+from minigrad._errors import MOST_CELLS, bad_value, check_result_size, integer, is_sequence
 from minigrad.backends.devices import Shape
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import on_device, one_axis, shaped, variable
@@ -88,6 +89,7 @@ def tile(x: Tensor, reps: Any) -> Variable:
     """Copies of the whole of `x` side by side, `reps` of them along the last axes, as in `numpy.tile`."""
     counts = _counts("tile", "reps", reps)
     x = _at_least(len(counts), variable("tile", "x", x))
+    check_result_size("tile", "reps", x.size * math.prod(counts))
     for axis, count in enumerate(counts, x.ndim - len(counts)):
         x = _copies(x, axis, count, new_axis=axis)
     return x
@@ -101,9 +103,11 @@ def repeat(x: Tensor, repeats: Any, axis: int | None = None) -> Variable:
     x, counts = variable("repeat", "x", x), _counts("repeat", "repeats", repeats)
     x, axis = (flatten(x), 0) if axis is None else (x, one_axis("repeat", "axis", axis, x.ndim))
     if len(counts) == 1:
+        check_result_size("repeat", "repeats", x.size * counts[0])
         return _copies(x, axis, counts[0], new_axis=axis + 1)
     if len(counts) != x.shape[axis]:
         raise bad_value("repeat", "repeats", f"be one count or {x.shape[axis]} of them", repeats)
+    check_result_size("repeat", "repeats", math.prod(resized(x.shape, axis, sum(counts))))
     return x[along(axis, np.arange(len(counts)).repeat(counts))]
 
 

@@ -1,11 +1,12 @@
 """NumPy's padding. A mode makes the two borders of one axis from ops, so each has its true gradient."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from minigrad._errors import MOST_CELLS, bad_type, bad_value, one_of
+from minigrad._errors import MOST_CELLS, bad_type, bad_value, check_result_size, one_of
 from minigrad.backends.pointwise import ascending
 from minigrad.engine import Tensor, Variable
 from minigrad.functions import extrema
@@ -42,6 +43,7 @@ def pad(x: Tensor, pad_width: Any, mode: str, **keywords: Any) -> Variable:
     if not keywords.keys() <= defaults.keys():
         raise bad_type("pad", f"the keywords of mode {mode!r}", f"be among {list(defaults)}", list(keywords))
     keywords, widths = defaults | keywords, _pairs("pad_width", pad_width, x.ndim, least=0)
+    check_result_size("pad", "pad_width", math.prod((widths.sum(axis=1) + x.shape).tolist()))
     odd = one_of("pad", "reflect_type", keywords.pop("reflect_type", "even"), ("even", "odd")) == "odd"
     settings = np.zeros((x.ndim, 2))
     for name, value in keywords.items():

@@ -9,6 +9,7 @@ import numpy as np
 
 from minigrad._errors import bad_value, real
 from minigrad.backends.arrays import kernels
+from minigrad.backends.devices import sum_dtype
 from minigrad.backends.settings import config
 from minigrad.engine import Tensor
 from minigrad.functions._arguments import floats, on_device, same_dtype, shaped, variable
@@ -64,7 +65,9 @@ def dropout(x: Tensor, ratio: float = 0.5, *, mask: "Tensor | None" = None, retu
         except ValueError:
             raise bad_value("dropout", "mask", f"broadcast to x's shape {x.shape}", mask.shape) from None
         # Copies, since the caller may refill the mask before the backward.
-        y = Gate(mask != 0).apply((x,))[0] * mask.astype(x.dtype)
+        y = Gate(mask != 0).apply((x,))[0] * mask.astype(
+            sum_dtype(x.dtype) if mask.dtype.kind == "f" else x.dtype
+        )
     else:
         kept, factor = kernels(x.array).at_least(_source.get()(), ratio, x.shape), 1 / (1 - ratio)
         y = Gate(kept).apply((x,))[0] * factor

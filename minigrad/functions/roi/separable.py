@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.backends.devices import Array, array_module
+from minigrad.backends.devices import Array, array_module, is_cuda
 from minigrad.backends.settings import config, force_backprop_mode
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables, grad
+from minigrad.functions.broadcasting import gated
 from minigrad.functions.indexing import where
 from minigrad.functions.roi import kernels
 from minigrad.functions.roi.geometry import FAR, Regions
@@ -132,6 +133,7 @@ def _gradient_of_alike(regions: Regions, boxes: Variable, maps: Sequence[Variabl
     with force_backprop_mode():
         entries = _entries(regions, boxes)
     cells, weights = [e.cells for e in entries], [e.weights for e in entries]
+    y = _without_empty_bins(y, entries)
     operands = [list(ChannelsLast().apply(list(maps))), ChannelsLast().apply([y]), *([w] for w in weights)]
     gradients = [Face(regions, cells, WEIGHTS + axis).of(operands)[0] for axis in range(len(cells))]
     if isinstance(regions.rule, Integration):
@@ -141,6 +143,17 @@ def _gradient_of_alike(regions: Regions, boxes: Variable, maps: Sequence[Variabl
             where((w.array != 0) | xp.isfinite(g.array), g, xp.zeros(())) for w, g in zip(weights, gradients)
         ]
     return grad(weights, [boxes], gradients, enable_double_backprop=config.enable_backprop)[0]
+
+
+def _without_empty_bins(y: Variable, entries: Sequence[Entries]) -> Variable:
+    """A bin that reads nothing is flat, and must stop an infinite gradient."""
+    reads: Any = True
+    for axis, (cells, weights) in enumerate(entries):
+        shape = [n if a in (0, 2 + axis) else 1 for a, n in enumerate(y.shape)]
+        reads = reads & ((cells >= 0) & (weights.array != 0)).any(-1).reshape(shape)
+    if not is_cuda(reads) and reads.all():
+        return y
+    return gated(reads | y.xp.isfinite(y.array), y)
 
 
 def _entries(regions: Regions, boxes: Variable) -> list[Entries]:
