@@ -24,3 +24,7 @@ def move_channels_first(x: Array) -> Array:
 
 def is_channels_last(x: Array) -> bool:
     return x.ndim > 2 and not x.flags.c_contiguous and move_channels_last(x).flags.c_contiguous
+
+
+def is_dense(x: Array) -> bool:
+    return x.flags.c_contiguous or is_channels_last(x)

@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import Array, is_cuda
-from minigrad.backends.layout import is_channels_last, move_channels_first, move_channels_last
+from minigrad.backends.layout import is_channels_last, is_dense, move_channels_first, move_channels_last
 from minigrad.backends.pointwise import pointwise
 from minigrad.engine.function import Arrays, Gradients, Indexes, Op, Variables
 from minigrad.engine.variable import Variable, VariableNode
@@ -59,7 +59,7 @@ def _is_whole(array: Array) -> bool:
     if not (array.flags.writeable if type(array) is np.ndarray else is_cuda(array)):
         return False
     is_all = array.base is None or getattr(array.base, "nbytes", None) == array.nbytes
-    return is_all and (array.flags.c_contiguous or is_channels_last(array))
+    return is_all and is_dense(array)
 
 
 def copy(gradient: Variable, x: Variable) -> Variable:

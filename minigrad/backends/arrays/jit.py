@@ -13,7 +13,7 @@ from minigrad.backends.blas import run_products
 from minigrad.backends.blocks import Span
 from minigrad.backends.compiler import kernel
 from minigrad.backends.devices import Array, widen
-from minigrad.backends.layout import is_channels_last, memory_order, move_channels_last
+from minigrad.backends.layout import is_channels_last, is_dense, memory_order, move_channels_last
 from minigrad.backends.pointwise import leaked, rectified, where_positive
 from minigrad.backends.threads import run
 from minigrad.backends.vector import products, streams
@@ -96,7 +96,7 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     first, last = arrays[0], arrays[-1]
     formula = _FORMULAS.get(getattr(function, "func", function))
     if (
-        not (formula and first.dtype == last.dtype and first.dtype in _WIDE and all(map(_is_dense, arrays)))
+        not (formula and first.dtype == last.dtype and first.dtype in _WIDE and all(map(is_dense, arrays)))
         or _raises()
     ):
         return function(*arrays)
@@ -119,10 +119,6 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
 def _raises() -> bool:
     """Generated kernels report no overflow, so NumPy serves where the user has asked to be stopped at one."""
     return "raise" in np.geterr().values()
-
-
-def _is_dense(a: Array) -> bool:
-    return a.flags.c_contiguous or is_channels_last(a)
 
 
 def total(x: Array, axes: tuple[int, ...], dtype: Any) -> Array:

@@ -57,9 +57,9 @@ class Program:
         self._sizes = {workers.PRIVATE: 0, workers.SHARED: 0}
         self._barrier = self.size = self.last_use = 0
 
-    def table(self, values: Any, dtype: Any = np.int64) -> int:
+    def table(self, values: Any) -> int:
         """The address of constants."""
-        self._tables.append(np.array(values, dtype, order="C"))
+        self._tables.append(np.array(values, np.int64, order="C"))
         return self._tables[-1].ctypes.data
 
     def steps(self, count: int, step: int) -> int:

@@ -105,10 +105,12 @@ class FusedConvolution(Convolution):
         if "bias" in wanted:
             found["bias"] = _by_channel(g)
         if "scale" in wanted:
-            found["scale"] = broadcasting.sum(self.partial(1, g) * W, tuple(range(1, W.ndim)))
-        if scale and indexes[0] < 2:
+            unscaled = self.partial(1, g)
+            found["scale"] = broadcasting.sum(unscaled * W, tuple(range(1, W.ndim)))
+            found["W"] = unscaled * reshape(scale[0], (-1,) + (1,) * (W.ndim - 1))
+        if scale and not found.keys() >= set(wanted):
             g = g * reshape(scale[0], (-1,) + (1,) * (g.ndim - 2))
-        return [self.partial(i, g) if i < 2 else found[self.names[i]] for i in indexes]
+        return [found[name] if name in found else self.partial(i, g) for i, name in zip(indexes, wanted)]
 
 
 class _Interleave(Op):
