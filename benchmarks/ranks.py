@@ -89,7 +89,7 @@ def compare(argv: list[str], rounds: int) -> None:
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="labelled images (default: generated shapes)")
-    parser.add_argument("--recipe", choices=RECIPES, help="default: aligned with --data, else small")
+    parser.add_argument("--recipe", choices=RECIPES, help="default: adaptive with --data, else small")
     parser.add_argument("--backbone-weights", type=Path, help="ResNet-18 as safetensors (default: download)")
     parser.add_argument("--steps", type=whole_number(1, 10**6), default=10, help="timed in each job")
     parser.add_argument("--rounds", type=whole_number(1, 1000), default=2)

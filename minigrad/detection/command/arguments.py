@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..model.backbone import NORM_EPS
-from ..model.recipes import BACKBONES, RECIPES
+from ..model.recipes import BACKBONES, FLIPS, RECIPES
 from ..training.scaling import MAX_IMAGE_SIZE
 
 _FITTED = "(default: fitted to the data)"
@@ -70,6 +70,12 @@ def anchor_ratios(text: str) -> tuple[float, ...]:
             f"must be three ratios of height to width, as in 1,2,4, got {text!r}"
         )
     return ratios
+
+
+def yes_or_no(text: str) -> bool:
+    if text not in ("yes", "no"):
+        raise argparse.ArgumentTypeError(f"must be yes or no, got {text!r}")
+    return text == "yes"
 
 
 def names(text: str) -> list[str]:
@@ -155,7 +161,7 @@ def _inspecting(parser: argparse.ArgumentParser) -> None:
 def _training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, metavar="DIR", required=True, help="where the model, pictures and scores go")
-    add("--recipe", choices=RECIPES, help="default: aligned with --data, else small, on generated shapes")
+    add("--recipe", choices=RECIPES, help="default: adaptive with --data, else small, on generated shapes")
     add("--backbone", choices=BACKBONES, help="a pretrained one (default: the recipe's)")
     add("--init", type=Path, metavar="M", help="train further from this model, with the same or new classes")
     add("--validation", type=share, metavar="SHARE", help="of all images to hold out. 0 trains on all")
@@ -165,6 +171,9 @@ def _training(parser: argparse.ArgumentParser) -> None:
     )
     add("--lr", type=number(0, math.inf), dest="learning_rate", metavar="RATE", help="default: the recipe's")
     add("--image-size", type=image_size, metavar="N", help=f"longer side, or 0 not to resize {_FITTED}")
+    add("--scale", type=number(0.1, 8), metavar="S", help=f"enlarge images by this factor {_FITTED}")
+    add("--flips", choices=FLIPS, help=f"how crops may be mirrored {_FITTED}")
+    add("--turns", type=yes_or_no, nargs="?", const=True, metavar="yes|no", help=f"by quarters {_FITTED}")
     add(
         "--crop-size", type=whole_number(64, 2048), dest="crop", metavar="N", help=f"side of a crop {_FITTED}"
     )

@@ -12,9 +12,12 @@ FLAGS = {
     "batch_size": "--batch-size",
     "learning_rate": "--lr",
     "image_size": "--image-size",
+    "scale": "--scale",
     "crop": "--crop-size",
     "anchor_sizes": "--anchor-sizes",
     "anchor_ratios": "--anchor-ratios",
+    "flips": "--flips",
+    "turns": "--turns",
 }
 # The options that say how the data is read.
 DATA_FLAGS = (
@@ -48,6 +51,8 @@ def settings(recipe: Recipe) -> str:
 
 
 def spelt(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, tuple | list):
         return ",".join(map(spelt, value))
     return f"{value:g}" if isinstance(value, float) else str(value)

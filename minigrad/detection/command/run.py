@@ -24,7 +24,7 @@ from ..model import pretrained
 from ..model.network import CHECKPOINT, MODEL, MaskRCNN, load_model, model_file
 from ..model.pixels import BY_PERCENTILES
 from ..model.recipes import BACKBONES, RECIPES, Recipe
-from ..training import scaling, starting
+from ..training import scaling, starting, symmetry
 from ..training.ranks import Ranks
 from ..training.trainer import Trainer
 from . import applying, checkpoint, outputs, pictures
@@ -115,7 +115,7 @@ def prepare(
     identity: dict[str, Any] = {
         "data": options.data and str(options.data.resolve()),
         "fingerprint": training_set.fingerprint() if isinstance(training_set, LabelledImages) else None,
-        "recipe": options.recipe or ("aligned" if options.data else "small"),
+        "recipe": options.recipe or ("adaptive" if options.data else "small"),
         "seed": options.seed or 0,
         "skip_bad": options.skip_bad,
         "checkpoint_every": options.checkpoint_every or 50,
@@ -214,13 +214,19 @@ def _fitted_model(
     options: Options, identity: dict[str, Any], dataset: Dataset, old: MaskRCNN | None, ranks: Ranks
 ) -> MaskRCNN:
     recipe, chosen = RECIPES[identity["recipe"]], options.chosen
+    if chosen.get("flips", "both") != "both":
+        chosen = {"turns": False} | chosen  # They would undo the user's choice.
     if old:
         recipe, kept = starting.recipe_after(old, dataset.class_names)
         # The others follow a size that the user chooses.
-        chosen = chosen if "image_size" in chosen else kept | chosen
+        if chosen.keys() & {"image_size", "scale"}:
+            kept = {name: kept[name] for name in ("flips", "turns") if name in kept}
+        chosen = kept | chosen
     elif options.backbone:
         recipe = dataclasses.replace(recipe, **BACKBONES[options.backbone])
     if isinstance(dataset, LabelledImages):
+        if recipe.adaptive:
+            chosen = symmetry.allowed_moves(dataset.outlines(symmetry.OUTLINES)) | chosen
         recipe = scaling.fit(recipe, chosen, dataset.object_sizes(), len(dataset), ranks.size)
     elif options.chosen.get("image_size"):
         raise UserError("--image-size needs --data: the generated shapes have one size")

@@ -2,12 +2,14 @@
 
 import collections
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ..errors import UserError
 from ..model.boxes import Array
+from ..model.patches import Patch
 from ..model.pixels import BY_PERCENTILES, PixelRule
 from ..model.resizing import resize, resize_patch
 from . import images, masks
@@ -80,6 +82,18 @@ class LabelledImages:
         return np.array(
             [[*masks.sides(o.mask), max(e.size)] for e in self.entries for o in e.objects if not o.crowd]
         )
+
+    def object_counts(self) -> list[int]:
+        return [sum(not o.crowd for o in entry.objects) for entry in self.entries]
+
+    def outlines(self, most: int) -> Iterator[list[Patch]]:
+        """For each class, up to `most` of its masks, from all over the data."""
+        by_class = collections.defaultdict(list)
+        for name, mask, crowd in (o for entry in self.entries for o in entry.objects):
+            if not crowd:
+                by_class[name].append(mask)
+        for own in by_class.values():
+            yield [masks.decode(mask) for mask in own[:: -(-len(own) // most)]]
 
     def sides(self) -> tuple[int, ...]:
         """The least, the median and the greatest of the images' longer sides."""

@@ -1,5 +1,7 @@
 """Labelled images, and the random crops that are trained on."""
 
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,6 +10,7 @@ from ..errors import UserError
 from ..model import boxes
 from ..model.boxes import Array
 from ..model.patches import Patch
+from ..model.recipes import FLIPS, Recipe
 from ..model.targets import Example
 
 # An object with fewer pixels than this in a crop is left out of it.
@@ -39,7 +42,31 @@ class Dataset(Protocol):
         """The truth in COCO's format, with images in index order and categories in label order."""
 
 
-def random_crop(dataset: Dataset, size: int, rng: np.random.Generator, shard: range | None = None) -> Example:
+def training_crop(
+    dataset: Dataset, recipe: Recipe, rng: np.random.Generator, shard: Sequence[int]
+) -> Example:
+    """A `random_crop` of the recipe's size, enlarged, flipped and turned as that says."""
+    scale = recipe.scale * (recipe.scale_jitter ** rng.uniform(-1, 1) if recipe.scale_jitter != 1 else 1)
+    side = max(round(recipe.crop / scale), 2)
+    example = random_crop(dataset, side, rng, shard, recipe.flips, recipe.turns)
+    if side == recipe.crop:
+        return example
+    from ..model.resizing import resize  # A recipe that does not resize needs no Pillow.
+
+    scale = recipe.crop / side
+    return dataclasses.replace(
+        example, image=resize(example.image, recipe.crop), boxes=example.boxes * scale, scale=scale
+    )
+
+
+def random_crop(
+    dataset: Dataset,
+    size: int,
+    rng: np.random.Generator,
+    shard: Sequence[int] | None = None,
+    flips: str = "both",
+    turns: bool = False,
+) -> Example:
     """A square with an object, unless its image has none, flipped at random and padded with black.
 
     It comes from one of the images whose indices are in `shard`, or from any.
@@ -60,10 +87,19 @@ def random_crop(dataset: Dataset, size: int, rng: np.random.Generator, shard: ra
             continue
         image = image[top : top + size, left : left + size]
         image = np.pad(image, [(0, size - image.shape[0]), (0, size - image.shape[1]), (0, 0)])
-        down, across = (slice(None, None, step) for step in rng.choice([1, -1], 2))
-        masks = np.array([windows[i][down, across] for i in kept], bool).reshape(-1, size, size)
-        crowd = np.any([patch.window(*place)[down, across] for patch in crowds], axis=0) if crowds else None
-        return Example(image[down, across], masks, boxes.around(masks), np.array(labels, int)[kept], crowd)
+        masks = np.array([windows[i] for i in kept], bool).reshape(-1, size, size)
+        crowd = np.any([patch.window(*place) for patch in crowds], axis=0) if crowds else None
+        move = _random_move(rng, flips, turns)
+        image, masks = move(image.transpose(2, 0, 1)).transpose(1, 2, 0), move(masks)
+        crowd = None if crowd is None else move(crowd)
+        return Example(image, masks, boxes.around(masks), np.array(labels, int)[kept], crowd)
     raise UserError(
         f"no object of {MIN_PIXELS} pixels or more was found in 1,000 crops. Try a larger --image-size"
     )
+
+
+def _random_move(rng: np.random.Generator, flips: str, turns: bool) -> Callable[[Array], Array]:
+    """It flips and turns the last two axes."""
+    down, across = np.where(FLIPS[flips], rng.choice([1, -1], 2), 1).tolist()
+    quarters = int(rng.integers(4)) if turns else 0
+    return lambda planes: np.rot90(planes[..., ::down, ::across], quarters, (-2, -1))

@@ -82,6 +82,8 @@ class ResNet(minigrad.Chain):
             first = block(widths[i - 1], width, 2, frozen) if i else block(inputs, width, 1, frozen)
             rest = [block(width, width, 1, frozen) for _ in range(count - 1)]
             self.stages.append(minigrad.ChainList(first, *rest))
+        for param in () if recipe.train_last_stage else self.stages[-1].params():
+            param.requires_grad = False
 
     def forward(self, images: Array) -> list[Variable]:
         x = F.max_pooling_2d(self.stem(images, relu=True), 3, stride=2, pad=1, cover_all=False)

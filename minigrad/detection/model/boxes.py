@@ -40,6 +40,12 @@ def clip(boxes: Array, image_size: tuple[int, ...]) -> Array:
     return np.clip(boxes, 0, np.array(image_size * 2, boxes.dtype))
 
 
+def widen(boxes: Array, share: float) -> Array:
+    """Each edge moves out by `share` of the box's side."""
+    margins = sizes(boxes) * share
+    return np.concatenate([boxes[:, :2] - margins, boxes[:, 2:] + margins], axis=1)
+
+
 def around(masks: Array) -> Array:
     """The tightest box of each mask of (K, H, W), none of which is empty."""
     lines: list[Any] = [masks.any(axis=2), masks.any(axis=1)]

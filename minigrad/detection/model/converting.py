@@ -27,6 +27,7 @@ TORCHVISION = Recipe(
     shorter_side=800,
     # For training further. More would undo what the weights have learnt.
     learning_rate=1e-4,
+    flips="horizontal",
 )
 # By category id, from 1. COCO leaves ten of its ids unused.
 COCO_CLASSES = (

@@ -16,6 +16,7 @@ from .recipes import ANCHOR_RATIOS
 
 BOX_BINS = 7
 MASK_BINS = 14
+FINE_MASK_BINS = 16
 # The box head predicts its codes multiplied by these, which brings them near unit size.
 BOX_CODE_WEIGHTS = np.array([10, 10, 5, 5], np.float32)
 
@@ -147,6 +148,33 @@ class MaskHead(minigrad.Chain):
         for i, conv in enumerate(self.convs):
             h = F.relu(self.norms[i](conv(h)) if len(self.norms) else conv(h))
         return self.seg(F.relu(self.up(h)))[np.arange(len(labels)), labels]
+
+
+class FineMaskHead(minigrad.Chain):
+    """A `MaskHead` that gives (R, 32, 32), and narrows to afford one more convolution at that size."""
+
+    def __init__(self, channels: int, classes: int, *, convolutions: int, groups: int) -> None:
+        super().__init__()
+        layers, weights = range(convolutions), initializers.HeNormal()
+        half, quarter = channels // 2, channels // 4
+        with self.init_scope():
+            self.convs = minigrad.ChainList(
+                *(
+                    L.Convolution2D(channels, channels, 3, pad=1, nobias=True, initialW=weights)
+                    for _ in layers
+                )
+            )
+            self.norms = minigrad.ChainList(*(L.GroupNormalization(groups, channels) for _ in layers))
+            self.up = L.Deconvolution2D(channels, half, 2, 2, initialW=initializers.Normal(channels**-0.5))
+            self.fine = L.Convolution2D(half, quarter, 3, pad=1, initialW=weights)
+            self.seg = L.Convolution2D(quarter, classes, 1, initialW=initializers.Normal(0.1))
+
+    def forward(self, levels: list[Variable], boxes: list[Array], labels: Array) -> Variable:
+        h = pool_boxes(levels, boxes, FINE_MASK_BINS)
+        for conv, norm in zip(self.convs, self.norms):
+            h = F.relu(norm(conv(h)))
+        h = F.fused_convolution_2d(F.relu(self.up(h)), self.fine.W, self.fine.b, pad=1, slope=0)
+        return self.seg(h)[np.arange(len(labels)), labels]
 
 
 def pool_boxes(levels: list[Variable], boxes: list[Array], bins: int, *, aligned: bool = True) -> Variable:

@@ -18,6 +18,7 @@ from .heads import BOX_CODE_WEIGHTS
 from .network import MaskRCNN
 from .patches import Patch
 from .pixels import MAX_PIXELS
+from .recipes import Recipe
 
 # The mask head takes this many boxes at a time, which bounds its memory.
 MASK_BATCH = 100
@@ -42,18 +43,19 @@ def detect(model: MaskRCNN, image: Array, scale: float | None = None) -> list[De
     The model sees the image enlarged by `scale`, or else resized as its training images were.
     """
     recipe, size, detections = model.recipe, image.shape[:2], []
-    if scale is not None and scale * math.sqrt(size[0] * size[1]) > math.sqrt(MAX_PIXELS):
+    factor = scale or _factor(recipe, size)
+    if factor * math.sqrt(size[0] * size[1]) > math.sqrt(MAX_PIXELS) and (scale or recipe.scale > 1):
         raise UserError(
-            f"the scale must leave at most {MAX_PIXELS:,} pixels, got {scale:g} for {size[1]}x{size[0]}"
+            f"the scale must leave at most {MAX_PIXELS:,} pixels, got {factor:g} for {size[1]}x{size[0]}"
         )
     if recipe.shorter_side and scale is None:
         image = _resized_as_torchvision(
             image, min(recipe.shorter_side / min(size), recipe.image_size / max(size))
         )
-    elif longer_side := recipe.image_size if scale is None else max(round(scale * max(size)), 1):
+    elif factor != 1:
         from .resizing import resize  # A model that does not resize needs no Pillow.
 
-        image = resize(image, longer_side)
+        image = resize(image, max(round(factor * max(size)), 1))
     back = np.tile(np.divide(size, image.shape[:2]), 2).astype(np.float32)
     tiles = list(itertools.product(*(_spans(n, recipe.crop) for n in image.shape[:2])))
     for down, across in tiles:
@@ -62,14 +64,33 @@ def detect(model: MaskRCNN, image: Array, scale: float | None = None) -> list[De
             y, x = (box[:2] + box[2:]) / 2 + corner[:2]
             if down.owns(y) and across.owns(x):
                 box = boxes.clip((box + corner) * back, size)
-                detections.append(
-                    Detection(box, int(label), float(score), paste(mask, box, size, recipe.aligned))
-                )
+                detections.append(_detection(recipe, box, int(label), float(score), mask, size))
     if len(tiles) == 1 or not detections:
-        return detections
+        return sorted(detections, key=lambda detection: -detection.score)
     # Both tiles find an object that is on their border.
     rois, labels, scores = (np.array(column) for column in list(zip(*detections))[:3])
     return [detections[i] for i in F.nms(rois, scores, 0.5, groups=labels)]
+
+
+def _factor(recipe: Recipe, size: Sequence[int]) -> float:
+    """By how much the model enlarges an image of `size`."""
+    return recipe.scale * (recipe.image_size / max(size) or 1)
+
+
+def _detection(
+    recipe: Recipe, box: Array, label: int, score: float, mask: Array, size: tuple[int, ...]
+) -> Detection:
+    patch = paste(mask, boxes.widen(box[None], recipe.mask_margin)[0], size, recipe.aligned)
+    if recipe.mask_margin and patch.pixels.any():
+        # The mask may leave its box, and knows the object's extent better.
+        box = boxes.around(patch.pixels[None])[0] + np.array(patch[:2] * 2, np.float32)
+    return Detection(box, label, score * sureness(mask) ** 2 if recipe.score_masks else score, patch)
+
+
+def sureness(mask: Array) -> float:
+    """The IoU that a mask can expect, if its probabilities are right."""
+    inside = mask > 0.5
+    return float(mask[inside].sum() / max(np.maximum(mask, inside).sum(), 1))
 
 
 def _resized_as_torchvision(image: Array, factor: float) -> Array:
@@ -93,14 +114,14 @@ def hints(
                 case, factor = f"{'larger' if side > usual else 'smaller'} in proportion", usual / side
             said.append(
                 f"The training images were about {usual:,} pixels long, and this size is far from that. "
-                f"If the objects are {case}, pass {option}{factor:.2g}"
+                f"If the objects are {case}, pass {option}{factor * model.recipe.scale:.2g}"
             )
     elif scale is None and resized and not found and side > 2 * resized and not model.recipe.shorter_side:
         said.append(
             f"This model shrinks each image to {resized:,} pixels. For a wider field than it was trained on, "
             f"pass {option}S, where S is {resized:,} over the training images' longer side"
         )
-    factor = scale or resized / side or 1
+    factor = scale or _factor(model.recipe, size)
     seen = [min(round(n * factor), TILE) for n in size]
     tiles = math.prod(len(_spans(round(n * factor), model.recipe.crop)) for n in size)
     if found >= 0.8 * tiles * model.recipe.detections_per_image * _room(model, seen):
@@ -110,8 +131,8 @@ def hints(
 
 def _room(model: MaskRCNN, size: Sequence[int]) -> int:
     """How many of the largest training image, as the model saw it, would fit in a tile of `size`."""
-    side = model.recipe.image_size or max(model.trained_sides, default=TILE)
-    fitting = math.prod(size) // max(side, model.recipe.crop) ** 2
+    side = model.recipe.scale * (model.recipe.image_size or max(model.trained_sides, default=TILE))
+    fitting = math.prod(size) // max(round(side), model.recipe.crop) ** 2
     return max(min(fitting, MAX_PROPOSALS // model.recipe.test_proposals), 1)
 
 
@@ -150,10 +171,11 @@ def _detect_tile(model: MaskRCNN, image: Array) -> Iterator[tuple[Array, int, fl
     with minigrad.no_backprop_mode(), minigrad.using_config("train", False):
         found = model.propose(image[None], _room(model, image.shape[:2]))
         rois, labels, scores = _best_boxes(model, found.levels, found.proposals[0], image.shape[:2])
+        wide = boxes.widen(rois, model.recipe.mask_margin)
         for start in range(0, len(rois), MASK_BATCH):
             rows = slice(start, start + MASK_BATCH)
             masks.extend(
-                cuda.to_cpu(F.sigmoid(model.mask_head(found.levels, [rois[rows]], labels[rows])).array)
+                cuda.to_cpu(F.sigmoid(model.mask_head(found.levels, [wide[rows]], labels[rows])).array)
             )
     return zip(rois, labels, scores, masks)
 

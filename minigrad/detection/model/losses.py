@@ -26,7 +26,11 @@ def training_losses(model: MaskRCNN, batch: list[Example], rng: np.random.Genera
     count = model.recipe.boxes_per_image
     samples = [targets.sample_proposals(rois, truth, count, rng) for rois, truth in zip(candidates, batch)]
     losses |= _box_losses(model, found.levels, candidates, samples, batch)
-    losses["mask"] = _mask_loss(model, found.levels, candidates, samples, batch)
+    if count := model.recipe.jittered_boxes:
+        chosen = [targets.jitter_boxes(truth, count, rng) for truth in batch]
+    else:
+        chosen = [(rows[s.positives], s.objects) for rows, s in zip(candidates, samples)]
+    losses["mask"] = _mask_loss(model, found.levels, chosen, batch)
     return losses
 
 
@@ -67,20 +71,18 @@ def _box_losses(
 
 
 def _mask_loss(
-    model: MaskRCNN,
-    levels: list[Variable],
-    candidates: list[Array],
-    samples: list[targets.Sampled],
-    batch: list[Example],
+    model: MaskRCNN, levels: list[Variable], chosen: list[tuple[Array, Array]], batch: list[Example]
 ) -> Variable:
-    rois = [rows[sample.positives] for rows, sample in zip(candidates, samples)]
-    labels = np.concatenate([truth.labels[sample.objects] for truth, sample in zip(batch, samples)])
+    """`chosen` has each image's boxes, and the object of each box."""
+    recipe, objects = model.recipe, [own for _, own in chosen]
+    rois = [boxes.widen(rows, recipe.mask_margin) for rows, _ in chosen]
+    labels = np.concatenate([truth.labels[own] for truth, own in zip(batch, objects)])
     logits = model.mask_head(levels, rois, labels)
     wanted = [
-        targets.mask_targets(truth.masks, sample.objects, rows, logits.shape[1], model.recipe.aligned)
-        for truth, sample, rows in zip(batch, samples, rois)
+        targets.mask_targets(truth.masks, own, rows / truth.scale, logits.shape[1], recipe.aligned)
+        for truth, own, rows in zip(batch, objects, rois)
     ]
-    return F.sigmoid_cross_entropy(logits, logits.device.send(np.concatenate(wanted)))
+    return recipe.mask_weight * F.sigmoid_cross_entropy(logits, logits.device.send(np.concatenate(wanted)))
 
 
 def _wanted_codes(candidates: list[Array], samples: list[targets.Sampled], batch: list[Example]) -> Array:

@@ -18,12 +18,12 @@ from minigrad import serializers
 from ..errors import UserError
 from .backbone import FeaturePyramid, ResNet
 from .boxes import Array
-from .heads import BoxHead, FirstStage, MaskHead, ProposalHead
+from .heads import BoxHead, FineMaskHead, FirstStage, MaskHead, ProposalHead
 from .pixels import BY_LEVELS, BY_PERCENTILES, PixelRule
 from .recipes import Recipe
 
-# Formats 1 and 2 lack some of `FACTS`. Every format must go on opening.
-FORMAT_VERSION = 3
+# Earlier formats lack some of `FACTS`, or fields of the recipe. Every format must go on opening.
+FORMAT_VERSION = 4
 # In a run's folder.
 MODEL, CHECKPOINT = "model.npz", "checkpoint.npz"
 FACTS = ("category_ids", "trained_on", "validated_on", "trained_sides", "pixel_rule", "min_score")
@@ -57,12 +57,11 @@ class MaskRCNN(minigrad.Chain):
             self.pyramid = FeaturePyramid(recipe.widths, channels)
             self.proposal_head = ProposalHead(channels, ratios=recipe.anchor_ratios)
             self.box_head = BoxHead(channels, classes, hidden=recipe.box_hidden, aligned=aligned)
-            self.mask_head = MaskHead(
-                channels,
-                classes,
-                convolutions=recipe.mask_convolutions,
-                groups=recipe.mask_groups,
-                aligned=aligned,
+            layers = {"convolutions": recipe.mask_convolutions, "groups": recipe.mask_groups}
+            self.mask_head = (
+                FineMaskHead(channels, classes, **layers)
+                if recipe.fine_masks
+                else MaskHead(channels, classes, **layers, aligned=aligned)
             )
         # Saved beside the weights, so that the file alone can rebuild the model.
         self.add_persistent("settings", "")
@@ -85,9 +84,11 @@ class MaskRCNN(minigrad.Chain):
         padded = np.pad((images - MEAN) / DEVIATION, [(0, 0), *((0, -n % 32) for n in size), (0, 0)])
         pixels = self.device.send(padded.astype(self.resnet.stem.conv.W.dtype, copy=False))
         levels = self.pyramid(self.resnet(pixels.transpose(0, 3, 1, 2)))
-        total = recipe.train_proposals if minigrad.config.train else recipe.test_proposals
+        per_level, total = recipe.proposals_per_level, recipe.train_proposals
+        if not minigrad.config.train:
+            per_level, total = recipe.test_proposals_per_level or per_level, recipe.test_proposals
         return self.proposal_head.propose(
-            levels, size, recipe.anchor_sizes, per_level=room * recipe.proposals_per_level, total=room * total
+            levels, size, recipe.anchor_sizes, per_level=room * per_level, total=room * total
         )
 
 

@@ -4,6 +4,8 @@ import dataclasses
 from typing import Any
 
 ANCHOR_RATIOS = (0.5, 1.0, 2.0)  # height over width
+# Whether a crop may be flipped top to bottom, and left to right.
+FLIPS = {"both": (True, True), "horizontal": (False, True), "vertical": (True, False), "none": (False, False)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,26 @@ class Recipe:
     # If not 0, images are resized as torchvision does it: to this shorter side, but to `image_size` at most.
     shorter_side: int = 0
 
+    scale: float = 1  # Images are enlarged by this, after any other resizing.
+    scale_jitter: float = 1  # A crop is enlarged or shrunk at random, by up to this factor.
+    flips: str = "both"  # one of FLIPS
+    turns: bool = False  # by quarters
+    favour_crowded: bool = False  # An image comes up as often as the root of its number of objects.
+    # The scale, the flips, the turns and the last stage follow the data too, and training is longer.
+    adaptive: bool = False
+    train_last_stage: bool = True  # of the backbone
+    # If not 0, the hidden layers above the backbone learn by Muon, at this multiple of Adam's rate.
+    muon: float = 0
+    beta2: float = 0.999  # Adam's
+    test_proposals_per_level: int = 0  # 0 is as many as in training.
+
+    fine_masks: bool = False  # by a `FineMaskHead`
+    mask_margin: float = 0  # A mask reaches past its box by this share of each side.
+    mask_weight: float = 1  # of its loss
+    # If not 0, masks are learnt on this many true boxes an image, moved at random, and not on proposals.
+    jittered_boxes: int = 0
+    score_masks: bool = False  # A detection's score falls with the doubt in its mask.
+
 
 BACKBONES: dict[str, dict[str, Any]] = {
     "resnet18": {"widths": (64, 128, 256, 512), "blocks": 2, "bottleneck": False, "pretrained": True},
@@ -55,6 +77,26 @@ BACKBONES: dict[str, dict[str, Any]] = {
 RECIPES = {
     "reference": Recipe(),
     "aligned": Recipe(aligned=True),
+    "adaptive": Recipe(
+        channels=64,
+        box_hidden=256,
+        test_proposals=2000,
+        test_proposals_per_level=3000,
+        detections_per_image=800,
+        aligned=True,
+        scale_jitter=1.3,
+        turns=True,
+        favour_crowded=True,
+        adaptive=True,
+        muon=3,
+        beta2=0.99,
+        mask_groups=8,
+        fine_masks=True,
+        mask_margin=1 / 8,
+        mask_weight=2,
+        jittered_boxes=16,
+        score_masks=True,
+    ),
     "small": Recipe(
         widths=(24, 48, 64, 96),
         blocks=1,

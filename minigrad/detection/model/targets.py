@@ -10,6 +10,9 @@ import minigrad.functions as F
 from . import boxes
 from .boxes import Array
 
+# The deviations of a box code: the move in y and x, and the growth.
+JITTER = (0.08, 0.08, 0.13, 0.13)
+
 
 @dataclasses.dataclass(frozen=True)
 class Example:
@@ -18,6 +21,8 @@ class Example:
     boxes: Array
     labels: Array
     crowd: Array | None = None  # (H, W)
+    # The image and the boxes are this many times as large as the masks and the crowd, which are as labelled.
+    scale: float = 1
 
 
 class Sampled(NamedTuple):
@@ -48,6 +53,13 @@ def sample_proposals(proposals: Array, truth: Example, count: int, rng: np.rando
     return _sample(overlaps, positive, _outside_crowds(~positive, proposals, truth), count, 0.25, rng)
 
 
+def jitter_boxes(truth: Example, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Boxes that miss their objects about as the box head's do, and those objects. All have a turn."""
+    objects = np.resize(rng.permutation(len(truth.boxes)), count if len(truth.boxes) else 0)
+    codes = rng.normal(0, JITTER, (len(objects), 4)).astype(np.float32)
+    return boxes.decode(truth.boxes[objects], codes), objects
+
+
 def mask_targets(masks: Array, objects: Array, rois: Array, size: int, aligned: bool) -> Array:
     """Each object's mask as seen through its box, as soft targets of (R, size, size)."""
     used, index = np.unique(objects, return_inverse=True)
@@ -60,7 +72,7 @@ def _outside_crowds(negative: Array, candidates: Array, truth: Example) -> Array
     if truth.crowd is None:
         return negative
     sums = np.pad(truth.crowd.cumsum(axis=0).cumsum(axis=1), (1, 0))
-    y1, x1, y2, x2 = boxes.clip(candidates.round(), truth.crowd.shape).astype(int).T
+    y1, x1, y2, x2 = boxes.clip((candidates / truth.scale).round(), truth.crowd.shape).astype(int).T
     covered = sums[y2, x2] - sums[y1, x2] - sums[y2, x1] + sums[y1, x1]
     return negative & (2 * covered < np.maximum((y2 - y1) * (x2 - x1), 1))
 

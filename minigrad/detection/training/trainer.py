@@ -2,18 +2,19 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 import minigrad.functions as F
-from minigrad import config, optimizers, using_config
+from minigrad import Parameter, config, optimizers, using_config
 
-from ..data.scenes import Dataset, random_crop
+from ..data.scenes import Dataset, training_crop
 from ..errors import UserError
 from ..model.losses import training_losses
 from ..model.network import MaskRCNN
 from ..model.recipes import Recipe
+from .muon import MuonRule
 from .ranks import ALONE, Ranks
 
 
@@ -28,10 +29,16 @@ class Trainer:
 
     def __init__(self, model: MaskRCNN, dataset: Dataset, seed: int, ranks: Ranks = ALONE) -> None:
         self.model, self.dataset, self.ranks = model, dataset, ranks
-        self.shard = range(ranks.rank, len(dataset), ranks.size)
+        recipe = model.recipe
+        self.shard: Sequence[int] = range(ranks.rank, len(dataset), ranks.size)
+        if recipe.favour_crowded and hasattr(dataset, "object_counts"):
+            counts = dataset.object_counts()
+            self.shard = [i for i in self.shard for _ in range(max(round(math.sqrt(counts[i])), 1))]
         # Two streams a rank, so that the crops do not depend on how many boxes the model has proposed.
         self.streams = np.random.default_rng(seed).spawn(2 * ranks.size)[2 * ranks.rank :][:2]
-        self.optimizer = optimizers.Adam().setup(model)
+        self.optimizer = optimizers.Adam(beta2=recipe.beta2).setup(model)
+        for param in _hidden_weights(model) if recipe.muon else ():
+            param.update_rule = MuonRule(self.optimizer.hyperparam, recipe.muon)
         self._updater = ranks.averaging(self.optimizer)
         for param in model.params():
             if param.update_rule is not None:
@@ -54,7 +61,7 @@ class Trainer:
 
     def _gradients(self) -> dict[str, float]:
         recipe, (crops, sampling) = self.model.recipe, self.streams
-        batch = [random_crop(self.dataset, recipe.crop, crops, self.shard) for _ in range(recipe.batch_size)]
+        batch = [training_crop(self.dataset, recipe, crops, self.shard) for _ in range(recipe.batch_size)]
         # An overflow, here or in the update, is reported by the name of the loss or weight that it spoils.
         # Each check of the model's own boxes and labels would wait for a GPU.
         checks = using_config("check_values", config.check_values and self.model.xp is np)
@@ -71,6 +78,14 @@ class Trainer:
                 f"these losses are not finite: {', '.join(bad)}"
             )
         return values
+
+
+def _hidden_weights(model: MaskRCNN) -> Iterator[Parameter]:
+    """The matrices and kernels above the backbone, but for those that give a head's results."""
+    for path, param in model.namedparams():
+        part, layer = path.split("/")[1:3]
+        if param.ndim > 1 and part != "resnet" and layer not in ("conf", "loc", "seg"):
+            yield param
 
 
 def train(model: MaskRCNN, dataset: Dataset, seed: int) -> Iterator[dict[str, float]]:
