@@ -17,7 +17,7 @@ CELLS = 8
 def allowed_moves(classes: Iterable[list[Patch]]) -> dict[str, Any]:
     """A recipe's `flips` and `turns`, from each class's masks.
 
-    Objects have an up if turning them, or flipping them top to bottom, changes a class's mean outline.
+    Objects have an up if a quarter or a half turn changes a class's mean outline.
     Left and right stay apart only if one class is another's mirror image.
     """
     outlines = [np.array([_thumbnail(patch.pixels) for patch in patches]) for patches in classes]
@@ -26,7 +26,7 @@ def allowed_moves(classes: Iterable[list[Patch]]) -> dict[str, Any]:
         nearest = np.square(means - means[label, :, ::-1]).sum(axis=(1, 2)).argmin()
         if nearest != label and _differ(own, own[:, :, ::-1]):
             return {"flips": "none", "turns": False}
-    if any(_differ(own, own[:, ::-1]) or _differ(own, own.transpose(0, 2, 1)) for own in outlines):
+    if any(_differ(own, np.rot90(own, quarters, (1, 2))) for own in outlines for quarters in (1, 2)):
         return {"flips": "horizontal", "turns": False}
     return {"flips": "both", "turns": True}
 
