@@ -183,6 +183,7 @@ SAVED = {
     1: ([1, 2, 3], 0.170705, [18.14, 45.02, 29.15, 57.77], 143),
     2: ([0, 5, "x"], 0.181956, [32.35, 0, 50.61, 9.69], 170),
     3: ([3, 2, 1], 0.195627, [11.73, 46.1, 34.33, 60.6], 308),
+    4: ([4, 5, 6], 0.272631, [42, 0, 66, 28], 424),
 }
 
 
@@ -191,7 +192,7 @@ def test_every_format_still_opens(version):
     model, (ids, score, box, area) = load_model(MODELS / f"format{version}.npz"), SAVED[version]
     assert (model.class_names, model.category_ids) == (["disc", "square", "triangle"], ids)
     best = detect(model, SCENE)[0]
-    assert (best.label, best.score) == (2, pytest.approx(score, abs=1e-4))
+    assert (best.label, best.score) == (2 if version < 4 else 1, pytest.approx(score, abs=1e-4))
     assert best.box == pytest.approx(box, abs=0.02) and best.mask.pixels.sum() == pytest.approx(area, abs=2)
 
 
@@ -207,7 +208,7 @@ def test_every_format_still_opens(version):
         ("evaluate --data . --model nothing", "nothing cannot be read"),
         ("evaluate --data . --model file", "file must be a Mask R-CNN"),
         ("evaluate --data . --model other.npz", "other.npz must be a Mask R-CNN"),
-        ("evaluate --data . --model later.npz", "later.npz must have a format up to 3, got 99"),
+        ("evaluate --data . --model later.npz", "later.npz must have a format up to 4, got 99"),
         ("evaluate --model model.npz", "evaluate needs --data"),
         ("evaluate --data . --model stopped", r"stopped holds no model.npz.*Give stopped.checkpoint\.npz"),
         ("predict --model stopped/model.npz file --out run", r"stopped holds no .*checkpoint\.npz.*--resume"),
@@ -240,6 +241,8 @@ def test_bad_input_ends_with_one_line(words, pattern, tmp_path, monkeypatch):
         "--channels 1,2,3,4",
         "--ignore-value 1,2",
         "--anchor-ratios 1,2",
+        "--scale 9",
+        "--turns maybe",
         "--batch-size 0",
         "--image-size 5",
         "--anchor-sizes 8 16",

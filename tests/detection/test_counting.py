@@ -86,3 +86,9 @@ def test_precision_recall_and_count_error():
     )
     assert counts.best_threshold(images) == 0.65 and counts.score(images, 0.65)["f1"] == 50
     assert counts.best_threshold(images[1:]) == 0.5
+
+
+def test_the_threshold_gives_up_a_little_f1_for_the_right_count():
+    image = counts.Matched(np.array([0.9] * 8 + [0.3] * 2), np.arange(10) < 8, 10)
+    assert counts.score([image], 0.5)["f1"] > counts.score([image], 0.3)["f1"]
+    assert counts.best_threshold([image]) == 0.3

@@ -43,9 +43,16 @@ def test_one_step_gives_the_cpus_losses_and_gradients(dtype, tolerance, pretrain
         assert_allclose(actual[name], wanted, tolerance * max(abs(wanted.array).max(), 1e-3), 0)
 
 
-def test_training_and_detection_follow_the_cpu(gpu):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"muon": 3, "fine_masks": True, "mask_margin": 0.125, "jittered_boxes": 2, "detections_per_image": 4},
+    ],
+)
+def test_training_and_detection_follow_the_cpu(changes, gpu):
     def outcome(device):
-        model = new_model(device)
+        model = new_model(device, **changes)
         return list(train(model, SHAPES, seed=0))[-1], detect(model, SHAPES[0].image)
 
     (losses, found), (cpu_losses, cpu_found) = outcome(gpu), outcome("cpu")

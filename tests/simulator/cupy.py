@@ -48,6 +48,10 @@ def arange(start, *, dtype=None):
     return _compute(_np.arange, start, dtype=dtype)
 
 
+def eye(N, *, dtype=float):
+    return _compute(_np.eye, N, dtype=dtype)
+
+
 def asarray(a, dtype=None):
     if isinstance(a, ndarray):
         _arrays.operand(a)

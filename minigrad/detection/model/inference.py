@@ -84,10 +84,13 @@ def _detection(
     if recipe.mask_margin and patch.pixels.any():
         # The mask may leave its box, and knows the object's extent better.
         box = boxes.around(patch.pixels[None])[0] + np.array(patch[:2] * 2, np.float32)
-    return Detection(box, label, score * sureness(mask) ** 2 if recipe.score_masks else score, patch)
+    if recipe.score_masks:
+        # The root makes up for the second factor, so that 0.5 stays a fair threshold.
+        score = math.sqrt(score) * _sureness(mask) if patch.pixels.any() else 0.0
+    return Detection(box, label, score, patch)
 
 
-def sureness(mask: Array) -> float:
+def _sureness(mask: Array) -> float:
     """The IoU that a mask can expect, if its probabilities are right."""
     inside = mask > 0.5
     return float(mask[inside].sum() / max(np.maximum(mask, inside).sum(), 1))

@@ -57,7 +57,13 @@ def score(images: list[Matched], min_score: float) -> dict[str, float]:
 
 
 def best_threshold(images: list[Matched]) -> float:
-    """That of the best F1, and of equals the one nearest to the default."""
-    return max(
-        THRESHOLDS, key=lambda threshold: (score(images, threshold)["f1"], -abs(threshold - MIN_SCORE))
-    )
+    """That of the best F1 less the count error, and of equals the one nearest to the default.
+
+    F1 alone would rather miss a doubtful object than risk a wrong one, and so counts too few.
+    """
+
+    def merit(threshold: float) -> tuple[float, float]:
+        scores = score(images, threshold)
+        return scores["f1"] - scores["count_error"], -abs(threshold - MIN_SCORE)
+
+    return max(THRESHOLDS, key=merit)

@@ -1,0 +1,223 @@
+"""The default recipe: its crops, its masks, its optimizer and what it takes from the data."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from minigrad.detection.command import checkpoint
+from minigrad.detection.data.scenes import Scene, training_crop
+from minigrad.detection.data.shapes import Shapes
+from minigrad.detection.data.splits import for_training
+from minigrad.detection.errors import UserError
+from minigrad.detection.model import boxes, inference, resizing, targets
+from minigrad.detection.model.network import MaskRCNN, load_model
+from minigrad.detection.model.patches import Patch
+from minigrad.detection.model.recipes import RECIPES
+from minigrad.detection.training.muon import orthogonalized
+from minigrad.detection.training.scaling import fit
+from minigrad.detection.training.symmetry import allowed_moves
+from minigrad.detection.training.trainer import Trainer
+
+from .children import TINY, assert_same_run
+from .test_commands import SCENE, command
+
+ADAPTIVE = RECIPES["adaptive"]
+NARROW = dataclasses.replace(
+    ADAPTIVE, **TINY, pretrained=False, blocks=1, mask_groups=2, test_proposals=50, detections_per_image=20
+)
+# No flip or turn leaves it as it was.
+HOOK = np.kron([[1, 1, 1], [1, 0, 0]], np.ones((6, 6))).astype(bool)
+
+
+def hook_crops(rng, count, **fields):
+    mask = np.pad(HOOK, [(8, 12), (9, 5)])
+    crowd = Patch(0, 0, np.ones((4, 8), bool))
+    image = np.uint8(255) * np.dstack([mask, crowd.window(0, 0, 32, 32), mask])
+    recipe = dataclasses.replace(ADAPTIVE, crop=64, **fields)
+    scenes = [Scene(image, [Patch.of(mask)], [1], (crowd,))]
+    return [training_crop(scenes, recipe, rng, [0]) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("flips", "turns", "expected"),
+    [
+        ("none", False, [HOOK]),
+        ("horizontal", False, [HOOK, HOOK[:, ::-1]]),
+        ("vertical", False, [HOOK, HOOK[::-1]]),
+        ("both", False, [HOOK, HOOK[::-1], HOOK[:, ::-1], HOOK[::-1, ::-1]]),
+        ("none", True, [HOOK, HOOK[::-1, ::-1], HOOK.T[::-1], HOOK.T[:, ::-1]]),
+        ("both", True, [h[::y, ::x] for h in (HOOK, HOOK.T) for y in (1, -1) for x in (1, -1)]),
+    ],
+)
+def test_crops_show_the_moves_that_are_allowed_and_no_other(flips, turns, expected, rng):
+    crops = hook_crops(rng, 60, flips=flips, turns=turns, scale_jitter=1)
+    assert {Patch.of(crop.masks[0]).pixels.tobytes() for crop in crops} == {h.tobytes() for h in expected}
+    for crop in crops:
+        np.testing.assert_array_equal(crop.image[..., :2] > 0, np.dstack([crop.masks[0], crop.crowd]))
+
+
+def test_an_enlarged_crop_agrees_with_its_boxes_masks_and_crowd(rng):
+    crops = hook_crops(rng, 30, scale=1.5)
+    scales = [crop.scale for crop in crops]
+    assert 1.15 <= min(scales) < 1.3 and 1.7 < max(scales) <= 1.96
+    for crop in crops:
+        assert crop.image.shape == (64, 64, 3)
+        hook, crowd = (crop.image > 127).transpose(2, 0, 1)[:2]
+        np.testing.assert_allclose(crop.boxes, boxes.around(hook[None]), atol=0.75)
+        (wide,) = boxes.widen(crop.boxes, 1 / 8)
+        (target,) = targets.mask_targets(crop.masks, np.array([0]), wide[None] / crop.scale, 32, True)
+        assert (inference.paste(target, wide, (64, 64), True).window(0, 0, 64, 64) != hook).mean() < 0.008
+        assert targets.sample_proposals(boxes.around(crowd[None]), crop, 8, rng).negatives.size == 0
+
+
+def test_every_object_has_a_turn_at_a_box_that_nearly_fits(rng):
+    truth = targets.Example(None, None, np.float32([[0, 0, 10, 40], [50, 5, 90, 9], [7, 7, 9, 9]]), None)
+    rois, objects = targets.jitter_boxes(truth, 300, rng)
+    assert np.bincount(objects).tolist() == [100] * 3
+    assert 0.7 < boxes.iou(truth.boxes, rois)[objects, np.arange(300)].mean() < 0.8
+    assert targets.jitter_boxes(dataclasses.replace(truth, boxes=rois[:0]), 16, rng)[0].shape == (0, 4)
+
+
+def test_a_mask_may_leave_its_box_and_its_doubt_lowers_its_score(monkeypatch):
+    half = np.zeros((32, 32))
+    half[:, :16] = 0.6
+    found = [(np.float32([8, 8, 32, 56]), 1, 0.9, half), (np.float32([40, 8, 88, 32]), 1, 0.5, half * 0 + 1)]
+    found.append((np.float32([1, 2, 3, 4]), 1, 0.99, half / 2))
+    monkeypatch.setattr(inference, "_detect_tile", lambda model, tile: found)
+    sure, doubtful, empty = inference.detect(MaskRCNN(NARROW, ["a"]), SCENE)
+    assert [sure.score, doubtful.score, empty.score] == pytest.approx([0.5**0.5, 0.9**0.5 * 0.6, 0])
+    assert sure.box.tolist() == [34, 5, 94, 35] and sure.mask.pixels.sum() == pytest.approx(60 * 30, abs=4)
+    assert empty.box.tolist() == [1, 2, 3, 4]
+
+
+def test_a_model_enlarges_images_by_its_scale_unless_one_is_given():
+    model, image = MaskRCNN(NARROW, ["a"]), SCENE[:32, :48]
+
+    def scores(image, scale=None):
+        return [d.score for d in inference.detect(model, image, scale)]
+
+    plain, enlarged = scores(image), scores(resizing.resize(image, 96))
+    model.recipe = dataclasses.replace(NARROW, scale=2)
+    assert scores(image) == enlarged != plain == scores(image, 1)
+    model.record(trained_sides=(100, 100, 100))
+    assert inference.hints(model, (400, 400), None, 1)[0].endswith("--scale 0.5")
+    with pytest.raises(UserError, match="at most 250,000,000 pixels, got 2 for 9000x9000"):
+        scores(np.broadcast_to(image[0, 0], (9000, 9000, 3)))
+
+
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+def test_muon_keeps_the_directions_and_evens_their_lengths(size, rng):
+    u, _, v = np.linalg.svd(rng.normal(size=(6, 20)), full_matrices=False)
+    matrix = np.float32(size * u * np.geomspace(1, 0.02, 6) @ v)
+    middle = u.T @ orthogonalized(matrix, np) @ v.T
+    np.testing.assert_allclose(middle, np.diag(np.diag(middle)), atol=2e-3)
+    assert 0.65 < np.diag(middle).min() <= np.diag(middle).max() < 1.25
+    assert not orthogonalized(0 * matrix, np).any()
+
+
+def test_a_step_moves_hidden_layers_by_muon_and_spares_a_frozen_stage():
+    shapes = Shapes(10, stream=0)
+    model = MaskRCNN(dataclasses.replace(NARROW, warmup=1, train_last_stage=False), shapes.class_names)
+    before = dict(model.copy("copy").namedparams())
+    Trainer(model, shapes, seed=0).step()
+    moves = {path: param.array - before[path].array for path, param in model.namedparams()}
+    assert not any(move.any() for path, move in moves.items() if path.startswith("/resnet/stages/3/"))
+    # Adam's first step is its rate in every weight, and Muon's has singular values near 0.2 of the root.
+    for path in ("/resnet/stages/2/0/first/conv/W", "/mask_head/seg/W"):
+        assert abs(moves[path]).max() == pytest.approx(1e-3, rel=0.01)
+    lengths = np.linalg.svd(moves["/mask_head/convs/0/W"].reshape(8, 72), compute_uv=False)
+    np.testing.assert_allclose(lengths, 3e-3 * 0.2 * 72**0.5, rtol=0.35)
+
+
+def test_crowded_images_come_up_more_often(folder):
+    dataset = for_training(folder)[0]
+    first, second, third, *_ = dataset.entries
+    dataset.entries = [
+        dataclasses.replace(entry, objects=list(entry.objects[:1]) * n)
+        for entry, n in ((first, 9), (second, 0), (third, 1))
+    ]
+    assert Trainer(MaskRCNN(NARROW, dataset.class_names), dataset, seed=0).shard == [0, 0, 0, 1, 2]
+
+
+def patches(*masks):
+    return [Patch(0, 0, mask) for mask in masks]
+
+
+def test_flips_and_turns_follow_the_outlines(rng):
+    def moves(*classes):
+        return tuple(allowed_moves(classes).values())
+
+    scenes = list(map(Shapes(60, stream=0, awkward=True).__getitem__, range(60)))
+    discs, squares, triangles, rods = (
+        [mask for scene in scenes for mask, own in zip(scene.masks, scene.labels) if own == label]
+        for label in (1, 2, 3, 4)
+    )
+    assert moves(discs, squares, triangles) == ("both", True)
+    assert moves(discs, rods) == ("horizontal", False)
+    assert moves(patches(*[np.tri(9, dtype=bool).T] * 20)) == ("horizontal", False)
+    assert moves(patches(*[HOOK] * 20), patches(*[HOOK[:, ::-1]] * 20), discs) == ("none", False)
+    assert moves(patches(*[HOOK] * 20), discs) == ("horizontal", False)
+    # Too few to tell, and hooks that lie every way.
+    assert moves(patches(HOOK, HOOK)) == ("both", True)
+    assert moves(patches(*(np.rot90(HOOK, n) for n in rng.integers(4, size=200)))) == ("both", True)
+
+
+@pytest.mark.parametrize(
+    ("objects", "chosen", "expected"),
+    [
+        ((8, 60, 512), {}, (0, 2, 256, 16, False)),
+        ((4, 9, 500), {}, (0, 4, 256, 16, False)),
+        ((3, 200, 800), {}, (0, 1, 256, 8, False)),
+        ((60, 140, 800), {}, (0, 1, 256, 32, True)),
+        ((400, 900, 4000), {}, (640, 1, 256, 32, True)),
+        ((8, 60, 512), {"image_size": 0}, (0, 1, 256, 8, False)),
+        ((400, 900, 4000), {"scale": 0.25}, (0, 0.25, 352, 32, True)),
+    ],
+)
+def test_the_scale_follows_the_objects(objects, chosen, expected):
+    sizes = np.geomspace(*objects[:2], 101)
+    recipe = fit(ADAPTIVE, chosen, np.stack([sizes, sizes, np.full(101, objects[2])], axis=1), 90)
+    fitted = recipe.image_size, recipe.scale, recipe.crop, recipe.anchor_sizes[0], recipe.train_last_stage
+    assert fitted == expected
+
+
+def test_the_steps_follow_the_images():
+    objects = np.full((5, 3), 30)
+    assert [fit(ADAPTIVE, {}, objects, n).steps for n in (5, 60, 200, 1000)] == [600, 1200, 1800, 5000]
+
+
+def test_it_is_the_default_and_resumes_bit_equal(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(RECIPES, "adaptive", NARROW)
+    words = [
+        "train",
+        "--data",
+        folder,
+        "--steps",
+        3,
+        "--checkpoint-every",
+        1,
+        "--flips",
+        "horizontal",
+        "--out",
+    ]
+    command(*words, tmp_path / "whole")
+    assert "--flips horizontal --turns no" in capsys.readouterr().err
+    save = checkpoint.save
+
+    def stop_at_second(file, trainer, run):
+        if len(trainer.history) == 2:
+            raise UserError("the disk is full")
+        save(file, trainer, run)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="of step 1"):
+        patch.setattr(checkpoint, "save", stop_at_second)
+        command(*words, tmp_path / "broken")
+    with pytest.raises(SystemExit, match="--turns no, not yes"):
+        command(*words, tmp_path / "broken", "--resume", "--turns")
+    command(*words, tmp_path / "broken", "--resume")
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+    command("train", "--data", folder, "--init", tmp_path / "whole", "--steps", 1, "--out", tmp_path / "more")
+    old, new = (load_model(tmp_path / name / "model.npz").recipe for name in ("whole", "more"))
+    assert old.fine_masks and new == dataclasses.replace(old, steps=1)
