@@ -85,7 +85,8 @@ def test_precision_recall_and_count_error():
         }
     )
     assert counts.best_threshold(images) == 0.65 and counts.score(images, 0.65)["f1"] == 50
-    assert counts.best_threshold(images[1:]) == 0.5
+    assert counts.best_threshold(images[1:2]) == 0.5  # All are alike.
+    assert counts.best_threshold(images[1:]) == 0.65  # It drops a wrong object.
 
 
 def test_the_threshold_gives_up_a_little_f1_for_the_right_count():
