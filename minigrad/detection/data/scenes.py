@@ -90,7 +90,7 @@ def random_crop(
         masks = np.array([windows[i] for i in kept], bool).reshape(-1, size, size)
         crowd = np.any([patch.window(*place) for patch in crowds], axis=0) if crowds else None
         move = _random_move(rng, flips, turns)
-        image, masks = move(image.transpose(2, 0, 1)).transpose(1, 2, 0), move(masks)
+        image, masks = move(image.transpose(2, 0, 1)).transpose(1, 2, 0), move(masks).copy()
         crowd = None if crowd is None else move(crowd)
         return Example(image, masks, boxes.around(masks), np.array(labels, int)[kept], crowd)
     raise UserError(
