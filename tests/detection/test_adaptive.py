@@ -221,3 +221,11 @@ def test_it_is_the_default_and_resumes_bit_equal(folder, tmp_path, monkeypatch, 
     command("train", "--data", folder, "--init", tmp_path / "whole", "--steps", 1, "--out", tmp_path / "more")
     old, new = (load_model(tmp_path / name / "model.npz").recipe for name in ("whole", "more"))
     assert old.fine_masks and new == dataclasses.replace(old, steps=1)
+
+
+def test_inspect_gives_the_settings_that_train_takes(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(RECIPES, "adaptive", NARROW)
+    command("inspect", "--data", folder)
+    foretold = capsys.readouterr().out.partition("would be: ")[2].splitlines()[0]
+    command("train", "--data", folder, "--out", tmp_path / "run")
+    assert "--turns yes" in foretold and f"Settings: {foretold}\n" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from ..data.listing import Entry, Listing, Part, Reading
 from ..errors import UserError, gathered_notes
 from ..model.inference import Detection
 from ..model.recipes import RECIPES, Recipe
-from ..training import scaling
+from ..training.fitting import fitted
 from . import outputs, pictures
 from .options import settings
 
@@ -38,7 +38,7 @@ def inspect(
             )
         try:
             training, validation = splits.divide(data, used, reading)
-            recipe = scaling.fit(RECIPES["aligned"], {}, training.object_sizes(), len(training))
+            recipe = fitted(RECIPES["adaptive"], {}, training)
             lines = [
                 f"train would take {len(training):,} images, and validate on {len(validation):,}.",
                 f"Its settings would be: {settings(recipe)}",

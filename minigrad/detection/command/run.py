@@ -24,7 +24,7 @@ from ..model import pretrained
 from ..model.network import CHECKPOINT, MODEL, MaskRCNN, load_model, model_file
 from ..model.pixels import BY_PERCENTILES
 from ..model.recipes import BACKBONES, RECIPES, Recipe
-from ..training import scaling, starting, symmetry
+from ..training import fitting, starting
 from ..training.ranks import Ranks
 from ..training.trainer import Trainer
 from . import applying, checkpoint, outputs, pictures
@@ -225,9 +225,7 @@ def _fitted_model(
     elif options.backbone:
         recipe = dataclasses.replace(recipe, **BACKBONES[options.backbone])
     if isinstance(dataset, LabelledImages):
-        if recipe.adaptive:
-            chosen = symmetry.allowed_moves(dataset.outlines(symmetry.OUTLINES)) | chosen
-        recipe = scaling.fit(recipe, chosen, dataset.object_sizes(), len(dataset), ranks.size)
+        recipe = fitting.fitted(recipe, chosen, dataset, ranks.size)
     elif options.chosen.get("image_size"):
         raise UserError("--image-size needs --data: the generated shapes have one size")
     else:
