@@ -229,3 +229,10 @@ def test_inspect_gives_the_settings_that_train_takes(folder, tmp_path, monkeypat
     foretold = capsys.readouterr().out.partition("would be: ")[2].splitlines()[0]
     command("train", "--data", folder, "--out", tmp_path / "run")
     assert "--turns yes" in foretold and f"Settings: {foretold}\n" in capsys.readouterr().err
+
+
+def test_an_enlarged_speck_is_an_object_and_a_cut_corner_is_not(rng):
+    masks = [Patch(5, 6, np.ones((1, 1), bool)), Patch(15, 15, np.ones((4, 4), bool))]
+    scenes = [Scene(np.zeros((16, 16, 3), np.uint8), masks, [1, 2])]
+    recipe = dataclasses.replace(ADAPTIVE, crop=64, scale=4, scale_jitter=1, flips="none", turns=False)
+    assert training_crop(scenes, recipe, rng, [0]).boxes.tolist() == [[20, 24, 24, 28]]

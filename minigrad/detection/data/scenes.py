@@ -48,7 +48,7 @@ def training_crop(
     """A `random_crop` of the recipe's size, enlarged, flipped and turned as that says."""
     scale = recipe.scale * (recipe.scale_jitter ** rng.uniform(-1, 1) if recipe.scale_jitter != 1 else 1)
     side = max(round(recipe.crop / scale), 2)
-    example = random_crop(dataset, side, rng, shard, recipe.flips, recipe.turns)
+    example = random_crop(dataset, side, rng, shard, recipe.flips, recipe.turns, recipe.scale)
     if side == recipe.crop:
         return example
     from ..model.resizing import resize  # A recipe that does not resize needs no Pillow.
@@ -66,10 +66,11 @@ def random_crop(
     shard: Sequence[int] | None = None,
     flips: str = "both",
     turns: bool = False,
+    scale: float = 1,
 ) -> Example:
     """A square with an object, unless its image has none, flipped at random and padded with black.
 
-    It comes from one of the images whose indices are in `shard`, or from any.
+    It comes from one of the images whose indices are in `shard`, or from any. It will be enlarged by `scale`.
     """
     shard = shard or range(len(dataset))
     for attempt in range(1000):
@@ -81,7 +82,7 @@ def random_crop(
             top, left = np.minimum(corner, np.subtract(image.shape[:2], size)).clip(0).tolist()
         place = top, left, size, size
         windows = {i: patch.window(*place) for i, patch in enumerate(patches) if patch.touches(*place)}
-        kept = [i for i, window in windows.items() if np.count_nonzero(window) >= MIN_PIXELS]
+        kept = [i for i, window in windows.items() if _counts(window, patches[i], scale)]
         background = not patches and attempt == 0 and rng.random() < BACKGROUND_CHANCE
         if not kept and not background:
             continue
@@ -96,6 +97,12 @@ def random_crop(
     raise UserError(
         f"no object of {MIN_PIXELS} pixels or more was found in 1,000 crops. Try a larger --image-size"
     )
+
+
+def _counts(window: Array, patch: Patch, scale: float) -> bool:
+    """A few pixels cut from an object do not count, but a whole speck does if it is enlarged enough."""
+    seen = np.count_nonzero(window)
+    return seen >= MIN_PIXELS or (seen * scale**2 >= MIN_PIXELS and seen == np.count_nonzero(patch.pixels))
 
 
 def _random_move(rng: np.random.Generator, flips: str, turns: bool) -> Callable[[Array], Array]:
