@@ -1,6 +1,7 @@
 """The default recipe: its crops, its masks, its optimizer and what it takes from the data."""
 
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from minigrad.detection.training.symmetry import allowed_moves
 from minigrad.detection.training.trainer import Trainer
 
 from .children import TINY, assert_same_run
+from .folders import save
 from .test_commands import SCENE, command
 
 ADAPTIVE = RECIPES["adaptive"]
@@ -203,12 +205,12 @@ def test_it_is_the_default_and_resumes_bit_equal(folder, tmp_path, monkeypatch, 
     ]
     command(*words, tmp_path / "whole")
     assert "--flips horizontal --turns no" in capsys.readouterr().err
-    save = checkpoint.save
+    write = checkpoint.save
 
     def stop_at_second(file, trainer, run):
         if len(trainer.history) == 2:
             raise UserError("the disk is full")
-        save(file, trainer, run)
+        write(file, trainer, run)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="of step 1"):
         patch.setattr(checkpoint, "save", stop_at_second)
@@ -227,7 +229,9 @@ def test_inspect_gives_the_settings_that_train_takes(folder, tmp_path, monkeypat
     monkeypatch.setitem(RECIPES, "adaptive", NARROW)
     command("inspect", "--data", folder)
     foretold = capsys.readouterr().out.partition("would be: ")[2].splitlines()[0]
-    command("train", "--data", folder, "--out", tmp_path / "run")
+    monkeypatch.setattr(Trainer, "step", lambda trainer: sys.exit())
+    with pytest.raises(SystemExit):
+        command("train", "--data", folder, "--out", tmp_path / "run")
     assert "--turns yes" in foretold and f"Settings: {foretold}\n" in capsys.readouterr().err
 
 
@@ -236,3 +240,25 @@ def test_an_enlarged_speck_is_an_object_and_a_cut_corner_is_not(rng):
     scenes = [Scene(np.zeros((16, 16, 3), np.uint8), masks, [1, 2])]
     recipe = dataclasses.replace(ADAPTIVE, crop=64, scale=4, scale_jitter=1, flips="none", turns=False)
     assert training_crop(scenes, recipe, rng, [0]).boxes.tolist() == [[20, 24, 24, 28]]
+
+
+def square_folder(root, side, square):
+    save(root / "a.png", np.zeros((side, side, 3), np.uint8))
+    save(root / "a_masks.png", np.pad(np.ones((square, square), np.uint8), (side - square) // 2))
+    return root
+
+
+def test_images_shrink_before_they_are_cropped(tmp_path, monkeypatch):
+    crops = []
+
+    def recorded(*arguments):
+        crops.append(training_crop(*arguments))
+        return crops[-1]
+
+    monkeypatch.setitem(RECIPES, "adaptive", dataclasses.replace(NARROW, scale_jitter=1))
+    monkeypatch.setattr("minigrad.detection.training.trainer.training_crop", recorded)
+    data = square_folder(tmp_path / "data", 512, 160)
+    command(
+        "train", "--data", data, "--scale", 0.125, "--steps", 2, "--validation", 0, "--out", tmp_path / "run"
+    )
+    assert [(c.masks.shape, c.boxes.tolist()) for c in crops] == [((1, 64, 64), [[22, 22, 42, 42]])] * 4

@@ -130,8 +130,10 @@ def prepare(
         )
     model = saved.model if saved else _fitted_model(options, identity, training_set, old, ranks)
     if isinstance(training_set, LabelledImages):
+        # Images shrink before they are cropped, or each mask would be as large as the crop's whole field.
+        size, shrinking = model.recipe.image_size, min(model.recipe.scale, 1)
         training_set = LabelledImages(
-            training_set.entries, training_set.category_ids, model.recipe.image_size, training_set.rule
+            training_set.entries, training_set.category_ids, size, training_set.rule, shrinking
         )
         _describe(model, len(training_set), len(validation_set))
     if old and isinstance(validation_set, LabelledImages):

@@ -21,7 +21,12 @@ CACHE_BYTES = 256 * 2**20
 
 
 class LabelledImages:
-    """The classes are the keys of `category_ids`. Scenes have a longer side of `image_size`, if not 0."""
+    """The classes are the keys of `category_ids`. Scenes have a longer side of `image_size`, if not 0.
+
+    They are then resized by `scale`.
+    """
+
+    scale: float = 1  # for a data set that was pickled without it
 
     def __init__(
         self,
@@ -29,8 +34,9 @@ class LabelledImages:
         category_ids: dict[str, Any],
         image_size: int = 0,
         rule: PixelRule = BY_PERCENTILES,
+        scale: float = 1,
     ) -> None:
-        self.rule = rule
+        self.rule, self.scale = rule, scale
         self.entries, self.category_ids, self.image_size = entries, category_ids, image_size
         self.class_names = list(category_ids)
         self._labels = {name: label for label, name in enumerate(category_ids, 1)}
@@ -111,8 +117,8 @@ class LabelledImages:
 
     def _decode(self, index: int) -> Scene:
         entry, image = self.entries[index], self.image(index)
-        if self.image_size:
-            image = resize(image, self.image_size)
+        if self.image_size or self.scale != 1:
+            image = resize(image, max(round(self.scale * (self.image_size or max(entry.size))), 1))
         objects, labels, crowds = [], [], []
         for name, mask, crowd in entry.objects:
             patch = masks.decode(mask)

@@ -46,9 +46,10 @@ def training_crop(
     dataset: Dataset, recipe: Recipe, rng: np.random.Generator, shard: Sequence[int]
 ) -> Example:
     """A `random_crop` of the recipe's size, enlarged, flipped and turned as that says."""
-    scale = recipe.scale * (recipe.scale_jitter ** rng.uniform(-1, 1) if recipe.scale_jitter != 1 else 1)
+    usual = recipe.scale / getattr(dataset, "scale", 1)  # what the data set has left to do
+    scale = usual * (recipe.scale_jitter ** rng.uniform(-1, 1) if recipe.scale_jitter != 1 else 1)
     side = max(round(recipe.crop / scale), 2)
-    example = random_crop(dataset, side, rng, shard, recipe.flips, recipe.turns, recipe.scale)
+    example = random_crop(dataset, side, rng, shard, recipe.flips, recipe.turns, usual)
     if side == recipe.crop:
         return example
     from ..model.resizing import resize  # A recipe that does not resize needs no Pillow.
