@@ -170,6 +170,7 @@ def test_flips_and_turns_follow_the_outlines(rng):
     [
         ((8, 60, 512), {}, (0, 2, 256, 16, False)),
         ((4, 9, 500), {}, (0, 4, 256, 16, False)),
+        ((4, 9, 6000), {}, (0, 2.5, 256, 8, False)),
         ((3, 200, 800), {}, (0, 1, 256, 8, False)),
         ((60, 140, 800), {}, (0, 1, 256, 32, True)),
         ((400, 900, 4000), {}, (640, 1, 256, 32, True)),
@@ -262,3 +263,11 @@ def test_images_shrink_before_they_are_cropped(tmp_path, monkeypatch):
         "train", "--data", data, "--scale", 0.125, "--steps", 2, "--validation", 0, "--out", tmp_path / "run"
     )
     assert [(c.masks.shape, c.boxes.tolist()) for c in crops] == [((1, 64, 64), [[22, 22, 42, 42]])] * 4
+
+
+def test_a_scale_that_could_not_be_scored_is_refused_before_training(tmp_path, monkeypatch):
+    monkeypatch.setitem(RECIPES, "adaptive", NARROW)
+    data = square_folder(tmp_path / "data", 2000, 8)
+    with pytest.raises(SystemExit, match="at most 250,000,000 pixels, got 8 for 2000x2000"):
+        command("train", "--data", data, "--scale", 8, "--validation", 0, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -21,6 +21,7 @@ from ..data.scenes import Dataset
 from ..data.shapes import Shapes
 from ..errors import UserError, note, some
 from ..model import pretrained
+from ..model.inference import checked_factor
 from ..model.network import CHECKPOINT, MODEL, MaskRCNN, load_model, model_file
 from ..model.pixels import BY_PERCENTILES
 from ..model.recipes import BACKBONES, RECIPES, Recipe
@@ -135,6 +136,9 @@ def prepare(
         training_set = LabelledImages(
             training_set.entries, training_set.category_ids, size, training_set.rule, shrinking
         )
+        # Scoring or drawing them would otherwise fail, once training is over.
+        for entry in training_set.entries + getattr(validation_set, "entries", []):
+            checked_factor(model.recipe, entry.size)
         _describe(model, len(training_set), len(validation_set))
     if old and isinstance(validation_set, LabelledImages):
         seen = set(old.trained_on)

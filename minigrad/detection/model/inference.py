@@ -43,11 +43,7 @@ def detect(model: MaskRCNN, image: Array, scale: float | None = None) -> list[De
     The model sees the image enlarged by `scale`, or else resized as its training images were.
     """
     recipe, size, detections = model.recipe, image.shape[:2], []
-    factor = scale or _factor(recipe, size)
-    if factor * math.sqrt(size[0] * size[1]) > math.sqrt(MAX_PIXELS) and (scale or recipe.scale > 1):
-        raise UserError(
-            f"the scale must leave at most {MAX_PIXELS:,} pixels, got {factor:g} for {size[1]}x{size[0]}"
-        )
+    factor = checked_factor(recipe, size, scale)
     if recipe.shorter_side and scale is None:
         image = _resized_as_torchvision(
             image, min(recipe.shorter_side / min(size), recipe.image_size / max(size))
@@ -70,6 +66,17 @@ def detect(model: MaskRCNN, image: Array, scale: float | None = None) -> list[De
     # Both tiles find an object that is on their border.
     rois, labels, scores = (np.array(column) for column in list(zip(*detections))[:3])
     return [detections[i] for i in F.nms(rois, scores, 0.5, groups=labels)]
+
+
+def checked_factor(recipe: Recipe, size: Sequence[int], scale: float | None = None) -> float:
+    """By how much `detect` enlarges an image of `size`, which must then fit in memory."""
+    factor = scale or _factor(recipe, size)
+    if factor * math.sqrt(size[0] * size[1]) > math.sqrt(MAX_PIXELS) and (scale or recipe.scale > 1):
+        raise UserError(
+            f"the scale must leave at most {MAX_PIXELS:,} pixels, got {factor:g} for {size[1]}x{size[0]}. "
+            "Cut the image up, or pass a smaller scale"
+        )
+    return factor
 
 
 def _factor(recipe: Recipe, size: Sequence[int]) -> float:

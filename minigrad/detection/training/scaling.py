@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..model.boxes import Array
+from ..model.pixels import MAX_PIXELS
 from ..model.recipes import Recipe
 
 MAX_IMAGE_SIZE = 16384
@@ -23,7 +24,7 @@ def fit(recipe: Recipe, chosen: dict[str, Any], objects: Array, images: int, ran
     size, reach, side = np.sqrt(objects[:, 0] * objects[:, 1]), objects[:, :2].max(axis=1), objects[:, 2]
     largest_crop = chosen.get("crop", 2 * recipe.crop)
     image_size, scale = _image_size(size, reach, side, recipe, largest_crop), 1.0
-    if recipe.adaptive and (wanted := _scale(size, reach, recipe.crop, largest_crop)) > 1:
+    if recipe.adaptive and (wanted := _scale(size, reach, side, recipe.crop, largest_crop)) > 1:
         # A factor keeps objects of one size alike in images of several sizes.
         image_size, scale = 0, wanted
     if chosen.keys() & {"image_size", "scale"}:
@@ -65,10 +66,12 @@ def _ratios(heights_over_widths: Array, usual: tuple[float, ...]) -> tuple[float
     return tuple(float(f"{ratio:.2g}") for ratio in (min(low, middle / 1.5), middle, max(high, middle * 1.5)))
 
 
-def _scale(size: Array, reach: Array, crop: int, largest_crop: int) -> float:
+def _scale(size: Array, reach: Array, side: Array, crop: int, largest_crop: int) -> float:
     """Enlarge the typical object to 44 pixels, in a crop of 256, as far as the large ones allow."""
     wanted = min(crop * 11 / 64 / np.median(size), min(crop, largest_crop) / 1.5 / np.percentile(reach, 95))
-    return float(np.clip(round(2 * wanted) / 2, 1, 4))
+    # The model must be able to take its own images whole.
+    most = math.floor(2 * math.sqrt(MAX_PIXELS) / side.max())
+    return float(np.clip(min(round(2 * wanted), most) / 2, 1, 4))
 
 
 def _image_size(size: Array, reach: Array, side: Array, recipe: Recipe, largest_crop: int) -> int:
