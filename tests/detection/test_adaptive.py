@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from minigrad import serializers
 from minigrad.detection.command import checkpoint
 from minigrad.detection.data.scenes import Scene, training_crop
 from minigrad.detection.data.shapes import Shapes
@@ -271,3 +272,17 @@ def test_a_scale_that_could_not_be_scored_is_refused_before_training(tmp_path, m
     with pytest.raises(SystemExit, match="at most 250,000,000 pixels, got 8 for 2000x2000"):
         command("train", "--data", data, "--scale", 8, "--validation", 0, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_an_image_size_means_in_predict_what_it_meant_in_train(tmp_path):
+    model = MaskRCNN(dataclasses.replace(NARROW, scale=2), ["a"])
+    serializers.save_npz(tmp_path / "model.npz", model)
+    save(tmp_path / "a.png", SCENE[:32, :64])
+
+    def found(*options):
+        words = ["--model", tmp_path / "model.npz", tmp_path / "a.png", "--out", tmp_path / "out"]
+        command("predict", *words, "--overwrite", *options)
+        return (tmp_path / "out" / "detections.json").read_text()
+
+    assert found() == found("--image-size", 0) == found("--image-size", 64) != found("--scale", 1)
+    assert found("--image-size", 32) == found("--scale", 1)

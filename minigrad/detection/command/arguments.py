@@ -198,7 +198,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--model", type=Path, metavar="M", required=True, help="a model file, or the folder of its run")
     add("--min-score", type=number(0, 1), metavar="S", help="of what is counted (default: the model's)")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--image-size", type=image_size, metavar="N", help="longer side, or 0 (default: the model's)")
+    add("--image-size", type=image_size, metavar="N", help="longer side before the model's scale, or 0")
     add("--scale", type=number(0, 64), metavar="S", help="resize by this factor, and not to the model's size")
 
 

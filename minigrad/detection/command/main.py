@@ -99,7 +99,7 @@ def _model(args: argparse.Namespace, device: Any) -> MaskRCNN:
     if args.image_size is not None:
         # The user has seen to the size, and needs no hint on it.
         model.trained_sides = ()
-        model.recipe = dataclasses.replace(model.recipe, image_size=args.image_size, scale=1, shorter_side=0)
+        model.recipe = dataclasses.replace(model.recipe, image_size=args.image_size, shorter_side=0)
     model.min_score = args.min_score or model.min_score
     model.pixel_rule = model.pixel_rule._replace(channels=args.channels or model.pixel_rule.channels)
     return model.to_device(device)
