@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -286,3 +287,11 @@ def test_an_image_size_means_in_predict_what_it_meant_in_train(tmp_path):
 
     assert found() == found("--image-size", 0) == found("--image-size", 64) != found("--scale", 1)
     assert found("--image-size", 32) == found("--scale", 1)
+
+
+def test_long_masks_tell_their_moves_in_little_memory():
+    tracemalloc.start()
+    moves = allowed_moves([patches(*[np.ones((3000, 40), bool)] * 12)])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert moves == {"flips": "horizontal", "turns": False} and peak < 2**23

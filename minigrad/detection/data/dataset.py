@@ -92,14 +92,14 @@ class LabelledImages:
     def object_counts(self) -> list[int]:
         return [sum(not o.crowd for o in entry.objects) for entry in self.entries]
 
-    def outlines(self, most: int) -> Iterator[list[Patch]]:
-        """For each class, up to `most` of its masks, from all over the data."""
+    def outlines(self, most: int) -> Iterator[Iterator[Patch]]:
+        """For each class, up to `most` of its masks, from all over the data, decoded one at a time."""
         by_class = collections.defaultdict(list)
         for name, mask, crowd in (o for entry in self.entries for o in entry.objects):
             if not crowd:
                 by_class[name].append(mask)
         for own in by_class.values():
-            yield [masks.decode(mask) for mask in own[:: -(-len(own) // most)]]
+            yield map(masks.decode, own[:: -(-len(own) // most)])
 
     def sides(self) -> tuple[int, ...]:
         """The least, the median and the greatest of the images' longer sides."""

@@ -12,9 +12,11 @@ from ..model.patches import Patch
 # Of each class. More would not change the answer.
 OUTLINES = 300
 CELLS = 8
+# A longer mask is sampled at about this many rows or columns.
+LONGEST = 512
 
 
-def allowed_moves(classes: Iterable[list[Patch]]) -> dict[str, Any]:
+def allowed_moves(classes: Iterable[Iterable[Patch]]) -> dict[str, Any]:
     """A recipe's `flips` and `turns`, from each class's masks.
 
     Objects have an up if a quarter or a half turn changes a class's mean outline.
@@ -33,6 +35,11 @@ def allowed_moves(classes: Iterable[list[Patch]]) -> dict[str, Any]:
 
 def _thumbnail(mask: Array) -> Array:
     """In the middle of a square, so that tall stays tall."""
+    if max(mask.shape) > LONGEST:
+        lines = [
+            np.linspace(0, n - 1, -(-n * LONGEST // max(mask.shape))).round().astype(int) for n in mask.shape
+        ]
+        mask = mask[np.ix_(*lines)]
     # Doubled, a mask has the same margin on both sides.
     margins = [(max(mask.shape) - n,) * 2 for n in mask.shape]
     square = Image.fromarray(np.pad(mask.repeat(2, axis=0).repeat(2, axis=1), margins) * np.uint8(255))
