@@ -162,6 +162,7 @@ def test_flips_and_turns_follow_the_outlines(rng):
     assert moves(patches(*[np.tri(9, dtype=bool).T] * 20)) == ("horizontal", False)
     assert moves(patches(*[HOOK] * 20), patches(*[HOOK[:, ::-1]] * 20), discs) == ("none", False)
     assert moves(patches(*[HOOK] * 20), discs) == ("horizontal", False)
+    assert moves(*(rods[i : i + 5] for i in range(0, 50, 5))) == ("horizontal", False)
     # Too few to tell, and hooks that lie every way.
     assert moves(patches(HOOK, HOOK)) == ("both", True)
     assert moves(patches(*(np.rot90(HOOK, n) for n in rng.integers(4, size=200)))) == ("both", True)

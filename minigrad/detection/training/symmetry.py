@@ -14,6 +14,8 @@ OUTLINES = 300
 CELLS = 8
 # A longer mask is sampled at about this many rows or columns.
 LONGEST = 512
+# A class with fewer outlines can hardly tell, so such classes are also taken together.
+FEW = 14
 
 
 def allowed_moves(classes: Iterable[Iterable[Patch]]) -> dict[str, Any]:
@@ -28,6 +30,8 @@ def allowed_moves(classes: Iterable[Iterable[Patch]]) -> dict[str, Any]:
         nearest = np.square(means - means[label, :, ::-1]).sum(axis=(1, 2)).argmin()
         if nearest != label and _differ(own, own[:, :, ::-1]):
             return {"flips": "none", "turns": False}
+    if rare := [own for own in outlines if len(own) < FEW]:
+        outlines.append(np.concatenate(rare))
     if any(_differ(own, np.rot90(own, quarters, (1, 2))) for own in outlines for quarters in (1, 2)):
         return {"flips": "horizontal", "turns": False}
     return {"flips": "both", "turns": True}
