@@ -18,6 +18,7 @@ from minigrad.detection.model.network import MaskRCNN, load_model
 from minigrad.detection.model.patches import Patch
 from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.training.muon import orthogonalized
+from minigrad.detection.training.ranks import Ranks
 from minigrad.detection.training.scaling import fit
 from minigrad.detection.training.symmetry import allowed_moves
 from minigrad.detection.training.trainer import Trainer
@@ -296,3 +297,12 @@ def test_long_masks_tell_their_moves_in_little_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert moves == {"flips": "horizontal", "turns": False} and peak < 2**23
+
+
+def test_a_rank_whose_images_are_empty_takes_any(folder):
+    dataset, ranks = for_training(folder)[0], Ranks()
+    dataset.entries[1::2] = [dataclasses.replace(entry, objects=[]) for entry in dataset.entries[1::2]]
+    model, shards = MaskRCNN(NARROW, dataset.class_names), []
+    for ranks.rank, ranks.size in ((0, 2), (1, 2)):
+        shards.append(Trainer(model, dataset, 0, ranks).shard)
+    assert shards == [[0, 2, 4], [0, 1, 2, 3, 4]]
