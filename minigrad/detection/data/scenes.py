@@ -102,8 +102,8 @@ def random_crop(
 
 def _counts(window: Array, patch: Patch, scale: float) -> bool:
     """A few pixels cut from an object do not count, but a whole speck does if it is enlarged enough."""
-    seen = np.count_nonzero(window)
-    return seen >= MIN_PIXELS or (seen * scale**2 >= MIN_PIXELS and seen == np.count_nonzero(patch.pixels))
+    seen = int(np.count_nonzero(window))
+    return seen >= MIN_PIXELS or (seen * scale**2 >= MIN_PIXELS and seen == int(patch.pixels.sum()))
 
 
 def _random_move(rng: np.random.Generator, flips: str, turns: bool) -> Callable[[Array], Array]:
