@@ -171,7 +171,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     )
     add("--lr", type=number(0, math.inf), dest="learning_rate", metavar="RATE", help="default: the recipe's")
     add("--image-size", type=image_size, metavar="N", help=f"longer side, or 0 not to resize {_FITTED}")
-    add("--scale", type=number(0.1, 8), metavar="S", help=f"enlarge images by this factor {_FITTED}")
+    add("--scale", type=number(0.1, 8), metavar="S", help=f"resize images by this factor {_FITTED}")
     add("--flips", choices=FLIPS, help=f"how crops may be mirrored {_FITTED}")
     add("--turns", type=yes_or_no, nargs="?", const=True, metavar="yes|no", help=f"by quarters {_FITTED}")
     add(
