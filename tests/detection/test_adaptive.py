@@ -14,6 +14,7 @@ from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.data.splits import for_training
 from minigrad.detection.errors import UserError
 from minigrad.detection.model import boxes, inference, resizing, targets
+from minigrad.detection.model.losses import training_losses
 from minigrad.detection.model.network import MaskRCNN, load_model
 from minigrad.detection.model.patches import Patch
 from minigrad.detection.model.recipes import RECIPES
@@ -135,14 +136,39 @@ def test_a_step_moves_hidden_layers_by_muon_and_spares_a_frozen_stage():
     np.testing.assert_allclose(lengths, 3e-3 * 0.2 * 72**0.5, rtol=0.35)
 
 
-def test_crowded_images_come_up_more_often(folder):
+@pytest.mark.parametrize(("image_size", "expected"), [(0, [3, 1, 1, 2]), (64, [3, 1, 1, 1])])
+def test_crowded_and_large_images_come_up_more_often(image_size, expected, folder):
     dataset = for_training(folder)[0]
-    first, second, third, *_ = dataset.entries
+    dataset.image_size, first = image_size, dataset.entries[0]
     dataset.entries = [
-        dataclasses.replace(entry, objects=list(entry.objects[:1]) * n)
-        for entry, n in ((first, 9), (second, 0), (third, 1))
+        dataclasses.replace(first, objects=list(first.objects[:1]) * n, size=(side, side))
+        for n, side in ((9, 50), (0, 50), (1, 50), (1, 200))
     ]
-    assert Trainer(MaskRCNN(NARROW, dataset.class_names), dataset, seed=0).shard == [0, 0, 0, 1, 2]
+    assert np.bincount(Trainer(MaskRCNN(NARROW, dataset.class_names), dataset, 0).shard).tolist() == expected
+
+
+@pytest.mark.parametrize(("empty_crops", "share"), [(True, 0.5), (False, 0)])
+def test_up_to_half_the_crops_lie_between_the_objects(empty_crops, share, rng):
+    scenes = [Scene(np.zeros((900, 900, 3), np.uint8), [Patch(400, 400, HOOK)], [1])]
+    recipe = dataclasses.replace(ADAPTIVE, crop=32, scale_jitter=1, empty_crops=empty_crops)
+    empty = [not len(training_crop(scenes, recipe, rng, [0]).labels) for _ in range(400)]
+    assert np.mean(empty) == pytest.approx(share, rel=0.15)
+
+
+def test_a_weighted_sample_of_boxes_has_the_class_loss_of_them_all():
+    def class_loss(**fields):
+        model = MaskRCNN(dataclasses.replace(NARROW, **fields), ["a"])
+        for ours, theirs in zip(model.params(), first.params()):
+            ours.array[...] = theirs.array
+        return training_losses(model, batch, np.random.default_rng(0))["class"].item()
+
+    # Every box gets the same scores, so that only the share of positives matters.
+    first = MaskRCNN(NARROW, ["a"])
+    first.box_head.conf.W.array[...], first.box_head.conf.b.array[...] = 0, [2, 0]
+    batch = hook_crops(np.random.default_rng(0), 2)
+    whole = class_loss(weigh_boxes=False, boxes_per_image=10_000)
+    assert class_loss(boxes_per_image=4) == pytest.approx(whole, rel=1e-5)
+    assert class_loss(weigh_boxes=False, boxes_per_image=4) > 1.5 * whole
 
 
 def patches(*masks):

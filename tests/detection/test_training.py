@@ -75,9 +75,11 @@ def test_an_image_of_any_size_and_one_with_nothing_in_it(tiny):
     assert detect(model, image) == []
 
 
+@pytest.mark.parametrize("weigh_boxes", [False, True])
 @pytest.mark.parametrize("unsure", [False, True])
-def test_a_batch_with_no_object_teaches_the_background(unsure, tiny, rng):
-    model, image = MaskRCNN(tiny, SHAPES.class_names), SHAPES[0].image[:64, :64]
+def test_a_batch_with_no_object_teaches_the_background(unsure, weigh_boxes, tiny, rng):
+    model = MaskRCNN(dataclasses.replace(tiny, weigh_boxes=weigh_boxes), SHAPES.class_names)
+    image = SHAPES[0].image[:64, :64]
     crowd = np.ones((64, 64), bool) if unsure else None
     empty = Example(image, np.zeros((0, 64, 64), bool), np.zeros((0, 4), "f"), np.zeros(0, int), crowd)
     losses = training_losses(model, [empty, empty], rng)

@@ -47,6 +47,7 @@ def test_one_step_gives_the_cpus_losses_and_gradients(dtype, tolerance, pretrain
     "changes",
     [
         {},
+        {"weigh_boxes": True},
         {"muon": 3, "fine_masks": True, "mask_margin": 0.125, "jittered_boxes": 2, "detections_per_image": 4},
     ],
 )

@@ -92,6 +92,13 @@ class LabelledImages:
     def object_counts(self) -> list[int]:
         return [sum(not o.crowd for o in entry.objects) for entry in self.entries]
 
+    def frequencies(self) -> list[int]:
+        """How often each image should be cropped: the more objects and the more room, the more to learn."""
+        sizes = np.array([entry.size for entry in self.entries])
+        lengths = np.sqrt(sizes.prod(axis=1)) / (sizes.max(axis=1) if self.image_size else 1)
+        roots = np.sqrt(self.object_counts() * lengths / np.median(lengths))
+        return np.maximum(roots.round(), 1).astype(int).tolist()
+
     def outlines(self, most: int) -> Iterator[Iterator[Patch]]:
         """For each class, up to `most` of its masks, from all over the data, decoded one at a time."""
         by_class = collections.defaultdict(list)

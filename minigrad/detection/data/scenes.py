@@ -17,7 +17,7 @@ from ..model.targets import Example
 MIN_PIXELS = 4
 # After this many crops with no object, the next ones are placed over an object.
 BLIND_CROPS = 10
-# An image with no object is used this often when it comes up, so that many of them cannot crowd the rest out.
+# A crop with no object is used this often when it comes up, so that many of them cannot crowd the rest out.
 BACKGROUND_CHANCE = 0.5
 
 
@@ -49,7 +49,7 @@ def training_crop(
     usual = recipe.scale / getattr(dataset, "scale", 1)  # what the data set has left to do
     scale = usual * (recipe.scale_jitter ** rng.uniform(-1, 1) if recipe.scale_jitter != 1 else 1)
     side = max(round(recipe.crop / scale), 2)
-    example = random_crop(dataset, side, rng, shard, recipe.flips, recipe.turns, usual)
+    example = random_crop(dataset, side, rng, shard, recipe.flips, recipe.turns, usual, recipe.empty_crops)
     if side == recipe.crop:
         return example
     from ..model.resizing import resize  # A recipe that does not resize needs no Pillow.
@@ -68,10 +68,12 @@ def random_crop(
     flips: str = "both",
     turns: bool = False,
     scale: float = 1,
+    empty: bool = False,
 ) -> Example:
-    """A square with an object, unless its image has none, flipped at random and padded with black.
+    """A square of an image, flipped at random and padded with black.
 
-    It comes from one of the images whose indices are in `shard`, or from any. It will be enlarged by `scale`.
+    It has an object, unless its image has none or `empty` is true. It comes from one of the images whose
+    indices are in `shard`, or from any. It will be enlarged by `scale`.
     """
     shard = shard or range(len(dataset))
     for attempt in range(1000):
@@ -84,7 +86,7 @@ def random_crop(
         place = top, left, size, size
         windows = {i: patch.window(*place) for i, patch in enumerate(patches) if patch.touches(*place)}
         kept = [i for i, window in windows.items() if _counts(window, patches[i], scale)]
-        background = not patches and attempt == 0 and rng.random() < BACKGROUND_CHANCE
+        background = (empty or not patches) and attempt == 0 and rng.random() < BACKGROUND_CHANCE
         if not kept and not background:
             continue
         image = image[top : top + size, left : left + size]

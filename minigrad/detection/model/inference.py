@@ -92,7 +92,7 @@ def _detection(
         # The mask may leave its box, and knows the object's extent better.
         box = boxes.around(patch.pixels[None])[0] + np.array(patch[:2] * 2, np.float32)
     if recipe.score_masks:
-        # The root makes up for the second factor, so that 0.5 stays a fair threshold.
+        # The root makes up for the second factor, which would else lower every score.
         score = math.sqrt(score) * _sureness(mask) if patch.pixels.any() else 0.0
     return Detection(box, label, score, patch)
 

@@ -64,8 +64,15 @@ def _box_losses(
     logits, codes = model.box_head(levels, rois)
     positives = np.flatnonzero(labels)
     wanted = _wanted_codes(candidates, samples, batch) * BOX_CODE_WEIGHTS
+    if model.recipe.weigh_boxes:
+        # A sample has a quarter of positives at most, so unweighted scores are too low among many objects.
+        weights = np.concatenate([targets.represented(*own) for own in zip(candidates, batch, samples)])
+        each = F.softmax_cross_entropy(logits, logits.device.send(labels), reduce="no")
+        class_loss = F.sum(each * logits.device.send((weights / weights.sum()).astype(logits.dtype)))
+    else:
+        class_loss = F.softmax_cross_entropy(logits, logits.device.send(labels))
     return {
-        "class": F.softmax_cross_entropy(logits, logits.device.send(labels)),
+        "class": class_loss,
         "box": _smooth_l1(codes[positives, labels[positives]], wanted) / max(len(labels), 1),
     }
 

@@ -47,7 +47,9 @@ class Recipe:
     scale_jitter: float = 1  # A crop is enlarged or shrunk at random, by up to this factor.
     flips: str = "both"  # one of FLIPS
     turns: bool = False  # by quarters
-    favour_crowded: bool = False  # An image comes up as often as the root of its number of objects.
+    favour_crowded: bool = False  # An image comes up as often as the root of its objects times its length.
+    empty_crops: bool = False  # Crops between an image's objects are trained on too.
+    weigh_boxes: bool = False  # In the class loss, a sampled box counts for all that it was drawn from.
     # The scale, the flips, the turns and the last stage follow the data too, and training is longer.
     adaptive: bool = False
     train_last_stage: bool = True  # of the backbone
@@ -87,6 +89,8 @@ RECIPES = {
         scale_jitter=1.3,
         turns=True,
         favour_crowded=True,
+        empty_crops=True,
+        weigh_boxes=True,
         adaptive=True,
         muon=3,
         beta2=0.99,

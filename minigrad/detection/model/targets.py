@@ -48,9 +48,14 @@ def sample_anchors(anchors: Array, truth: Example, rng: np.random.Generator) -> 
 
 
 def sample_proposals(proposals: Array, truth: Example, count: int, rng: np.random.Generator) -> Sampled:
-    overlaps = boxes.iou(truth.boxes, proposals)
-    positive = overlaps.max(axis=0, initial=0) >= 0.5
-    return _sample(overlaps, positive, _outside_crowds(~positive, proposals, truth), count, 0.25, rng)
+    return _sample(*_match_proposals(proposals, truth), count, 0.25, rng)
+
+
+def represented(proposals: Array, truth: Example, sample: Sampled) -> Array:
+    """For each of the sample's rows, how many proposals of its kind it stands for."""
+    _, positive, negative = _match_proposals(proposals, truth)
+    drawn = [len(sample.positives), len(sample.negatives)]
+    return np.repeat([positive.sum(), negative.sum()] / np.maximum(drawn, 1), drawn)
 
 
 def jitter_boxes(truth: Example, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -65,6 +70,12 @@ def mask_targets(masks: Array, objects: Array, rois: Array, size: int, aligned: 
     used, index = np.unique(objects, return_inverse=True)
     maps = masks[used, None].astype(np.float32)
     return F.roi_average_align_2d(maps, rois, index, size, 1.0, aligned=aligned).array[:, 0].clip(0, 1)
+
+
+def _match_proposals(proposals: Array, truth: Example) -> tuple[Array, Array, Array]:
+    overlaps = boxes.iou(truth.boxes, proposals)
+    positive = overlaps.max(axis=0, initial=0) >= 0.5
+    return overlaps, positive, _outside_crowds(~positive, proposals, truth)
 
 
 def _outside_crowds(negative: Array, candidates: Array, truth: Example) -> Array:

@@ -34,8 +34,9 @@ class Trainer:
         counts = dataset.object_counts() if hasattr(dataset, "object_counts") else None
         if counts and not any(counts[i] for i in self.shard):
             self.shard = range(len(dataset))  # Most crops must have an object, so this rank takes any image.
-        if counts and recipe.favour_crowded:
-            self.shard = [i for i in self.shard for _ in range(max(round(math.sqrt(counts[i])), 1))]
+        if recipe.favour_crowded and hasattr(dataset, "frequencies"):
+            frequencies = dataset.frequencies()
+            self.shard = [i for i in self.shard for _ in range(frequencies[i])]
         # Two streams a rank, so that the crops do not depend on how many boxes the model has proposed.
         self.streams = np.random.default_rng(seed).spawn(2 * ranks.size)[2 * ranks.rank :][:2]
         self.optimizer = optimizers.Adam(beta2=recipe.beta2).setup(model)
