@@ -13,7 +13,7 @@ import pytest
 import minigrad
 import minigrad.functions as F
 import minigrad.links as L
-from minigrad.backends import threads
+from minigrad.backends import blas, threads
 from minigrad.backends.threads import Pool
 
 from .op_table.roi import BOXES, IMAGES
@@ -93,13 +93,43 @@ def test_a_worker_forked_after_a_first_step_trains_on_while_another_thread_compu
             for _ in range(5):
                 worker = context.Process(target=lambda: sender.send(training.run(2)), daemon=True)
                 worker.start()
-                assert receiver.poll(PATIENCE)
-                results.append(receiver.recv())
+                if receiver.poll(PATIENCE):
+                    results.append(receiver.recv())
+                worker.kill()  # One that hangs would fail later tests too.
                 worker.join()
         finally:
             stop.set()
         running.result()
         np.testing.assert_array_equal(results, [training.run(2)] * 5)
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:.*fork.* may lead to deadlocks")
+@pytest.mark.parametrize("moment", ["set", "lift"])
+def test_a_fork_waits_while_another_thread_changes_the_limit_on_blas(moment, monkeypatch):
+    lock, inside, forked = threading.Lock(), threading.Event(), threading.Event()
+
+    def change(now):
+        if now == moment and not inside.is_set():
+            with lock:
+                inside.set()
+                forked.wait(0.3)
+
+    class Libraries(contextlib.ExitStack):
+        def limit(self, limits):
+            change("set")
+            self.callback(change, "lift")
+            return self
+
+    monkeypatch.setattr(blas, "_libraries", Libraries)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(blas.run_products, bool, [0])
+        assert inside.wait(PATIENCE)
+        child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(int(lock.locked())))
+        child.start()
+        forked.set()
+    child.join()
+    assert child.exitcode == 0
 
 
 INTERRUPTIBLE = """

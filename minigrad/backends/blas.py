@@ -14,8 +14,13 @@ from typing import Any, TypeVar
 from threadpoolctl import ThreadpoolController
 
 from minigrad.backends import threads
+from minigrad.backends.shelter import fork_locks
 
 T = TypeVar("T")
+
+# threadpoolctl takes a lock to set or lift a limit, which a child that was forked meanwhile would never get.
+_limiting = threading.RLock()
+fork_locks.append(_limiting)
 
 
 @functools.cache
@@ -23,8 +28,14 @@ def _libraries() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-def _one_thread() -> contextlib.AbstractContextManager[object]:
-    return _libraries().limit(limits=1)
+class _OneThread:
+    def __enter__(self) -> None:
+        with _limiting:
+            self._limit = _libraries().limit(limits=1)
+
+    def __exit__(self, *error: object) -> None:
+        with _limiting:
+            self._limit.__exit__(*error)
 
 
 class _SharedLimit:
@@ -47,10 +58,10 @@ class _SharedLimit:
                 with self._gate:
                     self._callers.append(working)
                     if first := self._callers[0] is working:
-                        self.limit.enter_context(_one_thread())
+                        self.limit.enter_context(_OneThread())
                 # Other libraries, MKL among them, have a limit for each thread.
-                with contextlib.nullcontext() if first else _one_thread():
-                    threads.run(task, items, _one_thread)
+                with contextlib.nullcontext() if first else _OneThread():
+                    threads.run(task, items, _OneThread)
         finally:
             try:
                 self._leave(working)
