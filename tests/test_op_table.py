@@ -1,6 +1,7 @@
 """The tests that every row of the op table gets, on the device that --device names."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -72,10 +73,12 @@ def derivatives(row, inputs, options, order, layout=lambda x: x):
     return [y.array for y in results]
 
 
-def assert_close(actual, expected, tolerance):
+def assert_close(actual, expected, tolerance, label=""):
     assert actual.shape == np.shape(expected)
     scale = max(np.abs(expected).max(initial=0), 1)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * float(scale), equal_nan=False)
+    np.testing.assert_allclose(
+        actual, expected, rtol=0, atol=tolerance * float(scale), equal_nan=False, err_msg=label
+    )
 
 
 def test_every_public_op_has_a_row():
@@ -133,6 +136,10 @@ def channels_last(x):
     return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if x.ndim > 2 else x.copy()
 
 
+def fortran(x):
+    return x.copy("F")
+
+
 def flipped(x):
     return np.flip(np.flip(x).copy()) if x.ndim else x.copy()
 
@@ -142,19 +149,21 @@ def with_gaps(x):
 
 
 @cases("samples")
-@pytest.mark.parametrize("layout", [np.copy, channels_last, lambda x: x.copy("F"), flipped, with_gaps])
-def test_any_strides_give_the_same_result_and_nothing_is_written(
-    row, cpu_row, case, layout, implementation, sent
-):
+def test_any_strides_give_the_same_result_and_nothing_is_written(row, cpu_row, case, implementation, sent):
     handed = []
 
-    def watched(x):
+    def watched(layout, x):
         handed.append((layout(x), x.copy()))
         return handed[-1][0]
 
     expected = derivatives(cpu_row, case.inputs, case.options, order=2)
-    for actual, plain in zip(derivatives(row, case.inputs, case.options, 2, watched), expected, strict=True):
-        assert_close(actual, plain, 1e-11)
+    # With few axes, several layouts give the same strides, and one of them will do.
+    arrays = [x for x in case.inputs if isinstance(x, np.ndarray)] + [y.copy() for y in expected]
+    layouts = [np.copy, channels_last, fortran, flipped, with_gaps]
+    for layout in {tuple(layout(x).strides for x in arrays): layout for layout in layouts}.values():
+        results = derivatives(row, case.inputs, case.options, 2, functools.partial(watched, layout))
+        for actual, plain in zip(results, expected, strict=True):
+            assert_close(actual, plain, 1e-11, layout.__name__)
     for array, before in handed + [(on_gpu.get(), on_host) for on_host, on_gpu in sent]:
         np.testing.assert_array_equal(array, before)
 
