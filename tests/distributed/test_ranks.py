@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from minigrad import distributed, optimizers
+from minigrad.backends.compiler import NOTICE
 
 from .ranks import Model, set_up, train, weights
 
@@ -24,7 +25,10 @@ def mpiexec(*arguments, cwd=ROOT, **variables):
     # If ranks hang, mpiexec ends them.
     env |= {"PATH": path, "PYTHONPATH": str(ROOT), "MPIEXEC_TIMEOUT": "600", **variables}
     command = ["mpiexec", "-n", "2", sys.executable, "-W", "error", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    job = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    # Whether this comes depends on the machine's speed, and on what earlier tests have compiled.
+    job.stderr = job.stderr.replace(NOTICE + "\n", "")
+    return job
 
 
 def on_two_ranks(scenario, device, folder, **variables):
