@@ -86,6 +86,7 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection would walk the objects of thirty thousand tests.
 
 
+@pytest.hookimpl(trylast=True)  # So that the implementations of one case run in a row.
 def pytest_generate_tests(metafunc):
     if "implementation" in metafunc.fixturenames:
         names = ["numpy", "numba"] if metafunc.config.option.device == "cpu" else ["cuda"]

@@ -17,6 +17,7 @@ from .transfer import through
 
 # Errors allowed, as a share of the largest value of the right result.
 TOLERANCE = {"float16": 4e-3, "float32": 1e-5, "float64": 1e-12}
+POOL = threads.pool
 
 
 def cases(field, wanted=lambda case: True):
@@ -81,6 +82,23 @@ def assert_close(actual, expected, tolerance, label=""):
     )
 
 
+def baseline(function):
+    """A fixture that is computed on plain NumPy, once for all the implementations of a case.
+
+    A test names it before `implementation`, which changes the sizes of blocks.
+    """
+
+    @pytest.fixture
+    @functools.lru_cache(1)
+    @functools.wraps(function)
+    def computed(**arguments):
+        assert threads.pool is POOL, "it must come before `implementation`"
+        with minigrad.using_config("cpu_kernels", "numpy"):
+            return function(**arguments)
+
+    return computed
+
+
 def test_every_public_op_has_a_row():
     peers = [getattr(minigrad.compat, peer) for peer in minigrad.compat.__all__]
     names = {name for module in (F, *peers) for name in module.__all__ if name[0].islower()}
@@ -89,45 +107,68 @@ def test_every_public_op_has_a_row():
     assert names - {row.name for row in ROWS} == no_derivative
 
 
+@baseline
+def reference(cpu_row, case, dtype):
+    return cpu_row.reference(*converted(converted(case.inputs, dtype), "float64"), **case.options)
+
+
 @cases("samples")
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_values_match_the_reference(row, case, dtype, implementation):
-    inputs = converted(case.inputs, dtype)
-    y = row.op(*variables(inputs), **case.options)
+def test_values_match_the_reference(row, case, dtype, reference, implementation):
+    y = row.op(*variables(converted(case.inputs, dtype)), **case.options)
     assert type(y.array) is np.ndarray
     assert y.dtype == dtype
-    assert_close(y.array, row.reference(*converted(inputs, "float64"), **case.options), TOLERANCE[dtype])
+    assert_close(y.array, reference, TOLERANCE[dtype])
 
 
-@pytest.mark.cpu_only  # A GPU is held to the CPU's derivatives, which takes far fewer launches.
 @cases("samples")
-def test_derivatives_to_third_order(row, case, implementation):
+def test_derivatives_to_third_order(cpu_row, case):
+    """Differences take many passes, so they judge plain NumPy, and the next test holds the rest to that."""
+
     def op(*floats):
         supply = iter(floats)
-        return row.op(*(next(supply) if is_float(x) else x for x in case.inputs), **case.options)
+        return cpu_row.op(*(next(supply) if is_float(x) else x for x in case.inputs), **case.options)
 
     floats = list(filter(is_float, case.inputs))
-    check_gradients(op, floats, order=3)
-    # A linear op has no higher derivatives of its own, so it is also tried inside a curve.
-    check_gradients(lambda *xs: F.tanh(op(*xs) * 0.3), floats, order=3)
+    with minigrad.using_config("cpu_kernels", "numpy"):
+        check_gradients(op, floats, order=3)
+        check_gradients(in_a_curve(op), floats, order=3)
+
+
+def in_a_curve(op):
+    """A linear op has no higher derivatives of its own, so it is also tried inside a curve."""
+    return lambda *xs, **options: F.tanh(op(*xs, **options) * 0.3)
+
+
+@baseline
+def curved(cpu_row, case):
+    return derivatives(dataclasses.replace(cpu_row, op=in_a_curve(cpu_row.op)), case.inputs, case.options, 3)
 
 
 @cases("samples")
-def test_derivatives_to_third_order_equal_the_cpus(row, cpu_row, case, implementation, gpu):
-    def in_a_curve(row):
-        return dataclasses.replace(row, op=lambda *xs, **options: F.tanh(row.op(*xs, **options) * 0.3))
-
-    on_gpu, on_cpu = (derivatives(in_a_curve(r), case.inputs, case.options, order=3) for r in (row, cpu_row))
-    for actual, expected in zip(on_gpu, on_cpu, strict=True):
+def test_derivatives_to_third_order_equal_numpys(row, case, curved, implementation):
+    row = dataclasses.replace(row, op=in_a_curve(row.op))
+    for actual, expected in zip(derivatives(row, case.inputs, case.options, 3), curved, strict=True):
         assert_close(actual, expected, 1e-11)
+    # A kernel may take another path when the other inputs need no gradient.
+    xs = variables(case.inputs)
+    if len(leaves := [x for x in xs if isinstance(x, Variable)]) > 1:
+        y = row.op(*xs, **case.options)
+        for x, expected in zip(leaves, curved[1:]):
+            (alone,) = minigrad.grad([y], [x], [fixed_noise(y, 1)], unused="zeros")
+            assert_close(alone.array, expected, 1e-11)
+
+
+@baseline
+def widened(cpu_row, case, dtype):
+    return derivatives(cpu_row, converted(converted(case.inputs, dtype), "float64"), case.options, order=3)
 
 
 @cases("samples")
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_narrow_derivatives_follow_float64(row, cpu_row, case, dtype, implementation):
-    inputs = converted(case.inputs, dtype)
-    expected = derivatives(cpu_row, converted(inputs, "float64"), case.options, order=3)
-    for actual, wide in zip(derivatives(row, inputs, case.options, order=3), expected, strict=True):
+def test_narrow_derivatives_follow_float64(row, case, dtype, widened, implementation):
+    results = derivatives(row, converted(case.inputs, dtype), case.options, order=3)
+    for actual, wide in zip(results, widened, strict=True):
         assert actual.dtype == dtype
         assert_close(actual, wide, 5 * TOLERANCE[dtype])
 
@@ -148,34 +189,44 @@ def with_gaps(x):
     return np.stack([x, x], axis=-1)[..., 0]
 
 
+@baseline
+def contiguous(cpu_row, case):
+    return derivatives(cpu_row, case.inputs, case.options, order=2)
+
+
 @cases("samples")
-def test_any_strides_give_the_same_result_and_nothing_is_written(row, cpu_row, case, implementation, sent):
+def test_any_strides_give_the_same_result_and_nothing_is_written(row, case, contiguous, implementation, sent):
     handed = []
 
     def watched(layout, x):
         handed.append((layout(x), x.copy()))
         return handed[-1][0]
 
-    expected = derivatives(cpu_row, case.inputs, case.options, order=2)
     # With few axes, several layouts give the same strides, and one of them will do.
-    arrays = [x for x in case.inputs if isinstance(x, np.ndarray)] + [y.copy() for y in expected]
+    arrays = [x for x in case.inputs if isinstance(x, np.ndarray)] + [y.copy() for y in contiguous]
     layouts = [np.copy, channels_last, fortran, flipped, with_gaps]
     for layout in {tuple(layout(x).strides for x in arrays): layout for layout in layouts}.values():
         results = derivatives(row, case.inputs, case.options, 2, functools.partial(watched, layout))
-        for actual, plain in zip(results, expected, strict=True):
+        for actual, plain in zip(results, contiguous, strict=True):
             assert_close(actual, plain, 1e-11, layout.__name__)
     for array, before in handed + [(on_gpu.get(), on_host) for on_host, on_gpu in sent]:
         np.testing.assert_array_equal(array, before)
 
 
-@cases("samples")
-def test_read_only_and_broadcast_arrays(row, cpu_row, case, implementation):
-    def repeated(x):
-        # Only a batch axis is repeated, as constant statistics or ties would make the sample degenerate.
-        return np.broadcast_to(x[:1] if x.ndim > 2 and is_float(x) and x[0].size > 8 else x, x.shape)
+def repeated(x):
+    # Only a batch axis is repeated, as constant statistics or ties would make the sample degenerate.
+    return np.broadcast_to(x[:1] if x.ndim > 2 and is_float(x) and x[0].size > 8 else x, x.shape)
 
-    expected = derivatives(cpu_row, case.inputs, case.options, 2, lambda x: repeated(x).copy())
-    for actual, plain in zip(derivatives(row, case.inputs, case.options, 2, repeated), expected, strict=True):
+
+@baseline
+def written_out(cpu_row, case):
+    return derivatives(cpu_row, case.inputs, case.options, 2, lambda x: repeated(x).copy())
+
+
+@cases("samples")
+def test_read_only_and_broadcast_arrays(row, case, written_out, implementation):
+    results = derivatives(row, case.inputs, case.options, 2, repeated)
+    for actual, plain in zip(results, written_out, strict=True):
         assert_close(actual, plain, 1e-10)
 
 

@@ -26,7 +26,7 @@ class Bad:
     cpu_only: bool = False
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Row:
     name: str  # The op's, and after a colon what tells its rows apart.
     op: Callable
