@@ -45,8 +45,14 @@ def orthogonalized(matrix: Array, xp: Any) -> Array:
     gram = product(matrix, matrix.T)
     bound = xp.sqrt((gram * gram).sum()) + 1e-30  # of its eigenvalues
     gram, identity = gram / bound, xp.eye(len(gram), dtype=gram.dtype)
-    whole = identity / xp.sqrt(bound)
-    for _ in range(ROUNDS):
-        step = A * identity + B * gram + C * product(gram, gram)
-        whole, gram = product(step, whole), product(product(step, gram), step)
+
+    def polynomial(gram: Array) -> Array:
+        return A * identity + B * gram + C * product(gram, gram)
+
+    step = polynomial(gram)
+    whole = step * (1 / xp.sqrt(bound))
+    for _ in range(ROUNDS - 1):
+        gram = product(product(step, gram), step)
+        step = polynomial(gram)
+        whole = product(step, whole)
     return product(whole, matrix)
