@@ -3,24 +3,27 @@
     python benchmarks/gpu_report.py [--simulate] [--out FILE]
 
 It needs CuPy, minigrad's `fast` extra, pytest, hypothesis and pillow. With torch and torchvision it gives
-ratios and tests the PyTorch bridge, with mpi4py it tests two ranks, and with pytest-xdist it compiles the
+ratios and tests the PyTorch bridge, with mpiexec it tests two ranks, and with pytest-xdist it compiles the
 tests' kernels on several cores. It exits with 1 if anything fails. A missed speed target is shown, but is no
 failure.
 """
 
 import argparse
 import contextlib
+import functools
 import importlib.metadata
 import importlib.util
 import json
 import os
 import platform
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +31,10 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # So that a checkout works with nothing installed.
 
 import minigrad  # noqa: E402
-from benchmarks.gpu_worker import CASES, RESULT, TRAINING  # noqa: E402
+from benchmarks.gpu_worker import CASES, RESULT, TRAINING, WITH_TF32  # noqa: E402
 
 # When each part must have ended, in seconds from the start. One that ends early leaves its time to the next.
-TIMING_ENDS, TRAINING_ENDS, BRIDGE_ENDS, TESTS_END = 200, 280, 350, 460
+TIMING_ENDS, TF32_ENDS, TRAINING_ENDS, BRIDGE_ENDS, TESTS_END = 150, 200, 240, 290, 460
 # For a process that was interrupted to say how far it got.
 GRACE = 10
 OUT_OF_TIME = "out of time"
@@ -39,13 +42,20 @@ OUT_OF_TIME = "out of time"
 TEST_MODULES = ["pytest", "hypothesis", "numba", "threadpoolctl", "PIL"]
 BRIDGE_TESTS = ["tests/parity/test_wrap.py", "tests/parity/test_bridge_ops.py"]
 
+Result = dict[str, Any]
 
-def run(arguments: list[str], deadline: float) -> tuple[str, str | None]:
-    """Python's output with these arguments, and what went wrong if anything did."""
+
+def run(
+    arguments: list[str], deadline: float, tf32: bool = False, watch: Callable[[str], object] = len
+) -> tuple[str, str | None]:
+    """Python's output with these arguments, and what went wrong if anything did.
+
+    `watch` is given the output so far, once a second and at the end.
+    """
     if deadline <= time.monotonic():
         return "", OUT_OF_TIME
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        environment = {**os.environ, "CUPY_TF32": "0"}
+    with tempfile.TemporaryDirectory() as folder, open(path := Path(folder, "log"), "wb") as log:
+        environment = {**os.environ, "CUPY_TF32": str(int(tf32))}
         process = subprocess.Popen(
             [sys.executable, *arguments],
             stdout=log,
@@ -56,21 +66,26 @@ def run(arguments: list[str], deadline: float) -> tuple[str, str | None]:
         )
         problem = None
         try:
-            process.wait(deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            problem = OUT_OF_TIME
-            if os.name == "posix":
-                process.send_signal(signal.SIGINT)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(GRACE)
+            while not ends_within(process, 1) and time.monotonic() < deadline:
+                watch(path.read_text(errors="replace"))
+            if process.returncode is None:
+                problem = OUT_OF_TIME
+                if os.name == "posix":
+                    process.send_signal(signal.SIGINT)
+                    ends_within(process, GRACE)
         finally:
             stop(process)
-        log.seek(0)
-        output = log.read()
+        watch(output := path.read_text(errors="replace"))
     if problem is None and process.returncode:
         lines = [line for line in output.splitlines() if line.strip() and not line.startswith(RESULT)]
         problem = lines[-1][:150] if lines and process.returncode > 0 else f"exit status {process.returncode}"
     return output, problem
+
+
+def ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None
 
 
 def stop(process: "subprocess.Popen[bytes]") -> None:
@@ -81,29 +96,33 @@ def stop(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
 
 
-def measure(jobs: list[str], simulate: bool, deadline: float) -> dict[str, dict[str, Any]]:
-    """Each job's result or error. After an error, a new worker takes the jobs that are left."""
-    results: dict[str, dict[str, Any]] = {}
-    while left := jobs[len(results) :]:
-        output, problem = run(["-m", "benchmarks.gpu_worker", *left, *["--simulate"] * simulate], deadline)
-        done = [json.loads(line[len(RESULT) :]) for line in output.splitlines() if line.startswith(RESULT)]
-        results |= zip(left, done)
-        if len(done) < len(left):
-            print(f"{left[len(done)]} failed:\n{output[-3000:]}", flush=True)
-            results[left[len(done)]] = {"error": problem or "no result"}
-    return results
+def measure(jobs: list[str], simulate: bool, deadline: float, record: Callable[[str, Result], None]) -> None:
+    """Record each job's result or error as it comes. After an error, a new worker takes the jobs left."""
+    left = list(jobs)
+
+    def watch(given: list[str], output: str) -> None:
+        for job, line in zip(given, re.findall(f"^{RESULT}(.*)\n", output, re.MULTILINE)):
+            if job in left:
+                left.remove(job)
+                record(job, json.loads(line))
+
+    while left:
+        arguments = ["-m", "benchmarks.gpu_worker", *left, *["--simulate"] * simulate]
+        output, problem = run(arguments, deadline, left[0] in WITH_TF32, functools.partial(watch, left[:]))
+        if left:
+            record(left.pop(0), {"error": problem or "no result", "output": output[-3000:]})
 
 
-def run_tests(simulate: bool, deadline: float) -> dict[str, Any]:
+def run_tests(simulate: bool, deadline: float) -> Result:
     arguments = ["--device", "sim", "tests/gpu/test_moving.py"] if simulate else ["--device", "cuda"]
-    if not importlib.util.find_spec("mpi4py"):
+    if not (importlib.util.find_spec("mpi4py") and shutil.which("mpiexec")):
         arguments += ["--ignore", "tests/distributed"]
     if importlib.util.find_spec("xdist"):
         arguments += ["-n", str(min(os.cpu_count() or 1, 2 if simulate else 8))]
     return run_pytest(arguments, deadline)
 
 
-def run_bridge_tests(simulate: bool, deadline: float) -> dict[str, Any]:
+def run_bridge_tests(simulate: bool, deadline: float) -> Result:
     probe = f"from benchmarks.gpu_worker import import_torch; raise SystemExit(not import_torch({simulate}))"
     if (problem := run(["-c", probe], deadline)[1]) is not None:
         return (
@@ -115,27 +134,25 @@ def run_bridge_tests(simulate: bool, deadline: float) -> dict[str, Any]:
     return run_pytest([*BRIDGE_TESTS, *(["-k", "memory"] if simulate else ["--device", "cuda"])], deadline)
 
 
-def run_pytest(arguments: list[str], deadline: float) -> dict[str, Any]:
+def run_pytest(arguments: list[str], deadline: float) -> Result:
     output, problem = run(
-        ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments], deadline
+        ["-m", "pytest", "-q", "-rfE", "--tb=line", "-p", "no:cacheprovider", *arguments], deadline
     )
     counts = ", ".join(
         re.findall(r"\d+ (?:passed|failed|errors?|skipped)", output[-300:].strip().rpartition("\n")[2])
     )
     if problem is None:
         return {"text": counts}
-    print(output[-6000:], flush=True)
-    return {
-        "error": f"{OUT_OF_TIME} after {counts or 'no test'}" if problem == OUT_OF_TIME else counts or problem
-    }
+    error = f"{OUT_OF_TIME} after {counts or 'no test'}" if problem == OUT_OF_TIME else counts or problem
+    return {"error": error, "output": output[-100_000:]}
 
 
-def failure(result: dict[str, Any]) -> str:
+def failure(result: Result) -> str:
     """An error may hold any characters, and must stay text in its cell."""
     return "FAILED: " + re.sub(r"([\\`*_|<>\[\]&~$])", r"\\\1", result.get("error", "no result"))
 
 
-def table(timings: dict[str, dict[str, Any]]) -> list[str]:
+def table(timings: dict[str, Result]) -> list[str]:
     lines = [
         "| Work | Ours in ms, NCHW / channels-last | Peer in ms | Peer / ours | Target |",
         "|---|---|---|---|---|",
@@ -157,6 +174,24 @@ def table(timings: dict[str, dict[str, Any]]) -> list[str]:
     return lines
 
 
+def report(heading: str, results: dict[str, Result], seconds: float) -> str:
+    """In Markdown: the output of each part that failed, the timings and the checks."""
+    lines = [heading, ""]
+    for name, result in results.items():
+        if result.get("output"):
+            lines += [
+                f"Output of {name}:",
+                "",
+                *(f"    {line}" for line in result["output"].splitlines()),
+                "",
+            ]
+    timings = {name: result for name, result in results.items() if name in CASES | WITH_TF32}
+    checks = {name: result for name, result in results.items() if name not in timings}
+    lines += [*table(timings), ""]
+    lines += [f"- {name}: {result.get('text') or failure(result)}" for name, result in checks.items()]
+    return "\n".join([*lines, f"- took {seconds:.0f} s", ""])
+
+
 def machine(simulate: bool) -> str:
     if simulate:
         return "SIMULATED at toy sizes, with torch on the CPU. These are not GPU results."
@@ -171,7 +206,8 @@ def machine(simulate: bool) -> str:
     for peer in ("torch", "torchvision"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{peer} {importlib.metadata.version(peer)}")
-    return f"{name}; {', '.join(versions)}. float32, TF32 off, forward and backward but for NMS and Adam."
+    work = "float32, with TF32 only where named; forward and backward but for NMS and Adam"
+    return f"{name}; {', '.join(versions)}. {work}."
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -193,21 +229,21 @@ def main(argv: list[str] | None = None) -> int:
     except RuntimeError as error:
         sys.exit(f"error: {error}")
 
-    print(f"{heading}\nTiming...", flush=True)
-    timings = measure(list(CASES), simulate, started + slack * TIMING_ENDS)
-    print("Training...", flush=True)
-    checks = measure([TRAINING], simulate, started + slack * TRAINING_ENDS)
-    print("Testing...", flush=True)
-    checks["PyTorch bridge"] = run_bridge_tests(simulate, started + slack * BRIDGE_ENDS)
-    checks["tests"] = run_tests(simulate, started + slack * TESTS_END)
+    results: dict[str, Result] = {}
 
-    lines = [heading, "", *table(timings), ""]
-    lines += [f"- {name}: {result.get('text') or failure(result)}" for name, result in checks.items()]
-    report = "\n".join([*lines, f"- took {time.monotonic() - started:.0f} s", ""])
-    print(f"\n{report}", end="")
-    if args.out:
-        args.out.write_text(report, "utf-8")
-    return int(any("error" in result for result in (timings | checks).values()))
+    def record(name: str, result: Result) -> None:
+        results[name] = result
+        print(f"{name}: {failure(result) if 'error' in result else 'done'}", flush=True)
+        if args.out:  # So that a run that is killed leaves what it had.
+            args.out.write_text(report(heading, results, time.monotonic() - started), "utf-8")
+
+    measure(list(CASES), simulate, started + slack * TIMING_ENDS, record)
+    measure(list(WITH_TF32), simulate, started + slack * TF32_ENDS, record)
+    measure([TRAINING], simulate, started + slack * TRAINING_ENDS, record)
+    record("PyTorch bridge", run_bridge_tests(simulate, started + slack * BRIDGE_ENDS))
+    record("tests", run_tests(simulate, started + slack * TESTS_END))
+    print(f"\n{report(heading, results, time.monotonic() - started)}", end="")
+    return int(any("error" in result for result in results.values()))
 
 
 if __name__ == "__main__":

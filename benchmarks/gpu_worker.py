@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib
 import json
+import os
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.training.trainer import train
 
-from . import cases, sampling
+from . import cases, networks, sampling
 from .cases import Case, normal
 from .steps import LAYOUTS, Step, difference, on_host, our_step, peer_step
 
@@ -94,6 +95,16 @@ ALONE: dict[str, Callable[[bool], Case]] = {
     "rotated IoU": rotated_iou,
     "rotated NMS": sampling.rotated_nms,
 }
+CONVOLUTIONS: dict[str, Callable[[bool], Case]] = {
+    "mask head step": cases.mask_head,
+    "gradient penalty": networks.critic,
+    "ResNet-18 step": functools.partial(networks.resnet18, True),
+    "convolution 3x3": cases.convolution,
+    "transposed convolution 2x2": functools.partial(cases.deconvolution, 2),
+    "transposed convolution 4x4": functools.partial(cases.deconvolution, 4),
+}
+# These are timed again under CUPY_TF32=1, beside torch's default, which is TF32 for convolutions.
+WITH_TF32 = {f"{name}, TF32": case for name, case in CONVOLUTIONS.items()}
 CASES: dict[str, Callable[[bool], Case]] = {
     "RoIAlign 7x7": functools.partial(cases.align, 7),
     "RoIAlign 14x14": functools.partial(cases.align, 14),
@@ -105,10 +116,10 @@ CASES: dict[str, Callable[[bool], Case]] = {
     "batch norm": functools.partial(cases.norm, "batch"),
     "instance norm": functools.partial(cases.norm, "instance"),
     "group norm": functools.partial(cases.norm, "group"),
-    "mask head step": cases.mask_head,
-    "convolution 3x3": cases.convolution,
-    "transposed convolution 2x2": functools.partial(cases.deconvolution, 2),
-    "transposed convolution 4x4": functools.partial(cases.deconvolution, 4),
+    "sigmoid": functools.partial(on_a_map, F.sigmoid, lambda nn, x: x.sigmoid()),
+    "leaky ReLU": functools.partial(on_a_map, F.leaky_relu, lambda nn, x: nn.leaky_relu(x, 0.2)),
+    "softmax": functools.partial(on_a_map, F.softmax, lambda nn, x: x.softmax(1)),
+    **CONVOLUTIONS,
     "max pooling": cases.max_pooling,
     "NMS": cases.nms,
     "Adam": cases.adam,
@@ -127,8 +138,11 @@ CASES: dict[str, Callable[[bool], Case]] = {
     **ALONE,
 }
 # The least that the peer's time over ours should be.
-TARGETS = {"RoIAlign 7x7": 2, "RoIAlign 14x14": 2, "pyramid align": 2, "mask head step": 0.5}
-TARGETS |= {f"{kind} norm": 0.8 for kind in ("batch", "instance", "group")}
+TARGETS: dict[str, float] = {"RoIAlign 7x7": 2, "RoIAlign 14x14": 2, "pyramid align": 2}
+TARGETS |= {"mask head step, TF32": 1, "gradient penalty, TF32": 1.2}
+TARGETS |= dict.fromkeys(
+    ["batch norm", "instance norm", "group norm", "sigmoid", "leaky ReLU", "softmax"], 1.2
+)
 
 
 def import_torch(simulate: bool) -> Any:
@@ -140,7 +154,7 @@ def import_torch(simulate: bool) -> Any:
     torch = importlib.import_module("torch")
     if not (simulate or torch.cuda.is_available()):
         return None
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = os.environ.get("CUPY_TF32") == "1"
     torch.backends.cudnn.benchmark = True
     return torch
 
@@ -164,8 +178,11 @@ def compare(step: Step, expected: Step, tolerance: float) -> None:
 
 
 def time_case(name: str, simulate: bool) -> dict[str, Any]:
-    case, torch = CASES[name](simulate), import_torch(simulate)
-    layouts = LAYOUTS if case.order and case.inputs[0].ndim == 4 else LAYOUTS[:1]
+    case, torch = (CASES | WITH_TF32)[name](simulate), import_torch(simulate)
+    if name in WITH_TF32:
+        # It has 10 bits, so sums differ by 3e-4, and that many ReLUs fall the other way.
+        case.tolerance = max(2e-3, 5 * case.tolerance)
+    layouts = LAYOUTS if case.order and (case.inputs or case.weights)[0].ndim == 4 else LAYOUTS[:1]
     ours = {layout: our_step(case, layout, "cuda") for layout in layouts}
     peers = {}
     if name in ALONE:
@@ -206,7 +223,7 @@ def short_training(simulate: bool) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", choices=[TRAINING, *CASES])
+    parser.add_argument("jobs", nargs="+", choices=[TRAINING, *CASES, *WITH_TF32])
     parser.add_argument("--simulate", action="store_true")
     args = parser.parse_args()
     if args.simulate:

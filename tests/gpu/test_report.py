@@ -23,8 +23,11 @@ def test_a_whole_report_from_another_folder_and_without_pycocotools(machine, tmp
     )
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "report.md").read_text()
-    assert "These are not GPU results" in report and done.stdout.endswith(report)
-    assert re.findall(r"^\| (.*?) \| \d", done.stdout, re.MULTILINE) == list(gpu_report.CASES)
+    assert "These are not GPU results" in report and report.partition("- took")[0] in done.stdout
+    assert re.findall(r"^\| (.*?) \| \d", done.stdout, re.MULTILINE) == [
+        *gpu_report.CASES,
+        *gpu_report.WITH_TF32,
+    ]
     assert re.search(
         r"training: loss .* in 12 steps .*\n- PyTorch bridge: .*\n- tests: \d+ passed\n", done.stdout
     )
@@ -41,11 +44,11 @@ def test_it_goes_on_past_a_crash_and_says_what_missed(machine, monkeypatch, caps
     """
     run = gpu_report.run
 
-    def stand_in(arguments, deadline):
+    def stand_in(arguments, *others):
         is_pytest = "pytest" in arguments
         return run(
             ["-c", "print('1 failed, 7 passed in 1s'); exit(1)" if is_pytest else worker, *arguments[2:-1]],
-            deadline,
+            *others,
         )
 
     monkeypatch.setattr(gpu_report, "run", stand_in)
@@ -85,6 +88,19 @@ def test_an_error_stays_in_its_cell(machine):
 
 def test_a_part_that_hangs_is_stopped(machine):
     assert gpu_report.run(["-c", "import signal; signal.pause()"], time.monotonic() + 0.5)[1] == "out of time"
-    assert gpu_report.measure(["NMS", "Adam"], True, -math.inf) == {
-        job: {"error": "out of time"} for job in ("NMS", "Adam")
-    }
+    results = {}
+    gpu_report.measure(["NMS", "Adam"], True, -math.inf, results.__setitem__)
+    assert results == {job: {"error": "out of time", "output": ""} for job in ("NMS", "Adam")}
+
+
+def test_the_file_has_each_result_before_the_run_ends(machine, monkeypatch, tmp_path):
+    def killed(arguments, deadline, tf32, watch):
+        watch(
+            gpu_report.RESULT + '{"ours": [2], "peer": null, "target": null}\n' + gpu_report.RESULT + '{"ou'
+        )
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(gpu_report, "run", killed)
+    with pytest.raises(KeyboardInterrupt):
+        gpu_report.main(["--simulate", "--out", str(tmp_path / "report.md")])
+    assert "| RoIAlign 7x7 | 2.000 | none |" in (tmp_path / "report.md").read_text()
