@@ -161,15 +161,18 @@ def small_blocks(monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """The GPU's other paths: several chunks, 64-bit indices and no atomics. The simulator plays CuPy 13."""
+    """The GPU's other paths: several chunks, 64-bit indices, no atomics and no cuDNN.
+
+    The simulator plays CuPy 13."""
     monkeypatch.setattr(simulator.machine, "plays_cupy_13", True)
     monkeypatch.setattr(blocks, "WORKSPACE", 4000)
     monkeypatch.setattr("minigrad.backends.launch.LARGE", 0)
     monkeypatch.setattr("minigrad.functions.normalization.cuda.WALK", 1)
     monkeypatch.setattr("minigrad.functions.normalization.cuda.SMALL", 0)
-    monkeypatch.setattr("minigrad.functions.convolution.cuda.SMALL", 0)
+    monkeypatch.setattr("minigrad.functions.convolution.im2col_cuda.SMALL", 0)
+    monkeypatch.setattr("minigrad.backends.arrays.sums_cuda.WALK", 2)
     monkeypatch.setattr("minigrad.functions.points.cuda.CHUNK", 40)
-    with minigrad.using_config("deterministic", True):
+    with minigrad.using_config("deterministic", True), minigrad.using_config("use_cudnn", "never"):
         yield
 
 

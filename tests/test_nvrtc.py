@@ -18,7 +18,7 @@ from minigrad.backends.launch import Source  # noqa: E402
 PACKAGE = Path(minigrad.__file__).parent
 MODULES = [
     importlib.import_module(".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts))
-    for file in sorted(PACKAGE.rglob("cuda.py"))
+    for file in sorted(PACKAGE.rglob("*cuda.py"))
 ]
 FLOATS = ["float16", "float32", "float64"]
 ARCHITECTURES = ["sm_75", "sm_90"]
@@ -86,6 +86,16 @@ def test_a_source_compiles_without_warnings(source, dtype, architecture, variant
     names = re.findall(r"__global__ void (\w+)", code)
     assert names and all(f".text.{name}\0".encode() in cubin for name in names)
     assert not log
+
+
+@pytest.mark.parametrize("source", defined(Source))
+@pytest.mark.parametrize("levels", [1, 4])
+def test_no_kernel_spills_to_local_memory(source, levels, compile_for):
+    code = source.code("float32", large=False, AXES=2, LEVELS=levels, WIDTH=4)
+    _, log = compile_for("sm_90", code, [*source.options, "--ptxas-options=-v"])
+    frames = re.findall(r"properties for (\w+)\s+\D*(\d+) bytes stack frame, (\d+) bytes spill", log)
+    allowed = 40 if "trig_reduction_slowpath" in log else 0  # CUDA's own, for the sine of a huge angle.
+    assert frames and [name for name, stack, spills in frames if int(stack) > allowed or int(spills)] == []
 
 
 def generated(kernel, dtypes):

@@ -69,6 +69,11 @@ def address(array: Any) -> int:
     return array.data.ptr
 
 
+def pack_width(channels: int, *arrays: Any) -> int:
+    """The WIDTH of pack.cuh: four channels where the loads are then aligned. A view may start anywhere."""
+    return 1 if channels % 4 or any(address(array) % (4 * array.itemsize) for array in arrays) else 4
+
+
 def record(fields: Iterable[int | float]) -> Array:
     """A C struct of int64, pointers and doubles. It is passed by value, so nothing is copied ahead."""
     packed = b"".join(struct.pack("d" if isinstance(field, float) else "q", field) for field in fields)

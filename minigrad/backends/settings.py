@@ -37,6 +37,7 @@ class Settings:
     deterministic: bool = False
     check_values: bool = True
     winograd: bool = True
+    use_cudnn: str = "auto"
     cpu_kernels: str = one_of(
         "minigrad", "MINIGRAD_CPU_KERNELS", os.environ.get("MINIGRAD_CPU_KERNELS") or "auto", _CPU_KERNELS
     )
@@ -98,6 +99,8 @@ class _GlobalConfig:
 def _checked(name: str, value: Any) -> Any:
     if name == "cpu_kernels":
         return one_of("config", name, value, _CPU_KERNELS)
+    if name == "use_cudnn":
+        return one_of("config", name, value, ("always", "auto", "never"))
     if name == "dtype":
         return float_dtype("config", name, value)
     return value

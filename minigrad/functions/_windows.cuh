@@ -11,6 +11,32 @@ __device__ inline Index unravel(Index flat, const int64 (&size)[AXES], Index (&c
     return flat;
 }
 
+// Steps coordinates on in C order, and says whether they came round to all zeros.
+__device__ inline bool advance(Index (&coordinates)[AXES], const int64 (&size)[AXES]) {
+#pragma unroll
+    for (int axis = AXES - 1; axis >= 0; --axis) {
+        if (++coordinates[axis] < size[axis]) return false;
+        coordinates[axis] = 0;
+    }
+    return true;
+}
+
+// The cell that a tap of a position meets, or -1 in the padding.
+__device__ inline Index cell_under(
+    const Window& window, Index image, const Index (&position)[AXES], const Index (&tap)[AXES]
+) {
+    Index cell = image;
+    bool inside = true;
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis) {
+        Index place = position[axis] * Index(window.stride[axis]) + tap[axis] * Index(window.dilate[axis]) -
+                      Index(window.before[axis]);
+        inside &= place >= 0 && place < Index(window.large[axis]);
+        cell = cell * Index(window.large[axis]) + (inside ? place : 0);
+    }
+    return inside ? cell : -1;
+}
+
 using Tap = unsigned long long;
 
 // Calls visit(position, tap) for each tap of each window that meets the cell at `place`. Begin with

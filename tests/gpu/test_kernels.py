@@ -1,5 +1,6 @@
 """The kernels at sizes, and on paths, that the op table's samples do not reach."""
 
+import itertools
 import operator
 
 import numpy as np
@@ -143,6 +144,15 @@ def test_a_map_of_more_elements_than_32_bits_count(gpu):
 def test_a_sum_down_to_the_channels(shape, gpu):
     x = channels_last(normal(*shape))
     assert_allclose(through(gpu, F.sum)(x, (0, 2, 3)), x.sum((0, 2, 3)), 1e-9, 0)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (3, 1, 0, 2)])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_sum_over_each_set_of_axes(order, dtype, implementation, gpu):
+    x = normal(3, 37, 5, 70).astype(dtype)
+    for axes in itertools.chain(*(itertools.combinations(range(4), count) for count in range(1, 5))):
+        y = F.sum(gpu.send(x).transpose(order), axes)
+        assert_allclose(y, x.transpose(order).sum(axes, float).astype(dtype), 1e-11, 0)
 
 
 @pytest.mark.parametrize("layout", [np.copy, channels_last])

@@ -1,4 +1,4 @@
-"""Matrix products, sums and changes of layout on a GPU. float16 stays float16: cuBLAS sums it in float32."""
+"""Matrix products and changes of layout on a GPU. float16 stays float16: cuBLAS sums it in float32."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ import cupy
 import numpy as np
 
 from minigrad.backends import formulas
+from minigrad.backends.arrays.sums_cuda import total as total
 from minigrad.backends.devices import Array, Shape
 from minigrad.backends.launch import BLOCK, WARP, Source, parts
 from minigrad.backends.layout import inverse_permutation, is_channels_last, memory_order, move_channels_last
@@ -19,8 +20,6 @@ from minigrad.backends.settings import config
 
 TRANSPOSE = Source("backends/arrays/transpose.cu")
 
-# Outputs that a sum needs to keep a GPU busy.
-WIDE = 1 << 16
 # A preamble and a first statement for an ElementwiseKernel, which make S float32 or, if T is that, float64.
 WIDER = "template <class V> struct Wider { float of; }; template <> struct Wider<double> { double of; };"
 COMPUTE_IN_S = "typedef decltype(Wider<T>::of) S;"
@@ -155,22 +154,6 @@ def remainder(a: Array, b: Array) -> Array:
 
 def at_least(generator: Any, ratio: float, shape: Shape) -> Array:
     return _at_least(generator.randint(2**64, dtype=np.uint64), np.float64(ratio), cupy.empty(shape, bool))
-
-
-def total(x: Array, axes: tuple[int, ...], dtype: Any) -> Array:
-    if not axes:
-        return x.astype(dtype, order="C")
-    kept = [axis for axis in range(x.ndim) if axis not in axes]
-    columns = math.prod(x.shape[axis] for axis in kept)
-    matrix = x.transpose([axis for axis in memory_order(x) if axis in axes] + kept)
-    if not (1 < columns < WIDE < x.size and matrix.flags.c_contiguous):
-        return x.sum(axes, "float64", cupy.empty([x.shape[axis] for axis in kept], dtype))
-    # A bias's gradient. CuPy would give these few columns a few blocks, so lay rows side by side first.
-    flat, width = matrix.reshape(-1), WIDE // columns * columns
-    whole = x.size // width * width
-    sums = flat[:whole].reshape(-1, width).sum(0, "float64")
-    sums[: x.size - whole] += flat[whole:]
-    return sums.reshape(-1, columns).sum(0, "float64", cupy.empty(columns, dtype))
 
 
 def add_at(out: Array, index: Any, values: Array) -> None:

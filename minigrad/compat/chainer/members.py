@@ -12,7 +12,6 @@ from minigrad.links.link import Link
 # Only `type_check` does anything.
 _SETTINGS = dict.fromkeys(("autotune", "cudnn_fast_batch_normalization", "lazy_grad_sum"), False) | {
     "type_check": True,
-    "use_cudnn": "auto",
     "use_cudnn_tensor_core": "auto",
     "use_ideep": "never",
     "warn_nondeterministic": False,

@@ -33,8 +33,8 @@ __device__ void add_cells(
 
 // A warp for each run of each bin of each box.
 extern "C" __global__ void pool(
-    const Regions regions, const int64* images, const int64* levels, const int* all_spans, const Sum* weights,
-    const Maps<const T> maps, T* y
+    const __grid_constant__ Regions regions, const int64* images, const int64* levels, const int* all_spans,
+    const Sum* weights, const Maps<const T> maps, T* y
 ) {
     Index work = warp_index(), bin[AXES];
     Sums sums(work, regions.channels);
@@ -99,8 +99,8 @@ __device__ bool add_bins(
 // `crew` warps share the footprint of each run of each box. They sum over the bins first, which leaves
 // one atomic for each cell and channel. The maps start as zeros.
 extern "C" __global__ void spread_by_box(
-    const Regions regions, const int64* images, const int64* levels, const int* spans, const Sum* weights,
-    const T* y, const Maps<Sum> maps, int64 crew
+    const __grid_constant__ Regions regions, const int64* images, const int64* levels, const int* spans,
+    const Sum* weights, const T* y, const Maps<Sum> maps, int64 crew
 ) {
     Index work = warp_index();
     Sums sums(work, regions.channels);
@@ -135,8 +135,8 @@ extern "C" __global__ void spread_by_box(
 // With no atomics: a warp for each run of each cell of each map adds the boxes over it, in order.
 // `order` lists the boxes by level and image, and `starts` says where each of those pairs begins in it.
 extern "C" __global__ void spread_by_cell(
-    const Regions regions, const int64* order, const int64* starts, const int* spans, const Sum* weights,
-    const T* y, const Maps<Sum> maps
+    const __grid_constant__ Regions regions, const int64* order, const int64* starts, const int* spans,
+    const Sum* weights, const T* y, const Maps<Sum> maps
 ) {
     Index cell = warp_index();
     Sums sums(cell, regions.channels);

@@ -38,8 +38,8 @@ __device__ double over_other_axes(
 
 // A warp for each entry of each bin of each box.
 extern "C" __global__ void weight_gradient(
-    const Regions regions, const int64* images, const int64* levels, const Given given,
-    const Maps<const T> maps, const T* y, int64 axis, double* gradient
+    const __grid_constant__ Regions regions, const int64* images, const int64* levels,
+    const __grid_constant__ Given given, const Maps<const T> maps, const T* y, int64 axis, double* gradient
 ) {
     Index box = warp_index() / Index(given.length[axis]);
     int bin = peel(box, regions.bins[axis]);

@@ -13,8 +13,8 @@ __device__ void for_terms(const Given& given, const Side& side, int64 box, int a
 
 // A warp for each axis of each box, and a lane for each bin.
 extern "C" __global__ void build_weights(
-    const Regions regions, const double* boxes, const int64* images, const int64* levels, const Given given,
-    int* spans, Sum* weights
+    const __grid_constant__ Regions regions, const double* boxes, const int64* images, const int64* levels,
+    const __grid_constant__ Given given, int* spans, Sum* weights
 ) {
     Index box = warp_index();
     int axis = peel(box, AXES);

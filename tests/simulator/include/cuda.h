@@ -7,6 +7,7 @@
 
 #define __global__
 #define __device__
+#define __grid_constant__
 #define __shared__ thread_local
 
 // Both operands must have one type, where CUDA would convert. A NaN loses, as in fmin.

@@ -6,8 +6,8 @@ __device__ Sum between(Sum a, Sum b, Sum fraction) { return a == b ? a : a * (1 
 
 // A warp for each run of each bin of each box. `fractions` is (2, as many as y), or null for whole cells.
 extern "C" __global__ void bin_maxima(
-    const Regions regions, const double* boxes, const int64* images, const int64* levels, const T* x,
-    double empty, T* y, int* cells, Sum* fractions
+    const __grid_constant__ Regions regions, const double* boxes, const int64* images, const int64* levels,
+    const T* x, double empty, T* y, int* cells, Sum* fractions
 ) {
     Index box = warp_index();
     Channels channels(box, regions.channels);
