@@ -76,5 +76,11 @@ def pack_width(channels: int, *arrays: Any) -> int:
 
 def record(fields: Iterable[int | float]) -> Array:
     """A C struct of int64, pointers and doubles. It is passed by value, so nothing is copied ahead."""
-    packed = b"".join(struct.pack("d" if isinstance(field, float) else "q", field) for field in fields)
-    return np.frombuffer(packed, f"V{len(packed)}")
+    values = list(fields)
+    packed = struct.pack("".join(["d" if isinstance(value, float) else "q" for value in values]), *values)
+    return np.frombuffer(packed, _bytes(len(packed)))
+
+
+@functools.cache
+def _bytes(count: int) -> np.dtype[Any]:
+    return np.dtype(f"V{count}")

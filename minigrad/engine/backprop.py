@@ -168,6 +168,9 @@ def _call_backward(
     config = current()
     if function._train == config.train and type(array) is ndarray:
         gradients = function.backward(indexes, grad_outputs)
+    elif function._train == config.train and function._deterministic <= config.deterministic:
+        with device_scope(array):
+            gradients = function.backward(indexes, grad_outputs)
     else:
         deterministic = using_config("deterministic", function._deterministic or config.deterministic)
         with device_scope(array), using_config("train", function._train), deterministic:

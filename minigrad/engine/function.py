@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_cuda
-from minigrad.backends.placement import device_scope, one_device
+from minigrad.backends.placement import common_scope, device_scope, one_device
 from minigrad.backends.settings import current
 from minigrad.engine.variable import Tensor, Variable, VariableNode, as_variable, result, stand_in
 
@@ -74,7 +74,8 @@ class FunctionNode:
         if on_host:
             results = self.forward(tuple(arrays))
         else:
-            with one_device(self.label, [(f"input {i}", a) for i, a in enumerate(arrays) if a is not None]):
+            named = ((f"input {i}", a) for i, a in enumerate(arrays) if a is not None)
+            with common_scope(arrays) or one_device(self.label, named):
                 results = self.forward(tuple(arrays))
         if not isinstance(results, tuple):
             raise bad_type(self.label, "forward", "return a tuple of arrays", type(results).__name__)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value
-from minigrad.backends.devices import Array, PartialShape, Shape, array_module, is_array
+from minigrad.backends.devices import Array, PartialShape, Shape, array_module, is_array, is_cuda
 from minigrad.backends.placement import (
     CPU,
     Device,
@@ -369,7 +369,7 @@ def as_variable(obj: Tensor) -> Variable:
 
 def result(array: Any, requires_grad: bool) -> Variable:
     """The constructor's work for an op's result, in a third of its time."""
-    if type(array) is not np.ndarray:
+    if type(array) is not np.ndarray and not is_cuda(array):
         return Variable(array, requires_grad=requires_grad and array is not None)
     variable, dtype = object.__new__(Variable), array.dtype
     node = variable._node = VariableNode(variable, requires_grad and dtype.kind == "f")

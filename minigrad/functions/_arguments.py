@@ -3,14 +3,14 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, integer, is_sequence
 from minigrad.backends.devices import FLOATS, Array, Shape, is_array
-from minigrad.backends.placement import one_device
+from minigrad.backends.placement import CPU, common_scope, one_device
 from minigrad.engine import Variable, as_variable
 
 P = ParamSpec("P")
@@ -33,14 +33,23 @@ def on_device(*names: str, op: str | None = None) -> Callable[[Callable[P, R]], 
             if "cupy" not in sys.modules:
                 return function(*args, **kwargs)
             given = dict(zip(fixed, args), **kwargs) | {name: args[len(fixed) :] for name in starred}
-            with one_device(
-                op or function.__name__, [pair for name in names for pair in _arrays(name, given.get(name))]
-            ):
+            named = (pair for name in names for pair in _arrays(name, given.get(name)))
+            with common_scope(_leaves(map(given.get, names))) or one_device(op or function.__name__, named):
                 return function(*args, **kwargs)
 
         return placed
 
     return decorate
+
+
+def _leaves(values: Iterable[Any]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, Variable):
+            found.append(value._array)
+        else:
+            found += _leaves(value) if isinstance(value, (tuple, list)) else [value]
+    return found
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, Array]]:
@@ -129,6 +138,11 @@ def some_axes(op: str, name: str, axis: Any, ndim: int) -> tuple[int, ...]:
     if len(set(axes)) != len(axes):
         raise bad_value(op, name, "name each axis once", axis)
     return axes
+
+
+def for_checks(array: Array) -> Array:
+    """The array, on the host if it is small. A check waits for the GPU anyway, and there costs no launch."""
+    return CPU.send(array) if array.size <= 1 << 16 else array
 
 
 def every_row(op: str, name: str, rule: str, ok: Array, values: Array) -> None:

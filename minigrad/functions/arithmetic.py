@@ -9,7 +9,7 @@ import numpy as np
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import Array, is_array, is_cuda, widen
-from minigrad.backends.placement import device_scope, one_device
+from minigrad.backends.placement import common_scope, device_scope, one_device
 from minigrad.backends.pointwise import pointwise
 from minigrad.backends.settings import config, is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Operand, Tensor, Variable, Variables
@@ -206,7 +206,7 @@ def matched(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
         b = _constant(op, b, a)
     else:
         same_dtype(op, "the right operand", b, a)
-    if is_cuda(a.array) or is_cuda(b.array):
+    if not common_scope((a._array, b._array)):
         one_device(op, [("the left operand", a.array), ("the right operand", b.array)])
     return a, b
 
@@ -215,7 +215,13 @@ def _applied(node: Binary, op: str, a: Operand, b: Operand) -> Variable:
     if isinstance(a, Variable) and isinstance(b, Variable):
         # The usual case, which needs none of the checks below.
         x, y = a._array, b._array
-        if type(x) is type(y) is np.ndarray and x.dtype == y.dtype and x.shape == y.shape:
+        if (
+            x is not None
+            and type(x) is type(y)
+            and x.dtype == y.dtype
+            and x.shape == y.shape
+            and (type(x) is np.ndarray or common_scope((x, y)))
+        ):
             return node.apply((a, b))[0]
     else:
         given, constant = (a, b) if isinstance(a, Variable) else (b, a)

@@ -201,6 +201,7 @@ cuda = _types.SimpleNamespace(
     get_elapsed_time=lambda start_event, end_event: 1000 * (end_event._time - start_event._time),
     runtime=_types.SimpleNamespace(
         CUDARuntimeError=_CUDARuntimeError,
+        getDevice=lambda: _machine.current.stack[-1],
         getDeviceCount=lambda: _machine.devices,
         getDeviceProperties=lambda device: {"name": b"simulator, not a GPU"},
         driverGetVersion=lambda: 0,

@@ -96,8 +96,8 @@ class Plan:
 
         self.device, data_type, axes = device, _DATA_TYPES[dtype], max(len(window.ksize), 2)
         operands = {name: _create(self, "TensorDescriptor") for name in "xy"}
-        for name, (n, *size, channels) in zip("xy", (x, y)):
-            shape = per_axis(tuple(size), n, channels)
+        for name, (n, *sides, channels) in zip("xy", (x, y)):
+            shape = per_axis(tuple(sides), n, channels)
             _call("cudnnSetTensorNdDescriptorEx", operands[name], _NHWC, data_type, 2 + axes, shape)
         operands["W"], shape = (
             _create(self, "FilterDescriptor"),
@@ -139,7 +139,7 @@ class Plan:
         _call(name, _handle(self.device), _ONE, *inputs, *method, _ZERO, of_out, c_void_p(address(out)))
 
 
-def plan(window: Window, groups: int, x: Array, y: Array) -> Plan | None:
+def plan(window: Window, groups: int, x: Any, y: Array) -> Plan | None:
     """None if cuDNN cannot serve these channels-last maps within the workspace."""
     if config.use_cudnn == "never" or library() is None or (address(x) | address(y)) % _ALIGNMENT:
         return None

@@ -2,34 +2,40 @@
 
 import numpy as np
 
-from minigrad.backends.devices import Shape
+from minigrad.backends.devices import Array, Shape
+from minigrad.backends.pointwise import summed
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
+from minigrad.engine.graph import retained_arrays
+from minigrad.engine.variable import result
+from minigrad.functions.broadcasting import sum_to
 from minigrad.functions.normalization import kernels
 from minigrad.functions.normalization.primitives import Combine, Moments, like_inputs
 from minigrad.functions.normalization.statistics import Grouping, backward_tables, offset_and_variance
-from minigrad.functions.shape import cast
+from minigrad.functions.shape import cast, reshape
 
 
 class Normalize(Op):
-    """Standardize x, then scale and shift it by gamma and beta, which are (1, C) in any dtype."""
+    """Standardize x, which is read as `shape`, then scale and shift it by the C values of gamma and beta.
 
-    def __init__(self, width: int, across_batch: bool, eps: float) -> None:
-        self.grouping = Grouping(width, across_batch, eps)
+    It reshapes its own arrays, as on a GPU the nodes that would do so cost more time than its kernels.
+    """
+
+    def __init__(self, shape: Shape, width: int, across_batch: bool, eps: float) -> None:
+        self.shapes, self.grouping = (shape, (1, shape[1]), (1, shape[1])), Grouping(width, across_batch, eps)
+        self.count = self.grouping.size(shape)
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        x, gamma, beta = inputs
-        self.count = self.grouping.size(x.shape)
+        x, gamma, beta = (array.reshape(shape) for array, shape in zip(inputs, self.shapes))
         y, self.statistics = kernels(x).normalize(x, gamma, beta, self.grouping)
-        return (y,)
+        return (y.reshape(inputs[0].shape),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        (x, gamma), (gy,), centre = self.get_retained_inputs(), grads, self.statistics.centre
         if not config.enable_backprop:
-            fused = kernels(x.array).normalize_backward
-            arrays = fused(x.array, gamma.array, gy.array, self.statistics, self.grouping, indexes)
-            return like_inputs(self, indexes, {i: Variable(array) for i, array in arrays.items()})
+            return self._fused_backward(indexes, grads[0].array)
+        x, gamma = map(reshape, self.get_retained_inputs(), self.shapes)
+        gy, centre = reshape(grads[0], x.shape), self.statistics.centre
 
         def average(sums: Variable) -> Variable:
             return _Average(self.grouping, x.shape).apply((sums,))[0]
@@ -42,7 +48,18 @@ class Normalize(Op):
         found = {1: g_gamma, 2: g_beta}
         if 0 in indexes:
             (found[0],) = Combine(centre).apply((slope, x, shift, gamma * inverse, gy))
-        return like_inputs(self, indexes, found)
+        totals = [(sum_to(found[i], self.shapes[i]), self.inputs[i]) for i in indexes]
+        return [reshape(cast(total, node.dtype), node.shape) for total, node in totals]
+
+    def _fused_backward(self, indexes: Indexes, gy: Array) -> Gradients:
+        x, gamma = (array.reshape(shape) for array, shape in zip(retained_arrays(self), self.shapes))
+        fused, gradients = kernels(x).normalize_backward, []
+        found = fused(x, gamma, gy.reshape(x.shape), self.statistics, self.grouping, indexes)
+        for i in indexes:
+            total = found[i] if found[i].shape == self.shapes[i] else summed(found[i], (0,))
+            node = self.inputs[i]
+            gradients.append(result(total.astype(node.dtype, copy=False).reshape(node.shape), True))
+        return gradients
 
 
 class FixedNormalize(Op):

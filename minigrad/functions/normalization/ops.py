@@ -3,6 +3,7 @@
 `gamma` and `beta` may be None, and of any floating dtype. float16 input is normalized in float32.
 """
 
+import functools
 import math
 import warnings
 from typing import Any
@@ -57,14 +58,16 @@ def fixed_batch_normalization(
     op = "fixed_batch_normalization"
     x, eps = floats(op, "x", x), real(op, "eps", eps, low=0)
     view = _BatchView(op, x, axis, [gamma, beta, mean])
-    gamma, beta = _affine(op, x, gamma, beta, view.kept_shape)
-    mean, var = _table(op, "mean", mean, view.kept_shape), _table(op, "var", var, view.kept_shape)
+    given = _checked(op, "mean", mean, view.kept_shape), _checked(op, "var", var, view.kept_shape)
+    gamma, beta, mean, var = map(_table, (*_affine(op, x, gamma, beta, view.kept_shape), *given))
     # Multiplying copies the mean, which a training step may move in place before this call's backward.
     if is_recorded() and (mean.requires_grad or var.requires_grad):
         statistics = cast(mean, np.float64) * 1, (cast(var, np.float64) + eps) ** -0.5
     else:
         statistics = mean.array.astype(np.float64), (var.array.astype(np.float64) + eps) ** -0.5
-    return view.restore(FixedNormalize().apply((view.flatten(x), gamma, beta, *statistics))[0])
+    arranged = view.arrange(x)
+    (y,) = FixedNormalize().apply((Reshape(view.flat).apply((arranged,))[0], gamma, beta, *statistics))
+    return view.restore(Reshape(arranged.shape).apply((y,))[0])
 
 
 @on_device("x", "gamma", "beta")
@@ -104,14 +107,14 @@ def layer_normalization(
     y = by_sample(op, reshape(cast(x, sum_dtype(x.dtype)), (rows, 1, columns)), 1, None, None, eps)
     y = reshape(y, x.shape)
     if gamma is not None:
-        y = y * cast(_table(op, "gamma", gamma, (columns,)), y.dtype)
+        y = y * cast(_checked(op, "gamma", gamma, (columns,)), y.dtype)
     if beta is not None:
-        y = y + cast(_table(op, "beta", beta, (columns,)), y.dtype)
+        y = y + cast(_checked(op, "beta", beta, (columns,)), y.dtype)
     return cast(y, x.dtype)
 
 
 class _BatchView:
-    """Takes an array of any shape to (N, C, S), with the kept axes as C, and back."""
+    """Orders an array's axes so that it can be read as `flat`: (N, C, S), with the kept axes as C."""
 
     def __init__(self, op: str, x: Variable, axis: Any, per_channel: list[Any]) -> None:
         if axis is None:
@@ -119,24 +122,32 @@ class _BatchView:
             if x.ndim <= ndim:
                 raise bad_value(op, "x", f"have a batch axis and then gamma's {ndim}", f"shape {x.shape}")
             axis = (0, *range(ndim + 1, x.ndim))
-        reduced = sorted(some_axes(op, "axis", axis, x.ndim))
-        kept = [a for a in range(x.ndim) if a not in reduced]
-        leading = [a for a in reduced if kept and a < kept[0]]
-        trailing = [a for a in reduced if a not in leading]
-        if math.prod(x.shape[a] for a in trailing) == 1:
-            # Runs of one value would make the tables as large as x.
-            leading, trailing = [], reduced
-        self.order = (*leading, *kept, *trailing)
-        self.permuted = tuple(x.shape[a] for a in self.order)
-        self.flat = tuple(math.prod(x.shape[a] for a in axes) for axes in (leading, kept, trailing))
-        self.kept_shape = tuple(x.shape[a] for a in kept)
-        self.dtype = x.dtype
+        else:
+            axis = tuple(sorted(some_axes(op, "axis", axis, x.ndim)))
+        (self.order, self.flat, self.kept_shape), self.dtype = _batch_layout(x.shape, axis), x.dtype
 
-    def flatten(self, x: Variable) -> Variable:
-        return reshape(transpose(cast(x, sum_dtype(x.dtype)), self.order), self.flat)
+    def arrange(self, x: Variable) -> Variable:
+        x = cast(x, sum_dtype(self.dtype))
+        return x if self.order is None else transpose(x, self.order)
 
     def restore(self, y: Variable) -> Variable:
-        return cast(transpose(reshape(y, self.permuted), inverse_permutation(self.order)), self.dtype)
+        return cast(y if self.order is None else transpose(y, inverse_permutation(self.order)), self.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _batch_layout(shape: Shape, reduced: tuple[int, ...]) -> tuple[tuple[int, ...] | None, Shape, Shape]:
+    """The order of the axes, or None if it is theirs already; (N, C, S); and the shape of the kept axes."""
+    kept = tuple(a for a in range(len(shape)) if a not in reduced)
+    leading = tuple(a for a in reduced if kept and a < kept[0])
+    trailing = reduced[len(leading) :]
+    if math.prod(shape[a] for a in trailing) == 1:
+        # Runs of one value would make the tables as large as x.
+        leading, trailing = (), reduced
+    order, flat = (
+        leading + kept + trailing,
+        [math.prod(shape[a] for a in axes) for axes in (leading, kept, trailing)],
+    )
+    return None if list(order) == sorted(order) else order, tuple(flat), tuple(shape[a] for a in kept)
 
 
 def by_batch(
@@ -145,8 +156,8 @@ def by_batch(
     view = _BatchView(op, x, axis, [gamma, beta, running.mean, running.var])
     tables = _affine(op, x, gamma, beta, view.kept_shape)
     running.check(op, view.kept_shape)
-    node = Normalize(width=1, across_batch=True, eps=eps)
-    (y,) = node.apply((view.flatten(x), *tables))
+    node = Normalize(view.flat, width=1, across_batch=True, eps=eps)
+    (y,) = node.apply((view.arrange(x), *tables))
     _warn_of_one_value(op, x, node)
     if x.size:
         running.follow(node)
@@ -156,15 +167,15 @@ def by_batch(
 def by_sample(
     op: str, x: Variable, width: int, gamma: Any, beta: Any, eps: float, running: Running | None = None
 ) -> Variable:
-    flat = reshape(cast(x, sum_dtype(x.dtype)), (*x.shape[:2], math.prod(x.shape[2:])))
-    node = Normalize(width, across_batch=False, eps=real(op, "eps", eps, low=0))
+    flat = (*x.shape[:2], math.prod(x.shape[2:]))
+    node = Normalize(flat, width, across_batch=False, eps=real(op, "eps", eps, low=0))
     if running is not None:
         running.check(op, x.shape[1:2])
-    (y,) = node.apply((flat, *_affine(op, x, gamma, beta, x.shape[1:2])))
+    (y,) = node.apply((cast(x, sum_dtype(x.dtype)), *_affine(op, x, gamma, beta, x.shape[1:2])))
     _warn_of_one_value(op, x, node)
     if x.size and running is not None:
         running.follow(node)
-    return cast(reshape(y, x.shape), x.dtype)
+    return cast(y, x.dtype)
 
 
 def _warn_of_one_value(op: str, x: Variable, node: Normalize) -> None:
@@ -176,9 +187,12 @@ def _warn_of_one_value(op: str, x: Variable, node: Normalize) -> None:
 def _affine(op: str, x: Variable, gamma: Any, beta: Any, shape: Shape) -> tuple[Variable, Variable]:
     gamma = x.xp.ones(shape, sum_dtype(x.dtype)) if gamma is None else gamma
     beta = x.xp.zeros(shape, sum_dtype(x.dtype)) if beta is None else beta
-    return _table(op, "gamma", gamma, shape), _table(op, "beta", beta, shape)
+    return _checked(op, "gamma", gamma, shape), _checked(op, "beta", beta, shape)
 
 
-def _table(op: str, name: str, values: Any, shape: Shape) -> Variable:
-    checked = shaped(op, name, floats(op, name, values), shape)
-    return Reshape((1, checked.size)).apply((checked,))[0]
+def _checked(op: str, name: str, values: Any, shape: Shape) -> Variable:
+    return shaped(op, name, floats(op, name, values), shape)
+
+
+def _table(values: Variable) -> Variable:
+    return Reshape((1, values.size)).apply((values,))[0]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, grid_size, integer, is_sequence, positive, size
-from minigrad.backends.devices import Array
+from minigrad.backends.devices import Array, array_module
 from minigrad.backends.settings import config
 from minigrad.engine import Variable
-from minigrad.functions._arguments import every_row, floats, shaped, variable
+from minigrad.functions._arguments import every_row, floats, for_checks, shaped, variable
 from minigrad.functions.roi import kernels
 from minigrad.functions.roi.geometry import Regions
 from minigrad.functions.roi.rules import Rule, Sampling
@@ -98,7 +98,8 @@ def box_variable(op: str, name: str, boxes: Any, columns: int = 4, layout: str |
 def finite_rows(op: str, name: str, boxes: Variable) -> Array:
     array = boxes.array.astype(np.float64, order="C")
     if config.check_values:
-        every_row(op, name, "be finite", boxes.xp.isfinite(array).all(axis=1), array)
+        values = for_checks(array)
+        every_row(op, name, "be finite", array_module(values).isfinite(values).all(axis=1), values)
     return array
 
 
@@ -109,7 +110,7 @@ def row_indices(op: str, name: str, indices: Any, rows: int, limit: int) -> Arra
         raise bad_type(op, name, "hold integers", checked.dtype)
     valid = kernels(checked.array).indices_within(checked.array, limit)
     if config.check_values:
-        every_row(op, name, f"be whole numbers in [0, {limit})", valid >= 0, checked.array)
+        every_row(op, name, f"be whole numbers in [0, {limit})", for_checks(valid) >= 0, checked.array)
     return valid
 
 
