@@ -251,8 +251,8 @@ def test_empty_inputs_launch_no_kernel_of_a_family(row, case, machine):
     derivatives(row, case.inputs, case.options, order=3)
     # These two convert what the op was given: its indices, or the boxes' sizes.
     ours = set(machine.own_launches) - {"minigrad_indices_within", "minigrad_levels"}
-    # And these see labels that are all ignored, or count the cells of each window.
-    assert ours <= {"minigrad_cross_entropy", "minigrad_logistic", "sum_windows"}
+    # And these see labels that are all ignored, count the cells of each window, or add up weights.
+    assert ours <= {"minigrad_cross_entropy", "minigrad_logistic", "sum_windows", "sum_middle_axis"}
 
 
 def array_arguments(case):
