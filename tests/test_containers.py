@@ -67,8 +67,6 @@ def test_addgrads_adds_a_tied_gradient_once_and_zerograds_leaves_zeros(device):
 
 def test_disable_update():
     model = Sequential(L.Linear(3, 2), L.Linear(2, 1))
-    with pytest.warns(UserWarning, match="no effect before the optimizer's setup"):
-        model.disable_update()
     optimizer, before = minigrad.optimizers.SGD().setup(model), values(model)
     model[0].disable_update()
     assert (model.update_enabled, model[0].update_enabled) == (True, False)

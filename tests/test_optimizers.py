@@ -297,3 +297,93 @@ def test_a_plain_variable_in_a_parameters_place_is_refused_until_the_parameter_i
     model.fc.W = W
     optimizer.update(lambda: loss)
     assert (W.item(), model.fc.b.item()) == (2 - (3 + 0.5 * 2), -1)
+
+
+def double(rule, param):
+    param.grad *= 2
+
+
+def double_all(optimizer):
+    for param in optimizer.target.params():
+        double(None, param)
+
+
+class Doubling(WeightDecay):
+    __call__ = staticmethod(double)
+
+
+class DoublingRule(minigrad.UpdateRule):
+    def update_core(self, param):
+        double(self, param)
+        param.array -= param.grad
+
+
+@pytest.mark.parametrize(
+    ("on_rule", "hook", "expected"),
+    [
+        (False, GradientClipping(1), 8**-0.5),
+        (False, double_all, 2),
+        *((on_rule, WeightDecay(0.5), 2) for on_rule in (False, True)),
+        *((on_rule, Doubling(0), 2) for on_rule in (False, True)),
+        (True, double, 2),
+        (True, None, 2),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", None), ("float16", 4)])
+def test_a_gradient_that_is_the_users_and_shared_is_never_written(on_rule, hook, expected, dtype, scale, device):
+    model = minigrad.ChainList(*(holder(np.full(4, 2, dtype)) for _ in range(2))).to_device(device)
+    optimizer, given = SGD(1).setup(model), device.send(np.full(4, scale or 1, dtype))
+    for param, view in zip(model.params(), (given, given[::-1])):
+        F.sum(param).backward(loss_scale=scale)
+        param.grad = view
+        if hook is None:
+            param.update_rule = DoublingRule()
+        elif on_rule:
+            param.update_rule.add_hook(hook)
+    if not on_rule:
+        optimizer.add_hook(hook)
+    optimizer.update()
+    assert_allclose(given, np.full(4, scale or 1), 0, 0)
+    for param in model.params():
+        assert_allclose(param, np.full(4, 2 - expected), 0, np.finfo(dtype).eps)
+
+
+FREEZERS = {
+    "requires_grad": lambda link, setup: (setup(), setattr(link.w, "requires_grad", False)),
+    "enabled": lambda link, setup: (setup(), setattr(link.w.update_rule, "enabled", False)),
+    "no rule": lambda link, setup: (setup(), setattr(link.w, "update_rule", None)),
+    "disable_update": lambda link, setup: (setup(), link.disable_update()),
+    "before setup": lambda link, setup: (link.disable_update(), setup()),
+    "between two setups": lambda link, setup: (setup(), link.disable_update(), setup()),
+}
+
+
+@pytest.mark.parametrize("freeze", FREEZERS)
+@pytest.mark.parametrize("make", [MomentumSGD, RMSprop, lambda: Adam(0.1, weight_decay_rate=0.1)])
+def test_a_frozen_parameter_is_outside_the_optimizer_and_its_hooks(freeze, make, device):
+    frozen, trained, alone = (holder(np.full(3, 5.0)).to_device(device) for _ in range(3))
+    optimizer, reference, seen = make(), make().setup(alone), []
+    FREEZERS[freeze](frozen, lambda: optimizer.setup(minigrad.ChainList(frozen, trained)))
+
+    def note(rule, param):
+        seen.append(param)
+
+    note.call_for_each_param = True
+    optimizer.add_hook(note)
+    for each, link in [(optimizer, trained), (reference, alone)]:
+        each.add_hook(WeightDecay(0.3))
+        each.add_hook(GradientClipping(1))
+        for _ in range(3):
+            each.target.cleargrads()
+            F.sum(link.w**2).backward()
+            frozen.w.grad = stale = device.send(np.full(3, 100.0))
+            each.update()
+            assert frozen.w.grad is stale
+    assert_allclose(frozen.w, np.full(3, 5), 0, 0)
+    assert_allclose(trained.w, alone.w, 0, 0)
+    assert set(seen) == {trained.w} and not frozen.update_enabled
+
+    frozen.enable_update()
+    frozen.w.requires_grad = True
+    optimizer.update()
+    assert frozen.w.update_rule.t == 1 and to_cpu(frozen.w.array).max() < 5

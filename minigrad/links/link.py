@@ -189,24 +189,20 @@ class Link:
             param.zerograd()
 
     def disable_update(self) -> None:
-        """Make the optimizer leave these parameters alone. Call it after the optimizer's `setup`."""
-        if any(param.update_rule is None for _, param in self._trainable("disable_update")):
-            warnings.warn("disable_update has no effect before the optimizer's setup", stacklevel=2)
-        for rule in self._rules("disable_update"):
-            rule.enabled = False
+        """Freeze these parameters: optimizers, also those set up later, and their hooks leave them alone."""
+        for _, param in self._trainable("disable_update"):
+            param._enable(False)
 
     def enable_update(self) -> None:
         """Undo `disable_update`."""
-        for rule in self._rules("enable_update"):
-            rule.enabled = True
+        for _, param in self._trainable("enable_update"):
+            param._enable(True)
 
     @property
     def update_enabled(self) -> bool:
         """Whether an optimizer updates any of these parameters."""
-        return any(rule.enabled for rule in self._rules("update_enabled"))
-
-    def _rules(self, op: str) -> list[Any]:
-        return [param.update_rule for _, param in self._trainable(op) if param.update_rule is not None]
+        pairs = self._trainable("update_enabled")
+        return any(param.update_rule is not None and not param._is_frozen for _, param in pairs)
 
     @property
     def device(self) -> Device:

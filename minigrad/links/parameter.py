@@ -30,6 +30,8 @@ class Parameter(Variable):
     # While there is no array: those that will share the first one, and whether `zerograd` was called.
     _sharers: list[weakref.ref[Parameter]] | None = None
     _awaits_zeros = False
+    # While there is no update rule: whether `disable_update` was called, and whether one was taken away.
+    _awaits_disabling = _had_rule = False
 
     def __init__(
         self, initializer: Any = None, shape: int | Shape | None = None, name: str | None = None
@@ -83,6 +85,25 @@ class Parameter(Variable):
                 weakref.ref(other),
             ]
         return other
+
+    @property
+    def _is_frozen(self) -> bool:
+        """Whether optimizers and their hooks must leave it alone."""
+        rule = self.update_rule
+        is_disabled = self._awaits_disabling or self._had_rule if rule is None else not rule.enabled
+        return is_disabled or not self.requires_grad
+
+    def _enable(self, enabled: bool) -> None:
+        if self.update_rule is None:
+            self._awaits_disabling, self._had_rule = not enabled, False
+        else:
+            self.update_rule.enabled = enabled
+
+    def _replace_rule(self, rule: Any) -> None:
+        """Take an optimizer's new rule, which is disabled if the parameter was."""
+        if self._awaits_disabling if self.update_rule is None else not self.update_rule.enabled:
+            rule.enabled = False
+        self.update_rule, self._awaits_disabling, self._had_rule = rule, False, True
 
     def cleargrad(self) -> None:
         """Set the gradient to None."""

@@ -11,10 +11,10 @@ from minigrad.engine import Variable
 from minigrad.links.link import Link
 from minigrad.links.parameter import Parameter
 from minigrad.links.slots import Slot, attribute_slot
-from minigrad.optimizers.hookable import Hook, Hookable
+from minigrad.optimizers.hookable import Hook, Hookable, never_writes
 from minigrad.optimizers.hyperparameters import Hyperparameter
 from minigrad.optimizers.kernels import kernels
-from minigrad.optimizers.rules import UpdateRule
+from minigrad.optimizers.rules import UpdateRule, copy_gradient
 
 __all__ = ["Optimizer", "UpdateRule"]
 
@@ -38,13 +38,16 @@ class Optimizer(Hookable):
         raise NotImplementedError(f"{type(self).__name__} defines no create_update_rule")
 
     def setup(self, link: Link) -> Self:
-        """Start training `link`, with fresh state and no hooks. Each parameter gets a new `update_rule`."""
+        """Start training `link`, with fresh state and no hooks.
+
+        Each parameter gets a new `update_rule`, and one that was disabled stays so.
+        """
         if not isinstance(link, Link):
             raise bad_type(type(self).__name__, "link", "be a Link", type(link).__name__)
         params = link._trainable(type(self).__name__)
         self.target, self.t, self.epoch, self._hooks = link, 0, 0, {}
         for _, param in params:
-            param.update_rule = self.create_update_rule()
+            param._replace_rule(self.create_update_rule())
         return self
 
     def add_hook(self, hook: Hook, name: str | None = None, timing: str = "auto") -> None:
@@ -59,7 +62,8 @@ class Optimizer(Hookable):
         """Take one step. With `lossfun`, first replace the gradients by those of `lossfun(*args, **kwds)`.
 
         A gradient of None becomes zeros. A tied parameter is updated once, and one that has no shape
-        yet is left for later.
+        yet is left for later. A frozen one, whose `requires_grad` or `update_rule.enabled` is false, is
+        left alone. Hooks replace `param.grad`, and never write into an array that it held before.
         """
         link = self._link()
         if lossfun is not None:
@@ -68,24 +72,27 @@ class Optimizer(Hookable):
             loss.backward()
             del loss  # Frees the graph before any state is allocated.
         paths = self._paths()
-        for param, path in paths.items():
-            if (rule := self._rule(param)).enabled:
-                rule._check(type(self).__name__, path, param)
+        for param in unfrozen(paths):
+            self._rule(param)._check(type(self).__name__, paths[param], param)
         self.call_hooks("pre")
         self.t += 1
-        with self._together(list(paths)):
-            for param in paths:
-                if (rule := self._rule(param)).enabled:
-                    _fill_gradients([param])
-                    rule.update(param)
+        params = unfrozen(paths)  # A hook may have frozen or thawed some.
+        _fill_gradients(params)
+        with self._together(params):
+            for param in params:
+                self._rule(param).update(param)
         self.call_hooks("post")
 
     def call_hooks(self, timing: str = "pre") -> None:
         """Run the optimizer's own "pre" or "post" hooks, as `update` does."""
         for hook in self._hooks_at(timing):
-            params = self._paths()
+            is_for_each, is_ours = getattr(hook, "call_for_each_param", False), never_writes(hook)
+            # A user's hook that walks the link by itself may read any gradient, and write into it.
+            params = unfrozen(self._paths()) if is_for_each or is_ours else list(self._paths())
+            for param in () if is_ours else params:
+                copy_gradient(param)
             _fill_gradients(params)
-            if getattr(hook, "call_for_each_param", False):
+            if is_for_each:
                 for param in params:
                     with device_scope(param.array):
                         hook(self._rule(param), param)
@@ -97,9 +104,8 @@ class Optimizer(Hookable):
         """A GPU updates all in one launch, if no update looks at the result of one or shares its memory."""
         if not params or not is_cuda(params[0].array):
             return contextlib.nullcontext()
-        params = [param for param in params if self._rule(param).enabled]
         memories = {id(param.array if param.array.base is None else param.array.base) for param in params}
-        if params and len(memories) == len(params) and all(self._rule(p)._can_wait(p) for p in params):
+        if len(memories) == len(params) and all(self._rule(p)._can_wait(p) for p in params):
             return kernels(params[0].array).together()
         return contextlib.nullcontext()
 
@@ -109,9 +115,10 @@ class Optimizer(Hookable):
         return {param: path for path, param in pairs if param.is_initialized}
 
     def _rule(self, param: Parameter) -> UpdateRule:
-        # A link that was added after setup has parameters with no rule yet.
         if param.update_rule is None:
-            param.update_rule = self.create_update_rule()
+            # A link that was added after setup is trained. Assigning None is how Chainer programs freeze one.
+            param._awaits_disabling |= param._had_rule
+            param._replace_rule(self.create_update_rule())
         return param.update_rule
 
     def _link(self) -> Link:
@@ -124,6 +131,10 @@ class Optimizer(Hookable):
         for path, param in self._link()._trainable(type(self).__name__):
             slots |= self._rule(param)._slots(f"{path[1:]}/", param)
         return slots
+
+
+def unfrozen(params: Iterable[Parameter]) -> list[Parameter]:
+    return [param for param in params if not param._is_frozen]
 
 
 def _fill_gradients(params: Iterable[Parameter]) -> None:

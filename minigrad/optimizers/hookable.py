@@ -8,6 +8,11 @@ from minigrad._errors import bad_type, one_of
 Hook = Callable[..., Any]
 
 
+def never_writes(hook: Hook) -> bool:
+    """Whether it is known to leave gradient arrays as they are. A subclass does not inherit that."""
+    return "_never_writes" in vars(type(hook))
+
+
 class Hookable:
     def __init__(self) -> None:
         self._hooks: dict[str, tuple[str, Hook]] = {}

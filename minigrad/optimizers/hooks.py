@@ -3,13 +3,13 @@
 import math
 
 from minigrad._errors import bad_type, positive, real
-from minigrad.backends.devices import Array, array_module, is_cuda, is_writable, sum_dtype, widen
+from minigrad.backends.devices import Array, array_module, is_cuda, sum_dtype, widen
 from minigrad.backends.placement import device_scope
 from minigrad.engine import loss_scale
 from minigrad.links.parameter import Parameter
-from minigrad.optimizers.base import Optimizer
+from minigrad.optimizers.base import Optimizer, unfrozen
 from minigrad.optimizers.kernels import kernels
-from minigrad.optimizers.rules import UpdateRule
+from minigrad.optimizers.rules import UpdateRule, copy_gradient
 
 __all__ = ["GradientClipping", "WeightDecay"]
 
@@ -23,6 +23,7 @@ class WeightDecay:
     name = "WeightDecay"
     timing = "pre"
     call_for_each_param = True
+    _never_writes = True
 
     def __init__(self, rate: float) -> None:
         self.rate = real(self.name, "rate", rate)
@@ -33,11 +34,9 @@ class WeightDecay:
         rate = real(self.name, "rate", self.rate) * loss_scale(param)
         with device_scope(param.array):
             weights = _flat(param.array)
-            gradient = _writable_gradient(param)
-            if gradient.flags.c_contiguous and (gradient.dtype, gradient.size) == (
-                weights.dtype,
-                weights.size,
-            ):
+            copy_gradient(param)
+            gradient = param.grad
+            if gradient.dtype == weights.dtype and gradient.size == weights.size:
                 # A step of SGD with the roles swapped: one pass, and no temporary array.
                 kernels(weights).sgd(gradient.reshape(-1), weights, -rate)
             else:
@@ -47,12 +46,13 @@ class WeightDecay:
 class GradientClipping:
     """Scale all gradients by one factor, so that their joint Euclidean norm is at most `threshold`.
 
-    Add it to an optimizer. The norm is summed in float64, over every parameter of the optimizer's link,
-    frozen ones too, and after a loss scale is divided out. `threshold` may be assigned.
+    Add it to an optimizer. The norm is summed in float64, over the parameters that are not frozen,
+    and after a loss scale is divided out. `threshold` may be assigned.
     """
 
     name = "GradientClipping"
     timing = "pre"
+    _never_writes = True
 
     def __init__(self, threshold: float) -> None:
         self.threshold = threshold if threshold == math.inf else positive(self.name, "threshold", threshold)
@@ -60,7 +60,7 @@ class GradientClipping:
     def __call__(self, opt: Optimizer, param: None = None) -> None:
         if param is not None:
             raise bad_type(self.name, "the hook", "be added to an optimizer", "an update rule")
-        params = [p for p in dict.fromkeys(opt._link().params()) if p.grad is not None]
+        params = [p for p in unfrozen(opt._paths()) if p.grad is not None]
         if not params or self.threshold == math.inf:
             return
         threshold, home = positive(self.name, "threshold", self.threshold), params[0].device
@@ -72,8 +72,8 @@ class GradientClipping:
             return
         for p in params:
             with device_scope(p.array):
-                gradient = _writable_gradient(p)
-                gradient *= p.device.send(factor).astype(sum_dtype(gradient.dtype))
+                scaled = widen(p.grad) * p.device.send(factor).astype(sum_dtype(p.dtype))
+                p.grad = scaled.astype(p.dtype, copy=False)
 
 
 def _squared_norm(param: Parameter) -> Array:
@@ -84,9 +84,3 @@ def _squared_norm(param: Parameter) -> Array:
 
 def _flat(array: Array) -> Array:
     return array_module(array).ascontiguousarray(widen(array)).reshape(-1)
-
-
-def _writable_gradient(param: Parameter) -> Array:
-    if not is_writable(param.grad):
-        param.grad = param.grad.copy()
-    return param.grad

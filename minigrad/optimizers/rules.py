@@ -12,9 +12,16 @@ from minigrad.backends.placement import device_scope, one_device
 from minigrad.engine import Variable, loss_scale, set_gradient
 from minigrad.links.parameter import Parameter
 from minigrad.links.slots import Slot, attribute_slot
-from minigrad.optimizers.hookable import Hookable
+from minigrad.optimizers.hookable import Hookable, never_writes
 from minigrad.optimizers.hyperparameters import Hyperparameter
 from minigrad.optimizers.kernels import Kernels, kernels
+
+
+def copy_gradient(param: Parameter) -> None:
+    """Give `param` a gradient that may be written. The one it has may be the user's, or another's too."""
+    if param.grad is not None:
+        with device_scope(param.grad):
+            param.grad = param.grad.copy()
 
 
 class UpdateRule(Hookable):
@@ -25,9 +32,6 @@ class UpdateRule(Hookable):
     `update_core`, or `update_core_cpu` and `update_core_gpu`, and `init_state` if it has state.
     """
 
-    # Whether `update_core` divides a loss scale out by itself.
-    _unscales = False
-
     def __init__(self, parent_hyperparam: Hyperparameter | None = None) -> None:
         super().__init__()
         self.enabled = True
@@ -36,15 +40,18 @@ class UpdateRule(Hookable):
         self.state: dict[str, Any] = {}
 
     def update(self, param: Parameter) -> None:
-        """Run the hooks and the formula, unless the rule is disabled or `param` has no shape yet."""
-        if not self.enabled or param.array is None:
+        """Run the hooks and the formula, unless `param` is frozen or has no shape yet."""
+        if not (self.enabled and param.requires_grad) or param.array is None:
             return
         self.t += 1
         with device_scope(param.array):
             if not self.state:
                 self.init_state(param)
-            if (self._hooks or not self._unscales) and loss_scale(param) != 1:
+            is_fused = type(self).update_core is FusedRule.update_core
+            if (self._hooks or not is_fused) and loss_scale(param) != 1:
                 set_gradient(param, Variable(param.grad / loss_scale(param)))
+            elif not is_fused or not all(never_writes(hook) for _, hook in self._hooks.values()):
+                copy_gradient(param)
             for hook in self._hooks_at("pre"):
                 hook(self, param)
             self.update_core(param)
@@ -107,9 +114,10 @@ class UpdateRule(Hookable):
 
 
 class FusedRule(UpdateRule):
-    """A rule that is one kernel, and whose state starts as zeros of the parameter's shape."""
+    """A rule that is one kernel, and whose state starts as zeros of the parameter's shape.
 
-    _unscales = True
+    It only reads the gradient, and divides a loss scale out by itself.
+    """
 
     def _state_names(self) -> tuple[str, ...]:
         return ()

@@ -145,12 +145,17 @@ class Communicator:
                     slots[key].restore(array)
         return replaced
 
-    def _average_gradients(self, params: list[Parameter]) -> None:
+    def _average_gradients(self, paths: dict[Parameter, str]) -> None:
         # Gradients stay multiplied by their loss scale, or float16 would lose them. 0 stands for no gradient.
-        own = np.array([0 if param.grad is None else loss_scale(param) for param in params], np.float64)
-        common = own.copy()
-        self._comm.Allreduce(_mpi().IN_PLACE, common, _mpi().MAX)
-        scales = {param: float(scale) for param, scale in zip(params, common) if scale}
+        own = [(0 if p.grad is None else loss_scale(p), p._is_frozen, not p._is_frozen) for p in paths]
+        largest = np.array(own, np.float64)
+        self._comm.Allreduce(_mpi().IN_PLACE, largest, _mpi().MAX)
+        scales = {}
+        for (param, path), (scale, is_frozen, is_trained) in zip(paths.items(), largest.tolist()):
+            if is_frozen and is_trained:
+                raise bad_value("update", path, "be frozen on every rank or on none", "it frozen on some")
+            if scale and is_trained:
+                scales[param] = scale
 
         for group in _groups(list(scales)):
             ends = np.cumsum([param.size for param in group])
@@ -216,7 +221,7 @@ class _MultiNodeOptimizer:
         compute_gradients()
         if self._share_new_values(link):
             compute_gradients()  # The first ones belong to weights that are gone.
-        self.communicator._average_gradients(list(dict.fromkeys(link.params(include_uninit=False))))
+        self.communicator._average_gradients(optimizer._paths())
         optimizer.update()
 
     def _share_new_values(self, link: Link) -> bool:

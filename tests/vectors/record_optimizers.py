@@ -18,6 +18,12 @@ def decay_then_clip(lib, link):
     optimizer = lib.optimizers.MomentumSGD(0.1).setup(link)
     optimizer.add_hook(lib.optimizer_hooks.WeightDecay(0.3))
     optimizer.add_hook(lib.optimizer_hooks.GradientClipping(3))
+    return optimizer
+
+
+def decay_of_a_frozen_one(lib, link):
+    optimizer = lib.optimizers.MomentumSGD(0.1).setup(link)
+    optimizer.add_hook(lib.optimizer_hooks.WeightDecay(0.3))
     link.b.update_rule.enabled = False
     return optimizer
 
@@ -86,6 +92,7 @@ PROGRAMS = {
         program.__name__: program
         for program in (
             decay_then_clip,
+            decay_of_a_frozen_one,
             rules_of_their_own,
             two_optimizers,
             scheduled_adabound,

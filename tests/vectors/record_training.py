@@ -70,8 +70,9 @@ def classifier(out, stop=(6, "epoch"), is_random=True, load=None):
     trainer = training.Trainer(
         training.updaters.StandardUpdater(batches, optimizer, device=device), stop, out
     )
+    # In batches of one size, as Chainer gives a short last one the weight of the others.
     evaluator = extensions.Evaluator(
-        chainer.iterators.SerialIterator(test, 4, False, False), model, device=-1
+        chainer.iterators.SerialIterator(test, 7, False, False), model, device=-1
     )
     trainer.extend(evaluator, call_before_training=True)
     trainer.extend(extensions.ExponentialShift("lr", 0.5, target=0.04), trigger=(1.5, "epoch"))

@@ -43,9 +43,6 @@ class Trainer:
         for param in _hidden_weights(model) if recipe.muon else ():
             param.update_rule = MuonRule(self.optimizer.hyperparam, recipe.muon)
         self._updater = ranks.averaging(self.optimizer)
-        for param in model.params():
-            if param.update_rule is not None:
-                param.update_rule.enabled = param.requires_grad
         self.history: list[dict[str, float]] = []
         self.seconds = 0.0
 
