@@ -330,7 +330,9 @@ class DoublingRule(minigrad.UpdateRule):
     ],
 )
 @pytest.mark.parametrize(("dtype", "scale"), [("float32", None), ("float16", 4)])
-def test_a_gradient_that_is_the_users_and_shared_is_never_written(on_rule, hook, expected, dtype, scale, device):
+def test_a_gradient_that_is_the_users_and_shared_is_never_written(
+    on_rule, hook, expected, dtype, scale, device
+):
     model = minigrad.ChainList(*(holder(np.full(4, 2, dtype)) for _ in range(2))).to_device(device)
     optimizer, given = SGD(1).setup(model), device.send(np.full(4, scale or 1, dtype))
     for param, view in zip(model.params(), (given, given[::-1])):

@@ -336,13 +336,8 @@ def test_ctrl_c_while_the_values_go_in_lets_the_load_finish():
     assert (link.before, link.count, link.later) == (4, 5, 6)
 
 
-def test_bad_arguments_and_a_serialize_method_that_would_go_unnoticed():
-    class Own(minigrad.Link):
-        def serialize(self, serializer):
-            pass
-
-    with pytest.warns(UserWarning, match="Own.serialize is not called"):
-        file = saved(minigrad.ChainList(Own()))
+def test_bad_arguments():
+    file = saved(minigrad.Link())
     for arguments, words in [
         ((None, minigrad.Link()), "file must be a path or a file"),
         ((file, L.Linear), "obj must be a link or an optimizer, or have serialize, got type"),

@@ -16,6 +16,8 @@ from minigrad import datasets, iterators, training
 from minigrad.serializers import load_npz, save_npz
 from minigrad.training import extensions, triggers
 
+from .vectors import record_files, record_frozen
+
 POINTS = np.random.default_rng(0).normal(size=(23, 2)).astype(np.float32)
 EXAMPLES = datasets.TupleDataset(POINTS, (POINTS[:, 0] > 0).astype(np.int32))
 
@@ -341,3 +343,18 @@ def test_bad_arguments(extension, trigger, message, tmp_path):
         trainer.extend(extension(), trigger=trigger)
         trainer.run(show_loop_exception_msg=False)
     assert not minigrad.config.keep_graph_on_report
+
+
+@pytest.mark.parametrize("is_of_the_release", [False, True])
+def test_a_run_with_frozen_layers_resumes(is_of_the_release, tmp_path):
+    def weights(trainer):
+        trainer.run()
+        return np.hstack([p.array.ravel() for p in trainer.updater.get_optimizer("main").target.params()])
+
+    expected = weights(record_frozen.build(tmp_path, 8))
+    weights(first := record_frozen.build(tmp_path, 4))
+    save_npz(tmp_path / "own", first)
+    resumed = record_frozen.build(tmp_path, 8)
+    load_npz(record_files.FILES / "minigrad_frozen.npz" if is_of_the_release else tmp_path / "own", resumed)
+    assert resumed.updater.iteration == 4
+    np.testing.assert_allclose(weights(resumed), expected, rtol=0, atol=1e-5 * is_of_the_release)

@@ -19,14 +19,14 @@ from minigrad.engine import Tensor, Variable, as_variable
 from minigrad.links import initializers
 from minigrad.links.copying import check_shape, duplicate, sharing_copy
 from minigrad.links.parameter import Parameter
-from minigrad.links.slots import Slot, attribute_slot
+from minigrad.links.slots import Slot, Stateful, attribute_slot
 
 __all__ = ["Chain", "ChainList", "Link", "Sequential"]
 
 _REGISTRIES = ("_params", "_persistent", "_children", "_links", "_layers")
 
 
-class Link:
+class Link(Stateful):
     """A layer. Assign its parameters inside `with self.init_scope():`, and define `forward`.
 
     Each keyword is a parameter to `add_param`, given as a shape or as `(shape, dtype)`. Links can be
@@ -356,15 +356,15 @@ class Link:
         inside = f"{specs}\n{textwrap.indent(children, '  ')}" if children else specs
         return f"{type(self).__name__}({inside})"
 
-    def _slots(self) -> dict[str, Slot]:
-        slots = {
-            path[1:]: Slot(param.array, functools.partial(_restore, param), param.dtype, param._known_shape())
-            for path, param in self.namedparams()
-        }
-        for path, link in self.namedlinks():
-            for name in sorted(link._persistent):
-                slots[f"{path}/{name}".lstrip("/")] = attribute_slot(link, name, link.device)
-        return slots
+    def _own_slots(self) -> dict[str, Slot]:
+        params = {name: getattr(self, name) for name in sorted(self._params)}
+        return {
+            name: Slot(param.array, functools.partial(_restore, param), param.dtype, param._known_shape())
+            for name, param in params.items()
+        } | {name: attribute_slot(self, name, self.device) for name in sorted(self._persistent)}
+
+    def _parts(self) -> list[tuple[str, Link]]:
+        return self._named_children()
 
 
 class Chain(Link):

@@ -1,7 +1,7 @@
 """How links and optimizers describe their state to a serializer."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,55 @@ class Slot:
     # What a file must match. None accepts anything.
     dtype: np.dtype[Any] | None = None
     shape: PartialShape | None = None
-    # For an optimizer's state, the key of its step count. A file may lack the state where that count is 0,
-    # and Chainer's also where the parameter `awaits_shape`. `restore` then gets None.
+    # For an optimizer's state, the name of the step count beside it. A file may lack the state where that
+    # is 0, and Chainer's also where the parameter `awaits_shape`. `restore` then gets None.
     counter: str | None = None
     awaits_shape: bool = False
     # Whether a value of None is saved, as Chainer's object entry, or left out.
     marks_none: bool = True
+
+
+class Stateful:
+    """A link, an optimizer or an update rule: some slots, and parts that have slots of their own."""
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load the state.
+
+        To keep more, override this, call it, and add lines like `self.n = serializer("n", self.n)`.
+        """
+        if hasattr(serializer, "_visit_slots"):
+            serializer._take(self, self._own_slots())
+            for name, part in self._parts():
+                serializer[name]._enter(part)
+        else:  # A user's, which knows only keys and values.
+            for key, slot in self._own_slots().items():
+                if (value := serializer(key, slot.value)) is not slot.value and value is not None:
+                    slot.restore(value if is_array(value) else np.asarray(value))
+            for name, part in self._parts():
+                part.serialize(serializer[name])
+        if method := getattr(super(), "serialize", None):  # Of a mixin that comes later among the bases.
+            method(serializer)
+
+    def _own_slots(self) -> dict[str, Slot]:
+        raise NotImplementedError
+
+    def _parts(self) -> Iterable[tuple[str, "Stateful"]]:
+        return ()
+
+    def _slots(self) -> dict[str, Slot]:
+        """Its own and its parts', by key."""
+        slots = self._own_slots()
+        for name, part in self._parts():
+            slots |= {f"{name}/{key}": slot for key, slot in part._slots().items()}
+        return slots
+
+    def _owners(self) -> list["Stateful"]:
+        """Itself, and its parts at every depth."""
+        return [self, *(owner for _, part in self._parts() for owner in part._owners())]
+
+
+def has_own_serialize(owner: Stateful) -> bool:
+    return any("serialize" in vars(each) for each in (owner, *type(owner).__mro__) if each is not Stateful)
 
 
 def attribute_slot(owner: object, name: str, device: Device = CPU) -> Slot:

@@ -1,7 +1,7 @@
 """What every optimizer shares: finding the parameters, calling hooks and counting steps."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from minigrad._errors import bad_type
@@ -10,7 +10,7 @@ from minigrad.backends.placement import Scope, device_scope, using_device
 from minigrad.engine import Variable
 from minigrad.links.link import Link
 from minigrad.links.parameter import Parameter
-from minigrad.links.slots import Slot, attribute_slot
+from minigrad.links.slots import Slot, Stateful, attribute_slot
 from minigrad.optimizers.hookable import Hook, Hookable, never_writes
 from minigrad.optimizers.hyperparameters import Hyperparameter
 from minigrad.optimizers.kernels import kernels
@@ -19,7 +19,7 @@ from minigrad.optimizers.rules import UpdateRule, copy_gradient
 __all__ = ["Optimizer", "UpdateRule"]
 
 
-class Optimizer(Hookable):
+class Optimizer(Hookable, Stateful):
     """Updates the parameters of the link `target`. `t` counts the steps, and `epoch` calls of `new_epoch`.
 
     Its hyperparameters are attributes, of itself and of `hyperparam`, and may be assigned between steps.
@@ -126,11 +126,13 @@ class Optimizer(Hookable):
             raise RuntimeError(f"{type(self).__name__}: call setup(link) first")
         return self.target
 
-    def _slots(self) -> dict[str, Slot]:
-        slots = {name: attribute_slot(self, name) for name in ("t", "epoch")}
+    def _own_slots(self) -> dict[str, Slot]:
+        return {name: attribute_slot(self, name) for name in ("t", "epoch")}
+
+    def _parts(self) -> Iterator[tuple[str, UpdateRule]]:
         for path, param in self._link()._trainable(type(self).__name__):
-            slots |= self._rule(param)._slots(f"{path[1:]}/", param)
-        return slots
+            with self._rule(param)._serving(param) as rule:
+                yield path[1:], rule
 
 
 def unfrozen(params: Iterable[Parameter]) -> list[Parameter]:

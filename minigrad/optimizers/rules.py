@@ -1,17 +1,19 @@
 """Update rules: one parameter's share of an optimizer."""
 
+import contextlib
 import copy
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 
-from minigrad._errors import bad_value
+from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_cuda, is_writable, sum_dtype, widen
 from minigrad.backends.placement import device_scope, one_device
 from minigrad.engine import Variable, loss_scale, set_gradient
 from minigrad.links.parameter import Parameter
-from minigrad.links.slots import Slot, attribute_slot
+from minigrad.links.slots import Slot, Stateful, attribute_slot
 from minigrad.optimizers.hookable import Hookable, never_writes
 from minigrad.optimizers.hyperparameters import Hyperparameter
 from minigrad.optimizers.kernels import Kernels, kernels
@@ -24,13 +26,15 @@ def copy_gradient(param: Parameter) -> None:
             param.grad = param.grad.copy()
 
 
-class UpdateRule(Hookable):
+class UpdateRule(Hookable, Stateful):
     """How one parameter is updated. `setup` puts one in each `param.update_rule`.
 
     `enabled = False` freezes the parameter, `hyperparam` overrides the optimizer's values for it, `t`
     counts its updates and `state` holds its running arrays by name. A rule of your own defines
     `update_core`, or `update_core_cpu` and `update_core_gpu`, and `init_state` if it has state.
     """
+
+    _param: Parameter | None = None
 
     def __init__(self, parent_hyperparam: Hyperparameter | None = None) -> None:
         super().__init__()
@@ -91,16 +95,25 @@ class UpdateRule(Hookable):
         """The dtype and the shape that a file's state must have. None accepts any."""
         return None, None
 
-    def _slots(self, prefix: str, param: Parameter) -> dict[str, Slot]:
-        counter = f"{prefix}t"
-        slots = {counter: attribute_slot(self, "t")}
+    @contextlib.contextmanager
+    def _serving(self, param: Parameter) -> Iterator[Self]:
+        """Know `param` while the optimizer is saved or loaded. Holding it for longer would make a cycle."""
+        self._param = param
+        try:
+            yield self
+        finally:
+            vars(self).pop("_param", None)
+
+    def _own_slots(self) -> dict[str, Slot]:
+        if (param := self._param) is None:
+            raise bad_type("serialize", "an update rule", "be saved with its optimizer", "one alone")
+        slots = {"t": attribute_slot(self, "t")}
         for name in self._state_names():
-            restore = functools.partial(self._restore, param, name)
-            slots[prefix + name] = Slot(
+            slots[name] = Slot(
                 self.state.get(name),
-                restore,
+                functools.partial(self._restore, param, name),
                 *self._state_layout(param),
-                counter,
+                counter="t",
                 awaits_shape=param.array is None,
                 marks_none=self.enabled,  # Chainer asks for every key of an enabled rule.
             )

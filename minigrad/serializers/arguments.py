@@ -5,8 +5,7 @@ import os
 from typing import IO, Any
 
 from minigrad._errors import bad_type
-from minigrad.links.slots import Slot
-from minigrad.serializers.protocol import state_of
+from minigrad.serializers.protocol import State
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -20,7 +19,7 @@ def file_name(op: str, file: Any, method: str) -> str:
     return str(getattr(file, "name", "the file"))
 
 
-def checked_state(op: str, obj: Any) -> tuple[dict[str, Slot], dict[str, Any]]:
-    if isinstance(obj, type) or not (hasattr(obj, "_slots") or hasattr(obj, "serialize")):
+def checked_state(op: str, obj: Any) -> State:
+    if isinstance(obj, type) or not hasattr(obj, "serialize"):
         raise bad_type(op, "obj", "be a link or an optimizer, or have serialize", type(obj).__name__)
-    return state_of(obj)
+    return State(obj)

@@ -1,4 +1,8 @@
-"""Loading, in three passes: check every header, read every array, and only then change the object."""
+"""Loading, in three passes: check every header, read every array, and only then change the object.
+
+A link's or an optimizer's own `serialize` method may use what was loaded before it, and change what is
+loaded after it. Where there is one, each takes the three passes in its turn, and a failure is undone.
+"""
 
 import contextlib
 import copy
@@ -15,7 +19,8 @@ from minigrad.links.link import Link
 from minigrad.links.slots import Slot, attribute_slot
 from minigrad.serializers.archive import DAMAGE, KINDS, Header, Reader
 from minigrad.serializers.arguments import File, checked_state, file_name
-from minigrad.serializers.protocol import Deserializer
+from minigrad.serializers.protocol import Deserializer, State
+from minigrad.serializers.undoing import Backup
 
 Ignore = str | Callable[[str], bool]
 
@@ -37,11 +42,10 @@ def load_npz(
     ignored, and so are missing ones if `strict` is false. `ignore_names` leaves out keys, by full name or
     by a predicate. A ValueError names the file and every key that does not fit.
     """
-    (everything, values), name = checked_state("load_npz", obj), file_name("load_npz", file, "read")
+    state, name = checked_state("load_npz", obj), file_name("load_npz", file, "read")
     if not isinstance(path, str):
         raise bad_type("load_npz", "path", "be a string", type(path).__name__)
     prefix, is_ignored = f"{path.strip('/')}/".lstrip("/"), _predicate(ignore_names)
-    slots = {prefix + key: slot for key, slot in everything.items() if not is_ignored(prefix + key)}
 
     with open(file, "rb") if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as stream:
         try:
@@ -49,21 +53,19 @@ def load_npz(
         except DAMAGE as error:
             raise ValueError(f"load_npz: {name} must be a whole npz file, got: {error}") from None
         with reader:
-            load = _Load(reader, prefix, strict)
-            for key, slot in slots.items():
-                load.check(key, slot)
+            load = _Load(reader, prefix, strict, is_ignored)
+            slots = load.check_all({} if state.is_custom else state.slots)
             if isinstance(obj, Link):
                 load.check_ties(obj)
-            for key in [] if load.problems else load.shapes:
-                load.read(key, slots[key])
+            arrays = load.read_all(slots)
             if not load.problems:
-                _deserialize(obj, values, load, is_ignored)
+                _deserialize(obj, state, load)
     if load.problems:
         what = "must be a whole npz file" if load.is_damaged else f"does not fit this {type(obj).__name__}"
         raise ValueError(f"load_npz: {name} {what}:\n  " + "\n  ".join(load.problems))
 
     def restore() -> None:
-        for key, array in load.arrays.items():
+        for key, array in arrays.items():
             slots[key].restore(array)
 
     try:
@@ -73,24 +75,57 @@ def load_npz(
         raise
 
 
-def _deserialize(obj: Any, values: dict[str, Any], load: "_Load", is_ignored: Callable[[str], bool]) -> None:
+def _deserialize(obj: Any, state: State, load: "_Load") -> None:
     """Run the `serialize` methods. They take values as those are read, so a failure must be undone."""
+    loaded: set[str] = set()
 
     def from_file(key: str, value: Any) -> Any:
-        return value if is_ignored(load.prefix + key) else load.value(load.prefix + key, value)
+        loaded.add(key)
+        return load.value(load.prefix + key, value)
 
     def from_before(key: str, value: Any) -> Any:
         return _replaced(value, before.get(key, value))
 
-    before, is_whole = copy.deepcopy(values), False
+    def fill(slots: dict[str, Slot], is_asked: bool) -> None:
+        if not state.is_custom:  # All are filled last, but those of a link that a method has just made.
+            slots = {key: slot for key, slot in slots.items() if key not in state.slots}
+        if not is_asked:  # Chainer's files lack what the method leaves out.
+            slots = {
+                k: s for k, s in slots.items() if k not in loaded and load.prefix + k in load.reader.keys
+            }
+        loaded.update(slots)
+        slots = load.check_all(slots)
+        for key, array in load.read_all(slots).items():
+            slots[key].restore(array)
+        if slots and load.problems:
+            raise _Stopped  # The method would go on as if these had been loaded.
+
+    def skip(slots: dict[str, Slot], is_asked: bool) -> None:
+        pass
+
+    owners = state.owners if state.is_custom else []
+    params = [getattr(link, name) for link in owners if isinstance(link, Link) for name in link._params]
+    backup = Backup([*owners, *params])
+    before, is_whole = copy.deepcopy(state.values), False
     try:
-        Deserializer(from_file, {}).load(obj)
+        Deserializer(from_file, fill).load(obj)
         is_whole = not load.problems
     except _Missing as error:
         load.problems.append(f"{error.args[0]} is missing")
+    except _Stopped:
+        pass
     finally:
         if not is_whole:
-            Deserializer(from_before, {}).load(obj)
+            # First so that the methods find what they saved from, and then for what they derive from it.
+            backup.restore()
+            try:
+                Deserializer(from_before, skip).load(obj)
+            finally:
+                backup.restore()
+
+
+class _Stopped(Exception):
+    pass
 
 
 class _Missing(KeyError):
@@ -118,12 +153,26 @@ def _predicate(ignore_names: Any) -> Callable[[str], bool]:
 class _Load:
     """What one file has for one object, and what is wrong with it."""
 
-    def __init__(self, reader: Reader, prefix: str, strict: bool) -> None:
-        self.reader, self.prefix, self.strict = reader, prefix, strict
+    def __init__(self, reader: Reader, prefix: str, strict: bool, is_ignored: Callable[[str], bool]) -> None:
+        self.reader, self.prefix, self.strict, self.is_ignored = reader, prefix, strict, is_ignored
         self.shapes: dict[str, Shape] = {}  # of the entries that fit
         self.arrays: dict[str, Array | None] = {}
         self.problems: list[str] = []
         self.is_damaged = False
+
+    def check_all(self, slots: dict[str, Slot]) -> dict[str, Slot]:
+        """Those that are not ignored, by their keys in the file."""
+        slots = {self.prefix + key: slot for key, slot in slots.items()}
+        slots = {key: slot for key, slot in slots.items() if not self.is_ignored(key)}
+        for key, slot in slots.items():
+            self.check(key, slot)
+        return slots
+
+    def read_all(self, slots: dict[str, Slot]) -> dict[str, Array | None]:
+        """What to restore in slots that have been checked: nothing after a problem."""
+        for key in [] if self.problems else [key for key in slots if key in self.shapes]:
+            self.read(key, slots[key])
+        return {key: self.arrays.pop(key) for key in slots if key in self.arrays and not self.problems}
 
     def check(self, key: str, slot: Slot) -> None:
         with self._noting_damage(key):
@@ -133,7 +182,7 @@ class _Load:
                     self.problems.append(f"{key} {problem}")
                 else:
                     self.shapes[key] = header.shape
-            elif slot.counter and (header or slot.awaits_shape or self._is_zero(self.prefix + slot.counter)):
+            elif slot.counter and (header or slot.awaits_shape or self._is_unused(key, slot.counter)):
                 self.arrays[key] = None
             elif self.strict and header is None:
                 self.problems.append(f"{key} is missing")
@@ -166,6 +215,8 @@ class _Load:
 
     def value(self, key: str, present: Any) -> Any:
         """For a `serialize` method. It gets `present` back where the entry does not fit."""
+        if self.is_ignored(key):
+            return present
         if key not in self.reader.keys:
             if self.strict:
                 raise _Missing(key)
@@ -173,13 +224,17 @@ class _Load:
         with self._noting_damage(key):
             if self.reader.header(key).is_none:
                 return None
-        self.check(key, slot := attribute_slot(types.SimpleNamespace(value=present), "value"))
+        is_list = type(present) in (list, tuple)  # Of any length, unlike an array, which is filled.
+        slot = attribute_slot(types.SimpleNamespace(value=None if is_list else present), "value")
+        self.check(key, slot)
         if key in self.shapes:
             self.read(key, slot)
         array = self.arrays.pop(key, None)
         return present if self.problems else _replaced(present, array)
 
-    def _is_zero(self, key: str) -> bool:
+    def _is_unused(self, key: str, counter: str) -> bool:
+        """Whether the step count that is beside `key` is 0."""
+        key = f"{key.rpartition('/')[0]}/{counter}"
         return key in self.shapes and bool(self.reader.array(key) == 0)
 
     @contextlib.contextmanager

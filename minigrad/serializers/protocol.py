@@ -1,22 +1,49 @@
-"""What the `serialize` method of an iterator, a trigger, an extension or a Trainer is given."""
+"""What a `serialize` method is given."""
 
-import warnings
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
-from minigrad.links.link import Link
-from minigrad.links.slots import Slot
+from minigrad.links.slots import Slot, Stateful, has_own_serialize
 
 
 class _Visitor:
-    def __init__(self, visit: Callable[[str, Any], Any], slots: dict[str, Slot], path: str = "") -> None:
-        self._visit, self._found, self.path = visit, slots, path
+    def __init__(
+        self, visit: Callable[[str, Any], Any], visit_slots: Callable[[dict[str, Slot], bool], None]
+    ) -> None:
+        """`visit_slots` is also told whether a `serialize` method asked for them."""
+        self._visit, self._visit_slots = visit, visit_slots
+        self.path = self._slot_path = ""
+        # The links, optimizers and update rules met so far, by id.
+        self._owners: dict[int, Stateful] = {}
+        self._entered: set[int] = set()
 
     def __call__(self, key: str, value: Any) -> Any:
         return self._visit(self.path + key.lstrip("/"), value)
 
     def __getitem__(self, key: str) -> Self:
-        return type(self)(self._visit, self._found, f"{self.path}{key.strip('/')}/")
+        below = self._values_below(key)
+        below._slot_path += f"{key.strip('/')}/"
+        return below
+
+    def _values_below(self, key: str) -> Self:
+        """One whose values are below `key`, while parameters and optimizers' state stay where they are."""
+        below = copy.copy(self)
+        below.path += f"{key.strip('/')}/"
+        return below
+
+    def _take(self, owner: Stateful, slots: dict[str, Slot], is_asked: bool = True) -> None:
+        self._owners[id(owner)] = owner
+        self._visit_slots({self._slot_path + key: slot for key, slot in slots.items()}, is_asked)
+
+    def _enter(self, obj: Any) -> None:
+        self._entered.add(id(obj))
+        if hasattr(obj, "serialize"):
+            obj.serialize(self)
+        # A method that does not call its base's must not lose the weights.
+        if isinstance(obj, Stateful) and has_own_serialize(obj):
+            self._owners |= {id(owner): owner for owner in obj._owners()}
+            self._take(obj, obj._slots(), is_asked=False)
 
 
 class Serializer(_Visitor):
@@ -26,38 +53,40 @@ class Serializer(_Visitor):
     """
 
     def save(self, obj: Any) -> None:
-        """Save a link, an optimizer or an object that has `serialize`. Any other has no state."""
-        for link in obj.links() if isinstance(obj, Link) else ():
-            if hasattr(link, "serialize"):
-                message = f"{type(link).__name__}.serialize is not called. Register what it saves with "
-                warnings.warn(message + "add_persistent", stacklevel=5)
-        if hasattr(obj, "_slots"):
-            self._found.update({self.path + key: slot for key, slot in obj._slots().items()})
-        elif hasattr(obj, "serialize"):
-            obj.serialize(self)
+        """Save an object that has `serialize`, as links and optimizers do. Any other has no state."""
+        self._enter(obj)
 
 
 class Deserializer(_Visitor):
     """Is called as a `Serializer` is, but returns the file's value. A KeyError says that it has none."""
 
     def load(self, obj: Any) -> None:
-        """Load what `Serializer.save` saved. Links and optimizers are filled last, once all has been read."""
-        if not hasattr(obj, "_slots") and hasattr(obj, "serialize"):
-            obj.serialize(self)
+        """Load what `Serializer.save` saved."""
+        self._enter(obj)
 
 
 def visit(serializer: Serializer | Deserializer, obj: Any) -> None:
-    (serializer.save if isinstance(serializer, Serializer) else serializer.load)(obj)
+    serializer._enter(obj)
 
 
-def state_of(obj: Any) -> tuple[dict[str, Slot], dict[str, Any]]:
-    """The slots of the links and optimizers in `obj`, and the values that `serialize` methods give."""
-    slots: dict[str, Slot] = {}
-    values: dict[str, Any] = {}
+class State:
+    """All that a file of `obj` would hold."""
 
-    def note(key: str, value: Any) -> Any:
-        values[key] = value
+    def __init__(self, obj: Any) -> None:
+        # Of links and optimizers, and what `serialize` methods give besides.
+        self.slots: dict[str, Slot] = {}
+        self.values: dict[str, Any] = {}
+        (serializer := Serializer(self._note, self._note_slots)).save(obj)
+        self.owners = list(serializer._owners.values())
+        # Whether a user's code has, or calls, the `serialize` of any of them.
+        self.is_custom = any(has_own_serialize(x) or id(x) not in serializer._entered for x in self.owners)
+
+    def _note(self, key: str, value: Any) -> Any:
+        self.values[key] = value
+        self.slots.pop(key, None)
         return value
 
-    Serializer(note, slots).save(obj)
-    return slots, values
+    def _note_slots(self, slots: dict[str, Slot], is_asked: bool) -> None:
+        for key, slot in slots.items():
+            if is_asked or not (key in self.slots or key in self.values):
+                self.slots[key] = slot

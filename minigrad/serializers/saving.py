@@ -27,9 +27,9 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
     if isinstance(obj, dict):
         values = obj
     else:
-        slots, values = checked_state("save_npz", obj)
-        values |= {
-            key: slot.value for key, slot in slots.items() if slot.value is not None or slot.marks_none
+        state = checked_state("save_npz", obj)
+        values = state.values | {
+            key: slot.value for key, slot in state.slots.items() if slot.value is not None or slot.marks_none
         }
     name = file_name("save_npz", file, "write")
     arrays = {key: None if value is None else _on_host(key, value) for key, value in values.items()}

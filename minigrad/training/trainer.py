@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value, real
 from minigrad.links.reporter import DictSummary, Reporter
-from minigrad.serializers.protocol import Serializer, state_of, visit
+from minigrad.serializers.protocol import Serializer, State, visit
 from minigrad.training.extension import PRIORITY_SNAPSHOT, Extension
 from minigrad.training.triggers import get_trigger
 
@@ -155,7 +155,7 @@ class Trainer:
                     entry for entry in entries if entry.priority <= PRIORITY_SNAPSHOT and entry.trigger(self)
                 ]
                 if self._communicator is not None and self._agreed(due):
-                    self._ranks = self._communicator.gather_obj(state_of(self)[1]) or []
+                    self._ranks = self._communicator.gather_obj(State(self).values) or []
                 for entry in due:
                     entry.extension(self)
                 self._ranks = []
@@ -173,7 +173,7 @@ class Trainer:
             for key, value in values.items():
                 serializer[f"rank:{rank}"](key, value)
         if not self.is_writer and ranks == communicator.size:
-            serializer = serializer[f"rank:{communicator.rank}"]
+            serializer = serializer._values_below(f"rank:{communicator.rank}")
 
         visit(serializer["updater"], self.updater)
         visit(serializer["stop_trigger"], self.stop_trigger)
