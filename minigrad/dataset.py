@@ -1,7 +1,7 @@
 """The base classes of data sets and iterators, and the way from a list of examples to arrays."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,25 @@ from minigrad.backends.placement import device_of, get_device, one_device
 __all__ = ["Converter", "DatasetMixin", "Iterator", "concat_examples", "converter", "to_device"]
 
 
+def stopped(source: str) -> RuntimeError:
+    """The error for a StopIteration, which any loop around would take for the end of the examples."""
+    return RuntimeError(f"{source} raised StopIteration")
+
+
+def read(dataset: Any, index: Any) -> Any:
+    """`dataset[index]`, with an error in place of a StopIteration."""
+    try:
+        return dataset[index]
+    except StopIteration as error:
+        raise stopped("the data set") from error
+
+
+def examples_of(dataset: Any) -> Generator[Any]:
+    """Each example. Python's own loop over a sequence would end at an IndexError inside a transform."""
+    for i in range(len(dataset)):
+        yield read(dataset, i)
+
+
 class DatasetMixin:
     """Define `__len__` and `get_example`. A slice, a list or an array of indexes then gives a list."""
 
@@ -20,15 +39,20 @@ class DatasetMixin:
         raise NotImplementedError(f"{type(self).__name__} defines no __len__")
 
     def get_example(self, i: int) -> Any:
-        """Example `i`. Past the end it raises IndexError, which is what ends a `for` loop."""
+        """Example `i`. Past the end it raises IndexError."""
         raise NotImplementedError(f"{type(self).__name__} defines no get_example")
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            index = range(len(self))[index]
-        elif not (isinstance(index, list) or getattr(index, "ndim", 0) > 0):
-            return self.get_example(index)
-        return [self.get_example(i) for i in index]
+        try:
+            if isinstance(index, slice):
+                index = range(len(self))[index]
+            elif not (isinstance(index, list) or getattr(index, "ndim", 0) > 0):
+                return self.get_example(index)
+            return [self.get_example(i) for i in index]
+        except StopIteration as error:
+            raise stopped("the data set") from error
+
+    __iter__ = examples_of
 
 
 class Iterator:

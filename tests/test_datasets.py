@@ -1,9 +1,11 @@
 """Image files, and the iterators that read ahead. test_chainer_name.py compares the views with Chainer's."""
 
+import functools
 import io
 import multiprocessing
 import os
 import pickle
+import random
 import subprocess
 import sys
 import threading
@@ -202,8 +204,10 @@ import numpy as np, pytest
 from minigrad import datasets, iterators
 from minigrad.training import workers
 
+OWN = np.random.default_rng(0)
+
 def jittered(x):
-    return x + np.random.rand()
+    return x + np.random.rand() + OWN.random()
 
 def batch(method, transform=jittered):
     workers.START_METHOD = method
@@ -233,3 +237,127 @@ def test_spawned_workers_and_a_forked_iterator(tmp_path):
     env, command = os.environ | {"PYTHONPATH": str(ROOT)}, [sys.executable, "program.py"]
     run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr
+
+
+GENERATORS = {
+    "Generator": np.random.default_rng,
+    "Philox": lambda seed: np.random.Generator(np.random.Philox(seed)),
+    "RandomState": np.random.RandomState,
+    "RandomState of PCG64": lambda seed: np.random.RandomState(np.random.PCG64(seed)),
+    "Random": random.Random,
+}
+
+
+def draw(generator, example=None):
+    # A normal one, as two are made at a time and the spare must not repeat either.
+    return generator.gauss() if isinstance(generator, random.Random) else generator.normal()
+
+
+def in_an_attribute(make):
+    class Jitter:
+        generator = make()
+
+        def __call__(self, example):
+            return draw(self.generator)
+
+    return Jitter()
+
+
+def made_on_first_use(make):
+    make = functools.cache(make)
+    return lambda example: draw(make())
+
+
+HOLDERS = {
+    "attribute": in_an_attribute,
+    "closure": lambda make: (lambda held: lambda _: draw(held["a"][0]))({"a": [make()]}),
+    "global": lambda make: eval("lambda _: draw(generator)", {"draw": draw, "generator": make()}),
+    "partial": lambda make: functools.partial(draw, make()),
+    "method": lambda make: lambda _, method=make().random: method(),
+    "first use": made_on_first_use,
+}
+
+
+def noise(transform, n_processes=2, steps=4):
+    dataset = datasets.TransformDataset(range(8), transform)
+    with MultiprocessIterator(dataset, 4, shuffle=False, n_processes=n_processes) as batches:
+        return [value for _ in range(steps) for value in batches.next()]
+
+
+@pytest.mark.parametrize(
+    ("generator", "holder"),
+    [*((name, "attribute") for name in GENERATORS), *(("Generator", name) for name in list(HOLDERS)[1:])],
+)
+def test_a_transforms_own_generator_gives_new_noise_for_each_example(generator, holder):
+    def found(n_processes, seed):
+        np.random.seed(0)
+        return noise(HOLDERS[holder](lambda: GENERATORS[generator](seed)), n_processes)
+
+    first = found(2, seed=1)
+    assert first == found(1, seed=1) and len({*first, *found(2, seed=2)}) == 32
+
+
+def test_generators_that_were_seeded_alike_stay_alike_and_spawn_anew():
+    a, b, c = map(np.random.default_rng, (1, 1, 2))
+    x, y, *others = zip(*noise(lambda _: (a.random(), b.random(), c.random(), c.spawn(1)[0].random())))
+    assert x == y and len(set(x).union(*others)) == 48
+
+
+def test_a_generator_for_each_example():
+    generators = [np.random.default_rng(i) for i in range(200)]
+    assert len(set(noise(lambda i: generators[i].random(), steps=8))) == 32
+
+
+def test_the_generator_in_use_is_found_among_many():
+    generators = [np.random.default_rng(i) for i in range(200)]
+
+    def found(n_processes):
+        np.random.seed(0)
+        return noise(lambda _: generators[150].random(), n_processes)
+
+    assert found(1) == found(2) and len(set(found(2))) == 16
+
+
+def test_a_generator_that_an_example_seeds_is_left_to_it():
+    held = {}
+
+    def transform(i):
+        held["generator"] = np.random.default_rng(i)
+        return held["generator"].random()
+
+    assert noise(transform) == [np.random.default_rng(i).random() for i in range(8)] * 2
+
+
+@pytest.mark.parametrize("generator", [np.random, random, np.random.default_rng(0)])
+def test_a_new_iterator_in_the_same_order_has_new_noise(generator):
+    assert len({value for _ in range(2) for value in noise(lambda _: generator.random())}) == 32
+
+
+class Failing(list):
+    def __getitem__(self, index):
+        return throw(self.error) if index == 2 else super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        datasets.TupleDataset,
+        datasets.ConcatenatedDataset,
+        lambda data: datasets.DictDataset(x=data),
+        lambda data: datasets.SubDataset(data, 1, 4),
+        lambda data: datasets.TransformDataset(range(4), data.__getitem__),
+        *(functools.partial(kind, batch_size=1, repeat=False) for kind in (SerialIterator, *KINDS)),
+    ],
+)
+@pytest.mark.parametrize(("error", "raised"), [(StopIteration, RuntimeError), (IndexError, IndexError)])
+def test_an_error_in_an_example_is_not_the_end_of_the_examples(view, error, raised):
+    data = Failing(range(4))
+    data.error = error("inside")
+    with pytest.raises(raised, match=r"the data set raised StopIteration|inside"):
+        list(view(data))
+
+
+def test_an_order_sampler_that_runs_out():
+    orders = iter([[0, 1]])
+    with pytest.raises(RuntimeError, match="order_sampler raised StopIteration"):
+        list(SerialIterator("ab", 1, order_sampler=lambda *_: next(orders)))

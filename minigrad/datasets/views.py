@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_value, integer
-from minigrad.dataset import DatasetMixin
+from minigrad.dataset import DatasetMixin, examples_of, read
 
 
 class TupleDataset:
@@ -20,8 +20,10 @@ class TupleDataset:
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        parts = tuple(dataset[index] for dataset in self._datasets)
+        parts = tuple([read(dataset, index) for dataset in self._datasets])
         return list(zip(*parts)) if isinstance(index, slice) else parts
+
+    __iter__ = examples_of
 
 
 class DictDataset:
@@ -34,8 +36,10 @@ class DictDataset:
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        parts = {key: dataset[index] for key, dataset in self._datasets.items()}
+        parts = {key: read(dataset, index) for key, dataset in self._datasets.items()}
         return [dict(zip(parts, row)) for row in zip(*parts.values())] if isinstance(index, slice) else parts
+
+    __iter__ = examples_of
 
 
 class TransformDataset(DatasetMixin):

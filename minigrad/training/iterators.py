@@ -13,7 +13,7 @@ import numpy as np
 from minigrad._errors import bad_value, integer, positive
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import thread_count
-from minigrad.dataset import Iterator
+from minigrad.dataset import Iterator, read, stopped
 
 __all__ = ["MultiprocessIterator", "MultithreadIterator", "SerialIterator"]
 
@@ -57,7 +57,14 @@ class SerialIterator(Iterator):
         self.current_position, self.epoch, self.is_new_epoch = 0, 0, False
         self._previous_epoch_detail = -1.0
         indexes = np.arange(len(self.dataset))
-        self._order = None if self.order_sampler is None else np.array(self.order_sampler(indexes, 0))
+        self._order = None if self.order_sampler is None else self._sampled(self.order_sampler, indexes, 0)
+
+    @staticmethod
+    def _sampled(sampler: Sampler, order: Array, position: int) -> Array:
+        try:
+            return np.array(sampler(order, position))
+        except StopIteration as error:
+            raise stopped("order_sampler") from error
 
     def __next__(self) -> list[Any]:
         size, self._previous_epoch_detail = self._epoch_size(), self.epoch_detail
@@ -81,11 +88,11 @@ class SerialIterator(Iterator):
 
     def _read_batch(self, first: int, indexes: list[int]) -> list[Any]:
         """`first` counts the examples that were given before these."""
-        return [self.dataset[i] for i in indexes]
+        return [read(self.dataset, i) for i in indexes]
 
     def _finish_epoch(self, position: int) -> None:
         if self.order_sampler is not None and self._order is not None:
-            order = np.array(self.order_sampler(self._order, position))
+            order = self._sampled(self.order_sampler, self._order, position)
             if len(order) != len(self._order):
                 rule = f"give {len(self._order)} indexes every time"
                 raise bad_value(type(self).__name__, "order_sampler", rule, len(order))
@@ -152,6 +159,8 @@ class _Prefetching(SerialIterator):
             self.finalize()
             raise
         self._asked = {request: self._asked[request] for request in requests[len(indexes) :]}
+        if not first and self._order is None and self._workers.first_has_drawn:
+            np.random.random()  # As a shuffle does. Or the next new iterator would have the same seed.
         return batch
 
     def _ask(self, requests: list[tuple[int, int]]) -> None:
@@ -174,10 +183,6 @@ class _Prefetching(SerialIterator):
         except TimeoutError:
             message = f"{type(self).__name__}: no batch has come in {self.dataset_timeout:g} s. Still waiting"
             warnings.warn(message, MultiprocessIterator.TimeoutWarning, stacklevel=2)
-        if isinstance(task.exception(), StopIteration):  # It would pass for the end of the epoch.
-            raise RuntimeError(
-                f"{type(self).__name__}: the data set raised StopIteration"
-            ) from task.exception()
         return task.result()[place]
 
     def finalize(self) -> None:
@@ -221,9 +226,10 @@ class MultithreadIterator(_Prefetching):
 class MultiprocessIterator(_Prefetching):
     """As `MultithreadIterator`, with `n_processes`, by default one a core, and `n_prefetch` batches ahead.
 
-    `numpy.random` and `random` are seeded anew for each example, so a random transform gives the same for any
-    number of processes, and after a snapshot. A worker that dies is a RuntimeError, and a wait of more than
-    `dataset_timeout` seconds is a `TimeoutWarning`. `shared_mem` and `maxtasksperchild` have no effect.
+    The generators of `numpy.random` and `random`, a transform's own too, are seeded anew for each example. So
+    it gets new noise, which is the same for any number of processes, and after a snapshot. A worker that
+    dies is a RuntimeError, and a wait of more than `dataset_timeout` seconds is a `TimeoutWarning`.
+    `shared_mem` and `maxtasksperchild` have no effect.
     """
 
     _in_processes = True

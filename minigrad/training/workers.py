@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
 import queue
-import random
 import signal
 import sys
 import threading
@@ -15,9 +15,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
+from minigrad import dataset as reading
+from minigrad.training.seeding import Seeder, find_generators
 
-# The seed of an example, and its index.
+# The seed of an example, whose low 32 bits count the examples before it, and its index.
 Request = tuple[int, int]
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
@@ -29,6 +30,11 @@ class Workers:
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._count, self._processes = count, list[Any]()
         self.dataset, self._pid = dataset, os.getpid()
+        # Whether the first example since the iterator's reset drew random numbers in a process.
+        self.first_has_drawn = False
+        # Found here, as the search writes to every object, which a forked process would then have to copy.
+        is_inherited = in_processes and START_METHOD == "fork" and not gc.get_freeze_count()
+        self._generators = find_generators() if is_inherited else None
         read_here = functools.partial(_read, dataset)
         # Every process is forked before any of the threads is there.
         for read in [self._start_process(dataset) if in_processes else read_here for _ in range(count)]:
@@ -57,7 +63,9 @@ class Workers:
         ours, theirs = context.Pipe()
         # Not as an argument of a spawned process: if that died while starting, `start` would wait for ever.
         inherited, unsent = (dataset, []) if START_METHOD == "fork" else (None, [dataset])
-        process = context.Process(target=_serve, args=(inherited, theirs, ours), daemon=True)
+        process = context.Process(
+            target=_serve, args=(inherited, self._generators, theirs, ours), daemon=True
+        )
         with theirs:  # Each end is open in one process, so the other learns of that one's death.
             process.start()
         self._processes.append(process)
@@ -73,7 +81,10 @@ class Workers:
                 indexes = [index for _, index in requests]
                 raise RuntimeError(f"MultiprocessIterator: a worker died while it read {indexes}") from None
             if report is None:
-                return examples
+                for (seed, _), (_, has_drawn) in zip(requests, examples):
+                    if _is_first(seed):
+                        self.first_has_drawn = has_drawn
+                return [example for example, _ in examples]
             error = RuntimeError("MultiprocessIterator: a worker raised an error that cannot be pickled")
             with contextlib.suppress(Exception):
                 error = pickle.loads(pickled)
@@ -84,7 +95,11 @@ class Workers:
 
 
 def _read(dataset: Any, requests: list[Request]) -> list[Any]:
-    return [dataset[index] for _, index in requests]
+    return [reading.read(dataset, index) for _, index in requests]
+
+
+def _is_first(seed: int) -> bool:
+    return seed % 2**32 == 0
 
 
 def _work(tasks: queue.SimpleQueue[Any], read: Callable[[list[Request]], list[Any]]) -> None:
@@ -96,20 +111,16 @@ def _work(tasks: queue.SimpleQueue[Any], read: Callable[[list[Request]], list[An
                 future.set_exception(error)
 
 
-def _serve(dataset: Any, connection: Any, other_end: Any) -> None:
-    def example(seed: int, index: int) -> Any:
-        np.random.seed(divmod(seed, 1 << 32))
-        random.seed(f"{seed}")  # As text, or it would draw the numbers that NumPy does.
-        return dataset[index]
-
+def _serve(dataset: Any, generators: list[Any] | None, connection: Any, other_end: Any) -> None:
     other_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, which ends the workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not the handler of the program that forked.
     with contextlib.suppress(EOFError, OSError):
-        dataset = connection.recv() if dataset is None else dataset
+        seeder = Seeder(connection.recv() if dataset is None else dataset, generators)
         while requests := connection.recv():
             try:
-                connection.send(([example(*request) for request in requests], None, None))
+                examples = [seeder.read(seed, index, _is_first(seed)) for seed, index in requests]
+                connection.send((examples, None, None))
             except Exception as error:
                 pickled = None
                 with contextlib.suppress(Exception):
