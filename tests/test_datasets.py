@@ -63,6 +63,14 @@ def test_lists_of_images(form, folder):
         assert [x.dtype for x in pairs[0]] == [np.uint8, np.int32] and pairs[0][0].flags.writeable
 
 
+def test_values_that_the_dtype_cannot_hold_are_refused(tmp_path):
+    Image.fromarray(np.uint16([[1, 65535]])).save(tmp_path / "deep.png")
+    assert datasets.ImageDataset(["deep.png"], tmp_path)[0].tolist() == [[[1, 65535]]]
+    for dtype in ("uint8", "int16", "float16"):
+        with pytest.raises(ValueError, match=rf"deep\.png must fit in {dtype}, got 65535"):
+            datasets.ImageDataset(["deep.png"], tmp_path, dtype)[0]
+
+
 def test_bad_files_are_named(folder):
     (folder / "pairs").write_text("\ngrey.png cat")
     with pytest.raises(ValueError, match=r"line 2 of .*pairs must be 'path label', got 'grey.png cat'"):
@@ -273,7 +281,7 @@ HOLDERS = {
     "closure": lambda make: (lambda held: lambda _: draw(held["a"][0]))({"a": [make()]}),
     "global": lambda make: eval("lambda _: draw(generator)", {"draw": draw, "generator": make()}),
     "partial": lambda make: functools.partial(draw, make()),
-    "method": lambda make: lambda _, method=make().random: method(),
+    "method": lambda make: (lambda method: lambda _: method())(make().random),
     "first use": made_on_first_use,
 }
 

@@ -116,6 +116,15 @@ def _decoded(data: bytes, name: str, dtype: Any) -> Array:
     from PIL import Image
 
     try:
-        return np.atleast_3d(np.array(Image.open(io.BytesIO(data)), dtype)).transpose(2, 0, 1)
+        values = np.asarray(Image.open(io.BytesIO(data)))
     except OSError as error:
         raise OSError(f"{name} must be a whole image, got: {error}") from None
+    with np.errstate(all="ignore"):
+        converted = values.astype(dtype)
+    if not np.can_cast(values.dtype, dtype):
+        lost = np.isinf(converted) != np.isinf(values) if converted.dtype.kind == "f" else converted != values
+        if lost.any():
+            raise bad_value(
+                "ImageDataset", f"the values of {name}", f"fit in {converted.dtype}", values[lost][0]
+            )
+    return np.atleast_3d(converted).transpose(2, 0, 1)

@@ -27,7 +27,7 @@ def find_generators() -> list[Any]:
     found = [each for each in gc.get_objects() if issubclass(type(each), _KINDS)]
     # A Generator is seeded through its bit generator, and a RandomState by itself.
     inner = gc.get_referents(*(each for each in found if isinstance(each, np.random.RandomState)))
-    others = {id(each) for each in (*inner, *_global_generators(), np.random.get_bit_generator())}
+    others = {id(each) for each in (*inner, *_global_generators())}
     return [each for each in found if id(each) not in others and not isinstance(each, random.SystemRandom)]
 
 

@@ -1,5 +1,6 @@
 """Images of any depth, channels and container become the bytes that a model sees."""
 
+import io
 import struct
 import tracemalloc
 
@@ -10,7 +11,9 @@ import tifffile
 from PIL import Image
 
 from minigrad.detection import Detector, UserError, read_image
+from minigrad.detection.data import decoding
 
+from ..test_backends import python
 from .folders import HEIGHT, WIDTH, pixels
 from .test_commands import MODELS
 
@@ -233,3 +236,55 @@ def test_an_old_model_keeps_its_rule(tmp_path):
 def test_what_is_no_image(image, pattern):
     with pytest.raises(UserError, match=pattern):
         read_image(image)
+
+
+def test_reading_changes_no_setting_of_the_process():
+    code = """
+        import logging, warnings
+        import imagecodecs, numpy, tifffile, minigrad.detection
+        from PIL import Image
+
+        def settings():
+            return Image.MAX_IMAGE_PIXELS, warnings.filters[:], logging.getLogger("tifffile").handlers[:]
+
+        before = settings()
+        minigrad.detection.read_image(numpy.zeros((2, 2)))
+        print(settings() == before)
+    """
+    assert python(code).strip() == "True"
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "jp2", "bmp", "ppm", "gif"])
+def test_an_image_beyond_pillows_limit_is_read_and_that_limit_stays(suffix, tmp_path, monkeypatch):
+    Image.fromarray(RGB).save(file := tmp_path / f"a.{suffix}")
+    with Image.open(file) as image:
+        expected = np.asarray(image.convert("RGB"))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    np.testing.assert_array_equal(read_image(file), expected)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(file)
+
+
+def test_pillows_limit_holds_for_other_formats(tmp_path, monkeypatch):
+    Image.fromarray(RGB).save(tmp_path / "a.webp")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with pytest.raises(UserError, match=r"a\.webp is too large for Pillow in this format\. Save it as PNG"):
+        read_image(tmp_path / "a.webp")
+
+
+def test_a_phones_jpeg_is_its_first_frame(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[Image.fromarray(~RGB)])
+    with Image.open(tmp_path / "a.jpg") as image:
+        np.testing.assert_array_equal(read_image(tmp_path / "a.jpg"), image)
+
+
+def test_the_depth_is_known_without_pillows_plan_for_decoding(tmp_path):
+    values = deep(RGB, 0, 4000, np.uint16)
+    imagecodecs.imwrite(tmp_path / "a.png", values)
+    tifffile.imwrite(tmp_path / "a.tif", values)
+    header = f"P6 # 1 2 3\n{WIDTH} {HEIGHT} 4000\n".encode()
+    (tmp_path / "a.ppm").write_bytes(header + values.astype(">u2").tobytes())
+    for file in tmp_path.iterdir():
+        with Image.open(file) as image, Image.open(io.BytesIO(file.read_bytes())) as unnamed:
+            image.load()  # That empties `tile`.
+            assert decoding.from_pillow(image).cut and decoding.from_pillow(unnamed).cut

@@ -4,9 +4,12 @@ import argparse
 import contextlib
 import dataclasses
 import io
+import logging
 import os
 import signal
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -153,6 +156,17 @@ class _Silence(io.StringIO):
         return len(text)
 
 
+@contextlib.contextmanager
+def _quiet_readers() -> Iterator[None]:
+    """Cameras write damaged EXIF blocks around sound pictures, and microscopes damaged tags."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        warnings.filterwarnings("ignore", ".*EXIF", UserWarning, "PIL")
+        for logger in map(logging.getLogger, ("imagecodecs", "tifffile")):
+            logger.addHandler(handler := logging.NullHandler())
+            stack.callback(logger.removeHandler, handler)
+        yield
+
+
 def main(argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Names of files and classes may hold letters that the terminal lacks.
@@ -161,7 +175,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         ranks = Ranks.launched()
         # The first rank speaks for all. A traceback is printed after this block, and so is still seen.
-        with contextlib.redirect_stderr(_Silence() if ranks.rank else sys.stderr):
+        with contextlib.redirect_stderr(_Silence() if ranks.rank else sys.stderr), _quiet_readers():
             _dispatch(args, ranks)
     except UserError as error:
         sys.exit(1 if ranks.rank else f"error: {error}")

@@ -1,10 +1,8 @@
 """An image file's values, at their own depth. The size is checked before they are decoded."""
 
 import contextlib
-import logging
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +11,13 @@ import imagecodecs
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.Jpeg2KImagePlugin import Jpeg2KImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from ..errors import UserError
 from ..model.boxes import Array
@@ -20,13 +25,19 @@ from ..model.pixels import MAX_PIXELS
 
 # In all channels together.
 MAX_VALUES = 4 * MAX_PIXELS
-# `check_size` applies the limits. Pillow's own is below the size of some cameras' pictures.
-Image.MAX_IMAGE_PIXELS = None
-# Cameras write damaged EXIF blocks around sound pictures, and microscopes damaged tags.
-warnings.filterwarnings("ignore", ".*EXIF", UserWarning, "PIL")
-for _library in ("imagecodecs", "tifffile"):
-    logging.getLogger(_library).addHandler(logging.NullHandler())
+# `check_size` applies the limits. That of `Image.open` is below the size of some cameras' pictures, and is
+# the whole program's, so these formats are opened by their own classes.
+_FORMATS = (
+    PngImageFile,
+    JpegImageFile,
+    TiffImageFile,
+    Jpeg2KImageFile,
+    BmpImageFile,
+    PpmImageFile,
+    GifImageFile,
+)
 
+_HEADER = 1 << 14
 _STACKS = {"Z": "slices", "T": "time points", "C": "channels", "S": "samples"}
 
 # Is given the number of channels and whether they are colour, and may refuse them.
@@ -57,10 +68,9 @@ def decode(file: Path, check: Check, *, labels: bool = False, planar_colour: boo
         if is_tiff:
             return _tiff(file, check, labels, planar_colour)
         with opened(file) as image:
-            if labels and image.format in ("JPEG", "MPO"):
+            if labels and image.format == "JPEG":
                 raise _lossy(file)
-            # A phone's JPEG may have a depth map as its second frame.
-            if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:
+            if (frames := getattr(image, "n_frames", 1)) > 1:
                 raise UserError(
                     f"{file} must be one picture, got an animation of {frames:,}. Save its frames"
                 )
@@ -79,9 +89,16 @@ def decode(file: Path, check: Check, *, labels: bool = False, planar_colour: boo
 @contextlib.contextmanager
 def opened(file: Path) -> Iterator[ImageFile.ImageFile]:
     """An image whose header is within the limit. A failure to decode it inside the block names the file."""
-    with _explained(file), Image.open(file) as image:
+    with _explained(file), _open(file) as image:
         check_size(file, image.height, image.width)
         yield image
+
+
+def _open(file: Path) -> ImageFile.ImageFile:
+    for kind in _FORMATS:
+        with contextlib.suppress(SyntaxError):  # It is of another format.
+            return kind(file)
+    return Image.open(file)
 
 
 def from_pillow(image: Image.Image, labels: bool = False) -> Decoded:
@@ -96,11 +113,33 @@ def from_pillow(image: Image.Image, labels: bool = False) -> Decoded:
 
 
 def _is_cut(image: Image.Image) -> bool:
-    """Whether loading it will keep only 8 bits of deeper colour."""
-    if not image.mode.startswith("RGB") or not (tiles := getattr(image, "tile", None)):
+    """Whether it has only 8 bits of its file's deeper colour. Pillow has no public name for that."""
+    if not image.mode.startswith("RGB"):
         return False
-    codec, _, _, settings = tiles[0]
-    return settings[-1] > 255 if codec.startswith("ppm") else bool(re.search(";16[BLN]", str(settings)))
+    if isinstance(image, TiffImageFile):
+        return bool(np.max(image.tag_v2.get(ExifTags.Base.BitsPerSample, 8)) > 8)
+    if image.format == "PNG":
+        return _header(image)[24:25] == b"\x10"
+    if image.format == "SGI":
+        return _header(image)[3:4] == b"\x02"
+    if image.format == "PPM":
+        words = re.sub(rb"#[^\r\n]*[\r\n]?", b"", _header(image)).split(maxsplit=4)
+        return len(words) > 3 and words[3].isdigit() and int(words[3]) > 255
+    return False
+
+
+def _header(image: Image.Image) -> bytes:
+    """The start of its file, or nothing if that is gone."""
+    with contextlib.suppress(OSError, ValueError):
+        if (stream := getattr(image, "fp", None)) is None:
+            with open(getattr(image, "filename", ""), "rb") as file:
+                return file.read(_HEADER)
+        place = stream.tell()
+        stream.seek(0)
+        header = stream.read(_HEADER)
+        stream.seek(place)
+        return header
+    return b""
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -126,6 +165,8 @@ def _explained(file: Path) -> Iterator[None]:
         raise
     except UnidentifiedImageError:
         raise UserError(f"{file} cannot be read: it is not an image of a known format") from None
+    except Image.DecompressionBombError:
+        raise UserError(f"{file} is too large for Pillow in this format. Save it as PNG") from None
     except Exception as error:  # Each codec has errors of its own, and a damaged header can cause any.
         raise UserError(f"{file} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 

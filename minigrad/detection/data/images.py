@@ -31,7 +31,7 @@ def check(file: Path, rule: PixelRule) -> Facts:
     """Decode a file, to be sure that it is whole."""
     if file.suffix.lower() in (".jpg", ".jpeg"):
         with decoding.opened(file) as image:
-            if image.format in ("JPEG", "MPO"):
+            if image.format == "JPEG":
                 rule.check(file, len(image.getbands()), True)
                 size, orientation = (image.height, image.width), decoding.orientation_of(image)
                 image.draft(None, (1, 1))  # It is read to its end just the same, several times faster.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 
 from ..errors import UserError, note, some
 from ..model.boxes import Array
@@ -137,7 +137,7 @@ def _band(start: Array, stop: Array) -> Array:
 def _painted(encoded: Any, corner: Array, size: tuple[int, int]) -> Runs:
     """A mask is a PNG of its box, in base 64."""
     try:
-        with Image.open(io.BytesIO(base64.b64decode(encoded)), formats=["PNG"]) as image:
+        with PngImageFile(io.BytesIO(base64.b64decode(encoded))) as image:
             fits = image.height <= size[0] + 1 and image.width <= size[1] + 1
             pixels = np.asarray(image.convert("L")) > 0 if fits else None
     except (TypeError, ValueError, OSError, SyntaxError):
