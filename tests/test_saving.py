@@ -14,6 +14,7 @@ import pytest
 
 import minigrad.links as L
 from minigrad.serializers import load_npz, save_npz
+from minigrad.serializers.replacing import replacing
 
 from .test_backends import python
 from .test_serializers import contents
@@ -65,7 +66,27 @@ def test_a_disk_that_fills_at_any_point(earlier):
 def test_a_kill_at_any_point(earlier):
     kill = "signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))"
     assert in_a_child(kill, earlier) == [str(-signal.SIGKILL)] * 5
-    assert len(list(earlier.parent.glob(".model.*.partial"))) == 5
+    assert (
+        len(list(earlier.parent.glob(".model.*.partial"))) == 1
+    )  # Each save removed that of the one before.
+
+
+@posix
+@pytest.mark.parametrize("stem", ["model_", "m" * 38])
+def test_only_what_a_killed_save_left_is_removed(stem, tmp_path):
+    mark = "0123456789abcdef" * 2
+    others = [
+        f".other.{mark}.partial",
+        f".{stem}9.partial",
+        f".{stem}9.mine.partial",
+        f"{stem}9.{mark}.partial",
+    ]
+    for name in [*others, *(f".{f'{stem}{step}.npz'[:40]}.{mark}.partial" for step in (9, 100))]:
+        (tmp_path / name).touch()
+    with replacing(tmp_path / f"{stem}1.npz") as alive:
+        save_npz(tmp_path / f"{stem}2.npz", L.Linear(2, 2))
+        alive.write(b"whole")
+    assert {file.name for file in tmp_path.iterdir()} == {*others, f"{stem}1.npz", f"{stem}2.npz"}
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()], ids=repr)

@@ -1,12 +1,8 @@
 """Saving, so that a failure at any point leaves the earlier file whole."""
 
 import contextlib
-import errno
 import os
-import shutil
 import types
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +12,7 @@ from minigrad._errors import bad_type
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.serializers import archive
 from minigrad.serializers.arguments import File, checked_state, file_name
+from minigrad.serializers.replacing import replacing
 
 
 def save_npz(file: File, obj: Any, compression: bool = True) -> None:
@@ -61,26 +58,3 @@ def _on_host(key: str, value: Any) -> Array:
         if array.dtype.kind in archive.KINDS:
             return array
     raise bad_type("save_npz", key, "be an array, a number or a string", type(value).__name__)
-
-
-@contextlib.contextmanager
-def replacing(target: Path) -> Iterator[IO[bytes]]:
-    if target.exists() and not os.access(target, os.W_OK):
-        # Renaming asks only the folder's permission, and would get round the file's.
-        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-    partial = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as stream:
-            with contextlib.suppress(OSError):  # There may be no earlier file, or no modes on this disk.
-                shutil.copymode(target, partial)
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-    # The new name lasts through a power cut only once its folder is written. Not every system allows that.
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        folder = os.open(target.parent, os.O_RDONLY)
-        stack.callback(os.close, folder)
-        os.fsync(folder)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -87,9 +88,12 @@ class Period:
     def __init__(self, keys: Any, trigger: Any) -> None:
         self.keys, self.trigger, self.summary = keys, get_trigger(trigger), DictSummary()
 
-    def ends(self, trainer: Any) -> bool:
+    def add(self, trainer: Any) -> None:
         seen = trainer.observation
         self.summary.add(seen if self.keys is None else {key: seen[key] for key in self.keys if key in seen})
+
+    def ends(self, trainer: Any) -> bool:
+        self.add(trainer)
         return self.trigger(trainer)
 
     def take_means(self) -> dict[str, float]:
@@ -144,10 +148,22 @@ class MinValueTrigger(BestValueTrigger):
         super().__init__(key, operator.gt, trigger)
 
 
+_SCORES = "acc|m?ap|m?iou|auc|auroc|f1|r2|dice|jaccard|precision|recall|psnr|ssim|bleu|reward|score"
+
+
+def _is_score(key: str) -> bool:
+    *_, name = key.lower().split("/")
+    if re.search("loss|err", name):
+        return False
+    # ChainerCV puts the class last, as in "iou/road".
+    return bool(re.search(rf"accuracy|(?<![a-z])({_SCORES})(?![a-z])", key.lower()))
+
+
 class EarlyStoppingTrigger:
     """Stops a run when the mean of `monitor` has not improved at `patience` checks in a row, 3 by default.
 
-    It also stops at `max_trigger`. `mode` is "min", "max", or "auto": "max" if the name has "accuracy" in it.
+    It also stops at `max_trigger`. `mode` is "min", "max", or "auto": "max" if the name is that of a
+    score, such as "accuracy", "mIoU", "map" or "f1", and not a loss or an error.
     """
 
     def __init__(
@@ -164,7 +180,7 @@ class EarlyStoppingTrigger:
         op = "EarlyStoppingTrigger"
         self.patience = integer(op, "patience", patients if patience is None else patience, least=0)
         is_auto = one_of(op, "mode", mode, ("auto", "min", "max")) == "auto"
-        self._rises = "accuracy" in monitor if is_auto else mode == "max"
+        self._rises = _is_score(monitor) if is_auto else mode == "max"
         self.monitor, self.verbose = monitor, verbose
         self.count, self.best = 0, -math.inf if self._rises else math.inf
         self._period, self._max_trigger = Period([monitor], check_trigger), get_trigger(max_trigger)

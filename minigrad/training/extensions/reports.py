@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from minigrad._errors import bad_type, integer
-from minigrad.serializers.saving import replacing
+from minigrad.serializers.replacing import replacing
 from minigrad.training.extension import Extension
 from minigrad.training.triggers import Period
 
@@ -46,6 +46,9 @@ class LogReport(Extension):
             with replacing(Path(trainer.out, self._filename.format(**entry))) as file:
                 file.write(json.dumps(self.log, indent=4, default=float).encode())
 
+    def _observe(self, trainer: Any) -> None:
+        self._period.add(trainer)
+
     def serialize(self, serializer: Any) -> None:
         self._period.serialize(serializer)
         self.log[:] = json.loads(serializer("_log", json.dumps(self.log, default=float)))
@@ -75,6 +78,10 @@ class PrintReport(Extension):
             # tqdm takes its bars away meanwhile.
             (sys.modules["tqdm"].tqdm.write if sys.modules.get("tqdm") else print)(line.rstrip(), file=out)
             getattr(out, "flush", lambda: None)()
+
+    def _observe(self, trainer: Any) -> None:
+        if isinstance(self._log_report, LogReport):
+            self._log_report._observe(trainer)
 
     def serialize(self, serializer: Any) -> None:
         if isinstance(self._log_report, LogReport):
@@ -133,6 +140,9 @@ class PlotReport(Extension):
             self._postprocess(figure, axes, summary)
         axes.legend(bbox_to_anchor=(1.02, 1), loc="upper left")
         figure.savefig(Path(trainer.out, self._filename), bbox_inches="tight")
+
+    def _observe(self, trainer: Any) -> None:
+        self._period.add(trainer)
 
     def serialize(self, serializer: Any) -> None:
         self._data |= json.loads(serializer(f"_plot_{self._filename}", json.dumps(self._data)))
