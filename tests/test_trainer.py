@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from minigrad import datasets, iterators, training
 from minigrad.serializers import load_npz, save_npz
 from minigrad.training import extensions, triggers
 
+from .test_backends import python
 from .vectors import record_files, record_frozen
 
 POINTS = np.random.default_rng(0).normal(size=(23, 2)).astype(np.float32)
@@ -334,6 +336,11 @@ def test_nan_is_never_the_best_value(tmp_path):
         (lambda: extensions.LinearShift("alfa", (0, 1), (0, 1)), None, "attr must be .* got 'alfa'"),
         (lambda: extensions.snapshot("name"), None, "savefun must be a function"),
         (lambda: extensions.snapshot(filename=str, n_retains=1), None, "filename must be a string"),
+        (
+            lambda: extensions.snapshot_object(L.Linear(1), "{.best}", n_retains=1),
+            None,
+            "must have {.updater",
+        ),
         (lambda: extensions.Evaluator(iterators.SerialIterator([1], 1), L.Linear(1)), None, "repeat=True"),
     ],
 )
@@ -358,3 +365,119 @@ def test_a_run_with_frozen_layers_resumes(is_of_the_release, tmp_path):
     load_npz(record_files.FILES / "minigrad_frozen.npz" if is_of_the_release else tmp_path / "own", resumed)
     assert resumed.updater.iteration == 4
     np.testing.assert_allclose(weights(resumed), expected, rtol=0, atol=1e-5 * is_of_the_release)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "s{.updater.iteration}",
+        "s{0.observation[falling]}_{0.updater.iteration:4d}",
+        "s{0.updater.epoch_detail:.2f}{0.suffix}",
+        "s{0.observation[falling]}",
+    ],
+)
+def test_autoload_and_n_retains_go_by_iteration_in_a_copied_folder(name, tmp_path):
+    def run(stop):
+        trainer, seen = trainer_of(tmp_path, (stop, "iteration")), []
+        trainer.suffix = ".npz"
+        trainer.extend(lambda trainer: minigrad.report({"falling": 1 / trainer.updater.iteration}))
+        trainer.extend(lambda trainer: seen.append(trainer.updater.iteration))
+        trainer.extend(extensions.snapshot(None, name, n_retains=3, autoload=True), trigger=(3, "iteration"))
+        trainer.run()
+        return seen, {int(np.load(file)["updater/iteration"]): file for file in tmp_path.iterdir()}
+
+    for iteration, file in run(12)[1].items():
+        os.utime(file, (0, 100 - iteration))
+    seen, files = run(15)
+    assert (seen, sorted(files)) == ([13, 14, 15], [9, 12, 15])
+
+
+def test_n_retains_leaves_later_files_and_the_users(tmp_path):
+    others = ["snapshot_iter_01", "snapshot_iter_1.1", "snapshot_iter_100"]
+    for name in others:
+        (tmp_path / name).touch()
+    (tmp_path / "snapshot_iter_0").mkdir()
+    trainer = trainer_of(tmp_path, (4, "iteration"))
+    trainer.extend(extensions.snapshot(n_retains=2), trigger=(1, "iteration"))
+    trainer.run()
+    assert names(tmp_path) == ["snapshot_iter_0", *others, "snapshot_iter_3", "snapshot_iter_4"]
+
+
+@pytest.mark.parametrize("savefun", ["None", "lambda *args: minigrad.serializers.save_npz(*args)"])
+def test_a_run_removes_what_a_killed_one_left(savefun, tmp_path):
+    python(f"""
+        import os, minigrad
+        from tests.test_trainer import extensions, trainer_of
+        trainer = trainer_of({str(tmp_path)!r})
+        trainer.extend(extensions.snapshot({savefun}), trigger=(3, "iteration"))
+        os.fsync = lambda descriptor: os._exit(0)
+        trainer.run()
+    """)
+    assert len(names(tmp_path)) == 1
+    trainer = trainer_of(tmp_path, (1, "iteration"))
+    trainer.extend(extensions.snapshot())
+    trainer.run()
+    assert not names(tmp_path)
+
+
+def test_all_that_a_savefun_writes_is_kept(tmp_path):
+    def save(path, trainer):
+        for suffix in ("", ".json"):
+            Path(path + suffix).touch()
+
+    trainer = trainer_of(tmp_path, (1, "epoch"))
+    trainer.extend(extensions.snapshot(save, "last"))
+    trainer.run()
+    assert names(tmp_path) == ["last", "last.json"]
+
+
+def test_what_an_extension_changed_in_the_optimizer_resumes(tmp_path):
+    def build(**settings):
+        trainer = trainer_of(tmp_path, (6, "iteration"))
+        optimizer = trainer.updater.get_optimizer("main")
+        optimizer.add_hook(decay := minigrad.optimizer_hooks.WeightDecay(0.1))
+        first, *_, last = optimizer.target.predictor
+        first.disable_update()
+
+        def change(trainer):
+            optimizer.alpha, decay.rate, last.b.requires_grad = 0.01, 0.5, False
+            last.W.update_rule.hyperparam.beta1 = 0.5
+            first.enable_update()
+
+        for name, value in settings.items():
+            setattr(optimizer, name, value)
+        trainer.extend(change, trigger=triggers.ManualScheduleTrigger(2, "iteration"))
+        trainer.extend(extensions.snapshot(), trigger=(4, "iteration"))
+        return trainer, optimizer
+
+    expected = finished(build()[0])
+    load_npz(tmp_path / "snapshot_iter_4", resumed := build()[0])
+    assert finished(resumed) == expected
+    # What the resuming program chooses anew holds.
+    resumed, optimizer = build(alpha=0.2, eps=1.0)
+    load_npz(tmp_path / "snapshot_iter_4", resumed)
+    resumed.run()
+    assert (optimizer.alpha, optimizer.eps) == (0.2, 1)
+
+
+def test_a_log_that_is_called_rarely_has_the_means_of_every_iteration(tmp_path):
+    trainer = trainer_of(tmp_path, (6, "iteration"))
+    trainer.extend(lambda trainer: minigrad.report({"i": trainer.updater.iteration}))
+    trainer.extend(report := extensions.LogReport(trigger=(1, "iteration")), trigger=(3, "iteration"))
+    trainer.run()
+    assert [entry["i"] for entry in report.log] == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("key", "rises"),
+    [
+        *((key, True) for key in ("val/main/accuracy", "val/acc", "main/mIoU", "main/iou/road", "top5_acc")),
+        *((key, False) for key in ("main/loss", "main/dice_loss", "accuracy/error", "main/mape", "nll")),
+    ],
+)
+def test_early_stopping_knows_which_way_is_better(key, rises, tmp_path):
+    stop = triggers.EarlyStoppingTrigger((1, "iteration"), key, patience=2, max_trigger=(6, "iteration"))
+    trainer = trainer_of(tmp_path, stop)
+    trainer.extend(lambda trainer: minigrad.report({key: trainer.updater.iteration}))
+    trainer.run()
+    assert trainer.updater.iteration == (6 if rises else 3)

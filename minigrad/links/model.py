@@ -4,16 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from minigrad._errors import bad_type, bad_value
+from minigrad.backends.devices import is_array
+from minigrad.backends.placement import device_scope
+from minigrad.engine import Variable, as_array
 from minigrad.functions.loss import accuracy, softmax_cross_entropy
 from minigrad.links.link import Chain
-from minigrad.links.reporter import report
+from minigrad.links.reporter import count_of, report
 
 
 class Classifier(Chain):
     """Takes a predictor's arguments and the labels, and returns `lossfun(predictor(...), labels)`.
 
     `label_key` is the position or the keyword of the labels. A call leaves `y`, `loss` and `accuracy` as
-    attributes, and reports the last two. Set `compute_accuracy` to False to skip `accfun`.
+    attributes, and reports the last two. Set `compute_accuracy` to False to skip `accfun`. The
+    default one leaves out the labels that the loss ignores, and any other that is no class.
     """
 
     compute_accuracy = True
@@ -45,8 +49,28 @@ class Classifier(Chain):
         self.y = self.loss = self.accuracy = None  # Frees the last graph before the next is built.
         self.y = self.predictor(*inputs, **kwargs)
         self.loss = self.lossfun(self.y, labels)
-        report({"loss": self.loss}, self)
         if self.compute_accuracy:
-            self.accuracy = self.accfun(self.y, labels)
-            report({"accuracy": self.accuracy}, self)
+            self.accuracy = self._accuracy(labels)
+        report({"loss": self.loss} | ({"accuracy": self.accuracy} if self.compute_accuracy else {}), self)
         return self.loss
+
+    def _accuracy(self, labels: Any) -> Any:
+        """Also tells it, and the loss, how many labels count. An Evaluator weighs the batch by that."""
+        y, t = as_array(self.y), as_array(labels)
+        if not (
+            is_array(y) and is_array(t) and t.dtype.kind in "iu" and y.ndim > t.ndim > 0 and y.shape[1] > 1
+        ):
+            return self.accfun(self.y, labels)
+        with device_scope(t):
+            t = t.astype("int64", copy=False)
+            counted = (t >= 0) & (t < y.shape[1])
+            if (ignored := getattr(self.loss, "_ignore_label", None)) is not None:
+                counted &= t != ignored
+            if self.accfun is accuracy:
+                score = accuracy(self.y, (t + 1) * counted - 1, ignore_label=-1)
+            else:
+                score = self.accfun(self.y, labels)
+            for mean in (self.loss, score):
+                if isinstance(mean, Variable) and count_of(mean) is None:
+                    vars(mean)["_count"] = counted.sum()
+        return score

@@ -84,6 +84,11 @@ def report_scope(observation: dict[str, Any]) -> contextlib.AbstractContextManag
     return get_current_reporter().scope(observation)
 
 
+def count_of(value: Any) -> Any:
+    """How many labels a reported mean is over, or None if it does not say. It may be on a GPU."""
+    return getattr(value, "_count", None) if isinstance(value, Variable) else None
+
+
 class Summary:
     """The weighted mean and standard deviation of numbers, in float64. Those on a GPU are summed there."""
 
@@ -128,9 +133,9 @@ class DictSummary:
         """Count each value that is one number, or a tuple of one and its weight. Others are left out."""
         for key, entry in d.items():
             value, weight = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, 1)
-            if not _is_number(weight):
+            if not is_number(weight):
                 raise bad_value("DictSummary", f"the weight of {key}", "be one number", repr(weight))
-            if _is_number(value):
+            if is_number(value):
                 self._summaries.setdefault(key, Summary()).add(value, weight)
 
     def compute_mean(self) -> dict[str, Any]:
@@ -150,6 +155,6 @@ class DictSummary:
             summary.serialize(serializer[f"_summaries/{i}"])
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     value = as_array(value)
     return isinstance(value, numbers.Real) or (getattr(value, "ndim", 1) == 0 and value.dtype.kind in "biuf")

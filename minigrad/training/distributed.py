@@ -145,7 +145,8 @@ class Communicator:
                     slots[key].restore(array)
         return replaced
 
-    def _average_gradients(self, paths: dict[Parameter, str]) -> None:
+    def _average_gradients(self, paths: dict[Parameter, str], ranks: list[int]) -> None:
+        """Give every rank the mean of the gradients that these `ranks` have."""
         # Gradients stay multiplied by their loss scale, or float16 would lose them. 0 stands for no gradient.
         own = [(0 if p.grad is None else loss_scale(p), p._is_frozen, not p._is_frozen) for p in paths]
         largest = np.array(own, np.float64)
@@ -162,8 +163,8 @@ class Communicator:
             flat = np.empty(ends[-1], sum_dtype(group[0].dtype))
             parts = [part.reshape(param.shape) for param, part in zip(group, np.split(flat, ends[:-1]))]
             for param, part in zip(group, parts):
-                gradient = 0 if param.grad is None else CPU.send(param.grad)
-                factor = scales[param] / loss_scale(param) / self.size
+                gradient = 0 if param.grad is None or self.rank not in ranks else CPU.send(param.grad)
+                factor = scales[param] / loss_scale(param) / max(len(ranks), 1)
                 np.multiply(gradient, factor, out=part, dtype=flat.dtype)
             self._comm.Allreduce(_mpi().IN_PLACE, flat)
             for param, part in zip(group, parts):
@@ -174,9 +175,10 @@ class Communicator:
 def create_multi_node_optimizer(actual_optimizer: AnyOptimizer, communicator: Communicator) -> AnyOptimizer:
     """Wrap an optimizer, so that `update` first replaces each gradient by its mean over the ranks.
 
-    A gradient of None counts as zeros. The first `update` also gives every rank the weights and the
-    optimizer's state of rank 0, and a parameter that gets its shape later is shared when it does. All else,
-    such as hyperparameters, hooks, `save_npz` and `load_npz`, goes to `actual_optimizer`.
+    A gradient of None counts as zeros, and that of a frozen parameter is left alone. `setup` gives every rank
+    the weights of rank 0. The first `update` does so again, with the optimizer's state, and a parameter that
+    gets its shape later is shared when it does. All else, such as hyperparameters, hooks, `save_npz` and
+    `load_npz`, goes to `actual_optimizer`.
     """
     op = "create_multi_node_optimizer"
     if not isinstance(actual_optimizer, Optimizer):
@@ -194,6 +196,8 @@ class _MultiNodeOptimizer:
 
     def __init__(self, actual_optimizer: Optimizer, communicator: Communicator) -> None:
         vars(self).update(actual_optimizer=actual_optimizer, communicator=communicator, _shared={})
+        if actual_optimizer.target is not None:
+            communicator.bcast_data(actual_optimizer.target)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "actual_optimizer"), name)
@@ -204,12 +208,14 @@ class _MultiNodeOptimizer:
     def setup(self, link: Link) -> Self:
         self.actual_optimizer.setup(link)
         self._shared.clear()
+        self.communicator.bcast_data(link)  # The user's own backward may come before the first update.
         return self
 
     def update(self, lossfun: Callable[..., Variable] | None = None, *args: Any, **kwds: Any) -> None:
         optimizer, link = self.actual_optimizer, self.actual_optimizer._link()
+        stale: set[int] = set()  # The ranks whose gradients belong to weights that are gone.
         if not self._shared:
-            self._share_new_values(link)
+            stale = self._share_new_values(link)
             self.communicator._share("update", optimizer._slots())
 
         def compute_gradients() -> None:
@@ -219,13 +225,15 @@ class _MultiNodeOptimizer:
                 loss.backward()
 
         compute_gradients()
-        if self._share_new_values(link):
-            compute_gradients()  # The first ones belong to weights that are gone.
-        self.communicator._average_gradients(optimizer._paths())
+        if (replaced := self._share_new_values(link)) and lossfun is not None:
+            compute_gradients()
+        stale = stale | replaced if lossfun is None else set()
+        ranks = [rank for rank in range(self.communicator.size) if rank not in stale]
+        self.communicator._average_gradients(optimizer._paths(), ranks)
         optimizer.update()
 
-    def _share_new_values(self, link: Link) -> bool:
-        """Whether that replaced a parameter's values on any rank."""
+    def _share_new_values(self, link: Link) -> set[int]:
+        """The ranks on which that replaced a parameter's values."""
         params = {path[1:]: param for path, param in link.namedparams()}
         new = {
             key: slot
@@ -235,7 +243,7 @@ class _MultiNodeOptimizer:
         replaced = self.communicator._share("update", new)
         self._shared.update({key: params.get(key) for key in replaced})
         here = any(replaced[key] for key in replaced if key in params)
-        return bool(replaced and self.communicator.allreduce_obj(here))
+        return set(self.communicator.allreduce_obj([self.communicator.rank] * here) if replaced else ())
 
 
 def _mpi() -> Any:

@@ -14,8 +14,9 @@ import numpy as np
 from minigrad._errors import bad_type, bad_value, real
 from minigrad.links.reporter import DictSummary, Reporter
 from minigrad.serializers.protocol import Serializer, State, visit
+from minigrad.training.changes import Changes
 from minigrad.training.extension import PRIORITY_SNAPSHOT, Extension
-from minigrad.training.triggers import get_trigger
+from minigrad.training.triggers import BestValueTrigger, get_trigger
 
 
 class _Entry(NamedTuple):
@@ -48,6 +49,9 @@ class Trainer:
         self._ranks: list[dict[str, Any]] = []
         # Rank 0's, for the triggers. By their own epochs, ranks would shift a rate apart, and so the weights.
         self._common_epoch_detail: float | None = None
+        # The ids of the extensions that every rank has, and calls when rank 0 does.
+        self._collective: set[int] = set()
+        self._changes = Changes(updater)
         self._earlier_time, self._is_done = 0.0, False
         self._start: float | None = None
         updater.connect_trainer(self)
@@ -112,9 +116,13 @@ class Trainer:
             stack.callback(self.updater.finalize)
             for entry in reversed(entries):
                 stack.callback(_call, entry.extension, "finalize")
+            self._changes.start()
             # A snapshot that loads itself comes first, as the others start from the state that it brings.
             for entry in sorted(entries, key=lambda entry: not getattr(entry.extension, "autoload", False)):
                 _call(entry.extension, "initialize", self)
+            self._changes.resume()
+            if self._communicator is not None:
+                self._compare_ranks()
             self._start = time.perf_counter()
             try:
                 self._loop(entries)
@@ -134,6 +142,28 @@ class Trainer:
                 self._earlier_time, self._start = self.elapsed_time, None
         self._is_done = True
 
+    def _compare_ranks(self) -> None:
+        # An Evaluator adds up the ranks' sums, and a best value may move a hyperparameter.
+        own = {
+            (name, type(entry.extension).__name__, entry.call_before_training): id(entry.extension)
+            for name, entry in self._entries.items()
+            if getattr(entry.extension, "_is_collective", False)
+            or isinstance(entry.trigger, BestValueTrigger)
+        }
+        iterations, keys = zip(*self._communicator.allreduce_obj([(self.updater.iteration, set(own))]))
+        if len(set(iterations)) > 1:
+            rule = "start at one iteration (let each load the snapshot)"
+            raise bad_value("Trainer", "all ranks", rule, list(iterations))
+        self._collective = {own[key] for key in set.intersection(*keys)}
+
+    def _is_due(self, entry: _Entry) -> bool:
+        is_due = entry.trigger(self)
+        if id(entry.extension) in self._collective:
+            is_due = self._agreed(is_due)
+        if not is_due:  # A report's means are of every iteration, whenever it is called.
+            _call(entry.extension, "_observe", self)
+        return is_due
+
     def _loop(self, entries: list[_Entry]) -> None:
         if self.is_before_training:
             with self.reporter.scope(self.observation):
@@ -148,11 +178,11 @@ class Trainer:
                     own = getattr(self.updater, "epoch_detail", None)
                     self._common_epoch_detail = self._communicator.bcast_obj(own)
                 for entry in entries:
-                    if entry.priority > PRIORITY_SNAPSHOT and entry.trigger(self):
+                    if entry.priority > PRIORITY_SNAPSHOT and self._is_due(entry):
                         entry.extension(self)
                 # All these triggers are asked first, so that no snapshot holds one that is a step behind.
                 due = [
-                    entry for entry in entries if entry.priority <= PRIORITY_SNAPSHOT and entry.trigger(self)
+                    entry for entry in entries if entry.priority <= PRIORITY_SNAPSHOT and self._is_due(entry)
                 ]
                 if self._communicator is not None and self._agreed(due):
                     self._ranks = self._communicator.gather_obj(State(self).values) or []
@@ -176,6 +206,7 @@ class Trainer:
             serializer = serializer._values_below(f"rank:{communicator.rank}")
 
         visit(serializer["updater"], self.updater)
+        self._changes.serialize(serializer, is_running=self._start is not None)
         visit(serializer["stop_trigger"], self.stop_trigger)
         for name, entry in self._entries.items():
             visit(serializer["extensions"][name], entry.extension)

@@ -1,7 +1,7 @@
 """One step of training."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from minigrad._errors import bad_value, positive
 from minigrad.backends.placement import Device, get_device
@@ -94,10 +94,8 @@ class StandardUpdater:
         if self.loss_scale is None:
             optimizer.update(loss_func, *args, **kwargs)
         else:
-            loss = loss_func(*args, **kwargs)
-            optimizer.target.cleargrads()
-            loss.backward(loss_scale=self.loss_scale)
-            optimizer.update()
+            # Through `update`, which under MPI gives the ranks the same weights before it calls this.
+            optimizer.update(lambda: _Scaled(loss_func(*args, **kwargs), self.loss_scale))
         if self.auto_new_epoch and iterator.is_new_epoch:
             optimizer.new_epoch()
 
@@ -114,6 +112,16 @@ class StandardUpdater:
             visit(serializer[f"optimizer:{name}"], optimizer)
             visit(serializer[f"model:{name}"], optimizer.target)
         self.iteration = serializer("iteration", self.iteration)
+
+
+class _Scaled(NamedTuple):
+    """A loss whose backward has a loss scale."""
+
+    loss: Any
+    scale: float | None
+
+    def backward(self) -> None:
+        self.loss.backward(loss_scale=self.scale)
 
 
 def named(value: Any) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def set_up(optimizer, model):
     optimizer = optimizer.setup(model)
     optimizer.add_hook(optimizer_hooks.GradientClipping(0.3))
     optimizer.add_hook(optimizer_hooks.WeightDecay(0.01))
-    model.second.b.update_rule.enabled = False
+    model.second.b.update_rule.enabled = model.rare.W.requires_grad = False
     return optimizer
 
 
@@ -85,6 +85,14 @@ def training(comm, device, folder):
         model(step, half).backward(loss_scale=[8, 64][comm.rank])
         optimizer.update()
     results["own backward"] = weights(model)
+
+    # The ranks start apart. A weight with no shape at the setup leaves only rank 0's gradient right.
+    for name, inputs in {"own backward, apart": 1, "own backward, apart and lazy": None}.items():
+        link = L.Linear(inputs, 1, nobias=True, initialW=1.0 + comm.rank).to_device(device)
+        optimizer = distributed.create_multi_node_optimizer(optimizers.SGD(0.25), comm).setup(link)
+        F.sum(link(link.device.send(np.float32([[1 + comm.rank]]))) ** 2).backward()
+        optimizer.update()
+        results[name] = link.W.item()
 
     optimizer = wrapped(comm, device, Model(0, (1,)))
     train(optimizer, half, range(3))
@@ -120,9 +128,12 @@ def calls(comm, device, folder):
         norm(model.device.send(np.float32([[1, 2], [3, 6]])), finetune=True)
     comm.bcast_data(model)
     errors = []
+    optimizer = distributed.create_multi_node_optimizer(optimizers.SGD(), comm).setup(L.Linear(1, 1))
+    optimizer.target.b.requires_grad = comm.rank == 0
     for call in (
         lambda: comm.bcast_data(L.Linear(2, 2 + comm.rank)),
         lambda: comm.bcast_data(L.Linear(2, 2, nobias=comm.rank == 1)),
+        optimizer.update,
         lambda: comm.allreduce_obj(1) if comm.rank else comm.bcast_obj(1),
     ):
         try:

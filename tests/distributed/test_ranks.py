@@ -73,6 +73,18 @@ def test_the_first_update_broadcasts_and_steps_in_every_dtype(trained, device):
             np.testing.assert_array_equal(rank["dtypes"][path], value, strict=True)
 
 
+def test_frozen_parameters_stay(trained, device):
+    for rank in trained:
+        for path in ("/second/b", "/rare/W"):
+            np.testing.assert_array_equal(rank["other seeds"][path], weights(Model(0, (0, 1)))[path])
+
+
+def test_a_step_uses_no_gradient_of_weights_that_were_replaced(trained, device):
+    for rank in trained:  # The gradients of (w * x)**2 at w = 1 are 2 and 8.
+        assert rank["own backward, apart"] == 1 - 0.25 * (2 + 8) / 2
+        assert rank["own backward, apart and lazy"] == 1 - 0.25 * 2
+
+
 def test_objects_cross(called):
     assert [rank["place"] for rank in called] == [(0, 2, 0, 2, 0), (1, 2, 1, 2, 1)]
     assert [rank["objects"] for rank in called] == [({"from": 1}, [0, 3]), ({"from": 1}, None)]
@@ -89,9 +101,10 @@ def test_ranks_that_disagree_are_told(called):
     assert called[0]["errors"] == [
         "bcast_data: W must be alike on every rank, got float32 (2, 2) on rank 0, float32 (3, 2) on rank 1",
         "bcast_data: b must be alike on every rank, got float32 (2,) on rank 0, absent on rank 1",
+        "update: /b must be frozen on every rank or on none, got it frozen on some",
         "bcast_obj: every rank must make this call, but rank 1 called allreduce_obj",
     ]
-    assert called[1]["errors"][:2] == called[0]["errors"][:2]
+    assert called[1]["errors"][:3] == called[0]["errors"][:3]
 
 
 def test_ranks_divide_the_cores_unless_told_otherwise(called, tmp_path):

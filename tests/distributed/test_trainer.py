@@ -4,10 +4,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import minigrad
-from minigrad import distributed
-from minigrad.training import extensions
+from minigrad import distributed, iterators
+from minigrad.training import extensions, triggers
 
 from ..test_trainer import EXAMPLES, finished, names, trainer_of, with_everything
 from .test_ranks import mpiexec
@@ -55,6 +56,32 @@ def main(folder):
     # Their epochs differ in length, yet they must take the same steps.
     weights = alone.updater.get_optimizer("main").target.predictor[0].W.array
     np.testing.assert_array_equal(weights, comm.bcast_obj(weights))
+
+    def evaluator(examples, model):
+        return extensions.Evaluator(iterators.SerialIterator(examples, 4, False, False), model)
+
+    # Each validates on its part, and only rank 0 sees its value improve.
+    shared, examples, fired = trainer("shared", 0, (1, "epoch")), EXAMPLES[:], []
+    model = shared.updater.get_optimizer("main").target
+    examples[-3:] = [(x, np.int32(-1)) for x, _ in examples[-3:]]
+    shared.extend(evaluator(examples[5:] if comm.rank else examples[:5], model))
+    if comm.rank == 0:
+        shared.extend(evaluator(examples, model), "whole")
+    shared.extend(lambda t: minigrad.report({"value": t.updater.iteration * (comm.rank - 0.5)}))
+    best = triggers.MinValueTrigger("value", (1, "iteration"))
+    shared.extend(lambda t: fired.append(t.updater.iteration), "best", best)
+    shared.run()
+    assert fired == [1, 2, 3]
+    for key in ("loss", "accuracy"):
+        whole = comm.bcast_obj(shared.observation.get(f"whole/main/{key}"))
+        assert shared.observation[f"validation/main/{key}"] == pytest.approx(whole, rel=1e-6)
+    first, second = comm.allreduce_obj([model.predictor[1].avg_mean])
+    assert (first != second).all()
+
+    apart = trainer("apart", 0)
+    apart.updater.iteration = 5 * comm.rank
+    with pytest.raises(ValueError, match=r"all ranks must start at one iteration .* got \[0, 5\]"):
+        apart.run()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,19 @@
 """A pass over a validation set."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from minigrad._errors import bad_value
-from minigrad.backends.placement import get_device
+from minigrad.backends.placement import CPU, device_scope, get_device
 from minigrad.backends.settings import no_backprop_mode, using_config
 from minigrad.dataset import concat_examples
-from minigrad.links.reporter import DictSummary, Reporter, report, report_scope
+from minigrad.links.copying import duplicate
+from minigrad.links.reporter import DictSummary, Reporter, count_of, is_number, report, report_scope
+from minigrad.links.slots import attribute_slot
 from minigrad.training.extension import PRIORITY_WRITER, Extension
 from minigrad.training.extensions.reports import progress
 from minigrad.training.updaters import arguments, named
@@ -17,13 +22,18 @@ from minigrad.training.updaters import arguments, named
 class Evaluator(Extension):
     """Each epoch, calls `eval_func` or `target` on all batches, and reports the means of what that reports.
 
-    Keys look like "validation/main/loss", and every batch counts the same. `config.train` is false meanwhile.
+    Keys look like "validation/main/loss". A batch counts by its examples, or for a loss or an accuracy by the
+    labels that are not ignored, or by the weight in a reported `(value, weight)`. Under MPI the means are
+    over all ranks, if all have this extension. `config.train` is false meanwhile.
     `iterator` and `target` are one each or dicts, as in `StandardUpdater`. It can be called with no trainer.
     """
 
     trigger = 1, "epoch"
     priority = PRIORITY_WRITER
     default_name = "validation"
+    _is_collective = True
+    # While a Trainer calls it on every rank.
+    _communicator: Any = None
 
     def __init__(
         self,
@@ -62,14 +72,36 @@ class Evaluator(Extension):
             prefix = name if self.name is None else f"{self.name}/{name}"
             reporter.add_observer(prefix, target)
             reporter.add_observers(prefix, target.namedlinks(skipself=True))
-        with reporter, using_config("train", False):
+        with reporter, using_config("train", False), self._with_other_ranks(trainer):
             means = self.evaluate()
         report(means)
         return means
 
+    @contextlib.contextmanager
+    def _with_other_ranks(self, trainer: Any) -> Iterator[None]:
+        if id(self) not in getattr(trainer, "_collective", ()):
+            yield
+            return
+        # The model that is scored is the one that is saved: with the running statistics of rank 0.
+        slots = {
+            f"{name}{path}/{key}": attribute_slot(link, key, link.device)
+            for name, target in self._targets.items()
+            for path, link in target.namedlinks()
+            for key in link._persistent
+        }
+        own = {key: duplicate(slot.value, CPU) for key, slot in slots.items() if slot.value is not None}
+        replaced = trainer._communicator._share("bcast_data", slots)
+        self._communicator = trainer._communicator
+        try:
+            yield
+        finally:
+            self._communicator = None
+            for key in filter(replaced.get, own):
+                slots[key].restore(np.asarray(own[key]))
+
     def evaluate(self) -> dict[str, Any]:
         """The means by key. Override this to evaluate in another way."""
-        batches, summary = self._iterators["main"], DictSummary()
+        batches, summary = self._iterators["main"], _Means()
         if getattr(batches, "repeat", False):
             raise bad_value("Evaluator", "the iterator", "end", "one with repeat=True")
         if self.eval_hook is not None:
@@ -86,8 +118,8 @@ class Evaluator(Extension):
             with report_scope(observation), no_backprop_mode():
                 args, kwargs = arguments(self.converter, batch, self.device)
                 func(*args, **kwargs)
-            summary.add(observation)
-        return summary.compute_mean()
+            summary.add(observation, _examples_in(batch, [*args, *kwargs.values()]))
+        return summary.over(self._communicator)
 
     def finalize(self) -> None:
         for iterator in self._iterators.values():
@@ -98,3 +130,32 @@ class Evaluator(Extension):
         for name, iterator in self._iterators.items():
             if hasattr(iterator, "_serialize_seed"):
                 iterator._serialize_seed(serializer[f"iterator:{name}"])
+
+
+class _Means(DictSummary):
+    def add(self, d: Any, examples: int = 1) -> None:
+        for key, value in d.items():
+            if is_number(value) and (count := count_of(value)) is not None:
+                with device_scope(value.array):  # A mean over no labels may be NaN.
+                    value = value.xp.where(value.xp.asarray(count > 0), value.array, 0), count
+            super().add({key: value if isinstance(value, tuple) else (value, examples)})
+
+    def over(self, communicator: Any) -> dict[str, Any]:
+        """The means of all the ranks' values, or with no communicator of these. A mean of nothing is 0."""
+        sums = {key: (each._x, each._n) for key, each in self._summaries.items()}
+        if communicator is not None:
+            ranks = communicator.allreduce_obj([{key: list(map(float, pair)) for key, pair in sums.items()}])
+            keys = dict.fromkeys(key for rank in ranks for key in rank)
+            sums = {key: np.sum([rank[key] for rank in ranks if key in rank], 0).tolist() for key in keys}
+        means = {}
+        for key, (total, weight) in sums.items():
+            with device_scope(total):
+                means[key] = total / (weight + (weight == 0))
+        return means
+
+
+def _examples_in(batch: Any, arguments: list[Any]) -> int:
+    """An iterator of the user's may give arrays that are stacked already, in a tuple or a dict."""
+    if isinstance(batch, list):
+        return len(batch)
+    return next((len(x) for x in arguments if getattr(x, "ndim", 0) > 0), 1)

@@ -1,17 +1,15 @@
 """Saving the trainer, or a part of it, as a run goes on."""
 
 import dataclasses
-import glob
-import re
-import string
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from minigrad._errors import bad_type, integer
+from minigrad._errors import bad_type, bad_value, integer
 from minigrad.serializers import load_npz, save_npz
+from minigrad.serializers.replacing import remove_leftovers, replacing_by_name
 from minigrad.training.extension import PRIORITY_SNAPSHOT, Extension
+from minigrad.training.extensions.series import Series, clock_of, has_fields
 
 
 def snapshot(
@@ -30,11 +28,16 @@ def snapshot(
     `save_npz`, and the file gets its name only once it is whole. Nothing is saved while `condition()` is
     false. `snapshot_on_error` also saves when the run fails.
 
-    A positive `n_retains` deletes all but that many of the newest, and `autoload` starts the run from the
-    newest. Both look in the trainer's folder, for `filename` with a number for each field.
+    A positive `n_retains` keeps that many files up to the present iteration, and `autoload` starts the run
+    from the highest iteration. Both look in the trainer's folder, for `filename` with numbers in its fields.
     """
-    if (integer("snapshot", "n_retains", n_retains) > 0 or autoload) and not isinstance(filename, str):
-        raise bad_type("snapshot", "filename", "be a string for n_retains or autoload", repr(filename))
+    if integer("snapshot", "n_retains", n_retains) > 0 or autoload:
+        if not isinstance(filename, str):
+            raise bad_type("snapshot", "filename", "be a string for n_retains or autoload", repr(filename))
+        holds_iteration = target is None and savefun in (None, save_npz)
+        if has_fields(filename) and not (clock_of(filename) or holds_iteration):
+            rule = "have {.updater.iteration} or {.updater.epoch} for n_retains or autoload"
+            raise bad_value("snapshot", "filename", rule, repr(filename))
     if not (savefun is None or callable(savefun)):
         raise bad_type("snapshot", "savefun", "be a function (the name is filename=)", repr(savefun))
     return _Snapshot(savefun, filename, target, condition, snapshot_on_error, n_retains, autoload)
@@ -60,8 +63,11 @@ class _Snapshot(Extension):
     autoload: bool
 
     def initialize(self, trainer: Any) -> None:
-        if self.autoload and (files := self._files(trainer)):
-            load_npz(files[-1], trainer if self.target is None else self.target)
+        if isinstance(self.filename, str):
+            series = Series(self.filename, trainer)
+            remove_leftovers(series.example)
+            if self.autoload and (times := series.times()):
+                load_npz(max(times, key=times.__getitem__), trainer if self.target is None else self.target)
         self._whole_at = trainer.updater.iteration
 
     def __call__(self, trainer: Any) -> None:
@@ -88,21 +94,10 @@ class _Snapshot(Extension):
         if self.savefun in (None, save_npz):
             save_npz(path, target)
         else:
-            with tempfile.TemporaryDirectory(".partial", ".", path.parent) as folder:
-                self.savefun(str(partial := Path(folder, path.name)), target)
-                partial.replace(path)
-        if n_retains > 0:
-            older = [file for file in self._files(trainer) if file != path]
-            for file in older[::-1][n_retains - 1 :]:
+            with replacing_by_name(path) as partial:
+                self.savefun(str(partial), target)
+        if n_retains > 0 and path in (times := Series(self.filename, trainer).times()):
+            # Later files are of a run that went further than this one has.
+            older = [file for file in times if file != path and times[file] <= times[path]]
+            for file in sorted(older, key=times.__getitem__, reverse=True)[n_retains - 1 :]:
                 file.unlink()
-
-    def _files(self, trainer: Any) -> list[Path]:
-        """Oldest first. Where a disk's clock cannot tell, the numbers in their names do."""
-        parts = string.Formatter().parse(self.filename)
-        # A NUL, which no path has, stands for each field.
-        form = str(Path(trainer.out, "".join(text + "\0" * (key is not None) for text, key, _, _ in parts)))
-        pattern, ages = re.escape(form).replace("\0", r"(\d+(?:\.\d+)?)"), {}
-        for file in map(Path, glob.glob(glob.escape(form).replace("\0", "*"), include_hidden=True)):
-            if match := re.fullmatch(pattern, str(file)):
-                ages[file] = file.stat().st_mtime_ns, list(map(float, match.groups()))
-        return sorted(ages, key=ages.__getitem__)

@@ -1,0 +1,84 @@
+"""The files that one `filename` of a snapshot has made, and the iteration that each is from."""
+
+import contextlib
+import glob
+import re
+import string
+from pathlib import Path
+from typing import Any
+
+from minigrad.serializers import load_npz
+
+# The fields that grow with the iteration, the finest first.
+_CLOCKS = ("iteration", "t", "epoch_detail", "elapsed_time", "epoch")
+_FORMATTER = string.Formatter()
+
+
+def clock_of(filename: str) -> str | None:
+    """The field of `filename` that tells best which of two files is the later."""
+    fields = [field for _, field, _, _ in _FORMATTER.parse(filename) if field]
+    return next((field for clock in _CLOCKS for field in fields if field.endswith(f".{clock}")), None)
+
+
+def has_fields(filename: str) -> bool:
+    return any(field is not None for _, field, _, _ in _FORMATTER.parse(filename))
+
+
+class Series:
+    """The files in the trainer's folder that are named by `filename`, with a number for each field."""
+
+    def __init__(self, filename: str, trainer: Any) -> None:
+        self._clock, text = clock_of(filename), ""
+        # Those that hold numbers, each with its format. A NUL, which no path has, stands for each.
+        self._fields: list[tuple[str, str]] = []
+        for literal, field, spec, _ in _FORMATTER.parse(filename):
+            text += literal
+            if field is not None and isinstance(value := _value(field, trainer), str):
+                text += format(value, spec or "")
+            elif field is not None:
+                text += "\0"
+                self._fields.append((field, spec or ""))
+        self._form = str(Path(trainer.out, text))
+
+    @property
+    def example(self) -> Path:
+        """A path that one of the files might have."""
+        return Path(self._form.replace("\0", "0"))
+
+    def times(self) -> dict[Path, float]:
+        """For each file, a number that grows with its iteration. A copy keeps no file's own time."""
+        pattern = re.escape(self._form).replace("\0", r"( *-?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)? *)")
+        times = {}
+        for file in map(Path, glob.glob(glob.escape(self._form).replace("\0", "*"), include_hidden=True)):
+            if (match := re.fullmatch(pattern, str(file))) and file.is_file():
+                with contextlib.suppress(ValueError):  # It is the user's, under a name that is much alike.
+                    times[file] = self._time(file, match.groups())
+        return times
+
+    def _time(self, file: Path, texts: tuple[str, ...]) -> float:
+        for (field, spec), text in zip(self._fields, texts):
+            if field == self._clock:
+                time = float(text.replace(",", ""))
+                if field.endswith((".iteration", ".t", ".epoch")) and text != format(int(time), spec):
+                    raise ValueError(text)
+                return time
+        if self._fields:
+            load_npz(file, stamp := _Stamp())
+            return stamp.iteration
+        return 0
+
+
+class _Stamp:
+    """The iteration in a Trainer's file."""
+
+    iteration = 0
+
+    def serialize(self, serializer: Any) -> None:
+        self.iteration = serializer("updater/iteration", self.iteration)
+
+
+def _value(field: str, trainer: Any) -> Any:
+    try:
+        return _FORMATTER.get_field(field if field[:1].isdigit() else f"0{field}", [trainer], {})[0]
+    except (AttributeError, LookupError):  # Such as a loss that has not been reported yet.
+        return None
