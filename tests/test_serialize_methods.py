@@ -22,7 +22,7 @@ class Counting(L.Linear):
         self.calls = serializer("calls", self.calls)
         serializer("seen", self.seen)
         self.words = serializer("words", self.words)
-        self.total = float(self.W.array.sum())
+        self.total = float(minigrad.cuda.to_cpu(self.W.array).sum())
 
 
 def model_of(value, device="cpu"):

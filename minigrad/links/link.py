@@ -363,7 +363,7 @@ class Link(Stateful):
             for name, param in params.items()
         } | {name: attribute_slot(self, name, self.device) for name in sorted(self._persistent)}
 
-    def _parts(self) -> list[tuple[str, Link]]:
+    def _saved_parts(self) -> list[tuple[str, Link]]:
         return self._named_children()
 
 

@@ -38,13 +38,13 @@ class Stateful:
         """
         if hasattr(serializer, "_visit_slots"):
             serializer._take(self, self._own_slots())
-            for name, part in self._parts():
+            for name, part in self._saved_parts():
                 serializer[name]._enter(part)
         else:  # A user's, which knows only keys and values.
             for key, slot in self._own_slots().items():
                 if (value := serializer(key, slot.value)) is not slot.value and value is not None:
                     slot.restore(value if is_array(value) else np.asarray(value))
-            for name, part in self._parts():
+            for name, part in self._saved_parts():
                 part.serialize(serializer[name])
         if method := getattr(super(), "serialize", None):  # Of a mixin that comes later among the bases.
             method(serializer)
@@ -52,19 +52,19 @@ class Stateful:
     def _own_slots(self) -> dict[str, Slot]:
         raise NotImplementedError
 
-    def _parts(self) -> Iterable[tuple[str, "Stateful"]]:
+    def _saved_parts(self) -> Iterable[tuple[str, "Stateful"]]:
         return ()
 
     def _slots(self) -> dict[str, Slot]:
         """Its own and its parts', by key."""
         slots = self._own_slots()
-        for name, part in self._parts():
+        for name, part in self._saved_parts():
             slots |= {f"{name}/{key}": slot for key, slot in part._slots().items()}
         return slots
 
-    def _owners(self) -> list["Stateful"]:
+    def _state_owners(self) -> list["Stateful"]:
         """Itself, and its parts at every depth."""
-        return [self, *(owner for _, part in self._parts() for owner in part._owners())]
+        return [self, *(owner for _, part in self._saved_parts() for owner in part._state_owners())]
 
 
 def has_own_serialize(owner: Stateful) -> bool:

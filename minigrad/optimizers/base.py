@@ -129,7 +129,7 @@ class Optimizer(Hookable, Stateful):
     def _own_slots(self) -> dict[str, Slot]:
         return {name: attribute_slot(self, name) for name in ("t", "epoch")}
 
-    def _parts(self) -> Iterator[tuple[str, UpdateRule]]:
+    def _saved_parts(self) -> Iterator[tuple[str, UpdateRule]]:
         for path, param in self._link()._trainable(type(self).__name__):
             with self._rule(param)._serving(param) as rule:
                 yield path[1:], rule

@@ -37,12 +37,14 @@ class _Visitor:
         self._visit_slots({self._slot_path + key: slot for key, slot in slots.items()}, is_asked)
 
     def _enter(self, obj: Any) -> None:
+        if not hasattr(obj, "serialize"):
+            return
+        obj.serialize(self)
+        obj = getattr(obj.serialize, "__self__", obj)  # A multi-node optimizer hands on that of another.
         self._entered.add(id(obj))
-        if hasattr(obj, "serialize"):
-            obj.serialize(self)
         # A method that does not call its base's must not lose the weights.
         if isinstance(obj, Stateful) and has_own_serialize(obj):
-            self._owners |= {id(owner): owner for owner in obj._owners()}
+            self._owners |= {id(owner): owner for owner in obj._state_owners()}
             self._take(obj, obj._slots(), is_asked=False)
 
 

@@ -22,12 +22,21 @@ def test_one_rank_writes_and_all_resume_bit_for_bit(tmp_path):
     assert not names(tmp_path / "1") and names(tmp_path / "alone") == ["snapshot_iter_5"]
 
 
+class Ranked(minigrad.links.Classifier):
+    """Has a value of its own on each rank."""
+
+    def serialize(self, serializer):
+        super().serialize(serializer)
+        self.seed = serializer("seed", self.seed)
+
+
 def main(folder):
     minigrad.global_config.cpu_kernels = "numpy"
     comm = distributed.create_communicator()
 
     def trainer(out, seed, stop=(5, "epoch")):
         def wrap(optimizer):
+            optimizer.target.__class__, optimizer.target.seed = Ranked, seed + comm.rank
             return distributed.create_multi_node_optimizer(optimizer, comm)
 
         data = EXAMPLES[14:] if comm.rank else EXAMPLES[:14]

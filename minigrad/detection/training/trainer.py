@@ -1,5 +1,6 @@
 """The training loop."""
 
+import functools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -42,9 +43,13 @@ class Trainer:
         self.optimizer = optimizers.Adam(beta2=recipe.beta2).setup(model)
         for param in _hidden_weights(model) if recipe.muon else ():
             param.update_rule = MuonRule(self.optimizer.hyperparam, recipe.muon)
-        self._updater = ranks.averaging(self.optimizer)
         self.history: list[dict[str, float]] = []
         self.seconds = 0.0
+
+    @functools.cached_property
+    def _updater(self) -> optimizers.Adam:
+        # Making it needs every rank, and one may yet fail while its trainer is built.
+        return self.ranks.averaging(self.optimizer)
 
     def step(self) -> dict[str, float]:
         """Take one step, and give its losses and their "total", as means over the ranks."""
