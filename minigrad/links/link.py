@@ -19,14 +19,14 @@ from minigrad.engine import Tensor, Variable, as_variable
 from minigrad.links import initializers
 from minigrad.links.copying import check_shape, duplicate, sharing_copy
 from minigrad.links.parameter import Parameter
-from minigrad.links.slots import Slot, attribute_slot
+from minigrad.links.slots import Slot, Stateful, attribute_slot
 
 __all__ = ["Chain", "ChainList", "Link", "Sequential"]
 
 _REGISTRIES = ("_params", "_persistent", "_children", "_links", "_layers")
 
 
-class Link:
+class Link(Stateful):
     """A layer. Assign its parameters inside `with self.init_scope():`, and define `forward`.
 
     Each keyword is a parameter to `add_param`, given as a shape or as `(shape, dtype)`. Links can be
@@ -189,24 +189,20 @@ class Link:
             param.zerograd()
 
     def disable_update(self) -> None:
-        """Make the optimizer leave these parameters alone. Call it after the optimizer's `setup`."""
-        if any(param.update_rule is None for _, param in self._trainable("disable_update")):
-            warnings.warn("disable_update has no effect before the optimizer's setup", stacklevel=2)
-        for rule in self._rules("disable_update"):
-            rule.enabled = False
+        """Freeze these parameters: optimizers, also those set up later, and their hooks leave them alone."""
+        for _, param in self._trainable("disable_update"):
+            param._enable(False)
 
     def enable_update(self) -> None:
         """Undo `disable_update`."""
-        for rule in self._rules("enable_update"):
-            rule.enabled = True
+        for _, param in self._trainable("enable_update"):
+            param._enable(True)
 
     @property
     def update_enabled(self) -> bool:
         """Whether an optimizer updates any of these parameters."""
-        return any(rule.enabled for rule in self._rules("update_enabled"))
-
-    def _rules(self, op: str) -> list[Any]:
-        return [param.update_rule for _, param in self._trainable(op) if param.update_rule is not None]
+        pairs = self._trainable("update_enabled")
+        return any(param.update_rule is not None and not param._is_frozen for _, param in pairs)
 
     @property
     def device(self) -> Device:
@@ -360,15 +356,15 @@ class Link:
         inside = f"{specs}\n{textwrap.indent(children, '  ')}" if children else specs
         return f"{type(self).__name__}({inside})"
 
-    def _slots(self) -> dict[str, Slot]:
-        slots = {
-            path[1:]: Slot(param.array, functools.partial(_restore, param), param.dtype, param._known_shape())
-            for path, param in self.namedparams()
-        }
-        for path, link in self.namedlinks():
-            for name in sorted(link._persistent):
-                slots[f"{path}/{name}".lstrip("/")] = attribute_slot(link, name, link.device)
-        return slots
+    def _own_slots(self) -> dict[str, Slot]:
+        params = {name: getattr(self, name) for name in sorted(self._params)}
+        return {
+            name: Slot(param.array, functools.partial(_restore, param), param.dtype, param._known_shape())
+            for name, param in params.items()
+        } | {name: attribute_slot(self, name, self.device) for name in sorted(self._persistent)}
+
+    def _saved_parts(self) -> list[tuple[str, Link]]:
+        return self._named_children()
 
 
 class Chain(Link):

@@ -1,23 +1,32 @@
 """Update rules: one parameter's share of an optimizer."""
 
+import contextlib
 import copy
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 
-from minigrad._errors import bad_value
+from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_cuda, is_writable, sum_dtype, widen
 from minigrad.backends.placement import device_scope, one_device
 from minigrad.engine import Variable, loss_scale, set_gradient
 from minigrad.links.parameter import Parameter
-from minigrad.links.slots import Slot, attribute_slot
-from minigrad.optimizers.hookable import Hookable
+from minigrad.links.slots import Slot, Stateful, attribute_slot
+from minigrad.optimizers.hookable import Hookable, never_writes
 from minigrad.optimizers.hyperparameters import Hyperparameter
 from minigrad.optimizers.kernels import Kernels, kernels
 
 
-class UpdateRule(Hookable):
+def copy_gradient(param: Parameter) -> None:
+    """Give `param` a gradient that may be written. The one it has may be the user's, or another's too."""
+    if param.grad is not None:
+        with device_scope(param.grad):
+            param.grad = param.grad.copy()
+
+
+class UpdateRule(Hookable, Stateful):
     """How one parameter is updated. `setup` puts one in each `param.update_rule`.
 
     `enabled = False` freezes the parameter, `hyperparam` overrides the optimizer's values for it, `t`
@@ -25,8 +34,7 @@ class UpdateRule(Hookable):
     `update_core`, or `update_core_cpu` and `update_core_gpu`, and `init_state` if it has state.
     """
 
-    # Whether `update_core` divides a loss scale out by itself.
-    _unscales = False
+    _param: Parameter | None = None
 
     def __init__(self, parent_hyperparam: Hyperparameter | None = None) -> None:
         super().__init__()
@@ -36,15 +44,18 @@ class UpdateRule(Hookable):
         self.state: dict[str, Any] = {}
 
     def update(self, param: Parameter) -> None:
-        """Run the hooks and the formula, unless the rule is disabled or `param` has no shape yet."""
-        if not self.enabled or param.array is None:
+        """Run the hooks and the formula, unless `param` is frozen or has no shape yet."""
+        if not (self.enabled and param.requires_grad) or param.array is None:
             return
         self.t += 1
         with device_scope(param.array):
             if not self.state:
                 self.init_state(param)
-            if (self._hooks or not self._unscales) and loss_scale(param) != 1:
+            is_fused = type(self).update_core is FusedRule.update_core
+            if (self._hooks or not is_fused) and loss_scale(param) != 1:
                 set_gradient(param, Variable(param.grad / loss_scale(param)))
+            elif not is_fused or not all(never_writes(hook) for _, hook in self._hooks.values()):
+                copy_gradient(param)
             for hook in self._hooks_at("pre"):
                 hook(self, param)
             self.update_core(param)
@@ -84,16 +95,25 @@ class UpdateRule(Hookable):
         """The dtype and the shape that a file's state must have. None accepts any."""
         return None, None
 
-    def _slots(self, prefix: str, param: Parameter) -> dict[str, Slot]:
-        counter = f"{prefix}t"
-        slots = {counter: attribute_slot(self, "t")}
+    @contextlib.contextmanager
+    def _serving(self, param: Parameter) -> Iterator[Self]:
+        """Know `param` while the optimizer is saved or loaded. Holding it for longer would make a cycle."""
+        self._param = param
+        try:
+            yield self
+        finally:
+            vars(self).pop("_param", None)
+
+    def _own_slots(self) -> dict[str, Slot]:
+        if (param := self._param) is None:
+            raise bad_type("serialize", "an update rule", "be saved with its optimizer", "one alone")
+        slots = {"t": attribute_slot(self, "t")}
         for name in self._state_names():
-            restore = functools.partial(self._restore, param, name)
-            slots[prefix + name] = Slot(
+            slots[name] = Slot(
                 self.state.get(name),
-                restore,
+                functools.partial(self._restore, param, name),
                 *self._state_layout(param),
-                counter,
+                counter="t",
                 awaits_shape=param.array is None,
                 marks_none=self.enabled,  # Chainer asks for every key of an enabled rule.
             )
@@ -107,9 +127,10 @@ class UpdateRule(Hookable):
 
 
 class FusedRule(UpdateRule):
-    """A rule that is one kernel, and whose state starts as zeros of the parameter's shape."""
+    """A rule that is one kernel, and whose state starts as zeros of the parameter's shape.
 
-    _unscales = True
+    It only reads the gradient, and divides a loss scale out by itself.
+    """
 
     def _state_names(self) -> tuple[str, ...]:
         return ()
