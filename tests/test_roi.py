@@ -226,11 +226,11 @@ def test_ties_go_to_the_first_and_a_bin_off_the_map_is_minus_infinity(name, dtyp
     assert_allclose(grad([y], [x])[0], [[first, first]], 1e-3)
 
 
-def test_seven_bins_over_29_cells_reach_past_the_box_in_float64_alone(ops, device):
+def test_seven_bins_over_29_cells_reach_past_the_box_only_as_torchvisions_do(ops, device):
     ramp, rois = np.arange(40.0).reshape(1, 1, 1, 40), np.array([[0, 0, 0, 28, 0]])
     roi_pool = through(device, minigrad.compat.torchvision.roi_pool)
     for dtype, torchvisions in [("float16", 28), ("float32", 28), ("float64", 29)]:
-        assert ops.roi_pooling_2d(ramp.astype(dtype), rois, 1, 7, 1).array.max() == 29
+        assert ops.roi_pooling_2d(ramp.astype(dtype), rois, 1, 7, 1).array.max() == 28
         assert roi_pool(ramp.astype(dtype), rois, (1, 7)).array.max() == torchvisions
 
 

@@ -3,6 +3,7 @@
 import decimal
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -17,7 +18,7 @@ def rounded(value):
 
 
 def cells(start, end, bins, inclusive):
-    start, width = rounded(start), max(rounded(end) - rounded(start) + inclusive, 1) / bins
+    start, width = rounded(start), Fraction(max(rounded(end) - rounded(start) + inclusive, 1), bins)
     edges = [(start + math.floor(i * width), start + math.ceil((i + 1) * width)) for i in range(bins)]
     return [slice(max(first, 0), max(stop, 0)) for first, stop in edges]
 
@@ -64,7 +65,7 @@ def precise(x, rois, roi_indices, outsize, spatial_scale):
 
 
 PEAKS = distinct(2, 3, 18, 9)
-# Halves, which round away from zero, and a side of 29 cells, whose seventh bin reaches one cell past the box.
+# Halves, which round away from zero, and a side of 29 cells, where 7 * (29 / 7) in floats is past the box.
 HALVES = np.array(
     [[0.5, 1.5, 6.5, 4.5], [-2.5, -0.5, 2.5, 3.5], [-20, 0, 9, 4], [0.49999999999999994, 0, 3, 3]]
 )

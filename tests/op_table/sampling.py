@@ -3,6 +3,7 @@
 import cmath
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -121,7 +122,10 @@ def ps_pooling(x, rois, roi_indices, outsize, spatial_scale, group_size, rounded
     def of_bin(image, sides, size, at):
         sides, spans = sides * spatial_scale, []
         for (a, b), n, i in zip(np.trunc(sides + np.sign(sides) / 2) if rounded else sides, size, at):
-            step = max(b - a, 1 if rounded else 0.1) / n
+            if rounded:  # torchvision's rule is in floats.
+                step = max(b - a, 1) / n
+            else:
+                a, step = Fraction(a), max(Fraction(b) - Fraction(a), Fraction(1, 10)) / n
             spans.append(slice(max(math.floor(a + i * step), 0), max(math.ceil(a + (i + 1) * step), 0)))
         cells = (image[:, :-1, :-1] if rounded else image)[:, *spans]
         return cells.mean((1, 2)) if cells.size else 0

@@ -1,5 +1,6 @@
 """Intersection over union, as a loss or a matrix, and the suppression of rotated boxes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,11 @@ from minigrad.functions.overlap.geometry import larger, shared_area, smaller
 from minigrad.functions.roi.arguments import FOUR, ROTATED, box_variable, finite_rows
 from minigrad.functions.roi.geometry import FAR
 from minigrad.functions.roi.suppression import keep_best
-from minigrad.functions.shape import cast, flatten
+from minigrad.functions.shape import cast, flatten, reshape
+from minigrad.functions.sparse.forms import blockwise
+
+# The most that a pair of boxes takes, up to its gradient, and what a pair of rotated ones that overlap adds.
+_PAIR_BYTES, _OVERLAP_BYTES = 256, 4096
 
 
 @on_device("a", "b")
@@ -28,7 +33,7 @@ def box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
     op = "box_iou"
     a, b = box_variable(op, "a", a, 4, FOUR), box_variable(op, "b", b, 4, FOUR)
     check_pairs(op, "b", a, b, paired)
-    return cast(upright_iou(in_float64(op, "a", a), in_float64(op, "b", b), paired), result_dtype(a, b))
+    return upright_iou(in_float64(op, "a", a), in_float64(op, "b", b), paired, result_dtype(a, b))
 
 
 @on_device("a", "b")
@@ -37,7 +42,7 @@ def rotated_box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
     op = "rotated_box_iou"
     a, b = box_variable(op, "a", a, 5, ROTATED), box_variable(op, "b", b, 5, ROTATED)
     check_pairs(op, "b", a, b, paired)
-    return cast(rotated_iou(in_float64(op, "a", a), in_float64(op, "b", b), paired), result_dtype(a, b))
+    return rotated_iou(in_float64(op, "a", a), in_float64(op, "b", b), paired, dtype=result_dtype(a, b))
 
 
 @on_device("boxes", "scores", "groups")
@@ -77,20 +82,39 @@ def result_dtype(a: Variable, b: Variable) -> Any:
     return np.result_type(*dtypes) if dtypes else np.float32
 
 
-def upright_iou(a: Variable, b: Variable, paired: bool) -> Variable:
+def upright_iou(a: Variable, b: Variable, paired: bool, dtype: Any = np.float64) -> Variable:
     """Axes before the rows are a batch."""
-    first, second = (separate(x, -1) for x in ((a, b) if paired else (a[..., None, :], b[..., None, :, :])))
-    sides = [smaller(first[i + 2], second[i + 2]) - larger(first[i], second[i]) for i in (0, 1)]
-    height, width = (zero_outside(side.array > 0, side) for side in sides)
-    shared, areas = height * width, [(y2 - y1) * (x2 - x1) for y1, x1, y2, x2 in (first, second)]
-    return _ratio(shared, areas[0] + areas[1] - shared)
+
+    def iou(*boxes: Variable) -> Variable:
+        first, second = (separate(x, -1) for x in boxes)
+        sides = [smaller(first[i + 2], second[i + 2]) - larger(first[i], second[i]) for i in (0, 1)]
+        height, width = (zero_outside(side.array > 0, side) for side in sides)
+        shared, areas = height * width, [(y2 - y1) * (x2 - x1) for y1, x1, y2, x2 in (first, second)]
+        return _ratio(shared, areas[0] + areas[1] - shared)
+
+    return _of_pairs(iou, a, b, paired, dtype)
 
 
-def rotated_iou(a: Variable, b: Variable, paired: bool, over_first: bool = False) -> Variable:
+def rotated_iou(
+    a: Variable, b: Variable, paired: bool, over_first: bool = False, dtype: Any = np.float64
+) -> Variable:
     """`over_first` divides by the area of the box from `a`, and not by the union."""
-    (shared,) = _SharedAreas(bool(paired)).apply((a, b))
-    first = a[:, 2] * a[:, 3] if paired else a[:, 2:3] * a[:, 3:4]
-    return _ratio(shared, first if over_first else first + b[:, 2] * b[:, 3] - shared)
+
+    def iou(a: Variable, b: Variable) -> Variable:
+        (shared,) = _SharedAreas(bool(paired)).apply((a, b) if paired else (a[:, 0], b[0]))
+        first = a[..., 2] * a[..., 3]
+        return _ratio(shared, first if over_first else first + b[..., 2] * b[..., 3] - shared)
+
+    return _of_pairs(iou, a, b, paired, dtype)
+
+
+def _of_pairs(iou: Callable[..., Variable], a: Variable, b: Variable, paired: bool, dtype: Any) -> Variable:
+    """`iou` takes boxes that broadcast against each other."""
+    if not paired:
+        ones = [(1,) * (max(a.ndim, b.ndim) - x.ndim) for x in (a, b)]
+        a = reshape(a, (*ones[0], *a.shape[:-1], 1, a.shape[-1]))
+        b = reshape(b, (*ones[1], *b.shape[:-2], 1, *b.shape[-2:]))
+    return blockwise(iou, [a, b], np.broadcast_shapes(a.shape[:-1], b.shape[:-1]), _PAIR_BYTES, dtype)
 
 
 def _ratio(shared: Variable, whole: Variable) -> Variable:
@@ -116,7 +140,8 @@ class _SharedAreas(Op):
         count = max(len(boxes[1]), 1)
         rows = (pairs, pairs) if self.paired else (pairs // count, pairs % count)
         with force_backprop_mode():
-            areas = shared_area(*(GetItem((own,)).apply((x,))[0] for x, own in zip(boxes, rows)))
+            picked = [GetItem((own,)).apply((x,))[0] for x, own in zip(boxes, rows)]
+            areas = blockwise(shared_area, picked, pairs.shape, _OVERLAP_BYTES, np.float64)
         seeds = GetItem((pairs,)).apply((flatten(grads[0]),))
         return grad(
             [areas], [boxes[i] for i in indexes], seeds, enable_double_backprop=config.enable_backprop

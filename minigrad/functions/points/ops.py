@@ -1,21 +1,29 @@
 """Once it is known which points are in which voxel, the pooling is a sparse linear map."""
 
+import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value, grid_size, integer, one_of
-from minigrad.backends.devices import Array, Shape, array_module
+from minigrad.backends.blocks import Span
+from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.backends.placement import CPU
-from minigrad.engine import Tensor, Variable
+from minigrad.engine import Tensor, Variable, as_variable
 from minigrad.functions._arguments import floats, on_device
 from minigrad.functions.points import kernels
 from minigrad.functions.roi.arguments import box_variable, finite_rows, row_indices
+from minigrad.functions.sparse.forms import Reads, SparseForm, evaluate
 from minigrad.functions.sparse.nodes import SparseMap
 from minigrad.functions.sparse.patterns import Entries, Winners, run_starts
+from minigrad.functions.sparse.tables import Block, Tile, block_size
 
 _CLOUDS = 1 << 31
+# The most that a point takes for each box that it is in.
+_MEMBER_BYTES = 160
 
 
 @on_device("features", "points", "rois", "roi_indices", "point_indices")
@@ -82,19 +90,101 @@ def pool_points(
     else:
         order, ranges = _by_cloud(op, *clouds, len(boxes), len(points))
         ordered = points.array[order]
-    columns = xp.ascontiguousarray(ordered.T, np.float64)
-    voxels, found = kernels(columns).find_members(frames, ranges, columns, grid)
-    voxels, members, weights = _averaging(voxels, order[found], cap)
-    if mode == "max":
-        # Take the winners of the voxels that have points. The map then only puts those in their places.
-        starts = run_starts(voxels)
-        best = kernels(columns).best_members(features.array, starts, members)
-        winners = Winners((features.shape, best.shape), xp.zeros(len(best), np.int64), best)
-        (features,) = SparseMap(winners).apply((features,))
-        voxels, members, weights = voxels[starts[:-1]], xp.arange(len(best)), xp.ones(len(best))
-    shapes = features.shape, (len(boxes) * math.prod(grid), features.shape[1])
-    (pooled,) = SparseMap(Entries(shapes, members, voxels), weights).apply((features,))
+    columns = ordered.T.astype(np.float64, "C")
+    members = _Members(frames, ranges, columns, order, grid, cap)
+    shape = len(boxes) * math.prod(grid), features.shape[1]
+    pooled = (_maxima if mode == "max" else _means)(features, members, shape)
     return pooled.reshape(len(boxes), *grid, features.shape[1])
+
+
+@dataclasses.dataclass
+class _Members:
+    """The points in each voxel, which are listed for a group of boxes at a time."""
+
+    frames: Array
+    ranges: Array
+    columns: Array
+    order: Array  # the row of each of the columns' points
+    grid: Shape
+    cap: int | None
+
+    def __post_init__(self) -> None:
+        self.most = block_size(self.columns, _MEMBER_BYTES, 0)
+        self.groups = _box_groups(self.frames, self.ranges, self.columns, self.most)
+
+    def voxels(self, group: Span) -> Span:
+        return Span(*(box * math.prod(self.grid) for box in group))
+
+    def of(self, group: Span) -> tuple[Array, Array, Array]:
+        """`_averaging`, with voxels counted from the group's first."""
+        ranges = array_module(self.ranges).ascontiguousarray(self.ranges[:, group.slice])
+        voxels, found = kernels(ranges).find_members(
+            self.frames[group.slice], ranges, self.columns, self.grid
+        )
+        return _averaging(voxels, self.order[found], self.cap)
+
+
+def _maxima(features: Variable, members: _Members, shape: Shape) -> Variable:
+    # Take the winners of the voxels that have points. The map then only puts those in their places.
+    def winners(group: Span) -> tuple[Array, Array]:
+        voxels, points, _ = members.of(group)
+        starts = run_starts(voxels)
+        best = kernels(points).best_members(features.array, starts, points)
+        return voxels[starts[:-1]] + members.voxels(group).start, best
+
+    xp, (voxels, best) = features.xp, _joined(list(map(winners, members.groups)))
+    picking = Winners((features.shape, best.shape), xp.zeros(len(best), np.int64), best)
+    placing = Entries((best.shape, shape), xp.arange(len(best)), voxels)
+    return SparseMap(placing, xp.ones(len(best))).apply(SparseMap(picking).apply((features,)))[0]
+
+
+def _means(features: Variable, members: _Members, shape: Shape) -> Variable:
+    if (listed := _all_if_few(members)) is not None:
+        voxels, points, weights = listed
+        return SparseMap(Entries((features.shape, shape), points, voxels), weights).apply((features,))[0]
+    form = SparseForm((features.shape, shape), features.dtype, members.most)
+
+    def weigh(group: Span) -> tuple[Reads, Variable]:
+        (voxels, points, weights), own = members.of(group), members.voxels(group)
+        entries = Entries((form.shapes[0], (own.size, shape[1])), points, voxels)
+        return Reads(entries, slice(None), own.slice), as_variable(weights.astype(sum_dtype(form.dtype)))
+
+    table = [Block(Tile((group.slice,), group), functools.partial(weigh, group)) for group in members.groups]
+    return evaluate(form, [features], lambda: table, [])
+
+
+def _all_if_few(members: _Members) -> list[Array] | None:
+    """The members of all the boxes, or None if they are too many to keep."""
+    found, count = [], 0
+    for group in members.groups:
+        if count > members.most:
+            return None
+        voxels, points, weights = members.of(group)
+        found.append((voxels + members.voxels(group).start, points, weights))
+        count += len(points)
+    return _joined(found)
+
+
+def _joined(groups: Sequence[tuple[Array, ...]]) -> list[Array]:
+    return [array_module(parts[0]).concatenate(parts) if parts[1:] else parts[0] for parts in zip(*groups)]
+
+
+def _box_groups(frames: Array, ranges: Array, columns: Array, most: int) -> list[Span]:
+    """One or more runs of boxes, each of which has at most `most` members besides those of its first box."""
+    xp, count = array_module(frames), len(frames)
+    if count * columns.shape[1] <= most:
+        return [Span(0, count)]
+    # A box has no more members than there are points beside it in x. Rounding to float32 keeps that true, and
+    # halves the sort. On a GPU, NaN could sort first.
+    with np.errstate(over="ignore"):
+        xs = columns[0].astype(np.float32)
+        reach = 0.501 * (abs(frames[:, 3] * frames[:, 6]) + abs(frames[:, 4] * frames[:, 7]))
+        low, high = ((frames[:, 0] + side * reach).astype(np.float32) for side in (-1, 1))
+    xs = xp.sort(xp.where(xp.isnan(xs), np.inf, xs).astype(np.float32, copy=False))
+    beside = xp.searchsorted(xs, high, "right") - xp.searchsorted(xs, low)
+    totals = np.cumsum(CPU.send(xp.minimum(beside, ranges[1] - ranges[0])))
+    edges = run_starts(np.maximum(totals - 1, 0) // most).tolist()
+    return list(map(Span, edges, edges[1:]))
 
 
 def _frames(boxes: Array) -> Array:

@@ -36,7 +36,7 @@ def roi_average_pooling_2d(
     """
     op = "roi_average_pooling_2d"
     boxes = with_indices(op, [roi_map(op, "x", x)], rois, roi_indices)
-    return boxes.pool(boxes.regions(Rounding(inclusive=False), outsize, spatial_scale))
+    return boxes.pool(boxes.regions(Rounding(inclusive=False, exact=True), outsize, spatial_scale))
 
 
 @on_device("x", "rois", "roi_indices")
@@ -56,7 +56,7 @@ def roi_max_pooling_2d(
     op = "roi_max_pooling_2d"
     x = roi_map(op, "x", x)
     regions = with_indices(op, [x], rois, roi_indices).regions(
-        Rounding(inclusive=False), outsize, spatial_scale
+        Rounding(inclusive=False, exact=True), outsize, spatial_scale
     )
     return maximum_of_bins(op, x, regions, empty)
 
@@ -70,6 +70,6 @@ def roi_pooling_2d(x: Tensor, rois: Tensor, outh: int, outw: int, spatial_scale:
     op = "roi_pooling_2d"
     x = roi_map(op, "x", x)
     regions = with_batch_column(op, x, "rois", rois).regions(
-        Rounding(inclusive=True), (outh, outw), spatial_scale, "outh and outw"
+        Rounding(inclusive=True, exact=True), (outh, outw), spatial_scale, "outh and outw"
     )
     return maximum_of_bins(op, x, regions, 0)

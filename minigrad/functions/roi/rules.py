@@ -68,27 +68,38 @@ class Sampling:
 
     def leaves_map(self, side: Side) -> Array:
         """Whether a bin has a sample that is off the map, as (boxes, bins, 1)."""
-        _, live, samples = self._samples(side)
-        return live.sum(axis=2, keepdims=True) < samples
+        edges, length, samples = self._bins(side)
+        divisor = side.xp.maximum(samples, 1)
+        first, last = (_places(side, edges, length, divisor, number) for number in (0, divisor - 1))
+        return (
+            (samples < 1) | (side.xp.minimum(first, last) < -1) | (side.xp.maximum(first, last) > side.size)
+        )
 
-    def _samples(self, side: Side) -> tuple[Any, Array, Array]:
-        """The places, held on the map; which of them count; and how many samples a bin has in all."""
+    def _bins(self, side: Side) -> tuple[Any, Any, Array]:
+        """Each bin's start times the number of bins, the box's length, and the samples in a bin."""
         xp, ratio = side.xp, self.ratios[side.axis]
         start = side.start - 0.5 * self.aligned
         length = side.end - 0.5 * self.aligned - start
-        width = (length if self.aligned else _choose(_values(length) >= 1, length, 1.0)) / side.bins
-        edges = start + xp.arange(side.bins)[:, None] * width
+        if not self.aligned:
+            length = _choose(_values(length) >= 1, length, 1.0)
+        edges = start * side.bins + xp.arange(side.bins)[:, None] * length
+        if ratio is None:
+            return edges, length, xp.maximum(xp.ceil(_values(length) / side.bins), 0)
+        return edges, length, xp.full_like(_values(length), ratio)
+
+    def _samples(self, side: Side) -> tuple[Any, Array, Array]:
+        """The places, held on the map; which of them count; and how many samples a bin has in all."""
+        xp, ratio, (edges, length, samples) = side.xp, self.ratios[side.axis], self._bins(side)
         if ratio is None:
             # A huge box has any number of samples, but they are over half a cell apart. So start at the
             # last one before the map, and take no more than can fall on it.
-            samples = xp.maximum(xp.ceil(_values(width)), 0)
-            before = xp.floor((-1 - _values(edges)) * samples / xp.maximum(_values(width), 1)) - 1
-            numbers = xp.where(samples > 2, xp.maximum(before, 0), 0)
+            before = (-side.bins - _values(edges)) * samples / xp.maximum(_values(length), 1)
+            numbers = xp.where(samples > 2, xp.maximum(xp.floor(before) - 1, 0), 0)
             numbers = numbers + xp.arange(_most(xp.minimum(samples, 2 * side.size + 6)))
         else:
-            samples, numbers = xp.full_like(_values(width), ratio), xp.arange(ratio)
+            numbers = xp.arange(ratio)
         divisor = xp.maximum(samples, 1)
-        places = edges + (numbers + 0.5) * width / divisor
+        places = _places(side, edges, length, divisor, numbers)
         live = (numbers < samples) & (_values(places) >= -1) & (_values(places) <= side.size)
         return _held(places, 0, side.size - 1), live, divisor
 
@@ -98,15 +109,15 @@ class Integration:
     """Precise pooling: the mean over a bin of each cell's tent, `max(0, 1 - |distance|)`."""
 
     def entries(self, side: Side) -> Entries:
-        xp, width = side.xp, (side.end - side.start) / side.bins
-        proper = _values(width) > 0
-        width = _choose(proper, width, 1.0)
-        low, high = (side.start + (xp.arange(side.bins)[:, None] + i) * width for i in (0, 1))
+        xp, length = side.xp, side.end - side.start
+        proper = _values(length) / side.bins > 0
+        length = _choose(proper, length, 1.0)
+        low, high = (side.start + (xp.arange(side.bins)[:, None] + i) * length / side.bins for i in (0, 1))
         first = xp.clip(xp.floor(_values(low)), 0, side.size)
         end = xp.where(proper, xp.clip(xp.floor(_values(high)) + 2, 0, side.size), first)
         cells = first + xp.arange(_most(end - first))
         low, high, weights = low - cells, high - cells, 0
-        # From the edges as they were rounded. Dividing by `width` would cost a thin box its digits.
+        # From the edges as they were rounded. Dividing by the bin's width would cost a thin box its digits.
         span = _choose(_values(high) > _values(low), high - low, 1.0)
         for foot, slope in ((-1, 1), (0, -1)):
             # The part of the bin under one flank of the tent, times the height at the middle of that part.
@@ -122,6 +133,7 @@ class Rounding:
 
     inclusive: bool  # the far corner's cell is in the box
     single: bool = False  # each step rounds to float32, as torchvision's do for float32 input
+    exact: bool = False  # edge i is `i * length / bins`, and not i times a rounded width as in torchvision
 
     def entries(self, side: Side) -> Entries:
         count, cells, _ = self.probes(side)
@@ -129,18 +141,30 @@ class Rounding:
         return Entries(np.where(used, cells, -1), used / np.maximum(count, 1)[..., None])
 
     def probes(self, side: Side) -> Probes:
-        start, end = (_round(self._narrow(corner[..., 0])) for corner in (side.start, side.end))
-        width = self._narrow(self._narrow(np.maximum(end - start + self.inclusive, 1)) / side.bins)
-        edges = self._narrow(np.arange(side.bins + 1) * width)
-        first = np.clip(start + np.floor(edges[:, :-1]), 0, side.size).astype(np.int64)
-        count = np.clip(start + np.ceil(edges[:, 1:]), 0, side.size).astype(np.int64) - first
+        first, count = self.cells(side)
         return Probes(count, _runs(first, count), None)
+
+    def cells(self, side: Side) -> tuple[Array, Array]:
+        """The first cell of each bin and its number of cells, as (boxes, bins)."""
+        start, end = (_round(self._narrow(corner[..., 0])) for corner in (side.start, side.end))
+        length, steps = self._narrow(np.maximum(end - start + self.inclusive, 1)), np.arange(side.bins + 1)
+        if self.exact:
+            edges = steps * length / side.bins
+        else:
+            edges = self._narrow(steps * self._narrow(length / side.bins))
+        first = np.clip(start + np.floor(edges[:, :-1]), 0, side.size).astype(np.int64)
+        return first, np.clip(start + np.ceil(edges[:, 1:]), 0, side.size).astype(np.int64) - first
 
     def _narrow(self, values: Array) -> Array:
         return np.clip(values, -1e38, 1e38).astype(np.float32).astype(np.float64) if self.single else values
 
 
 Rule = Sampling | Integration | Rounding
+
+
+def _places(side: Side, edges: Any, length: Any, samples: Array, numbers: Any) -> Any:
+    """With one division, at the end, so that a sample that is on a cell comes out exactly there."""
+    return (edges * samples + (numbers + 0.5) * length) / (side.bins * samples)
 
 
 def _values(x: Any) -> Array:

@@ -80,9 +80,8 @@ def rotated_align(
     )
     if not rule.aligned:
         sides = [at_least(side, 1.0) for side in sides]
-    bins = Bins.of([side * -0.5 for side in sides], sides, outsize)
-    bins.frame = cy - 0.5 * rule.aligned, cx - 0.5 * rule.aligned, cos(angle), sin(angle)
-    return bins.mean(boxes.op, _planes(boxes), rule.ratios)
+    frame = cy - 0.5 * rule.aligned, cx - 0.5 * rule.aligned, cos(angle), sin(angle)
+    return _bins(boxes, outsize, rule).mean(boxes.maps[0], [side * -0.5 for side in sides], sides, frame)
 
 
 def bin_offsets(boxes: Boxes, offset: Any, outsize: tuple[int, ...]) -> Variable | None:
@@ -102,14 +101,14 @@ def deformable_align(
 ) -> Variable:
     top, left, bottom, right = in_cells(boxes, [positive(boxes.op, "spatial_scale", scale)] * 4, box_grad)
     gamma, lengths = real(boxes.op, "gamma", gamma, -1e6, 1e6), [bottom - top, right - left]
-    starts = [top - 0.5, left - 0.5]
+    (x,), bins, starts = boxes.maps, _bins(boxes, outsize, rule), [top - 0.5, left - 0.5]
     if offset is None:
-        return Bins.of(starts, lengths, outsize).mean(boxes.op, _planes(boxes), rule.ratios)
-    # NaN and infinity are taken far off the map, where they have no gradient.
-    xp, wide = offset.xp, cast(offset, np.float64)
-    moves = separate(where(abs(wide.array) < FAR, wide, xp.full((), FAR, np.float64)), 1)
-    starts = [start + length * gamma * move for start, length, move in zip(starts, lengths, moves)]
-    y = Bins.of(starts, lengths, outsize).mean(boxes.op, _planes(boxes), rule.ratios)
+        return bins.mean(x, starts, lengths)
+    xp, moves = offset.xp, separate(_within(cast(offset, np.float64), FAR), 1)
+    starts = [
+        _within(start + length * gamma * move, 8 * FAR) for start, length, move in zip(starts, lengths, moves)
+    ]
+    y = bins.mean(x, starts, lengths)
     return spoil(y, xp.isnan(offset.array).any(1, keepdims=True))
 
 
@@ -125,6 +124,12 @@ def zero_padded_maximum(boxes: Boxes, regions: Regions) -> Variable:
     return zero_outside(~((down | across.swapaxes(1, 2))[:, None] & (y.array < 0)), y)
 
 
-def _planes(boxes: Boxes) -> Planes:
+def _within(x: Variable, bound: float) -> Variable:
+    """What is NaN or past the bound is taken far off the map, where it has no gradient."""
+    return where(abs(x.array) < bound, x, x.xp.full((), bound, np.float64))
+
+
+def _bins(boxes: Boxes, outsize: tuple[int, ...], rule: Sampling) -> Bins:
     (x,) = boxes.maps
-    return Planes(x, x.shape[2:], first_cells(boxes, math.prod(x.shape[2:])))
+    planes = Planes(x.shape, x.dtype, x.shape[2:], [first_cells(boxes, math.prod(x.shape[2:]))])
+    return Bins(boxes.op, planes, outsize, rule.ratios)

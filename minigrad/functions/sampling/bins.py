@@ -1,13 +1,15 @@
 """The mean of RoIAlign's samples, for bins that are turned, moved or read from planes of their own."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad._errors import bad_value
+from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.engine import Variable, as_variable
 from minigrad.functions.broadcasting import broadcast_to
@@ -15,132 +17,207 @@ from minigrad.functions.indexing import GetItem, where
 from minigrad.functions.joining import separate
 from minigrad.functions.roi.arguments import Boxes
 from minigrad.functions.roi.geometry import FAR
-from minigrad.functions.sampling.interpolation import NOWHERE, corners, evenly, linear, read
+from minigrad.functions.sampling.interpolation import CORNER_BYTES, NOWHERE, corners, evenly, linear, reads
 from minigrad.functions.shape import cast, flatten
+from minigrad.functions.sparse.forms import Reads, SparseForm, evaluate
+from minigrad.functions.sparse.tables import Block, Table, Tile, block_size, spans, tiled, tiles
 
-# In one call. Each takes about 400 bytes, however many channels there are.
+# In one call. It bounds the time, as memory does not depend on it.
 MOST_SAMPLES = 2**26
 
 
 class Planes(NamedTuple):
-    """Where bins read: cell (i, j) of a bin's plane is cell `origin + (i * width + j) * step` of `x`."""
+    """Where bins read: cell (i, j) of a bin's plane is cell `origin + (i * width + j) * step` of `x`.
 
-    x: Variable
+    It holds no values, so a table that reads it does not keep the map alive.
+    """
+
+    shape: Shape  # of `x`
+    dtype: Any
     size: Shape
-    origins: Array  # broadcasts to (R, oh, ow)
+    origins: list[Array]  # Their sum, which broadcasts to (R, oh, ow).
     step: int = 1
+
+    def origins_of(self, tile: Tile) -> Array:
+        return functools.reduce(lambda a, b: a + b, map(tile.of, self.origins))
+
+    def reads(self, tile: Tile, sources: Array, targets: Array) -> Reads:
+        cells = Span(0, self.shape[0] * math.prod(self.shape[2:]))
+        return reads(sources, targets, cells, tile.flat, self.shape[1])
+
+    def pooled(
+        self, x: Variable, shape: Shape, table: Table, entries: int, places: list[Variable]
+    ) -> Variable:
+        """(R, C, oh, ow), for a `shape` of (R, oh, ow)."""
+        form = SparseForm((x.shape, (shape[0], x.shape[1], *shape[1:])), x.dtype, entries)
+        return evaluate(form, [x], table, places)
+
+
+class Lattice:
+    """A rectangle of whole numbers for each bin of a tile, whose points are numbered through the bins."""
+
+    def __init__(self, tile: Tile, firsts: list[Array], counts: list[Array]) -> None:
+        xp = array_module(firsts[0])
+        flat = (xp.broadcast_to(values, tile.shape).reshape(-1) for values in (*firsts, *counts))
+        self.top, self.left, height, width = flat
+        self.areas, self.width = height * width, xp.maximum(width, 1).astype(np.int64)
+
+    def points(self, span: Span) -> tuple[Array, list[Array]]:
+        """The bin of each of these points, and its row and its column."""
+        xp, areas = array_module(self.areas), self.areas.astype(np.int64)
+        ends, numbers = xp.cumsum(areas), xp.arange(span.size) + span.start
+        owners = xp.searchsorted(ends, numbers, "right")
+        numbers, width = numbers - (ends - areas)[owners], self.width[owners]
+        rows = numbers // width
+        return owners, [self.top[owners] + rows, self.left[owners] + (numbers - rows * width)]
+
+
+def lattice_table(
+    op: str,
+    shape: Shape,
+    like: Array,
+    bytes_each: int,
+    lattice_of: Callable[[Tile], Lattice],
+    weigh: Callable[..., tuple[Reads, Variable]],
+) -> tuple[Table, int]:
+    """The table of bins that differ in their numbers of points, and how many points there are in all.
+
+    `weigh` takes a tile, the two results of `Lattice.points`, and the places. A block may end inside a bin.
+    """
+    parts, counts = tiles(shape, block_size(like, bytes_each)), []
+    lattice = functools.lru_cache(1)(lambda i: lattice_of(parts[i]))
+    for i, tile in enumerate(parts):
+        counts.append(int(lattice(i).areas.sum()) if tile.flat.size else 0)
+        check_count(op, sum(counts))
+    most = block_size(like, bytes_each, sum(counts))
+
+    def weigh_span(i: int, span: Span, *places: Variable) -> tuple[Reads, Variable]:
+        return weigh(parts[i], *lattice(i).points(span), *places)
+
+    def table() -> Iterator[Block]:
+        for i, count in enumerate(counts):
+            for span in spans(count, most):
+                yield Block(parts[i], functools.partial(weigh_span, i, span))
+
+    return table, sum(counts)
 
 
 @dataclasses.dataclass
 class Bins:
-    """Variables broadcast to (R, oh, ow), and are in cells. Pairs are for down and across."""
+    """Boxes that are cut into `outsize` bins, each with `ratios` samples. Pairs are for down and across."""
 
-    shape: Shape
-    edges: list[Variable]
-    sides: list[Variable]
-    # For turned boxes, whose edges lie along their own axes: cy, cx, and the angle's cosine and sine.
-    frame: tuple[Variable, Variable, Variable, Variable] | None = None
+    op: str
+    planes: Planes
+    outsize: Shape
+    ratios: tuple[int | None, ...]
 
-    @classmethod
-    def of(cls, starts: list[Variable], lengths: list[Variable], outsize: Shape) -> "Bins":
-        xp, sides = starts[0].xp, [length / n for length, n in zip(lengths, outsize)]
-        numbers = xp.arange(outsize[0], dtype=np.float64)[:, None], xp.arange(outsize[1], dtype=np.float64)
-        edges = [start + side * i for start, side, i in zip(starts, sides, numbers)]
-        return cls((len(starts[0]), *outsize), edges, sides)
+    def mean(
+        self, x: Variable, starts: list[Variable], lengths: list[Variable], frame: Sequence[Variable] = ()
+    ) -> Variable:
+        """(R, C, oh, ow), from Variables that are in cells and broadcast to (R, oh, ow).
 
-    def mean(self, op: str, planes: Planes, ratios: tuple[int | None, ...]) -> Variable:
-        """(R, C, oh, ow)."""
-        x, xp, dtype = planes.x, planes.x.xp, sum_dtype(planes.x.dtype)
-        counts = [
-            xp.full_like(side.array, ratio) if ratio else xp.maximum(xp.ceil(side.array), 0)
-            for side, ratio in zip(self.sides, ratios)
-        ]
-        owners, numbers, each = self._samples(op, planes.size, ratios, counts)
-        divisors = [xp.maximum(count, 1) for count in counts]
-        v, u = (
-            each(edge) + each(side / divisor) * (number + 0.5)
-            for edge, side, divisor, number in zip(self.edges, self.sides, divisors, numbers)
-        )
-        if self.frame is not None:
-            cy, cx, cos, sin = map(each, self.frame)
+        Turned boxes lie along their own axes, and have a `frame`: cy, cx, and the angle's cosine and sine.
+        """
+        xp, shape, places = x.xp, (len(starts[0]), *self.outsize), [*starts, *lengths, *frame]
+        each = math.prod(ratio or 1 for ratio in self.ratios)
+        check_count(self.op, count := math.prod(shape) * each)
+        if None in self.ratios:
+            arrays = [place.array for place in places]
+            lattice_of = functools.partial(self._lattice, arrays)
+            table, count = lattice_table(self.op, shape, x.array, 4 * CORNER_BYTES, lattice_of, self._weigh)
+        else:
+            down, across = (xp.arange(ratio, dtype=np.float64) for ratio in self.ratios)
+            most = block_size(x.array, 4 * CORNER_BYTES, count) // each
+            table = tiled(
+                shape, most, lambda tile, *parts: self._weigh(tile, None, [down[:, None], across], *parts)
+            )
+        return self.planes.pooled(x, shape, table, 4 * count, places)
+
+    def _weigh(
+        self, tile: Tile, owners: Array | None, numbers: list[Array], *places: Variable
+    ) -> tuple[Reads, Variable]:
+        """For samples with those `numbers` in their bins. With no `owners`, every bin has them all."""
+        planes, xp, dtype = self.planes, places[0].xp, sum_dtype(self.planes.dtype)
+
+        def each(values: Any) -> Any:
+            if isinstance(values, float):
+                return values
+            if owners is None:
+                return values[..., None, None]
+            if isinstance(values, Variable):
+                return GetItem((owners,)).apply((flatten(broadcast_to(values, tile.shape)),))[0]
+            return xp.broadcast_to(values, tile.shape).reshape(-1)[owners]
+
+        along, shares = [], 1.0
+        for axis, (n, ratio, number) in enumerate(zip(self.outsize, self.ratios, numbers)):
+            length = places[2 + axis]
+            count = float(ratio) if ratio else xp.maximum(xp.ceil(length.array / n), 1)
+            # One division, at the end, so that a sample that is on a cell comes out exactly there.
+            edges, counts = _edges(tile, axis, places[axis], length, n) * count, each(count)
+            along.append((each(edges) + each(length) * (number + 0.5)) / (counts * n))
+            shares = shares / counts
+        v, u = along
+        if frame := places[4:]:
+            cy, cx, cos, sin = map(each, frame)
             v, u = cy + v * cos + u * sin, cx - v * sin + u * cos
         axes = []
         for source, size, stride in zip((v, u), planes.size, (planes.size[1] * planes.step, planes.step)):
-            places = source.array
-            held = xp.where((places >= -1) & (places <= size), xp.clip(places, 0.0, size - 1.0), -2.0)
-            axes.append(linear(source, held, (places >= 0) & (places < size - 1), size, stride, dtype))
-        shares = each((1 / divisors[0] / divisors[1]).astype(dtype))
-        sources, weights = corners(axes, each(planes.origins).array, shares)
-        if owners is None:
-            targets = evenly(len(sources), math.prod(self.shape), sources)
-        else:
-            targets = owners[evenly(len(sources), len(owners), sources)]
-        return read(x, (self.shape[0], x.shape[1], *self.shape[1:]), sources, targets, weights)
+            at = source.array
+            held = xp.where((at >= -1) & (at <= size), xp.clip(at, 0.0, size - 1.0), -2.0)
+            axes.append(linear(source, held, (at >= 0) & (at < size - 1), size, stride, dtype))
+        factors = shares if owners is None else xp.asarray(shares).astype(dtype)
+        sources, weights = corners(axes, each(planes.origins_of(tile)), factors)
+        targets = evenly(len(sources), tile.flat.size if owners is None else len(owners), sources)
+        return planes.reads(tile, sources, targets if owners is None else owners[targets]), weights
 
-    def _samples(
-        self, op: str, size: Shape, ratios: tuple[int | None, ...], counts: list[Array]
-    ) -> tuple[Array | None, list[Array], Callable[[Any], Variable]]:
-        """Each sample's bin (None if all have as many), its place there, and a getter of bins' values."""
-        xp = self.sides[0].xp
-        check_count(op, math.prod(self.shape) * (ratios[0] or 1) * (ratios[1] or 1))
-        if ratios[0] and ratios[1]:
-            down, across = (xp.arange(ratio, dtype=np.float64) for ratio in ratios)
-            return None, [down[:, None], across], lambda values: as_variable(values)[..., None, None]
-        # A huge box has any number of samples, so take only those that may fall on the map.
-        firsts, taken = [], []
-        for edge, side, count, ratio, (low, high) in zip(
-            self.edges, self.sides, counts, ratios, self._reach(size)
-        ):
+    def _lattice(self, arrays: list[Array], tile: Tile) -> Lattice:
+        """A huge box has any number of samples, so this has only those that may fall on the map."""
+        xp, places, firsts, taken = array_module(arrays[0]), list(map(tile.of, arrays)), [], []
+        for axis, (low, high) in enumerate(_reach(self.planes.size, places[4:])):
+            n, ratio, length = self.outsize[axis], self.ratios[axis], places[2 + axis]
+            count = xp.full_like(length, ratio) if ratio else xp.maximum(xp.ceil(length / n), 0)
             first, end = xp.zeros_like(count), count
             if not ratio:
-                step = xp.maximum(side.array / xp.maximum(count, 1), 0.5)
+                edge = _edges(tile, axis, places[axis], length, n) / n
+                step = xp.maximum(length / n / xp.maximum(count, 1), 0.5)
                 first, end = (
-                    xp.where(count > 1, xp.clip(xp.floor((place - edge.array) / step) + more, 0, count), few)
+                    xp.where(count > 1, xp.clip(xp.floor((place - edge) / step) + more, 0, count), few)
                     for place, more, few in ((low, -1, first), (high, 2, end))
                 )
                 end = xp.minimum(end, first + 2 * (high - low) // 1 + 4)
             firsts.append(first)
             taken.append(xp.where(end > first, end - first, 0))
-        owners, numbers = cells_of_bins(op, self.shape, firsts, taken)
-
-        def each(values: Any) -> Variable:
-            return GetItem((owners,)).apply((flatten(broadcast_to(values, self.shape)),))[0]
-
-        return owners, numbers, each
-
-    def _reach(self, size: Shape) -> list[tuple[Any, Any]]:
-        """The bounds of the map along each axis of a box."""
-        if self.frame is None:
-            return [(-1.0, float(n)) for n in size]
-        cy, cx, cos, sin = (value.array for value in self.frame)
-        dy, dx, half_y, half_x = (
-            (size[0] - 1) / 2 - cy,
-            (size[1] - 1) / 2 - cx,
-            (size[0] + 1) / 2,
-            (size[1] + 1) / 2,
-        )
-        middles = dy * cos - dx * sin, dy * sin + dx * cos
-        halves = half_y * abs(cos) + half_x * abs(sin), half_y * abs(sin) + half_x * abs(cos)
-        return [(middle - half, middle + half) for middle, half in zip(middles, halves)]
+        return Lattice(tile, firsts, taken)
 
 
-def cells_of_bins(
-    op: str, shape: Shape, firsts: list[Array], counts: list[Array]
-) -> tuple[Array, list[Array]]:
-    """Lists a rectangle of whole numbers for each bin: each point's bin, and its row and its column."""
-    xp = array_module(firsts[0])
-    top, left, height, width = (xp.broadcast_to(values, shape).reshape(-1) for values in (*firsts, *counts))
-    check_count(op, total := int((height * width).sum()) if height.size else 0)
-    areas, width = (height * width).astype(np.int64), xp.maximum(width, 1).astype(np.int64)
-    ends, numbers = xp.cumsum(areas), xp.arange(total)
-    owners = xp.searchsorted(ends, numbers, "right")
-    numbers, width = numbers - (ends - areas)[owners], width[owners]
-    return owners, [top[owners] + numbers // width, left[owners] + numbers % width]
+def _edges(tile: Tile, axis: int, start: Any, length: Any, bins: int) -> Any:
+    """Where the tile's bins start along one axis, times the number of bins."""
+    xp = length.xp if isinstance(length, Variable) else array_module(length)
+    numbers = xp.arange(tile.shape[1 + axis], dtype=np.float64) + tile.slices[1 + axis].start
+    return start * bins + length * (numbers if axis else numbers[:, None])
+
+
+def _reach(size: Shape, frame: list[Array]) -> list[tuple[Any, Any]]:
+    """The bounds of the map along each axis of a box."""
+    if not frame:
+        return [(-1.0, float(n)) for n in size]
+    cy, cx, cos, sin = frame
+    dy, dx, half_y, half_x = (
+        (size[0] - 1) / 2 - cy,
+        (size[1] - 1) / 2 - cx,
+        (size[0] + 1) / 2,
+        (size[1] + 1) / 2,
+    )
+    middles = dy * cos - dx * sin, dy * sin + dx * cos
+    halves = half_y * abs(cos) + half_x * abs(sin), half_y * abs(sin) + half_x * abs(cos)
+    return [(middle - half, middle + half) for middle, half in zip(middles, halves)]
 
 
 def check_count(op: str, samples: int) -> None:
     if samples > MOST_SAMPLES:
-        raise bad_value(op, "the boxes", f"have at most {MOST_SAMPLES} samples in one call", samples)
+        raise bad_value(
+            op, "the boxes", f"have at most {MOST_SAMPLES} samples in one call", f"{samples} or more"
+        )
 
 
 def in_cells(boxes: Boxes, scales: list[float], box_grad: bool) -> list[Variable]:

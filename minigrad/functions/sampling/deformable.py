@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,20 @@ import numpy as np
 from minigrad._errors import bad_value, integer
 from minigrad.backends import blocks
 from minigrad.backends.arrays import kernels as array_kernels
-from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
-from minigrad.backends.layout import move_channels_first
-from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable
+from minigrad.backends.devices import Array, array_module, is_cuda, sum_dtype
+from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device, shaped
 from minigrad.functions._windows import Window, sliding
 from minigrad.functions.broadcasting import bias
 from minigrad.functions.joining import separate
-from minigrad.functions.sampling.interpolation import corners, evenly, linear, spoil
+from minigrad.functions.sampling.interpolation import CORNER_BYTES, corners, evenly, linear, reads, spoil
 from minigrad.functions.shape import cast, reshape, transpose
 from minigrad.functions.sparse import kernels
+from minigrad.functions.sparse.forms import Form, Maps, Reads, evaluate
 from minigrad.functions.sparse.nodes import ChannelsLast
-from minigrad.functions.sparse.patterns import Entries
+from minigrad.functions.sparse.tables import Tile, block_size, tiled
 
-X, SHARES, WEIGHTS, Y = OPERANDS = range(4)
+X, WEIGHTS, Y = range(3)
 
 
 @on_device("x", "offset", "W", "b", "mask")
@@ -99,72 +99,117 @@ def deform(
         b = cast(shaped(op, names[2], floats(op, names[2], b), (len(W),)), sum_dtype(x.dtype))
 
     (wide,) = ChannelsLast().apply((cast(x, sum_dtype(x.dtype)),))
-    sources, shares = _table(wide, offset, mask, window, parts)
-    taps = _Taps(sources, parts, int(groups), x.shape, W.shape, (len(x), len(W), *window.small))
-    y = _faces(taps, {X: wide, SHARES: shares, WEIGHTS: cast(W, wide.dtype)}, [Y])[Y]
-    y = spoil(y, _lost(offset.array, taps))
+    positions, each = (len(x), *window.small), window.taps * parts
+    shapes, samples = (x.shape, W.shape, (len(x), len(W), *window.small)), math.prod(positions) * each
+    taps = _Taps(shapes, wide.dtype, 4 * samples, window, parts, int(groups))
+    table = tiled(positions, block_size(x.array, 4 * CORNER_BYTES, samples) // each, taps.weigh)
+    moves = separate(reshape(offset, (len(x), each, 2, *window.small)), 2)
+    places = [
+        transpose(reshape(values, (len(x), parts, *window.ksize, *window.small)), (0, 4, 5, 2, 3, 1))
+        for values in (moves if mask is None else (*moves, mask))
+    ]
+    y = spoil(evaluate(taps, [wide, cast(W, wide.dtype)], table, places), _lost(offset.array, taps))
     return cast(y if b is None else bias(y, b), x.dtype)
 
 
-def _table(x: Variable, offset: Variable, mask: Any, window: Window, parts: int) -> tuple[Array, Variable]:
-    """Entries by image, position, tap, part and corner. Each part of a cell's channels counts as a cell."""
-    xp, (height, width) = x.xp, window.large
-
-    def by_position(values: Variable) -> Variable:
-        return transpose(reshape(values, (len(x), parts, *window.ksize, *window.small)), (0, 4, 5, 2, 3, 1))
-
-    axes, moves = [], separate(reshape(offset, (len(x), parts * window.taps, 2, *window.small)), 2)
-    for axis, source in enumerate(map(by_position, moves)):
-        starts = xp.arange(window.small[axis]) * float(window.stride[axis]) - window.before[axis]
-        plain = starts[:, None] + xp.arange(window.ksize[axis]) * float(window.dilate[axis])
-        plain = plain[None, :, None, :, None] if axis else plain[:, None, :, None, None]
-        places, stride = source.array.astype(np.float64, "C") + plain, parts * (1 if axis else width)
-        axes.append(linear(source, places, 1.0, window.large[axis], stride, x.dtype))
-    origins = xp.arange(len(x)).reshape(len(x), 1, 1, 1, 1, 1) * (height * width * parts) + xp.arange(parts)
-    return corners(axes, origins, None if mask is None else by_position(cast(mask, x.dtype)))
-
-
 @dataclasses.dataclass
-class _Taps:
-    sources: Array
-    parts: int  # of the input channels, each with its own offsets
+class _Taps(Form):
+    """The form. Its places are dy, dx and any mask, each by image, position, tap and part."""
+
+    window: Window
+    parts: int  # of the input channels, each with its own offsets. Each part of a cell counts as a cell.
     groups: int
-    x_shape: Shape
-    W_shape: Shape
-    y_shape: Shape
 
-    def blocks(self) -> Iterator[tuple[slice, slice, slice, Entries]]:
-        """Some positions, their entries, the cells of their images, and the map from those to their taps.
+    def weigh(self, tile: Tile, *places: Variable) -> tuple[tuple[Array, blocks.Span], Variable]:
+        """The sources of the tile's corners, its positions, and the corners' shares."""
+        xp, window, parts, (height, width) = places[0].xp, self.window, self.parts, self.window.large
+        images, *lines = (xp.arange(n) + own.start for n, own in zip(tile.shape, tile.slices))
+        axes = []
+        for axis, source in enumerate(places[:2]):
+            starts = lines[axis] * float(window.stride[axis]) - window.before[axis]
+            plain = starts[:, None] + xp.arange(window.ksize[axis]) * float(window.dilate[axis])
+            plain = plain[None, :, None, :, None] if axis else plain[:, None, :, None, None]
+            moved, stride = source.array.astype(np.float64, "C") + plain, parts * (1 if axis else width)
+            axes.append(linear(source, moved, 1.0, window.large[axis], stride, self.dtype))
+        origins = images.reshape(len(images), 1, 1, 1, 1, 1) * (height * width * parts) + xp.arange(parts)
+        sources, shares = corners(axes, origins, cast(places[2], self.dtype) if places[2:] else None)
+        return (sources, tile.flat), shares
 
-        The samples of all channels exist for one block at a time.
+    def add(
+        self,
+        pattern: tuple[Array, blocks.Span],
+        weights: Array,
+        given: Maps,
+        out: Maps,
+        products: Array | None,
+    ) -> None:
+        xp, sparse, arrays = array_module(pattern[0]), kernels(pattern[0]), array_kernels(pattern[0])
+        groups, outputs, width = (
+            self.groups,
+            self.shapes[Y][1] // self.groups,
+            self.shapes[X][1] // self.parts,
+        )
+        flat = (1, -1, width), (groups, outputs, -1), (-1, groups, outputs)
+        given, out = ({k: a.reshape(flat[k]) for k, a in maps.items()} for maps in (given, out))
+        for rows, own, (entries, cells, _) in self._columns(*pattern):
+            if Y in out or WEIGHTS in out:
+                columns = xp.full((1, *entries.shapes[1]), 0, self.dtype)
+                sparse.add_entries(given[X][:, cells], entries, weights[own], columns)
+                columns = self._by_group(columns)
+                if Y in out:
+                    out[Y][rows] = arrays.matmul(columns, given[WEIGHTS].swapaxes(1, 2)).swapaxes(0, 1)
+                if WEIGHTS in out:
+                    out[WEIGHTS] += arrays.matmul(given[Y][rows].transpose(1, 2, 0), columns)
+            if X in out or products is not None:
+                columns = self._by_part(arrays.matmul(given[Y][rows].swapaxes(0, 1), given[WEIGHTS]))
+                if X in out:
+                    sparse.add_entries(columns, entries.transposed, weights[own], out[X][:, cells])
+                if products is not None:
+                    sparse.products(given[X][0, cells], columns[0], entries, products[own])
+
+    def _columns(self, sources: Array, positions: blocks.Span) -> Iterator[tuple[slice, slice, Reads]]:
+        """Some of the positions, their entries, and the map from the cells of their images to their taps.
+
+        The samples of all channels exist for those positions only.
         """
-        (batch, channels, *size), taps = self.x_shape, math.prod(self.W_shape[2:])
-        positions, cells, each = math.prod(self.y_shape[2:]), math.prod(size) * self.parts, taps * self.parts
-        count = batch * positions
-        for span in blocks.split(count, -(-count * taps * channels // (8 * blocks.SCRATCH))):
+        channels, each = self.shapes[X][1], self.window.taps * self.parts
+        per_image, cells = math.prod(self.window.small), math.prod(self.window.large) * self.parts
+        values = self.window.taps * channels
+        if is_cuda(sources):  # Three arrays of columns may be alive at once.
+            spans = blocks.within_workspace(positions.size, 3 * values * self.dtype.itemsize)
+        else:
+            spans = blocks.split(positions.size, -(-positions.size * values // (8 * blocks.SCRATCH)))
+        for span in spans:
+            start, stop = positions.start + span.start, positions.start + span.stop
             own = slice(4 * each * span.start, 4 * each * span.stop)
-            first, end = span.start // positions * cells, -(-span.stop // positions) * cells
-            sources, width = self.sources[own] - first, channels // self.parts
-            shapes = (end - first, width), (span.size * each, width)
-            targets = evenly(len(sources), span.size * each, sources)
-            yield span.slice, own, slice(first, end), Entries(shapes, sources, targets)
+            images = blocks.Span(start // per_image * cells, -(-stop // per_image) * cells)
+            taps = blocks.Span(0, span.size * each)
+            targets = evenly(4 * taps.size, taps.size, sources)
+            yield (
+                slice(start, stop),
+                own,
+                reads(sources[own] - images.start, targets, images, taps, channels // self.parts),
+            )
 
-    def by_group(self, columns: Array) -> Array:
+    def _by_group(self, columns: Array) -> Array:
         """From a row for each position, tap and part, to (groups, positions, taps * channels a group)."""
-        _, depth, kh, kw = self.W_shape
-        grouped = columns.reshape(-1, kh * kw, self.groups, depth).transpose(2, 0, 1, 3)
-        return grouped.reshape(self.groups, -1, kh * kw * depth)
+        depth, taps = self.shapes[WEIGHTS][1], self.window.taps
+        grouped = columns.reshape(-1, taps, self.groups, depth).transpose(2, 0, 1, 3)
+        return grouped.reshape(self.groups, -1, taps * depth)
 
-    def by_part(self, grouped: Array) -> Array:
-        """The inverse of `by_group`."""
-        _, depth, kh, kw = self.W_shape
-        columns = grouped.reshape(self.groups, -1, kh * kw, depth).transpose(1, 2, 0, 3)
-        return array_module(grouped).ascontiguousarray(columns).reshape(1, -1, self.x_shape[1] // self.parts)
+    def _by_part(self, grouped: Array) -> Array:
+        """The inverse of `_by_group`."""
+        columns = grouped.reshape(self.groups, -1, self.window.taps, self.shapes[WEIGHTS][1]).transpose(
+            1, 2, 0, 3
+        )
+        return (
+            array_module(grouped).ascontiguousarray(columns).reshape(1, -1, self.shapes[X][1] // self.parts)
+        )
 
 
 def _lost(offset: Array, taps: _Taps) -> Array:
     """The outputs that a NaN offset moves: those of the groups that read its part of the channels."""
-    xp, (batch, outputs, *size) = array_module(offset), taps.y_shape
+    xp, (batch, outputs, *size) = array_module(offset), taps.shapes[Y]
     lost = xp.isnan(offset)
     if taps.parts == 1 or taps.groups == 1:
         return lost.any(1, keepdims=True)
@@ -173,61 +218,3 @@ def _lost(offset: Array, taps: _Taps) -> Array:
     lost = lost[:, xp.arange(pieces) * taps.parts // pieces]
     lost = lost.reshape(batch, taps.groups, pieces // taps.groups, *size).any(2)
     return lost[:, xp.arange(outputs) * taps.groups // outputs]
-
-
-def _faces(taps: _Taps, operands: dict[int, Variable], wanted: list[int]) -> dict[int, Variable]:
-    node = _Faces(taps, wanted)
-    return dict(zip(wanted, node.apply([operands[k] for k in node.given])))
-
-
-class _Faces(Op):
-    """The form's gradients in the `wanted` operands, in one pass, as they share their largest products."""
-
-    def __init__(self, taps: _Taps, wanted: list[int]) -> None:
-        self.taps, self.wanted, self.given = taps, wanted, [k for k in OPERANDS if wanted != [k]]
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs(range(len(inputs)))
-        taps, xp, dtype, arrays = (
-            self.taps,
-            array_module(inputs[0]),
-            inputs[0].dtype,
-            array_kernels(inputs[0]),
-        )
-        sparse, groups, outputs = kernels(inputs[0]), taps.groups, taps.W_shape[0] // taps.groups
-        # Each operand in channels-last memory, and the shape that it is computed in.
-        shapes = taps.x_shape, taps.sources.shape, taps.W_shape, taps.y_shape
-        flat = (1, -1, taps.x_shape[1] // taps.parts), (-1,), (groups, outputs, -1), (-1, groups, outputs)
-        given = {
-            k: (xp.ascontiguousarray(a) if k == SHARES else arrays.channels_last(a)).reshape(flat[k])
-            for k, a in zip(self.given, inputs)
-            if taps.sources.size
-        }
-        memory = {k: xp.zeros((shapes[k][0], *shapes[k][2:], *shapes[k][1:2]), dtype) for k in self.wanted}
-        out = {k: a.reshape(flat[k]) for k, a in memory.items()}
-
-        for rows, own, cells, entries in taps.blocks():
-            if Y in out or WEIGHTS in out:
-                columns = xp.full((1, *entries.shapes[1]), 0, dtype)
-                sparse.add_entries(given[X][:, cells], entries, given[SHARES][own], columns)
-                columns = taps.by_group(columns)
-                if Y in out:
-                    out[Y][rows] = arrays.matmul(columns, given[WEIGHTS].swapaxes(1, 2)).swapaxes(0, 1)
-                if WEIGHTS in out:
-                    out[WEIGHTS] += arrays.matmul(given[Y][rows].transpose(1, 2, 0), columns)
-            if X in out or SHARES in out:
-                columns = taps.by_part(arrays.matmul(given[Y][rows].swapaxes(0, 1), given[WEIGHTS]))
-                if X in out:
-                    sparse.add_entries(columns, entries.transposed, given[SHARES][own], out[X][:, cells])
-                if SHARES in out:
-                    sparse.products(given[X][0, cells], columns[0], entries, out[SHARES][own])
-        return tuple(a if k == SHARES else move_channels_first(a) for k, a in memory.items())
-
-    def backward(self, indexes: Indexes, grads: Sequence[Variable | None]) -> Gradients:
-        operands, asked = dict(zip(self.given, self.get_retained_inputs())), [self.given[i] for i in indexes]
-        totals: dict[int, Variable] = {}
-        for k, g in zip(self.wanted, grads):
-            if g is not None and (others := [other for other in asked if other != k]):
-                for other, term in _faces(self.taps, operands | {k: g}, others).items():
-                    totals[other] = totals[other] + term if other in totals else term
-        return [totals.get(k) for k in asked]

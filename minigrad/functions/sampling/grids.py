@@ -6,14 +6,25 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_value, grid_size, integer, is_sequence, one_of
+from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device
 from minigrad.functions.joining import separate
 from minigrad.functions.linear_algebra import linear as linear_layer
 from minigrad.functions.roi.arguments import roi_map
-from minigrad.functions.sampling.interpolation import corners, evenly, linear, nearest, read, spoil
+from minigrad.functions.sampling.interpolation import (
+    CORNER_BYTES,
+    corners,
+    evenly,
+    linear,
+    nearest,
+    reads,
+    spoil,
+)
 from minigrad.functions.shape import cast, reshape, rollaxis
+from minigrad.functions.sparse.forms import Reads, SparseForm, evaluate
+from minigrad.functions.sparse.tables import Tile, block_size, tiled
 
 _LONGEST_SIDE = 2**24
 
@@ -101,34 +112,53 @@ def _transformed(theta: Variable, sides: Shape, ends: list[float]) -> Variable:
 
 def _sample(x: Variable, coordinates: Any, mode: str, padding: str, align_corners: bool) -> Variable:
     """`coordinates` has an (N, ...) for each axis, slowest first."""
-    xp, sides, dtype, shape = x.xp, x.shape[2:], sum_dtype(x.dtype), coordinates[0].shape
-    axes, lost = [], xp.zeros(shape, bool)
-    for axis, (source, size) in enumerate(zip(coordinates, sides)):
-        with np.errstate(over="ignore", invalid="ignore"):
-            places, slope = _places(source.array.astype(np.float64), size, padding, align_corners)
-        stride, lost = math.prod(sides[axis + 1 :]), lost | xp.isnan(places)
-        if mode == "nearest":
-            axes.append(nearest(source, places, size, stride, dtype))
-        else:
-            axes.append(linear(source, places, slope, size, stride, dtype))
-    origins = xp.arange(len(x)).reshape(len(x), *[1] * len(sides)) * math.prod(sides)
-    sources, weights = corners(axes, origins)
-    targets = evenly(len(sources), math.prod(shape), sources)
-    return spoil(read(x, (*x.shape[:2], *shape[1:]), sources, targets, weights), lost[:, None])
+    xp, (batch, channels, *sides), shape = x.xp, x.shape, coordinates[0].shape
+    dtype, cells, count = sum_dtype(x.dtype), math.prod(sides), math.prod(shape)
+
+    def weigh(tile: Tile, *parts: Variable) -> tuple[Reads, Variable]:
+        axes, images = [], tile.slices[0]
+        for axis, (source, size) in enumerate(zip(parts, sides)):
+            with np.errstate(over="ignore", invalid="ignore"):
+                places, slope = _places(source.array.astype(np.float64), size, padding, align_corners)
+            stride = math.prod(sides[axis + 1 :])
+            if mode == "nearest":
+                axes.append(nearest(source, places, size, stride, dtype))
+            else:
+                axes.append(linear(source, places, slope, size, stride, dtype))
+        origins = xp.arange(tile.shape[0]).reshape(tile.shape[0], *[1] * len(sides)) * cells
+        sources, weights = corners(axes, origins)
+        targets, own = (
+            evenly(len(sources), tile.flat.size, sources),
+            Span(images.start * cells, images.stop * cells),
+        )
+        return reads(sources, targets, own, tile.flat, channels), weights
+
+    each = 1 if mode == "nearest" else 2 ** len(sides)
+    form = SparseForm((x.shape, (batch, channels, *shape[1:])), x.dtype, count * each)
+    table = tiled(shape, block_size(x.array, CORNER_BYTES * 2 ** len(sides), count), weigh)
+    lost = xp.zeros(shape, bool)
+    for source, size in zip(coordinates, sides):
+        lost |= ~xp.isfinite(source.array) if padding == "reflection" and size > 1 else xp.isnan(source.array)
+    return spoil(evaluate(form, [x], table, coordinates), lost[:, None])
 
 
 def _places(values: Array, size: int, padding: str, align_corners: bool) -> tuple[Array, Array | float]:
     """Coordinates in cells, and their slope."""
     xp, span = array_module(values), float(size - align_corners)
+    if size == 1 and (align_corners or padding != "zeros"):  # Every number, infinity too, is at the one cell.
+        return xp.where(xp.isnan(values), values, 0.0), xp.zeros(())
     margin = 0 if align_corners else 0.5
-    distances = (values + 1) * (span / 2)  # from the near edge
     if padding == "zeros":
-        return distances - margin, span / 2
+        return (values + 1) * (span / 2) - margin, span / 2
     signs = 1.0
-    if padding == "reflection" and span:
-        phases = abs(distances) % (2 * span)
-        signs = xp.where((distances < 0) != (phases >= span), -1.0, 1.0)
-        distances = span - abs(span - phases)
-    places = distances - margin
+    if padding == "reflection":
+        # Whole periods go first, which is exact, and keeps a huge value from overflowing.
+        values = values - 4 * xp.rint(values / 4)
+        mirrored = (values < -1) | (values >= 1)
+        values, signs = (
+            xp.where(mirrored, 2 * xp.sign(values) - values, values),
+            xp.where(mirrored, -1.0, 1.0),
+        )
+    places = (values + 1) * (span / 2) - margin
     slope = xp.where((places > 0) & (places < size - 1), signs * span / 2, 0.0)
     return xp.where(xp.isnan(places), places, xp.clip(places, 0.0, size - 1.0)), slope

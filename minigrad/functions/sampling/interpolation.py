@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, array_module, is_cuda
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
 from minigrad.functions.indexing import zero_outside
-from minigrad.functions.joining import stack
-from minigrad.functions.shape import cast, flatten
-from minigrad.functions.sparse.nodes import sparse_map
+from minigrad.functions.shape import cast
+from minigrad.functions.sparse.forms import Reads
 from minigrad.functions.sparse.patterns import Entries
 
 # A cell that is off the map. Its sum with those of the other axes is still negative.
 NOWHERE = -(2**60)
+# The most that a corner of a sample takes, from its place to the gradient in that.
+CORNER_BYTES = 128
 
 
 class Neighbour(NamedTuple):
@@ -76,8 +78,36 @@ def corners(axes: Sequence[list[Neighbour]], origins: Array, factors: Any = None
     ]
     for axis in axes[1:]:
         found = [Neighbour(a.cells + b.cells, a.shares * b.shares) for a in found for b in axis]
-    sources = array_module(origins).concatenate([n.cells[..., None] for n in found], -1)
-    return sources.reshape(-1), flatten(stack([n.shares for n in found], -1))
+    return _interleaved([n.cells for n in found]), _Interleave().apply([n.shares for n in found])[0]
+
+
+def _interleaved(arrays: Sequence[Array]) -> Array:
+    return array_module(arrays[0]).concatenate([a[..., None] for a in arrays], -1).reshape(-1)
+
+
+class _Interleave(Op):
+    """`flatten(stack(xs, -1))` as one node, which saves a small call a tenth of its time."""
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (_interleaved(inputs),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return _Deinterleave((*self.inputs[0].shape, len(self.inputs))).apply(grads)
+
+
+class _Deinterleave(Op):
+    """The transpose of `_Interleave`. `shape` is that of the stack."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        stacked = inputs[0].reshape(self.shape)
+        return tuple(stacked[..., i] for i in range(self.shape[-1]))
+
+    def backward(self, indexes: Indexes, grads: Sequence[Variable | None]) -> Gradients:
+        like = next(g for g in grads if g is not None)
+        return _Interleave().apply([like.xp.zeros_like(like.array) if g is None else g for g in grads])
 
 
 def evenly(entries: int, targets: int, like: Array) -> Array:
@@ -85,8 +115,10 @@ def evenly(entries: int, targets: int, like: Array) -> Array:
     return array_module(like).arange(entries) // max(entries // max(targets, 1), 1)
 
 
-def read(x: Variable, shape: Shape, sources: Array, targets: Array, weights: Variable) -> Variable:
-    return sparse_map(x, Entries((x.shape, shape), sources, targets), weights)
+def reads(sources: Array, targets: Array, cells: Span, outputs: Span, channels: int) -> Reads:
+    """Entries between some `cells` of a map and some `outputs`, each counted from the first of those."""
+    shapes = (cells.size, channels), (outputs.size, channels)
+    return Reads(Entries(shapes, sources, targets), cells.slice, outputs.slice)
 
 
 def spoil(y: Variable, lost: Array) -> Variable:

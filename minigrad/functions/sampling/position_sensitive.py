@@ -16,15 +16,18 @@ from minigrad.functions.roi.arguments import Boxes, roi_map, sampling, with_indi
 from minigrad.functions.roi.rules import Rounding, Sampling, Side
 from minigrad.functions.sampling.bins import (
     Bins,
+    Lattice,
     Planes,
     at_least,
-    cells_of_bins,
     check_count,
     first_cells,
     in_cells,
+    lattice_table,
 )
-from minigrad.functions.sampling.interpolation import read
+from minigrad.functions.sampling.interpolation import CORNER_BYTES
 from minigrad.functions.shape import transpose
+from minigrad.functions.sparse.forms import Reads
+from minigrad.functions.sparse.tables import Tile
 
 _LEAST_SIDE = 0.1  # of a box, in cells
 
@@ -64,20 +67,22 @@ def ps_roi_average_pooling_2d(
     op = "ps_roi_average_pooling_2d"
     boxes = with_indices(op, [roi_map(op, "x", x)], rois, roi_indices)
     bins, groups = _sizes(boxes, outsize, group_size)
-    planes, xp, firsts, counts = _planes(boxes, "x", bins, groups), boxes.corners.xp, [], []
+    (x, planes), xp, firsts, counts = _planes(boxes, "x", bins, groups), boxes.corners.xp, [], []
     corners = [column.array[:, 0] for column in _corners(boxes, spatial_scale, False)]
     for start, end, n, size in zip(corners[:2], corners[2:], bins, planes.size):
-        edges = xp.arange(n + 1) * (xp.maximum(end - start, _LEAST_SIDE) / n) + start
+        # One division, at the end, so that an edge that is whole comes out so.
+        steps = xp.arange(n + 1)
+        edges = (start * (n - steps) + xp.maximum(end, start + _LEAST_SIDE) * steps) / n
         firsts.append(xp.clip(xp.floor(edges[:, :-1]), 0, size).astype(np.int64))
         counts.append(xp.clip(xp.ceil(edges[:, 1:]), 0, size).astype(np.int64) - firsts[-1])
-    return _mean_of_cells(op, planes, firsts, counts)
+    return _mean_of_cells(op, x, planes, firsts, counts)
 
 
 def ps_align(
     boxes: Boxes, name: str, outsize: Shape, groups: Shape, scale: Any, rule: Sampling, box_grad: bool
 ) -> Variable:
     """`name` is what the op calls its map."""
-    planes, (top, left, bottom, right) = (
+    (x, planes), (top, left, bottom, right) = (
         _planes(boxes, name, outsize, groups),
         _corners(boxes, scale, box_grad),
     )
@@ -86,18 +91,16 @@ def ps_align(
         starts = [start - 0.5 for start in starts]
     else:
         lengths = [at_least(length, _LEAST_SIDE) for length in lengths]
-    return Bins.of(starts, lengths, outsize).mean(boxes.op, planes, rule.ratios)
+    return Bins(boxes.op, planes, outsize, rule.ratios).mean(x, starts, lengths)
 
 
 def ps_rounded_pooling(boxes: Boxes, name: str, outsize: Shape, scale: Any, rule: Rounding) -> Variable:
     """With the bins of `roi_average_pooling_2d`, on the map less its last row and column."""
-    planes, send = _planes(boxes, name, outsize, outsize), boxes.corners.device.send
+    (x, planes), send = _planes(boxes, name, outsize, outsize), boxes.corners.device.send
     corners = CPU.send([column.array for column in _corners(boxes, scale, False)])
-    probes = [
-        rule.probes(Side(a, corners[a], corners[2 + a], planes.size[a] - 1, outsize[a])) for a in (0, 1)
-    ]
-    firsts, counts = [send(p.cells[..., 0].copy()) for p in probes], [send(p.counts) for p in probes]
-    return _mean_of_cells(boxes.op, planes, firsts, counts)
+    sides = [Side(a, corners[a], corners[2 + a], planes.size[a] - 1, outsize[a]) for a in (0, 1)]
+    firsts, counts = (send(list(pair)) for pair in zip(*map(rule.cells, sides)))
+    return _mean_of_cells(boxes.op, x, planes, firsts, counts)
 
 
 def _corners(boxes: Boxes, scale: Any, box_grad: bool) -> list[Variable]:
@@ -114,17 +117,26 @@ def _sizes(boxes: Boxes, outsize: Any, group_size: Any) -> tuple[Shape, Shape]:
     return grid_size(op, "outsize", outsize, 2), grid_size(op, "group_size", groups, 2)
 
 
-def _mean_of_cells(op: str, planes: Planes, firsts: list[Array], counts: list[Array]) -> Variable:
+def _mean_of_cells(
+    op: str, x: Variable, planes: Planes, firsts: list[Array], counts: list[Array]
+) -> Variable:
     """`firsts` and `counts` have an (R, oh) and an (R, ow)."""
-    x, shape = planes.x, (*firsts[0].shape, firsts[1].shape[1])
+    xp, shape = x.xp, (*firsts[0].shape, firsts[1].shape[1])
     firsts, counts = ([down[:, :, None], across[:, None]] for down, across in (firsts, counts))
-    targets, (rows, columns) = cells_of_bins(op, shape, firsts, counts)
-    sources = planes.origins.reshape(-1)[targets] + (rows * planes.size[1] + columns) * planes.step
-    weights = (1.0 / (counts[0] * counts[1]).reshape(-1)[targets]).astype(sum_dtype(x.dtype))
-    return read(x, (shape[0], x.shape[1], *shape[1:]), sources, targets, as_variable(weights))
+
+    def lattice_of(tile: Tile) -> Lattice:
+        return Lattice(tile, list(map(tile.of, firsts)), list(map(tile.of, counts)))
+
+    def weigh(tile: Tile, owners: Array, cells: list[Array]) -> tuple[Reads, Variable]:
+        origins = xp.broadcast_to(planes.origins_of(tile), tile.shape).reshape(-1)
+        sources = origins[owners] + (cells[0] * planes.size[1] + cells[1]) * planes.step
+        weights = 1.0 / (tile.of(counts[0]) * tile.of(counts[1])).reshape(-1)[owners]
+        return planes.reads(tile, sources, owners), as_variable(weights.astype(sum_dtype(planes.dtype)))
+
+    return planes.pooled(x, shape, *lattice_table(op, shape, x.array, CORNER_BYTES, lattice_of, weigh), [])
 
 
-def _planes(boxes: Boxes, name: str, outsize: Shape, groups: Shape) -> Planes:
+def _planes(boxes: Boxes, name: str, outsize: Shape, groups: Shape) -> tuple[Variable, Planes]:
     """The map with only the result's channels, and a cell for each region of each of its own."""
     (x,), regions, xp = boxes.maps, math.prod(groups), boxes.corners.xp
     (batch, channels), cells = x.shape[:2], math.prod(x.shape[2:])
@@ -133,14 +145,18 @@ def _planes(boxes: Boxes, name: str, outsize: Shape, groups: Shape) -> Planes:
         raise bad_value(boxes.op, name, rule, f"shape {x.shape}")
     check_count(boxes.op, len(boxes.array) * math.prod(outsize))
     down, across = (xp.arange(n) * g // n for n, g in zip(outsize, groups))
-    firsts, region = first_cells(boxes, cells * regions), down[:, None] * groups[1] + across
     if is_channels_last(x.array):
-        (split,) = _Regrouped((batch * cells, channels // regions, regions)).apply(
-            (transpose(x, (0, 2, 3, 1)),)
-        )
-        return Planes(split, x.shape[2:], firsts + region, regions)
-    (split,) = _Regrouped((batch, channels // regions, regions * cells)).apply((x,))
-    return Planes(split, x.shape[2:], firsts + region * cells)
+        source, shape = transpose(x, (0, 2, 3, 1)), (batch * cells, channels // regions, regions)
+        step, apart = regions, 1
+    else:
+        source, shape = x, (batch, channels // regions, regions * cells)
+        step, apart = 1, cells
+    origins = [
+        first_cells(boxes, cells * regions),
+        down[None, :, None] * (groups[1] * apart),
+        across[None, None] * apart,
+    ]
+    return _Regrouped(shape).apply((source,))[0], Planes(shape, x.dtype, x.shape[2:], origins, step)
 
 
 class _Regrouped(Op):

@@ -6,7 +6,7 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.devices import Array
-from minigrad.functions.sparse.patterns import Entries, Winners, run_starts
+from minigrad.functions.sparse.patterns import SHORT_RUN, Entries, Winners, run_starts
 
 
 def add_entries(x: Array, entries: Entries, weights: Array, out: Array) -> None:
@@ -22,10 +22,22 @@ def add_entries(x: Array, entries: Entries, weights: Array, out: Array) -> None:
             # Neighbouring targets are a slice, which NumPy adds to in place.
             own = slice(targets[0], targets[-1] + 1) if np.ptp(targets) < len(targets) else targets
             for some in blocks.split(len(x), runs.size * out[:, 0].size // blocks.SCRATCH):
-                terms = x[some.slice].take(sources, 1)
                 with np.errstate(invalid="ignore"):
-                    terms *= weights[runs, None]
-                    out[some.slice, own] += terms.sum(1) if length > 1 else terms[:, 0]
+                    out[some.slice, own] += _sums(x[some.slice], sources, weights[runs, None])
+
+
+def _sums(x: Array, sources: Array, weights: Array) -> Array:
+    """Along the first axis of `sources`, which is (length, runs)."""
+    if len(sources) <= SHORT_RUN:
+        terms = x.take(sources, 1)
+        terms *= weights
+        return terms.sum(1) if len(sources) > 1 else terms[:, 0]
+    total = np.zeros((len(x), sources.shape[1], x.shape[2]))
+    for span in blocks.split(len(sources), len(sources) * total.size // blocks.SCRATCH):
+        terms = x.take(sources[span.slice], 1)
+        terms *= weights[span.slice]
+        total += terms.sum(1, np.float64)
+    return total
 
 
 def add_winners(x: Array, winners: Winners, out: Array) -> None:

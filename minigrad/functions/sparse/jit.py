@@ -10,7 +10,7 @@ from minigrad.backends import blocks
 from minigrad.backends.compiler import kernel
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import run
-from minigrad.functions.sparse.patterns import Entries, Winners
+from minigrad.functions.sparse.patterns import SHORT_RUN, Entries, Winners
 
 # Channels that fill a cache line, which two threads should not share.
 _LINE = 16
@@ -24,11 +24,17 @@ def add_entries(x: Array, entries: Entries, weights: Array, out: Array) -> None:
     copies = blocks.split(len(x), wanted)
     low, end = _extent(targets)
     bands = blocks.split(end - low, min(wanted // len(copies), wanted if entries.in_order else _READERS))
+    add = _add_entries
+    if x.dtype != np.float64 and len(targets) > SHORT_RUN:
+        if entries.in_order and (targets[SHORT_RUN::SHORT_RUN] == targets[:-SHORT_RUN:SHORT_RUN]).any():
+            add = _add_long_runs
+        elif not entries.in_order and len(targets) > SHORT_RUN * (end - low):
+            add = _add_to_few
 
     def task(part: tuple[blocks.Span, blocks.Span]) -> None:
         some, band = part[0].slice, (low + part[1].start, low + part[1].stop)
         own = slice(*np.searchsorted(targets, band)) if entries.in_order else slice(None)
-        _add_entries(x[some], sources[own], targets[own], weights[own], out[some], *band)
+        add(x[some], sources[own], targets[own], weights[own], out[some], *band)
 
     run(task, list(itertools.product(copies, bands)))
 
@@ -60,6 +66,42 @@ def _add_entries(
                     continue
                 for c in range(channels):
                     sums[target + c] += weight * values[source + c]
+
+
+def _add_to_few(
+    x: Array, sources: Array, targets: Array, weights: Array, out: Array, low: int, end: int
+) -> None:
+    """`_add_entries` by way of float64, for a few cells that each get many entries."""
+    sums = np.zeros((len(x), end - low, x.shape[2]))
+    _add_entries(x, sources, targets - low, weights, sums, 0, end - low)
+    out[:, low:end] += sums
+
+
+@kernel
+def _add_long_runs(
+    x: Array, sources: Array, targets: Array, weights: Array, out: Array, low: int, end: int
+) -> None:
+    """`_add_entries` for entries in order of target, which keeps the digits of a sum of many."""
+    channels = np.uint64(x.shape[2])
+    short, total = np.zeros(x.shape[2], out.dtype), np.zeros(x.shape[2])
+    for b in range(len(x)):
+        values = x[b].reshape(-1)
+        for e in range(len(targets)):
+            if not low <= targets[e] < end:
+                continue
+            if sources[e] >= 0 and weights[e] != 0:
+                source, weight = np.uint64(sources[e]) * channels, weights[e]
+                for c in range(channels):
+                    short[c] += weight * values[source + c]
+            last = e + 1 == len(targets) or targets[e + 1] != targets[e]
+            if last or e % SHORT_RUN == 0:
+                for c in range(channels):
+                    total[c] += short[c]
+                    short[c] = 0
+            if last:
+                for c in range(channels):
+                    out[b, targets[e], c] += total[c]
+                    total[c] = 0
 
 
 def products(x: Array, y: Array, entries: Entries, out: Array) -> None:

@@ -1,17 +1,18 @@
-"""The faces of `sum(y[targets] * weights * x[sources])`. The backward of each is made of the others."""
+"""The sparse map with constant weights. Its backward is itself with the two ends swapped."""
 
 import math
+from typing import Any
 
 from minigrad.backends.arrays import kernels as array_kernels
-from minigrad.backends.devices import Array, array_module, sum_dtype
+from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.backends.layout import move_channels_first
-from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Variables
 from minigrad.functions.sparse import kernels
 from minigrad.functions.sparse.patterns import Entries, Winners
 
 
 class SparseMap(Op):
-    """`Entries` come with weights: constant ones here, or else as a second input.
+    """`y[targets] += weights * x[sources]`. `Entries` come with weights, and `Winners` have their own.
 
     A weight of 0 reads nothing, which keeps NaN in its place.
     """
@@ -20,60 +21,27 @@ class SparseMap(Op):
         self.pattern, self.weights = pattern, weights
 
     def forward(self, inputs: Arrays) -> Arrays:
-        x, pattern, (batch, channels, *size) = inputs[0], self.pattern, self.pattern.shapes[1]
-        if len(inputs) > 1:
-            self.retain_inputs((0, 1))
-        xp, shape, dtype = array_module(x), (batch, *size, channels), sum_dtype(x.dtype)
+        (x,), pattern, shape = inputs, self.pattern, self.pattern.shapes[1]
+        xp, channels, dtype = array_module(x), shape[1], sum_dtype(x.dtype)
         if not (x.size and math.prod(shape)):
-            return (xp.zeros(pattern.shapes[1], x.dtype),)
+            return (xp.zeros(shape, x.dtype),)
         rows = array_kernels(x).channels_last(x)
         if isinstance(pattern, Winners):
-            out = xp.zeros(shape, dtype)
+            out = channels_last_zeros(xp, shape, dtype, 0)
             kernels(x).add_winners(rows.reshape(1, -1, channels), pattern, out.reshape(1, -1, channels))
         else:
-            # Untouched zeros cost nothing, but each page of them that is added to faults twice.
-            dense = pattern.copies * len(pattern.sources) >= math.prod(shape[:-1])
-            out, flat = (
-                xp.full(shape, 0, dtype) if dense else xp.zeros(shape, dtype),
-                (pattern.copies, -1, channels),
-            )
-            weights = (inputs[1] if self.weights is None else self.weights).astype(dtype, "C", copy=False)
+            assert self.weights is not None
+            out = channels_last_zeros(xp, shape, dtype, pattern.copies * len(pattern.sources))
+            weights, flat = self.weights.astype(dtype, "C", copy=False), (pattern.copies, -1, channels)
             kernels(x).add_entries(rows.reshape(flat), pattern, weights, out.reshape(flat))
         return (move_channels_first(out.astype(x.dtype, copy=False)),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        pattern, kept = self.pattern, self.get_retained_inputs()
-        (gy,) = ChannelsLast().apply(grads) if len(indexes) > 1 and kept[1].size else grads
-        return [
-            Products(pattern).apply((kept[0], gy))[0]
-            if i and isinstance(pattern, Entries)
-            else SparseMap(pattern.transposed, self.weights).apply((gy, *kept[1:]))[0]
-            for i in indexes
-        ]
-
-
-class Products(Op):
-    """The gradient in the weights: for each entry, its cell of `x` times its cell of `y`, summed."""
-
-    def __init__(self, entries: Entries) -> None:
-        self.entries = entries
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_inputs((0, 1))
-        x, y = inputs
-        out = array_module(x).zeros(len(self.entries.sources), sum_dtype(x.dtype))
-        if x.size and y.size:
-            x, y = (array_kernels(a).channels_last(a).reshape(-1, a.shape[1]) for a in inputs)
-            kernels(x).products(x, y, self.entries, out)
-        return (out,)
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        kept, patterns = self.get_retained_inputs(), (self.entries.transposed, self.entries)
-        return [SparseMap(patterns[i]).apply((kept[1 - i], grads[0]))[0] for i in indexes]
+        return SparseMap(self.pattern.transposed, self.weights).apply(grads)
 
 
 class ChannelsLast(Op):
-    """The same values, transposed in memory once for all the faces that will read them."""
+    """The same values, transposed in memory once for all the passes that will read them."""
 
     def forward(self, inputs: Arrays) -> Arrays:
         arrange = array_kernels(inputs[0]).channels_last
@@ -83,9 +51,10 @@ class ChannelsLast(Op):
         return grads
 
 
-def sparse_map(x: Variable, entries: Entries, weights: Variable) -> Variable:
-    """For weights that may need a gradient, in the dtype that `x` is summed in. Only then is `x` kept."""
-    if not weights.requires_grad:
-        return SparseMap(entries, weights.array).apply((x,))[0]
-    (x,) = ChannelsLast().apply((x,)) if weights.size else (x,)
-    return SparseMap(entries).apply((x, weights))[0]
+def channels_last_zeros(xp: Any, shape: Shape, dtype: Any, entries: int) -> Array:
+    """Zeros of (N, ..., C) for a `shape` of (N, C, ...), to which that many entries will be added."""
+    batch, channels, *size = shape
+    # Untouched zeros cost nothing, but each page of them that is added to faults twice.
+    if entries >= batch * math.prod(size):
+        return xp.full((batch, *size, channels), 0, dtype)
+    return xp.zeros((batch, *size, channels), dtype)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from minigrad.backends.caching import cached_property
 from minigrad.backends.devices import Array, Shape, array_module
 
+# About the most terms that are summed one after another in float32. Longer sums go through float64.
+SHORT_RUN = 128
+
 
 @dataclasses.dataclass(eq=False)
 class Entries:
