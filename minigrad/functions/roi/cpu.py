@@ -1,5 +1,6 @@
 """RoI kernels in NumPy: a small matrix product for each axis of each box."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from minigrad.backends.arrays.cpu import channels_last
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.layout import move_channels_first
-from minigrad.functions.roi.geometry import FAR, Group, Regions
+from minigrad.functions.roi.geometry import FAR, Regions
 
 
 def indices_within(indices: Array, limit: int) -> Array:
@@ -31,36 +32,31 @@ def levels_by_size(boxes: Array, shift: int, count: int) -> Array:
 def pool(xs: Sequence[Array], regions: Regions) -> Array:
     dtype = xs[0].dtype
     out = np.zeros((len(regions.boxes), *regions.outsize, xs[0].shape[1]), sum_dtype(dtype))
-    for x, groups in zip(xs, regions.by_level):
-        if groups:
-            source = channels_last(x)
-            for row, cells, matrices in _boxes(groups, out.dtype):
-                out[row] = _products(source[cells], dict(enumerate(matrices)))
+    source = functools.lru_cache(1)(lambda level: channels_last(xs[level]))
+    for level, row, cells, matrices in _boxes(regions, out.dtype):
+        out[row] = _products(source(level)[cells], dict(enumerate(matrices)))
     return move_channels_first(out).astype(dtype, copy=False)
 
 
 def spread(y: Array, regions: Regions) -> list[Array]:
-    source, maps = channels_last(y), []
-    for (batch, channels, *size), groups in zip(regions.shapes, regions.by_level):
-        out = np.zeros((batch, *size, channels), source.dtype)
-        for row, cells, matrices in _boxes(groups, out.dtype):
-            out[cells] += _products(source[row], {axis: A.T for axis, A in enumerate(matrices)})
-        maps.append(move_channels_first(out).astype(y.dtype, copy=False))
-    return maps
+    source = channels_last(y)
+    maps = [np.zeros((batch, *size, channels), source.dtype) for batch, channels, *size in regions.shapes]
+    for level, row, cells, matrices in _boxes(regions, source.dtype):
+        maps[level][cells] += _products(source[row], {axis: A.T for axis, A in enumerate(matrices)})
+    return [move_channels_first(x).astype(y.dtype, copy=False) for x in maps]
 
 
 def weight_gradient(xs: Sequence[Array], y: Array, regions: Regions, axis: int) -> Array:
     """The gradient of `sum(y * pool(xs))` in the given weights of one axis, which must all be nonzero."""
     entries, gy = regions.given[axis].cells, channels_last(y)
     gradient, others = np.zeros(entries.shape), [a for a in range(y.ndim - 1) if a != axis]
-    for x, groups in zip(xs, regions.by_level):
-        source = channels_last(x)
-        for row, cells, matrices in _boxes(groups, gy.dtype):
-            pooled = _products(source[cells], {a: A for a, A in enumerate(matrices) if a != axis})
-            with np.errstate(invalid="ignore"):
-                by_cell = np.tensordot(gy[row], pooled, (others, others))
-            picked = np.take_along_axis(by_cell, np.maximum(entries[row] - cells[1 + axis].start, 0), axis=1)
-            gradient[row] = np.where(entries[row] >= 0, picked, 0)
+    source = functools.lru_cache(1)(lambda level: channels_last(xs[level]))
+    for level, row, cells, matrices in _boxes(regions, gy.dtype):
+        pooled = _products(source(level)[cells], {a: A for a, A in enumerate(matrices) if a != axis})
+        with np.errstate(invalid="ignore"):
+            by_cell = np.tensordot(gy[row], pooled, (others, others))
+        picked = np.take_along_axis(by_cell, np.maximum(entries[row] - cells[1 + axis].start, 0), axis=1)
+        gradient[row] = np.where(entries[row] >= 0, picked, 0)
     return gradient
 
 
@@ -80,15 +76,18 @@ def suppress(columns: Array, run_ends: Array, threshold: float) -> Array:
     return kept
 
 
-def _boxes(groups: list[Group], dtype: Any) -> Iterator[tuple[int, Any, list[Array]]]:
-    """For each box that touches the map: its row, the index of its cells, and its matrices."""
-    for rows, images, axes in groups:
+def _boxes(regions: Regions, dtype: Any) -> Iterator[tuple[int, int, Any, list[Array]]]:
+    """For each box that touches its map: its level, its row, the index of its cells, and its matrices."""
+    groups = (
+        (level, group) for batch in regions.batches() for level, own in enumerate(batch) for group in own
+    )
+    for level, (rows, images, axes) in groups:
         tables = [axis.table.astype(dtype) for axis in axes]
         extents = np.stack([np.stack([axis.first, axis.cells], 1) for axis in axes], 1).tolist()
         for i, (row, image, extent) in enumerate(zip(rows.tolist(), images.tolist(), extents)):
             if all(count for _, count in extent):
                 cells = image, *(slice(first, first + count) for first, count in extent)
-                yield row, cells, [table[i, :, :count] for table, (_, count) in zip(tables, extent)]
+                yield level, row, cells, [table[i, :, :count] for table, (_, count) in zip(tables, extent)]
 
 
 def _products(values: Array, matrices: dict[int, Array]) -> Array:

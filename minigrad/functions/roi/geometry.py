@@ -47,23 +47,34 @@ class Regions:
     given: tuple[Entries, ...] = ()
     # The weights on a GPU, by dtype. cuda.py builds them once for a forward and all its derivatives.
     gpu_tables: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
+    _kept: list[list[Group]] = dataclasses.field(default_factory=list, init=False)
 
-    @cached_property
-    def by_level(self) -> list[list[Group]]:
-        """The weights on the CPU, built once for a forward and all its derivatives."""
+    def batches(self) -> Iterator[list[list[Group]]]:
+        """The weights on the CPU, by level, for as many boxes at a time as a few blocks of scratch hold.
+
+        If that is all of them, they are built once for a forward and all its derivatives.
+        """
+        if self._kept:
+            yield self._kept
+            return
 
         def weights(rows: Array, side: Side) -> Weights:
             if self.given:
                 return _dense(*(array[rows] for array in self.given[side.axis]))
             return _dense(*self.rule.entries(side))
 
-        return [
-            [
-                Group(rows, self.images[rows], [weights(rows, side) for side in sides])
-                for rows, sides in self.alike(level)
-            ]
-            for level in range(len(self.shapes))
-        ]
+        batch: list[list[Group]] = [[] for _ in self.shapes]
+        size, is_all = 0, True
+        for level in range(len(self.shapes)):
+            for rows, sides in self.alike(level):
+                if size > 4 * blocks.SCRATCH:
+                    yield batch
+                    batch, size, is_all = [[] for _ in self.shapes], 0, False
+                batch[level].append(Group(rows, self.images[rows], [weights(rows, side) for side in sides]))
+                size += sum(axis.table.size for axis in batch[level][-1].axes)
+        if is_all:
+            self._kept[:] = batch
+        yield batch
 
     @cached_property
     def size_classes(self) -> Array:
@@ -85,7 +96,8 @@ class Regions:
         spans = self.size_classes[rows]
         for span in np.unique(spans):
             alike = np.flatnonzero(spans == span)
-            scratch = len(alike) * max(self.outsize) * int(min(span, 2 * max(size)))
+            along = max(int(min(span, 2 * max(size))), *(n or 0 for n in getattr(self.rule, "ratios", [0])))
+            scratch = len(alike) * max(self.outsize) * along
             for part in blocks.split(len(alike), scratch // blocks.SCRATCH):
                 some = alike[part.slice]
                 start, end = near[some, :, None, None], far[some, :, None, None]

@@ -26,39 +26,37 @@ __all__ = ["indices_within", "levels_by_size", "pool", "spread", "suppress", "we
 def pool(xs: Sequence[Array], regions: Regions) -> Array:
     dtype, channels = xs[0].dtype, xs[0].shape[1]
     out = np.zeros((len(regions.boxes), *regions.outsize, channels), sum_dtype(dtype))
-    tasks = []
-    for x, groups in zip(xs, regions.by_level):
-        if not groups:
-            continue
-        source = _volume(channels_last(x))
-        for group in groups:
-            arguments = source, _unpacked(group, out.dtype), _volume(out)
-            spans = blocks.stream(len(group.rows), 4 * math.prod(out.shape[1:]))
-            tasks += [functools.partial(_pool, *arguments, *span) for span in spans]
-    run(lambda task: task(), tasks)
+    source = functools.cache(lambda level: _volume(channels_last(xs[level])))
+    for batch in regions.batches():
+        tasks = []
+        for level, groups in enumerate(batch):
+            for group in groups:
+                arguments = source(level), _unpacked(group, out.dtype), _volume(out)
+                spans = blocks.stream(len(group.rows), 4 * math.prod(out.shape[1:]))
+                tasks += [functools.partial(_pool, *arguments, *span) for span in spans]
+        run(lambda task: task(), tasks)
     return move_channels_first(out).astype(dtype, copy=False)
 
 
 def spread(y: Array, regions: Regions) -> list[Array]:
-    source, maps, tasks = _volume(channels_last(y)), [], []
+    source = _volume(channels_last(y))
+    maps = [np.zeros((batch, *size, channels), source.dtype) for batch, channels, *size in regions.shapes]
 
     def fill_band(task: tuple[list[Any], Array, blocks.Span]) -> None:
         groups, out, band = task
         for group in groups:
             _spread(source, group, out, *band)
 
-    for (batch, channels, *size), groups in zip(regions.shapes, regions.by_level):
-        maps.append(np.zeros((batch, *size, channels), source.dtype))
-        # A task owns a band of lines and adds the boxes to it in order, so no two threads write one
-        # cell. Boxes that cross bands are started twice, which is why bands are not made thin.
-        wanted = blocks.stream(sum(len(group.rows) for group in groups), 4 * math.prod(y.shape[1:]))
-        lines = batch * math.prod(size[:-1])
-        unpacked = [_unpacked(group, source.dtype) for group in groups]
-        tasks += [
-            (unpacked, _volume(maps[-1]), band)
-            for band in blocks.split(lines, min(len(wanted), -(-lines // 8)))
-        ]
-    run(fill_band, tasks)
+    for batch in regions.batches():
+        tasks = []
+        for x, groups in zip(maps, batch):
+            # A task owns a band of lines and adds the boxes to it in order, so no two threads write one
+            # cell. Boxes that cross bands are started twice, which is why bands are not made thin.
+            wanted = blocks.stream(sum(len(group.rows) for group in groups), 4 * math.prod(y.shape[1:]))
+            lines, unpacked = math.prod(x.shape[:-2]), [_unpacked(group, source.dtype) for group in groups]
+            bands = blocks.split(lines, min(len(wanted), -(-lines // 8)))
+            tasks += [(unpacked, _volume(x), band) for band in bands]
+        run(fill_band, tasks)
     return [move_channels_first(x).astype(y.dtype, copy=False) for x in maps]
 
 

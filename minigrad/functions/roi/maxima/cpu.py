@@ -1,10 +1,11 @@
-"""The maxima of bins in NumPy, a row of bins at a time."""
+"""The maxima of bins in NumPy, at most a row of bins at a time."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from minigrad.backends import blocks
 from minigrad.backends.arrays.cpu import channels_last
 from minigrad.backends.devices import Array
 from minigrad.backends.layout import move_channels_first
@@ -18,13 +19,15 @@ def bin_maxima(x: Array, regions: Regions, empty: float) -> tuple[Array, Array, 
     y, cells, fractions = unfilled(source, regions, empty)
     for rows, down, across in probes_of(regions, source.dtype):
         for box, row in enumerate(rows.tolist()):
-            columns = np.flatnonzero(across.counts[box])
-            for i in np.flatnonzero(down.counts[box]) if len(columns) else ():
-                places = _of_bins(down, box, i), _of_bins(across, box, columns)
-                y[row, i, columns], *winners = _best(source[regions.images[row]], *places)
-                cells[row, i, columns] = winners[0]
-                if fractions is not None:
-                    fractions[0, row, i, columns], fractions[1, row, i, columns] = winners[1:]
+            live, most = np.flatnonzero(across.counts[box]), down.counts[box].max() * across.counts[box].max()
+            for span in blocks.split(len(live), len(live) * most * source.shape[3] // blocks.SCRATCH):
+                columns = live[span.slice]
+                for i in np.flatnonzero(down.counts[box]):
+                    places = _of_bins(down, box, i), _of_bins(across, box, columns)
+                    y[row, i, columns], *winners = _best_in_strips(source[regions.images[row]], *places)
+                    cells[row, i, columns] = winners[0]
+                    if fractions is not None:
+                        fractions[0, row, i, columns], fractions[1, row, i, columns] = winners[1:]
     return move_channels_first(y).astype(x.dtype, copy=False), cells, fractions
 
 
@@ -48,6 +51,20 @@ def probes_of(regions: Regions, dtype: Any) -> Iterator[tuple[Array, Probes, Pro
 def _of_bins(probes: Probes, box: int, bins: Any) -> tuple[Array, Array | None]:
     used = (box, bins, slice(probes.counts[box, bins].max()))
     return probes.cells[used], None if probes.fractions is None else probes.fractions[used]
+
+
+def _best_in_strips(
+    image: Array, down: tuple[Array, Array | None], across: tuple[Array, Array | None]
+) -> list[Array]:
+    """`_best`, for a few of the probes down at a time."""
+    (rows, fy), best = down, list[Array]()
+    for span in blocks.split(len(rows), len(rows) * across[0].size * image.shape[2] // blocks.SCRATCH):
+        found = _best(image, (rows[span.slice], None if fy is None else fy[span.slice]), across)
+        if best:
+            better = (found[0] > best[0]) | (np.isnan(found[0]) & ~np.isnan(best[0]))
+            found = [np.where(better, new, old) for new, old in zip(found, best)]
+        best = found
+    return best
 
 
 def _best(image: Array, down: tuple[Array, Array | None], across: tuple[Array, Array | None]) -> list[Array]:

@@ -17,13 +17,16 @@ from minigrad.functions.roi.maxima.cpu import probes_of, unfilled
 
 
 def bin_maxima(x: Array, regions: Regions, empty: float) -> tuple[Array, Array, Array | None]:
-    source, tasks = channels_last(x), []
+    source, tasks, held = channels_last(x), [], 0
     y, cells, fractions = unfilled(source, regions, empty)
     for rows, down, across in probes_of(regions, source.dtype):
         arguments = source, rows, regions.images, (*down[:2], *across[:2]), y, cells
         between = None if fractions is None else (down.fractions, across.fractions, fractions)
         spans = blocks.stream(len(rows), 4 * math.prod(y.shape[1:]))
         tasks += [functools.partial(_maxima, *arguments, between, *span) for span in spans]
+        if (held := held + down.cells.size + across.cells.size) > 2 * blocks.SCRATCH:
+            run(lambda task: task(), tasks)  # Tasks hold their probes.
+            tasks, held = [], 0
     run(lambda task: task(), tasks)
     return move_channels_first(y).astype(x.dtype, copy=False), cells, fractions
 
