@@ -46,7 +46,11 @@ def keep_best(
     scores = shaped(op, "scores", variable(op, "scores", scores), (count,))
     if scores.dtype.kind not in "iuf":
         raise bad_type(op, "scores", "hold real numbers", scores.dtype)
-    xp, order = scores.xp, ascending(-scores.array.astype(np.float64))
+    xp = scores.xp
+    if scores.dtype.kind == "f":
+        order = ascending(-scores.array.astype(np.float64))
+    else:  # As floats, large integers would tie.
+        order = xp.argsort(~scores.array, kind="stable")
     labels = xp.zeros_like(order) if groups is None else index_array(op, name, groups, order.shape)
 
     # Each group is made one run, still by falling score, so that a box is compared within its run only.
