@@ -56,6 +56,17 @@ def rotated_align(small: bool, times: int = 1) -> Case:
     )
 
 
+def large_rotated_boxes(small: bool, times: int = 1) -> Case:
+    """With the automatic ratio, so that there are a million samples."""
+    x = normal(2, 4, 30, 32) if small else normal(2, 16, 128, 128)
+    return Case(
+        lambda x, rois: mmcv.roi_align_rotated(x, rois, 7, 1.0),
+        lambda x, rois: _mmcv().roi_align_rotated(x.contiguous(), rois, 7, 1.0),
+        [x],
+        [_rotated_boxes(6 if small else 150 * times, x.shape[2:], *((7, 28) if small else (80, 100)))],
+    )
+
+
 def position_sensitive(small: bool, times: int = 1) -> Case:
     x = normal(2, 2 * 49, 30, 32) if small else normal(2, 21 * 49, 50, 76)
     return Case(
@@ -124,6 +135,10 @@ def main(small: bool = False) -> None:
         once, tenfold = _seconds(*steps)
         peak = _peak_bytes(steps[0]) / 1e6
         print(f"| {build.__name__} | {1e3 * once:.1f} | {tenfold / once:.1f} times | {peak:.0f} |")
+    steps = [our_step(large_rotated_boxes(small, times), "NCHW", "cpu") for times in (1, 10)]
+    print()
+    for name, step, seconds in zip(("Large rotated boxes", "Ten times as many"), steps, _seconds(*steps)):
+        print(f"{name} take {1e3 * seconds:.0f} ms and {_peak_bytes(step) / 1e6:.0f} MB.")
     case = deformable(small)
     plain = dataclasses.replace(case, ours=functools.partial(F.convolution_2d, pad=1), inputs=case.inputs[:1])
     with minigrad.using_config("winograd", False):
