@@ -15,9 +15,11 @@ struct Cloud {
                z = columns[2 * points + point];
         double bottom = frame[2], sx = frame[3], sy = frame[4], sz = frame[5];
         double u = dx * frame[6] + dy * frame[7], v = dy * frame[6] - dx * frame[7];
-        if (!(fabs(u) < sx / 2 && fabs(v) < sy / 2 && fabs(z - (bottom + sz / 2)) <= sz / 2)) return -1;
+        if (!(fabs(u) < sx / 2 && fabs(v) < sy / 2 && z >= bottom && z <= bottom + sz)) return -1;
         auto slot = [](double offset, double side, int64 count) {
-            return int64(min(max(offset / (side / count), 0.0), count - 1.0));
+            double place = floor(offset / side * count);
+            place += (place + 1) * side - offset * count <= 0;  // As in cpu.py.
+            return int64(min(max(place, 0.0), count - 1.0));
         };
         int64 flat = box * grid[0] + slot(u + sx / 2, sx, grid[0]);
         flat = flat * grid[1] + slot(v + sy / 2, sy, grid[1]);

@@ -62,7 +62,7 @@ def launch(
     """Run a kernel that takes `regions` first. `by_run` gives it that many warps for each run of channels."""
     batch, channels = regions.shapes[0][:2]
     sizes, rule = [shape[2:] for shape in regions.shapes], regions.rule
-    flags = [getattr(rule, flag, False) for flag in ("aligned", "inclusive", "single")]
+    flags = [getattr(rule, flag, False) for flag in ("aligned", "inclusive", "single", "exact")]
     ratios = [ratio or 0 for ratio in getattr(rule, "ratios", [None] * len(regions.outsize))]
     numbers = len(regions.boxes), batch, channels, *_table_lengths(regions), _RULES.index(type(rule)), *flags
     packed = record((*numbers, *ratios, *regions.outsize, *itertools.chain(*sizes), *regions.scales))

@@ -6,7 +6,7 @@ enum { SAMPLING, INTEGRATION, ROUNDING };
 struct Regions {
     int64 boxes, batch, channels;
     int64 most_bins, slots;  // the lengths of a box's spans and weights on one axis
-    int64 rule, aligned, inclusive, single;
+    int64 rule, aligned, inclusive, single, exact;
     int64 ratio[AXES], bins[AXES];  // a ratio of 0 is automatic
     int64 size[LEVELS][AXES];
     double scale[LEVELS];

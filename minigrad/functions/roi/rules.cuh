@@ -6,10 +6,10 @@ constexpr double FAR = 1e150;
 __device__ inline double clip(double value, double low, double high) { return min(max(value, low), high); }
 
 struct Side {
-    double start, width;  // of the box, and of one bin
+    double start, length, width;  // of the box, and the width of one bin
     int size, bins, rule;
     int64 ratio;
-    bool single;
+    bool single, exact;
     // With check_values off, bad rows get this far. They are pooled from nowhere.
     bool usable;
 
@@ -17,7 +17,11 @@ struct Side {
         const Regions& regions, const double* boxes, const int64* images, const int64* levels, int64 box,
         int axis
     )
-        : bins(regions.bins[axis]), rule(regions.rule), ratio(regions.ratio[axis]), single(regions.single) {
+        : bins(regions.bins[axis]),
+          rule(regions.rule),
+          ratio(regions.ratio[axis]),
+          single(regions.single),
+          exact(regions.exact) {
         const double* corners = boxes + box * 2 * AXES;
         usable = images[box] >= 0 && levels[box] >= 0;
         for (int i = 0; i < 2 * AXES; ++i) usable &= bool(isfinite(corners[i]));
@@ -30,14 +34,15 @@ struct Side {
 
         if (rule == SAMPLING) {
             start -= 0.5 * regions.aligned;
-            double length = end - 0.5 * regions.aligned - start;
-            width = (regions.aligned ? length : max(length, 1.0)) / bins;
+            length = end - 0.5 * regions.aligned - start;
+            length = regions.aligned ? length : max(length, 1.0);
         } else if (rule == INTEGRATION) {
-            width = (end - start) / bins;
+            length = end - start;
         } else {
             start = round(narrow(start));
-            width = narrow(narrow(max(round(narrow(end)) - start + regions.inclusive, 1.0)) / bins);
+            length = narrow(max(round(narrow(end)) - start + regions.inclusive, 1.0));
         }
+        width = narrow(length / bins);
     }
 
     __device__ double narrow(double value) const { return single ? float(clip(value, -1e38, 1e38)) : value; }
@@ -52,14 +57,15 @@ struct Side {
             for (int cell = cells.first; cell < cells.end; ++cell) visit(cell, 0.0);
             return;
         }
-        double edge = start + bin * width, count = samples(), skipped = 0, tries = count;
+        // `edge` is times the number of bins. One division at the end keeps a sample on a cell exactly there.
+        double edge = start * bins + bin * length, count = samples(), skipped = 0, tries = count;
         if (!ratio) {
             // A huge box has any number of samples, but they are over half a cell apart.
-            if (count > 2) skipped = max(floor((-1 - edge) * count / max(width, 1.0)) - 1, 0.0);
+            if (count > 2) skipped = max(floor((-bins - edge) * count / max(length, 1.0)) - 1, 0.0);
             tries = min(count, 2.0 * size + 6);
         }
         for (double i = 0; i < tries && skipped + i < count; ++i) {
-            double place = edge + (skipped + i + 0.5) * width / count;
+            double place = (edge * count + (skipped + i + 0.5) * length) / (bins * count);
             if (place < -1 || place > size) continue;
             place = clip(place, 0, size - 1);
             visit(int(place), place - int(place));
@@ -71,7 +77,7 @@ struct Side {
     __device__ void for_weights(int bin, Visit visit) const {
         if (rule == INTEGRATION) {
             if (!usable || width <= 0) return;
-            double low = start + bin * width, high = start + (bin + 1) * width;
+            double low = start + bin * length / bins, high = start + (bin + 1) * length / bins;
             int end = clip(floor(high) + 2, 0, size);
             for (int cell = clip(floor(low), 0, size); cell < end; ++cell) {
                 visit(cell, flank(low - cell, high - cell, -1, 1) + flank(low - cell, high - cell, 0, -1));
@@ -86,7 +92,8 @@ struct Side {
     }
 
     __device__ Span whole_cells(int bin) const {
-        double first = start + floor(narrow(bin * width)), end = start + ceil(narrow((bin + 1) * width));
+        auto edge = [&](int i) { return exact ? i * length / bins : narrow(i * width); };
+        double first = start + floor(edge(bin)), end = start + ceil(edge(bin + 1));
         return {int(clip(first, 0, size)), int(clip(end, 0, size)), 0, 0};
     }
 

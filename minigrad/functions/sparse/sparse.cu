@@ -52,13 +52,13 @@ extern "C" __global__ void add_entries(
 ) {
     Index copy = thread_index(), c = peel(copy, channels), cell = peel(copy, cells);
     if (copy >= copies || starts[cell] == starts[cell + 1]) return;
-    Sum total = 0;
+    double total = 0;  // A run may have millions of entries.
     for (int64 i = starts[cell]; i < starts[cell + 1]; ++i) {
         int64 source = sources[order[i]];
         Sum weight = weights[order[i]];
         if (source >= 0 && weight != 0) total += weight * Sum(x[(copy * x_cells + source) * channels + c]);
     }
-    out[thread_index()] += total;
+    out[thread_index()] += Sum(total);
 }
 
 // A warp for each entry, across its channels.
