@@ -75,3 +75,22 @@ def test_no_batch_waits_for_a_gpu(gpu, machine):
     with minigrad.using_config("check_values", False):
         Evaluator(batches, L.Classifier(F.identity), device=gpu)()
     assert machine.reads == 0
+
+
+class Handwritten(minigrad.Link):
+    def forward(self, y, t):
+        minigrad.report({"loss": F.softmax_cross_entropy(y, t), "accuracy": F.accuracy(y, t, -1)}, self)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_losses_say_how_many_labels_they_counted(size, device):
+    assert scores(Handwritten(), size, device) == expected()
+    padded = L.Classifier(F.identity, lambda y, t: F.softmax_cross_entropy(y, t, ignore_label=0))
+    assert scores(padded, size, device, LABELS.clip(0)) == expected(labels=np.where(LABELS, LABELS, -1))
+
+    by_rows = L.Classifier(F.identity, functools.partial(F.softmax_cross_entropy, normalize=False))
+    assert scores(by_rows, size, device)[0] == pytest.approx(expected().expected[0] * 15 / 11)
+
+    binary = L.Classifier(lambda y: y[:, 0], F.sigmoid_cross_entropy)
+    binary.compute_accuracy, y, t = False, LOGITS[:, 0], LABELS.clip(-1, 1)
+    assert scores(binary, size, device, t) == pytest.approx([(np.logaddexp(0, y) - t * y)[t >= 0].mean()])

@@ -64,7 +64,9 @@ def softmax_cross_entropy(
     picked = zero_outside(chosen, -scores)
     if weights is not None:
         picked = zero_outside(chosen, picked * weights)
-    return cast(_reduce(broadcasting.sum(picked, 1), counted, normalize, reduce), x.dtype)
+    loss = _reduce(broadcasting.sum(picked, 1), counted, normalize, reduce, x.dtype)
+    vars(loss)["_ignore_label"] = ignore_label  # For a Classifier's accuracy.
+    return loss
 
 
 def _soft_losses(x: Variable, t: Array, divergence: bool) -> Variable:
@@ -106,7 +108,7 @@ def sigmoid_cross_entropy(x: Tensor, t: Tensor, normalize: bool = True, reduce: 
         ok = ~counted | ((targets.array >= 0) & (targets.array <= 1))
         every_label(op, "t", "be in [0, 1], or be -1 to be ignored", ok, t.array)
     (losses,) = SigmoidCrossEntropy().apply((gated(counted, logits), targets))
-    return cast(_reduce(gated(counted, losses), counted, normalize, reduce), x.dtype)
+    return _reduce(gated(counted, losses), counted, normalize, reduce, x.dtype)
 
 
 class Huber(Unary):
@@ -172,7 +174,8 @@ def accuracy(y: Tensor, t: Tensor, ignore_label: int | None = None) -> Variable:
         else labels != integer(op, "ignore_label", ignore_label)
     )
     right = (y.array.argmax(1).reshape(shape) == labels) & counted
-    return as_variable((right.sum() / y.xp.maximum(counted.sum(), 1)).astype(y.dtype))
+    count = counted.sum()
+    return _mean_of(count, as_variable((right.sum() / y.xp.maximum(count, 1)).astype(y.dtype)))
 
 
 def _wide(x: Variable) -> Variable:
@@ -194,8 +197,14 @@ def _mean(losses: Variable) -> Variable:
     return broadcasting.mean(losses) if losses.size else broadcasting.sum(losses)
 
 
-def _reduce(losses: Variable, counted: Array, normalize: bool, reduce: str) -> Variable:
+def _reduce(losses: Variable, counted: Array, normalize: bool, reduce: str, dtype: Any) -> Variable:
     if reduce == "no":
-        return losses
+        return cast(losses, dtype)
     count = counted.sum() if normalize or not counted.ndim else len(counted)
-    return broadcasting.sum(losses) / losses.xp.maximum(count, 1)
+    return _mean_of(count, cast(broadcasting.sum(losses) / losses.xp.maximum(count, 1), dtype))
+
+
+def _mean_of(count: Any, mean: Variable) -> Variable:
+    """`mean`, which then knows its number of labels. An Evaluator weighs the batch by that."""
+    vars(mean)["_count"] = count
+    return mean
