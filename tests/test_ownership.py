@@ -1,10 +1,13 @@
 """Gradients are copied, and added to in place, only where nobody could tell the difference."""
 
+import mmap
+import pickle
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from minigrad.cuda import to_cpu
 
 import minigrad
 import minigrad.functions as F
@@ -12,7 +15,7 @@ from minigrad import Variable, grad
 
 from .op_table.row import normal
 from .pages import ROOT
-from .test_op_table import channels_last
+from .test_op_table import channels_last, flipped, fortran, with_gaps
 from .transfer import send_with_strides
 
 SHAPE = (2, 8, 40, 40)
@@ -109,6 +112,101 @@ def test_a_gradient_that_was_asked_for_on_the_way_is_not_written():
     other, h = x * 5, x.reshape(-1)
     gx, gh = grad([h * 2, other], [x, h])
     assert (gx.array == 7).all() and (gh.array == 2).all()
+
+
+def mapped(values, path):
+    np.save(path / "seed.npy", values)
+    return np.load(path / "seed.npy", mmap_mode="r+")
+
+
+def in_buffer(buffer, values):
+    array = np.ndarray(values.shape, values.dtype, buffer)
+    array[...] = values
+    return array
+
+
+# Arrays whose `base` does not lead to their memory's owner.
+FOREIGN = {
+    "plain": lambda a, path: a.copy(),
+    "pickle": lambda a, path: pickle.loads(pickle.dumps(a, 4)),
+    "pickle 5": lambda a, path: pickle.loads(pickle.dumps(a, 5)),
+    "dlpack": lambda a, path: np.from_dlpack(a.copy()),
+    "memoryview": lambda a, path: np.asarray(memoryview(a.copy())),
+    "bytearray": lambda a, path: in_buffer(bytearray(a.nbytes), a),
+    "mmap": lambda a, path: in_buffer(mmap.mmap(-1, a.nbytes), a),
+    "file": mapped,
+    "as_strided": lambda a, path: np.lib.stride_tricks.as_strided(a.copy()),
+    "subclass": lambda a, path: a.copy().view(np.recarray),
+    "slice": lambda a, path: np.stack([a, a])[1],
+}
+# Linear ops, for arrays (m is numpy) and Variables (m is F) of shape (12, 12).
+LINEAR = [
+    lambda m, a, b: a + b,
+    lambda m, a, b: a - b,
+    lambda m, a, b: a * 3,
+    lambda m, a, b: a.T,
+    lambda m, a, b: a[::-1],
+    lambda m, a, b: (a.reshape(-1) + b.reshape(-1)).reshape(12, 12),
+    lambda m, a, b: a.reshape(3, 48).reshape(12, 12) + b,
+    lambda m, a, b: m.vstack([a[:5], b[5:]]),
+    lambda m, a, b: m.vstack([a, b]).reshape(2, 12, 12)[1],
+    lambda m, a, b: m.broadcast_to(a[3], (12, 12)),
+]
+
+
+def check_random_graphs(rng, device, make_seed):
+    """Whole numbers through linear ops, so `<seed, f(v)> = <gradient, v>` holds exactly."""
+
+    def run(m, values):
+        for op, a, b in program:
+            values.append(LINEAR[op](m, values[a], values[b]))
+        return values[-2:]
+
+    for _ in range(25):
+        program = [(rng.integers(len(LINEAR)), *rng.integers(n, size=2)) for n in range(2, rng.integers(4, 9))]
+        values, vs = rng.integers(-99, 100, (2, 2, 12, 12)).astype(float)
+        expected = (values * run(np, list(vs))).sum()
+        xs, seeds = [Variable(device.send(v)) for v in vs], [make_seed(v, i) for i, v in enumerate(values)]
+        ys, found = run(F, list(xs)), []
+        found.append([g.array for g in grad(ys, xs, seeds, unused="zeros")])
+        for y, seed in zip(ys, seeds):
+            y.grad = seed
+            y.backward()
+        found.append([x.grad for x in xs])
+        for gradients in found:
+            assert sum((to_cpu(g) * v).sum() for g, v in zip(gradients, vs) if g is not None) == expected
+            with minigrad.using_device(device):
+                for gradient in gradients:
+                    if gradient is not None:
+                        gradient.fill(np.nan)
+        np.testing.assert_array_equal([to_cpu(seed) for seed in seeds], values)
+
+
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_random_graphs_never_write_to_a_seed(kind, rng, tmp_path):
+    for name in "01":
+        (tmp_path / name).mkdir()
+    check_random_graphs(rng, minigrad.get_device("cpu"), lambda a, i: FOREIGN[kind](a, tmp_path / str(i)))
+
+
+@pytest.mark.parametrize("layout", [np.copy, fortran, flipped, with_gaps])
+def test_random_graphs_never_write_to_a_view(layout, rng, device):
+    check_random_graphs(rng, device, lambda a, i: send_with_strides(layout(a), device))
+
+
+def test_a_view_with_another_base_is_still_the_callers():
+    class Strided(minigrad.FunctionNode):
+        gives_up_gradients = True
+
+        def forward(self, inputs):
+            return (inputs[0] * 1,)
+
+        def backward(self, indexes, grads):
+            return (Variable(np.asarray(memoryview(grads[0].array))),)
+
+    x, gy = Variable(np.zeros(4)), np.ones(4)
+    (gx,) = grad([Strided().apply((x,))[0], x * 2], [x], [gy, gy])
+    assert (gx.array == 3).all() and (gy == 1).all()
 
 
 def test_an_import_under_a_tracer_changes_nothing():

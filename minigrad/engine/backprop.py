@@ -1,20 +1,23 @@
 """The reverse walk over a graph, which serves both `Variable.backward` and `grad`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from numpy import ndarray
+from numpy import empty, ndarray
 
 from minigrad._errors import bad_type, bad_value, one_of, positive
+from minigrad.backends.devices import Array
 from minigrad.backends.placement import device_scope
 from minigrad.backends.settings import current, using_config
-from minigrad.engine.function import FunctionNode, Gradients, Indexes, Variables, stop_at_nan
-from minigrad.engine.ownership import Table, copy, memories
+from minigrad.engine.function import FunctionNode, Gradients, Indexes, PartialRead, Variables, stop_at_nan
+from minigrad.engine.ownership import copy, overlapping
+from minigrad.engine.table import Table
 from minigrad.engine.variable import (
     Tensor,
     Variable,
     VariableNode,
+    accumulated,
     as_variable,
     check_gradient,
     check_gradient_of,
@@ -23,6 +26,8 @@ from minigrad.engine.variable import (
 )
 
 IsTarget = Callable[[VariableNode], bool]
+
+_EMPTY = empty(0)
 
 
 def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, scale: float | None) -> None:
@@ -49,7 +54,7 @@ def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, scale
                 else:
                     factor = (scale or 1) / loss_scale(x)
                     earlier = x.grad_var if factor == 1 else x.grad_var * factor
-                    set_gradient(x, earlier + found.pop(node), scale)
+                    set_gradient(x, accumulated(earlier, found.pop(node)), scale)
     y.grad_var = seed if retain_grad else None
 
 
@@ -115,7 +120,12 @@ def _walk(table: Table, is_target: IsTarget, lowest_rank: int) -> None:
         reached, borrowed = None, []
         for reference in function.outputs:
             node = reference()
-            if node is None or node.creator is not function or node not in table:
+            if node is None or node.creator is not function:
+                grad_outputs.append(None)
+                continue
+            if table.parts or table.carried:
+                table.settle(node)
+            if node not in table:
                 grad_outputs.append(None)
                 continue
             if is_target(node):
@@ -125,11 +135,17 @@ def _walk(table: Table, is_target: IsTarget, lowest_rank: int) -> None:
                 reached = table.pop(node)
             grad_outputs.append(reached)
             if node not in table.owned:
-                borrowed.append(reached)
-        if reached is not None:
+                borrowed.append(reached._array)
+        if reached is None:
+            continue
+        if isinstance(function, PartialRead):
+            table.add_part(function, reached)
+        else:
             gradients = _call_backward(function, indexes, tuple(grad_outputs), reached._array)
             _collect(table, function, indexes, gradients, borrowed)
             del gradients
+    for node in [*table.parts, *table.carried]:
+        table.settle(node)
     for node in [node for node in table if not is_target(node)]:
         del table[node]
 
@@ -197,13 +213,16 @@ def _call_backward(
 
 
 def _collect(
-    table: Table, function: FunctionNode, indexes: Indexes, gradients: Gradients, borrowed: list[Variable]
+    table: Table, function: FunctionNode, indexes: Indexes, gradients: Gradients, borrowed: list[Array]
 ) -> None:
-    """`borrowed` are those of the output gradients that the walk did not own."""
-    seen = memories([*gradients, *borrowed]) if table.may_own and function.gives_up_gradients else None
+    """`borrowed` are the arrays of those output gradients that the walk did not own."""
+    gives_up = table.may_own and function.gives_up_gradients
+    shared: Container[int] = ()
+    if gives_up and (borrowed or len(gradients) > 1):
+        shared = overlapping([_EMPTY if g is None else g._array for g in gradients] + borrowed)
     for k, gradient in enumerate(gradients):
         if gradient is not None:
-            table.add(function.inputs[indexes[k]], gradient, seen is not None and seen.count(seen[k]) == 1)
+            table.add(function.inputs[indexes[k]], gradient, gives_up and k not in shared)
 
 
 def _ones(op: str, y: Variable, loss_scale: float | None) -> Variable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from numpy import ndarray
 
@@ -155,6 +155,17 @@ class Op(FunctionNode):
     """The base of minigrad's own ops."""
 
     gives_up_gradients = True
+
+
+class PartialRead(Op):
+    """An op that reads a part of its only input.
+
+    Its gradient is as large as that input, however small the part. So the walk asks for those of many at once.
+    """
+
+    def backward_of_all(self, reads: Sequence[Self], grad_outputs: Sequence[Variable]) -> Variable:
+        """The sum of the gradients of `reads`, which have the same input as this one, in new memory."""
+        raise NotImplementedError
 
 
 def stop_at_nan(where: str, variables: Iterable[Variable | None]) -> None:

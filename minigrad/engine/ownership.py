@@ -2,64 +2,46 @@
 
 The walk *owns* a gradient if nothing else can reach its memory, and only then adds to it in place or hands
 it to the user without a copy. It owns the sums that it makes, and what an op that `gives_up_gradients`
-returns, unless that shares memory with another gradient or with one that the walk did not own. While a
-graph of the backward is being recorded it owns nothing, as that graph may keep any gradient.
-"""
+returns, unless that overlaps another gradient or one that the walk did not own. While a graph of the
+backward is being recorded it owns nothing, as that graph may keep any gradient.
 
-import operator
-from collections.abc import Iterable
+Overlap is judged by addresses. An array's `base` does not tell whose memory it is.
+"""
 
 import numpy as np
 
 from minigrad.backends.arrays import kernels
-from minigrad.backends.devices import Array, is_cuda
+from minigrad.backends.devices import Array, is_writable
 from minigrad.backends.layout import is_channels_last, is_dense, move_channels_first, move_channels_last
-from minigrad.backends.pointwise import pointwise
 from minigrad.engine.function import Arrays, Gradients, Indexes, Op, Variables
-from minigrad.engine.variable import Variable, VariableNode
+from minigrad.engine.variable import Variable
 
 
-class Table(dict[VariableNode, Variable]):
-    """The gradient of each node so far."""
-
-    def __init__(self, may_own: bool) -> None:
-        self.may_own = may_own
-        self.owned: set[VariableNode] = set()
-
-    def add(self, node: VariableNode, gradient: Variable, owned: bool = False) -> None:
-        if (earlier := self.get(node)) is not None:
-            if node in self.owned and _is_whole(earlier._array):
-                pointwise(operator.iadd, earlier._array, gradient._array)
-                return
-            if owned and _is_whole(gradient._array):
-                pointwise(operator.iadd, gradient._array, earlier._array)
-            else:
-                gradient, owned = earlier + gradient, self.may_own
-        self[node] = gradient
-        if owned:
-            self.owned.add(node)
-
-    def take(self, node: VariableNode, x: Variable) -> Variable:
-        """Remove the gradient of `x`, and give it as `copy` would."""
-        gradient = self.pop(node)
-        array = gradient._array
-        if node in self.owned and _is_whole(array) and is_channels_last(array) == is_channels_last(x._array):
-            return Variable(array, requires_grad=gradient.requires_grad)
-        return copy(gradient, x)
+def overlapping(arrays: list[Array]) -> set[int]:
+    """The indexes of the arrays whose range of addresses meets that of another."""
+    if len(arrays) == 2 and type(arrays[0]) is type(arrays[1]) is np.ndarray:  # Most calls.
+        return {0, 1} if np.may_share_memory(arrays[0], arrays[1]) else set()
+    found, furthest, end = set(), 0, 0
+    for low, high, i in sorted((*_addresses(array), i) for i, array in enumerate(arrays) if array.size):
+        if low < end:
+            found.update((furthest, i))
+        if high > end:
+            furthest, end = i, high
+    return found
 
 
-def memories(gradients: Iterable[Variable | None]) -> list[int]:
-    """A number for each gradient, which is the same for all views of one array."""
-    arrays = [None if gradient is None else gradient._array for gradient in gradients]
-    return [id(a if a is None or a.base is None else a.base) for a in arrays]
+def _addresses(array: Array) -> tuple[int, int]:
+    """That of the lowest byte, and the one past the highest."""
+    if isinstance(array, np.ndarray):
+        return np.lib.array_utils.byte_bounds(array)
+    first, reaches = array.data.ptr, [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
+    return first + sum(r for r in reaches if r < 0), first + sum(r for r in reaches if r > 0) + array.itemsize
 
 
-def _is_whole(array: Array) -> bool:
-    """Whether it uses all of its memory, once, so that it can be written and pins nothing else."""
-    if not (array.flags.writeable if type(array) is np.ndarray else is_cuda(array)):
-        return False
+def is_whole(array: Array) -> bool:
+    """Whether an owned array uses all of its memory, once, so that it can be written and pins no more."""
     is_all = array.base is None or getattr(array.base, "nbytes", None) == array.nbytes
-    return is_all and is_dense(array)
+    return is_all and is_writable(array) and is_dense(array)
 
 
 def copy(gradient: Variable, x: Variable) -> Variable:

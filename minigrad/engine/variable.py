@@ -74,6 +74,8 @@ class Variable:
     _array: Any = None
     _grad_var: Variable | None = None
     _loss_scale: float | None = None
+    # Of a float16 gradient that `accumulated` made: the float32 sum that it was rounded from.
+    _unrounded: Any = None
 
     def __init__(
         self,
@@ -270,7 +272,7 @@ class Variable:
         if self._grad_var is None:
             set_gradient(self, moved * 1, loss_scale(var))  # The product has its own memory.
         else:
-            self.grad_var = self._grad_var + moved * (loss_scale(self) / loss_scale(var))
+            self.grad_var = accumulated(self._grad_var, moved * (loss_scale(self) / loss_scale(var)))
 
     def unchain(self) -> None:
         """Forget the creator, which makes this a leaf."""
@@ -278,12 +280,13 @@ class Variable:
 
     def unchain_backward(self) -> None:
         """Unchain this variable and all that it was computed from."""
-        nodes = [self._node]
+        nodes, seen = [self._node], set()
         while nodes:
             node = nodes.pop()
-            if node.creator is not None:
+            if node.creator is not None and node.creator not in seen:
+                seen.add(node.creator)
                 nodes.extend(node.creator.inputs)
-                node.creator = None
+            node.creator = None
 
     def reshape(self, *shape: Any) -> Variable:
         """`F.reshape`, to a shape given as one argument or as several."""
@@ -391,6 +394,20 @@ def loss_scale(x: Variable) -> float:
 
 def set_gradient(x: Variable, gradient: Variable | None, scale: float | None = None) -> None:
     x.grad_var, x._loss_scale = gradient, scale
+
+
+def accumulated(earlier: Variable, term: Variable) -> Variable:
+    """The sum of two gradients. In float16 it carries its lost digits on, so that it does not stall."""
+    if earlier.dtype != np.float16:
+        return earlier + term
+    wide, unrounded = ops.cast(earlier, np.float32), earlier._unrounded
+    if unrounded is not None and (unrounded.shape, device_of(unrounded)) == (earlier.shape, earlier.device):
+        with device_scope(unrounded):  # The user may have written to the gradient since.
+            wide.array = wide.xp.where(unrounded.astype(np.float16) == earlier.array, unrounded, wide.array)
+    wide = wide + ops.cast(term, np.float32)
+    total = ops.cast(wide, np.float16)
+    total._unrounded = wide.array
+    return total
 
 
 def check_source(op: str, var: object) -> None:

@@ -1,8 +1,9 @@
 """Ops that pick values."""
 
 import math
+from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from minigrad._errors import bad_type, bad_value, integer
 from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import Array, Shape, array_module, is_array, is_cuda, sum_dtype
 from minigrad.backends.placement import device_scope, one_device
-from minigrad.backends.settings import config
+from minigrad.backends.settings import config, using_config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
+from minigrad.engine.function import PartialRead
 from minigrad.functions._arguments import (
     broadcast_shape,
     floats,
@@ -25,37 +27,43 @@ from minigrad.functions.broadcasting import Gate, sum_to
 from minigrad.functions.shape import reshape
 
 
-class GetItem(Op):
+class GetItem(PartialRead):
     def __init__(self, index: tuple[Any, ...]) -> None:
         self.index = index
 
     def forward(self, inputs: Arrays) -> Arrays:
         return (inputs[0][self.index],)
 
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return PutItem(self.index, self.inputs[0].shape).apply(grads)
+    def backward_of_all(self, reads: Sequence[Self], grads: Sequence[Variable]) -> Variable:
+        node = PutItem([read.index for read in reads], self.inputs[0].shape)
+        if not any(read._deterministic for read in reads):
+            return node.apply(grads)[0]
+        with using_config("deterministic", True):
+            return node.apply(grads)[0]
 
 
 class PutItem(Op):
-    """The transpose of GetItem: adds values into zeros."""
+    """The transpose of GetItem: adds each input into zeros, at its own index."""
 
-    def __init__(self, index: tuple[Any, ...], shape: Shape) -> None:
-        self.index, self.shape = index, shape
+    def __init__(self, places: Sequence[tuple[Any, ...]], shape: Shape) -> None:
+        self.places, self.shape = places, shape
 
     def forward(self, inputs: Arrays) -> Arrays:
-        (values,) = inputs
-        xp = array_module(values)
-        if any(map(is_array, self.index)):
-            # An index array may name one element twice.
-            out = xp.zeros(self.shape, sum_dtype(values.dtype))
-            kernels(out).add_at(out, self.index, values)
-        else:
-            out = xp.zeros(self.shape, values.dtype)
-            out[self.index] = values
-        return (out.astype(values.dtype, copy=False),)
+        xp, dtype = array_module(inputs[0]), inputs[0].dtype
+        if len(inputs) == 1 and not any(map(is_array, self.places[0])):
+            out = xp.zeros(self.shape, dtype)
+            out[self.places[0]] = inputs[0]
+            return (out,)
+        out = xp.zeros(self.shape, sum_dtype(dtype))
+        for index, values in zip(self.places, inputs):
+            if any(map(is_array, index)):  # An index array may name one element twice.
+                kernels(out).add_at(out, index, values)
+            else:
+                out[index] += values
+        return (out.astype(dtype, copy=False),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return GetItem(self.index).apply(grads)
+        return [GetItem(self.places[i]).apply(grads)[0] for i in indexes]
 
 
 def get_item(x: Tensor, slices: Any) -> Variable:
@@ -79,7 +87,7 @@ def scatter_add(a: Tensor, slices: Any, b: Tensor) -> Variable:
     a, b = floats(op, "a", a), floats(op, "b", b)
     same_dtype(op, "b", b, a)
     picked, index = _picked(op, "a", as_variable(a.array), slices)
-    return a + PutItem(index, a.shape).apply((shaped(op, "b", b, picked.shape),))[0]
+    return a + PutItem([index], a.shape).apply((shaped(op, "b", b, picked.shape),))[0]
 
 
 @on_device("x", "W")

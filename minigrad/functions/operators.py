@@ -25,4 +25,4 @@ ops.multiply, ops.divide, ops.power = arithmetic.multiply, arithmetic.divide, ar
 ops.floor_divide, ops.remainder, ops.matmul = arithmetic.floor_divide, arithmetic.remainder, _matmul
 ops.absolute, ops.mean, ops.get_item = elementwise.absolute, broadcasting.mean, indexing.get_item
 ops.reshape, ops.transpose, ops.identity = shape.reshape, shape.transpose, activation.identity
-ops.move, ops.move_in_place = moves.move, moves.move_in_place
+ops.cast, ops.move, ops.move_in_place = shape.cast, moves.move, moves.move_in_place

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import MOST_CELLS, bad_type, bad_value, check_result_size, one_of
+from minigrad.backends.devices import sum_dtype
 from minigrad.backends.pointwise import ascending
 from minigrad.engine import Tensor, Variable
 from minigrad.functions import extrema
 from minigrad.functions._arguments import floats, on_device
 from minigrad.functions.broadcasting import broadcast_to, mean
-from minigrad.functions.indexing import along
+from minigrad.functions.indexing import along, zero_outside
 from minigrad.functions.joining import resized
-from minigrad.functions.linear_algebra import matmul
-from minigrad.functions.shape import concat, expand_dims, reshape, swapaxes
+from minigrad.functions.shape import cast, concat, expand_dims, reshape
 
 # The keyword that each mode takes, and its default.
 _KEYWORDS: dict[str, dict[str, Any]] = {
@@ -85,11 +85,24 @@ def _copied(x: Variable, axis: int, widths: Any, mode: Any) -> list[Variable]:
 
 
 def _mirrored(x: Variable, axis: int, widths: Any, mode: Any) -> list[Variable]:
-    """An odd reflection is linear, and padding the identity gives its matrix."""
-    size = x.shape[axis]
-    matrix = x.device.send(np.pad(np.eye(size, dtype=x.dtype), [(0, 0), widths], mode, reflect_type="odd"))
-    rows, parts = swapaxes(x, axis, -1), (matrix[:, : widths[0]], matrix[:, widths[0] + size :])
-    return [swapaxes(matmul(rows, part), axis, -1) for part in parts]
+    """An odd reflection: the even one with a sign, plus whole multiples of the two ends."""
+    size, borders = x.shape[axis], _copied(x, axis, widths, mode)
+    run = size - (mode == "reflect")  # The cells from one mirror to the next.
+    if not run:
+        return borders
+    wide, shape = sum_dtype(x.dtype), resized((1,) * x.ndim, axis, -1)
+    ends = [cast(x[along(axis, part)], wide) for part in (slice(1), slice(-1, None))]
+    for side, border in enumerate(borders):
+        distances = np.arange(widths[side])[:: 1 if side else -1].reshape(shape)
+        mirrors = distances // run + 1
+        odd = mirrors % 2
+        signs, near, far = x.device.send([1 - 2 * odd, mirrors + odd, mirrors - odd])
+        # The far end may be infinite, and most borders do not reach it.
+        total = cast(border, wide) * signs + ends[side] * near
+        if widths[side] > run:
+            total = total - zero_outside(far != 0, ends[1 - side]) * far
+        borders[side] = cast(total, x.dtype)
+    return borders
 
 
 def _filled(x: Variable, axis: int, side: int, width: int, mode: str, setting: Any) -> Variable:

@@ -1,0 +1,93 @@
+"""The sum of the gradients that reach each node during a walk."""
+
+import dataclasses
+import math
+import operator
+
+from minigrad.backends.layout import is_channels_last
+from minigrad.backends.pointwise import pointwise
+from minigrad.engine.function import PartialRead
+from minigrad.engine.ownership import copy, is_whole
+from minigrad.engine.variable import Variable, VariableNode, ops
+
+# By item size: how many terms are added in their own dtype, and the dtype in which such runs are added.
+# Term by term, a float16 sum of ones would stop at 2,048.
+_RUNS = {2: (1, "float32"), 4: (16, "float64")}
+
+
+@dataclasses.dataclass
+class _Parts:
+    """Reads of one node, the gradients of their results, and the number of values in those."""
+
+    reads: list[PartialRead] = dataclasses.field(default_factory=list)
+    gradients: list[Variable] = dataclasses.field(default_factory=list)
+    size: int = 0
+
+
+class Table(dict[VariableNode, Variable]):
+    """The gradient of each node so far. Call `settle` before reading one."""
+
+    def __init__(self, may_own: bool) -> None:
+        self.may_own = may_own
+        self.owned: set[VariableNode] = set()
+        self.additions: dict[VariableNode, int] = {}
+        # What is not in a node's entry yet: the sum of the earlier runs, and gradients of its parts.
+        self.carried: dict[VariableNode, Variable] = {}
+        self.parts: dict[VariableNode, _Parts] = {}
+
+    def add(self, node: VariableNode, gradient: Variable, owned: bool = False) -> None:
+        if (earlier := self.get(node)) is not None:
+            count = self.additions[node] = self.additions.get(node, 0) + 1
+            run = _RUNS.get(earlier._array.itemsize)
+            if run and count % run[0] == 0:
+                total = self.carried.get(node)
+                self.carried[node] = earlier if total is None else _wide_sum(total, earlier)
+                self.owned.discard(node)
+            elif node in self.owned and is_whole(earlier._array):
+                pointwise(operator.iadd, earlier._array, gradient._array)
+                return
+            elif owned and is_whole(gradient._array):
+                pointwise(operator.iadd, gradient._array, earlier._array)
+            else:
+                gradient, owned = earlier + gradient, self.may_own
+        self[node] = gradient
+        if owned:
+            self.owned.add(node)
+
+    def add_part(self, read: PartialRead, gradient: Variable) -> None:
+        """Parts wait until they are as large as their node, so filling its gradient takes linear time."""
+        (node,) = read.inputs
+        parts = self.parts.setdefault(node, _Parts())
+        parts.reads.append(read)
+        parts.gradients.append(gradient)
+        parts.size += gradient.size
+        if parts.size >= math.prod(node.shape):
+            self._join_parts(node)
+
+    def _join_parts(self, node: VariableNode) -> None:
+        parts = self.parts.pop(node)
+        self.add(node, parts.reads[0].backward_of_all(parts.reads, parts.gradients), self.may_own)
+
+    def settle(self, node: VariableNode) -> None:
+        """Complete the entry of `node`."""
+        if node in self.parts:
+            self._join_parts(node)
+        if node in self.carried:
+            total, last = self.carried.pop(node), self[node]
+            is_one_sum = total.dtype == last.dtype  # Which rounds once in any dtype.
+            self[node] = total + last if is_one_sum else ops.cast(_wide_sum(total, last), last.dtype)
+            if self.may_own:
+                self.owned.add(node)
+
+    def take(self, node: VariableNode, x: Variable) -> Variable:
+        """Remove the gradient of `x`, and give it as `copy` would."""
+        gradient = self.pop(node)
+        array = gradient._array
+        if node in self.owned and is_whole(array) and is_channels_last(array) == is_channels_last(x._array):
+            return Variable(array, requires_grad=gradient.requires_grad)
+        return copy(gradient, x)
+
+
+def _wide_sum(total: Variable, term: Variable) -> Variable:
+    _, dtype = _RUNS[term.dtype.itemsize]
+    return ops.cast(total, dtype) + ops.cast(term, dtype)
