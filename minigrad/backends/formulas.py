@@ -10,6 +10,24 @@ def logistic(x: Array) -> Array:
     return (xp.exp(xp.minimum(wide, 0)) / (1 + xp.exp(-xp.abs(wide)))).astype(x.dtype, copy=False)
 
 
+def times_sech_squared(rate: float, height: float, values: Array, x: Array) -> Array:
+    """`values * height / cosh(rate * x)**2`, from an exponential that cannot overflow."""
+    xp = array_module(x)
+    power = xp.exp(xp.abs(widen(x)) * (-2 * rate))
+    divisor = power + 1
+    divisor *= divisor
+    power *= 4 * height
+    power /= divisor
+    return (power * values).astype(x.dtype, copy=False)
+
+
+def logistic_error(x: Array, t: Array) -> Array:
+    """`logistic(x) - t`, which keeps its digits where the logistic rounds to 1."""
+    xp, positive = array_module(x), x > 0
+    power = xp.exp(-xp.abs(x))
+    return (positive - t) + power / (1 + power) * (1 - 2 * positive.astype(x.dtype))
+
+
 def binary_cross_entropy(x: Array, t: Array) -> Array:
     xp = array_module(x)
     slope: Array = (x > 0) - t  # 0 for a logit on its target's side, which may be infinite.

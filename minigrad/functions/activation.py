@@ -1,14 +1,15 @@
 """Activations."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from minigrad._errors import positive, real
-from minigrad.backends.devices import Array, array_module, widen
-from minigrad.backends.formulas import logistic
-from minigrad.backends.pointwise import leaked, pointwise, rectified, summed, where_positive
+from minigrad.backends.devices import Array, array_module, is_cuda, sum_dtype, widen
+from minigrad.backends.formulas import logistic, times_sech_squared
+from minigrad.backends.pointwise import leaked, masked, pointwise, rectified, summed, where_positive
 from minigrad.backends.settings import is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.engine.graph import retained_arrays
@@ -17,6 +18,10 @@ from minigrad.functions import broadcasting
 from minigrad.functions._arguments import floats, on_device, one_axis, variable
 from minigrad.functions.broadcasting import Gate, gated
 from minigrad.functions.elementwise import Unary, clip, exp
+from minigrad.functions.shape import cast
+
+# A probability that no two of a row can have.
+_DOMINANT = 0.6
 
 
 class ReLU(Op):
@@ -81,7 +86,9 @@ class Softplus(Unary):
         return (xp.maximum(x, 0) + excess).astype(x.dtype, copy=False)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
-        return gy * sigmoid(x if self.beta == 1 else x * self.beta)
+        if self.beta == 1:
+            return gy * sigmoid(x)
+        return gy * cast(sigmoid(cast(x, sum_dtype(x.dtype)) * self.beta), x.dtype)
 
 
 class Identity(Op):
@@ -93,24 +100,42 @@ class Identity(Op):
 
 
 class Tanh(Unary):
-    keeps_output = only_operators = True
-
     def value(self, xp: Any, x: Array) -> Array:
         return xp.tanh(x)
 
-    def gradient(self, y: Variable, gy: Variable) -> Variable:
-        return gy * (1 - y * y)
+    def gradient(self, x: Variable, gy: Variable) -> Variable:
+        return TimesSechSquared(1, 1).apply((gy, x))[0]
 
 
 class Sigmoid(Unary):
-    keeps_output = only_operators = True
-
     def forward(self, inputs: Arrays) -> Arrays:
-        self.retain_outputs((0,))
+        self.retain_inputs((0,))
         return (pointwise(logistic, *inputs),)
 
-    def gradient(self, y: Variable, gy: Variable) -> Variable:
-        return gy * y * (1 - y)
+    def gradient(self, x: Variable, gy: Variable) -> Variable:
+        return times_sigmoid_slope(gy, x)
+
+
+class TimesSechSquared(Op):
+    """`a * height / cosh(rate * x)**2`. Made from an output that rounds to 1, such a slope would be 0."""
+
+    def __init__(self, rate: float, height: float) -> None:
+        self.rate, self.height = rate, height
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0, 1))
+        return (pointwise(functools.partial(times_sech_squared, self.rate, self.height), *inputs),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        a, x = self.get_retained_inputs()
+        (ga,) = TimesSechSquared(self.rate, self.height).apply((grads[0], x))
+        if 1 not in indexes:
+            return (ga,)
+        return ga, ga * a * (tanh(x if self.rate == 1 else x * self.rate) * (-2 * self.rate))
+
+
+def times_sigmoid_slope(gy: Variable, x: Variable) -> Variable:
+    return TimesSechSquared(1 / 2, 1 / 4).apply((gy, x))[0]
 
 
 class Softmax(Unary):
@@ -125,33 +150,76 @@ class Softmax(Unary):
 
     def value(self, xp: Any, x: Array) -> Array:
         powers = xp.exp(_below_zero(x, self.axis))
-        return (powers / _total(powers, self.axis)).astype(x.dtype, copy=False)
+        # The largest power is 1, unless all are masked.
+        return (powers / xp.maximum(_total(powers, self.axis), 1)).astype(x.dtype, copy=False)
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
         gy = gated(y.array != 0, gy)  # One infinity at a masked class would spoil all the others.
-        shape = (*y.shape[: self.axis], 1, *y.shape[self.axis + 1 :])
-        return y * (gy - broadcasting.Sum((self.axis,), shape).apply((y * gy,))[0])
+        gx = y * (gy - _row_sums(y * gy, self.axis))
+        return _balanced(gx, y.array > _DOMINANT, self.axis)
 
 
 class LogSoftmax(Softmax):
     def value(self, xp: Any, x: Array) -> Array:
         shifted = _below_zero(x, self.axis)
         if x.size:
-            shifted -= xp.log(_total(xp.exp(shifted), self.axis))
-        return shifted.astype(x.dtype, copy=False)
+            shifted -= log_of_total(shifted, self.axis)
+        return shifted
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
-        return gy - exp(y) * broadcasting.sum(gy, self.axis, keepdims=True)
+        gx = gy - exp(y) * _row_sums(gy, self.axis)
+        return _balanced(gx, y.array > math.log(_DOMINANT), self.axis)
 
 
-def _total(powers: Array, axis: int) -> Array:
+class Balance(Op):
+    """Puts minus the sum of a row's other values at its `dominant` place, if it has one.
+
+    A softmax's gradient sums to 0, so this changes only its rounding: at a probability near 1 the usual
+    formula subtracts two numbers that are almost equal.
+    """
+
+    def __init__(self, dominant: Array, axis: int) -> None:
+        self.dominant, self.axis = dominant, axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        others = masked(inputs[0], ~self.dominant)
+        others -= masked(_total(others, self.axis), self.dominant)
+        return (others,)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        at_dominant = _row_sums(Gate(self.dominant).apply(grads)[0], self.axis)
+        return Gate(~self.dominant).apply((grads[0] - at_dominant,))
+
+
+def _balanced(gx: Variable, dominant: Array, axis: int) -> Variable:
+    return Balance(dominant, axis).apply((gx,))[0] if is_cuda(dominant) or dominant.any() else gx
+
+
+def _row_sums(x: Variable, axis: int) -> Variable:
+    return broadcasting.Sum((axis,), (*x.shape[:axis], 1, *x.shape[axis + 1 :])).apply((x,))[0]
+
+
+def log_of_total(shifted: Array, axis: int) -> Array:
+    """`log(sum(exp(shifted)))` of rows whose largest value is 0, or 0 if all is -inf. The axis is kept.
+
+    Where the other powers are small, the largest stays out of the sum, which would round them away.
+    """
+    xp = array_module(shifted)
+    powers = xp.exp(shifted)
+    others = _total(powers, axis) - 1
+    small = others < 0.5
+    if is_cuda(small) or small.any():
+        powers -= shifted == 0
+        others = xp.where(small, _total(powers, axis), others)
+    return xp.log1p(others)
+
+
+def _total(x: Array, axis: int) -> Array:
     """The sum, with the axis kept. It is pairwise only along memory, so a long one across takes float64."""
-    shape = powers.shape
-    if shape[axis] <= 64 or (type(powers) is np.ndarray and powers.strides[axis] == powers.itemsize):
-        total = powers.sum(axis, keepdims=True)
-    else:
-        total = summed(powers, (axis,), powers.dtype).reshape(*shape[:axis], 1, *shape[axis + 1 :])
-    return array_module(powers).maximum(total, 1)  # The largest power is 1, unless all are masked.
+    shape = x.shape
+    if x.itemsize > 2 and (shape[axis] <= 64 or (type(x) is np.ndarray and x.strides[axis] == x.itemsize)):
+        return x.sum(axis, keepdims=True)
+    return summed(x, (axis,), x.dtype).reshape(*shape[:axis], 1, *shape[axis + 1 :])
 
 
 def _below_zero(x: Array, axis: int) -> Array:
@@ -209,4 +277,8 @@ def softmax(x: Tensor, axis: int = 1) -> Variable:
 def log_softmax(x: Tensor, axis: int = 1) -> Variable:
     """The logarithm of `softmax`, finite even where that rounds to 0."""
     x = floats("log_softmax", "x", x)
-    return LogSoftmax(one_axis("log_softmax", "axis", axis, x.ndim)).apply((x,))[0]
+    node = LogSoftmax(one_axis("log_softmax", "axis", axis, x.ndim))
+    if x.dtype != np.float16:
+        return node.apply((x,))[0]
+    # The backward takes the exponential of the result, which would enlarge float16's rounding.
+    return cast(node.apply((cast(x, np.float32),))[0], x.dtype)

@@ -1,19 +1,20 @@
 """The largest and smallest values, between two arrays and along axes."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from minigrad._errors import bad_value
-from minigrad.backends.devices import array_module, is_cuda, sum_dtype
+from minigrad.backends.devices import array_module, sum_dtype
 from minigrad.backends.pointwise import pointwise
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
-from minigrad.functions import broadcasting
 from minigrad.functions._arguments import float_pair, floats, on_device, one_axis, some_axes
+from minigrad.functions.activation import log_of_total, softmax
 from minigrad.functions.arithmetic import Binary
-from minigrad.functions.elementwise import exp, log
+from minigrad.functions.broadcasting import gated
 from minigrad.functions.indexing import zero_outside
-from minigrad.functions.shape import cast, squeeze
+from minigrad.functions.shape import cast, reshape, squeeze, transpose
 
 
 class Choose(Binary):
@@ -45,7 +46,28 @@ class Extreme(Op):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,), (y,) = self.get_retained_inputs(), self.get_retained_outputs()
-        return (zero_outside(x.array == y.array, grads[0]),)
+        xp, (gy,) = x.xp, grads
+        winners = (x.array == y.array) | xp.isnan(x.array)
+        # There is no winner if `x` has been written to since the forward.
+        ties = xp.maximum(winners.sum(self.axes, keepdims=True), 1) if self.axes else 1
+        return (zero_outside(winners, gy / ties),)
+
+
+class LogSumExp(Op):
+    """Keeps the axis that it reduces, with size 1."""
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0,))
+        (x,) = inputs
+        xp, largest = array_module(x), x.max(self.axis, keepdims=True)
+        return (largest + log_of_total(x - xp.where(xp.isfinite(largest), largest, 0), self.axis),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        (x,) = self.get_retained_inputs()
+        return (gated(x.array != -np.inf, grads[0]) * softmax(x, self.axis),)
 
 
 @on_device("x1", "x2")
@@ -63,7 +85,7 @@ def minimum(x1: Tensor, x2: Tensor) -> Variable:
 def max(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The largest value over `axis` (an integer, several, or None for all).
 
-    Each of several equal maxima gets the whole gradient.
+    Equal maxima share the gradient evenly. NaN beats any number.
     """
     return _extreme("max", x, axis, keepdims)
 
@@ -89,18 +111,12 @@ def argmin(x: Tensor, axis: int | None = None) -> Variable:
 def logsumexp(x: Tensor, axis: Any = None) -> Variable:
     """`log(sum(exp(x), axis))`, without overflow. Of nothing but -inf, it is -inf, with zero gradients."""
     x, axes = _reducible("logsumexp", x, axis)
-    wide = cast(x, sum_dtype(x.dtype))
-    largest = max(wide.array, axes, keepdims=True).array
-    shift = x.xp.where(x.xp.isfinite(largest), largest, 0)  # Any constant gives the same function.
-    possible = wide.array != -np.inf
-    if is_cuda(possible) or not possible.all():
-        # Values of -inf get no gradient, and a row of nothing else must not divide one by its sum of 0.
-        empty = largest == -np.inf
-        total = broadcasting.sum(zero_outside(possible, exp(wide - shift)), axes, keepdims=True)
-        y = zero_outside(~empty, log(total + empty)) + x.xp.where(empty, largest, shift)
-    else:
-        y = log(broadcasting.sum(exp(wide - shift), axes, keepdims=True)) + shift
-    return cast(squeeze(y, axes), x.dtype)
+    wide, kept = cast(x, sum_dtype(x.dtype)), [a for a in range(x.ndim) if a not in axes]
+    shape = [x.shape[a] for a in kept]
+    if len(axes) != 1:
+        wide = reshape(transpose(wide, [*kept, *axes]), [*shape, math.prod(x.shape[a] for a in axes)])
+    (y,) = LogSumExp(axes[0] if len(axes) == 1 else len(kept)).apply((wide,))
+    return cast(reshape(y, shape), x.dtype)
 
 
 def _extreme(op: str, x: Any, axis: Any, keepdims: bool) -> Variable:

@@ -5,13 +5,13 @@ from typing import Any
 
 from minigrad._errors import bad_type, bad_value, integer, one_of, positive
 from minigrad.backends.devices import Array, sum_dtype
-from minigrad.backends.formulas import binary_cross_entropy, huber
+from minigrad.backends.formulas import binary_cross_entropy, huber, logistic_error
 from minigrad.backends.pointwise import pointwise
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
 from minigrad.functions import broadcasting
 from minigrad.functions._arguments import floats, index_array, on_device, shaped, variable
-from minigrad.functions.activation import log_softmax, sigmoid
+from minigrad.functions.activation import log_softmax, times_sigmoid_slope
 from minigrad.functions.broadcasting import gated
 from minigrad.functions.elementwise import Unary, absolute, clip
 from minigrad.functions.indexing import counted_labels, every_label, zero_outside
@@ -71,7 +71,7 @@ def _soft_losses(x: Variable, t: Array, divergence: bool) -> Variable:
     scores = log_softmax(_wide(x))
     shares = t.astype(scores.dtype)
     if divergence:
-        scores = scores - x.xp.log(shares + 1e-7)  # Chainer's guard against log(0).
+        scores = scores - x.xp.log(shares + (shares == 0))
     return -broadcasting.sum(zero_outside(shares != 0, scores) * shares, 1)
 
 
@@ -82,7 +82,20 @@ class SigmoidCrossEntropy(Op):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         x, t = self.get_retained_inputs()
-        return [grads[0] * (-x if i else sigmoid(x) - t) for i in indexes]
+        return [grads[0] * (-x if i else SigmoidError().apply((x, t))[0]) for i in indexes]
+
+
+class SigmoidError(Op):
+    """`sigmoid(x) - t`."""
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.retain_inputs((0,))
+        return (pointwise(logistic_error, *inputs),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return [
+            -grads[0] if i else times_sigmoid_slope(grads[0], *self.get_retained_inputs()) for i in indexes
+        ]
 
 
 @on_device("x", "t")

@@ -26,7 +26,7 @@ def resize_images(
     |---|---|---|
     | "bilinear" | True | `i * (n - 1) / (m - 1)` |
     | "bilinear" | False | `(i + 0.5) * n / m - 0.5`, held within the map |
-    | "nearest" | either | `floor(i * (n / m))` |
+    | "nearest" | either | `i * n // m` |
     """
     op = "resize_images"
     x, size = floats(op, "x", x, ndim=4), grid_size(op, "output_shape", output_shape, 2, side=2**24)
@@ -38,26 +38,29 @@ def resize_images(
     y = transpose(cast(x, sum_dtype(x.dtype)), order)
     # Picking along the width is the slower pass, so it gets the fewer rows.
     for axis in (3, 2) if size[0] > x.shape[2] else (2, 3):
-        y = _resampled(y, order.index(axis), _places(x.shape[axis], size[axis - 2], mode, align_corners))
+        y = _resampled(y, order.index(axis), *_places(x.shape[axis], size[axis - 2], mode, align_corners))
     return cast(transpose(y, inverse_permutation(order)), x.dtype)
 
 
-def _resampled(x: Variable, axis: int, places: Array) -> Variable:
-    before, after, below = x.shape[:axis], x.shape[axis + 1 :], places.astype(np.int64)
-    weights = np.column_stack([below + 1 - places, places - below]).ravel()
+def _resampled(x: Variable, axis: int, numerators: Array, denominator: int) -> Variable:
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    below, rest = np.divmod(numerators, denominator)
+    weights = np.column_stack([denominator - rest, rest]).ravel() / denominator
     targets, steps = np.divmod(np.flatnonzero(weights), 2)
     sources, targets, weights = x.device.send([below[targets] + steps, targets, weights[weights != 0]])
-    old, new = ((math.prod(before) * n, math.prod(after)) for n in (x.shape[axis], len(places)))
+    old, new = ((math.prod(before) * n, math.prod(after)) for n in (x.shape[axis], len(below)))
     entries = Entries((old, new), sources, targets, copies=math.prod(before))
-    return reshape(SparseMap(entries, weights).apply((reshape(x, old),))[0], (*before, len(places), *after))
+    return reshape(SparseMap(entries, weights).apply((reshape(x, old),))[0], (*before, len(below), *after))
 
 
-def _places(old: int, new: int, mode: str, align_corners: bool) -> Array:
+def _places(old: int, new: int, mode: str, align_corners: bool) -> tuple[Array, int]:
+    """As fractions. In floats, a place that is whole could fall just short of its cell."""
+    i = np.arange(new, dtype=np.int64)
     if mode == "nearest":
-        return np.floor(np.arange(new) * (old / new))
+        return i * old // new, 1
     if align_corners:
-        return np.linspace(0, old - 1, new)
-    return np.clip((np.arange(new) + 0.5) * (old / new) - 0.5, 0, old - 1)
+        return i * (old - 1), max(new - 1, 1)
+    return np.clip((2 * i + 1) * old - new, 0, 2 * new * (old - 1)), 2 * new
 
 
 def depth2space(X: Tensor, r: int) -> Variable:

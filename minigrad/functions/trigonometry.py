@@ -34,7 +34,12 @@ class Arctan2(Binary):
 
     def partial(self, index: int, gy: Variable) -> Variable:
         y, x = self.get_retained_inputs()
-        return gy * (-y if index else x) / (x * x + y * y)
+        xp = gy.xp
+        # Any constant gives the same function, and this one keeps the squares in range.
+        unit = xp.maximum(xp.abs(x.array), xp.abs(y.array))
+        unit = xp.where((unit > 0) & xp.isfinite(unit), unit, 1)
+        y, x = y / unit, x / unit
+        return gy * ((-y if index else x) / (x * x + y * y) / unit)
 
 
 def sin(x: Tensor) -> Variable:

@@ -25,7 +25,7 @@ def softmax_cross_entropy(x, t, normalize=True, class_weight=None, ignore_label=
 
 def soft_cross_entropy(x, t, reduce="mean", soft_target_loss="cross-entropy"):
     p = np.exp(x) / np.exp(x).sum(1, keepdims=True)
-    losses = (t * np.log((t + 1e-7 if soft_target_loss == "kl-divergence" else 1) / p)).sum(1)
+    losses = (t * np.log((t + (t == 0) if soft_target_loss == "kl-divergence" else 1) / p)).sum(1)
     return losses if reduce == "no" else losses.sum() / max(losses.size, 1)
 
 
