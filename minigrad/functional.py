@@ -17,9 +17,8 @@ from minigrad._errors import bad_type, bad_value, one_of
 from minigrad.backends.devices import Array
 from minigrad.backends.placement import device_scope
 from minigrad.backends.settings import config, force_backprop_mode
-from minigrad.engine import FunctionNode, Variable, VariableNode, as_variable, grad
-from minigrad.engine.graph import creators, node_of
-from minigrad.engine.variable import check_gradient_of, stand_in
+from minigrad.engine import Variable, as_variable, grad
+from minigrad.engine.variable import check_gradient_of
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
 
@@ -104,33 +103,8 @@ def pullback(ys: Sequence[Variable | None], xs: Sequence[Variable], record: bool
 
 def pushforward(ys: Sequence[Variable], xs: Sequence[Variable], record: bool) -> Linear:
     """The Jacobian itself. A backward is linear in its upstream gradient, so this is the backward of one."""
-    reached = set(map(node_of, xs))
-    between = creators(map(node_of, ys), min((x.rank for x in reached), default=0))
-    for function in sorted(between, key=lambda function: function.rank):
-        if inputs := [x for x in function.inputs if x in reached and x.requires_grad]:
-            outputs = [y for reference in function.outputs if (y := reference()) is not None]
-            reached.update(outputs)
-            if not type(function).__module__.startswith("minigrad."):
-                _check_backward(function, inputs, outputs, xs[0])
     upstream = [Variable(_zeros(y)) for y in ys]
     return pullback(pullback(ys, xs, record=True)(upstream), upstream, record)
-
-
-def _check_backward(
-    function: FunctionNode, inputs: list[VariableNode], outputs: list[VariableNode], like: Variable
-) -> None:
-    """A user's backward that works on the arrays of its gradients would count as 0 in forward mode."""
-    with device_scope(like.array):
-        xs, ys = (
-            [stand_in(node, like.xp.zeros(node.shape, node.dtype)) for node in nodes]
-            for nodes in (inputs, [y for y in outputs if y.requires_grad])
-        )
-        # Not constant, which an op such as softmax would take to 0.
-        gys = [Variable((like.xp.arange(y.size) % 3 + 1).astype(y.dtype).reshape(y.shape)) for y in ys]
-        for gx in pullback(ys, xs, record=True)(gys):
-            if gx is not None and gx.array.any() and all(g is None for g in grad([gx], gys)):
-                rule = "compute with the Variables that it gets, for forward mode"
-                raise bad_value(function.label, "backward", rule, "a gradient made of their arrays")
 
 
 class _Call:

@@ -11,6 +11,7 @@ from minigrad.backends.placement import CPU, Device, get_gpu, using_device
 from minigrad.backends.settings import force_backprop_mode
 from minigrad.engine import Variable, grad
 from minigrad.functions._arguments import variable
+from minigrad.functions.tracing.audit import unaudited
 from minigrad.gradient_check.values import Function, input_arrays
 from minigrad.links.link import Link
 
@@ -72,7 +73,7 @@ def _derivatives(
     leaves = {f"input {i}": Variable(device.send(array.copy())) for i, array in enumerate(arrays)}
     if isinstance(func, Link):
         func = copy.deepcopy(func).to_device(device)
-    with using_device(device), force_backprop_mode():
+    with using_device(device), force_backprop_mode(), unaudited():
         # Parameters that get their shape now must draw the same values on both devices.
         state = np.random.get_state()
         try:

@@ -32,6 +32,8 @@ def test_signature(name):
         theirs[2:5] = [(argument, kind, None) for argument, kind, _ in theirs[2:5]]
     if name.startswith("spatial_transformer"):  # Chainer's **kwargs only refuses `use_cudnn`.
         del theirs[-1]
+    if name == "forget":  # Ours passes keywords on.
+        del ours[-1]
     assert ours[: len(theirs)] == theirs
     for _, kind, default in ours[len(theirs) :]:
         assert kind == inspect.Parameter.KEYWORD_ONLY and default is not inspect.Parameter.empty
@@ -42,8 +44,23 @@ def draws_a_mask(case):
     return "dropout" in case and " mask=" not in case
 
 
+# Chainer gives each tie the whole gradient, and rounds 49 * (2 / 98) down to 0.
+# test_digits.py has the right values.
+WRONG_IN_CHAINER = {
+    "F.max(ties)",
+    "F.max(ties, 1, True)",
+    "F.min(ties, 0)",
+    'F.resize_images(x[:1, :1, :1, :2], (2, 98), mode="nearest")',
+}
+
+
 @pytest.mark.parametrize(
-    "case", [pytest.param(c, marks=[pytest.mark.cpu_only] * draws_a_mask(c)) for c in CASES]
+    "case",
+    [
+        pytest.param(c, marks=[pytest.mark.cpu_only] * draws_a_mask(c))
+        for c in CASES
+        if c not in WRONG_IN_CHAINER
+    ],
 )
 def test_results_and_gradients(case, recorded, implementation, device):
     expected = {key.split(" -> ")[1]: x for key, x in recorded.items() if key.startswith(f"{case} -> ")}

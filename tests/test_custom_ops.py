@@ -39,6 +39,35 @@ def test_one_instance_serves_several_calls(device):
     assert isinstance(pickle.loads(pickle.dumps(exp)), Exp)
 
 
+def test_each_call_of_one_instance_keeps_what_it_stored():
+    class Square(Function):
+        calls = 0
+
+        def forward(self, inputs):
+            self.slope, self.calls = 2 * inputs[0], self.calls + 1
+            return (inputs[0] ** 2,)
+
+        def backward(self, inputs, grads):
+            return (grads[0] * self.slope,)
+
+    x, square = Variable(np.array(3.0)), Square()
+    square(square(x)).backward()
+    assert (x.grad, square.calls) == (108, 2)
+
+
+def test_a_backward_for_the_other_device_alone_is_no_zero_gradient(device):
+    class Half(Function):
+        def forward(self, inputs):
+            return inputs
+
+    x = Variable(device.send(np.ones(2)))
+    assert minigrad.grad([Half()(x)], [x]) == [None]
+    other = "backward_gpu" if device.xp is np else "backward_cpu"
+    setattr(Half, other, lambda self, inputs, grads: grads)
+    with pytest.raises(NotImplementedError, match=f"Half defines {other}, but neither"):
+        minigrad.grad([Half()(x)], [x])
+
+
 def test_the_second_derivative_raises_even_with_no_input_retained():
     x = Variable(np.ones(2))
     (first,) = minigrad.grad([Exp()(x)], [x], enable_double_backprop=True)

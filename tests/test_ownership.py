@@ -163,7 +163,9 @@ def check_random_graphs(rng, device, make_seed):
         return values[-2:]
 
     for _ in range(25):
-        program = [(rng.integers(len(LINEAR)), *rng.integers(n, size=2)) for n in range(2, rng.integers(4, 9))]
+        program = [
+            (rng.integers(len(LINEAR)), *rng.integers(n, size=2)) for n in range(2, rng.integers(4, 9))
+        ]
         values, vs = rng.integers(-99, 100, (2, 2, 12, 12)).astype(float)
         expected = (values * run(np, list(vs))).sum()
         xs, seeds = [Variable(device.send(v)) for v in vs], [make_seed(v, i) for i, v in enumerate(values)]

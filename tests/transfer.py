@@ -23,6 +23,8 @@ def send_with_strides(array, device):
 class Send(minigrad.FunctionNode):
     """A differentiable move. It logs each array that it puts on a GPU, with the one that it came from."""
 
+    _is_audited = False  # Every derivative of every row would run it again.
+
     def __init__(self, target, log):
         self.target, self.log = target, log
 

@@ -1,33 +1,29 @@
 """The reverse walk over a graph, which serves both `Variable.backward` and `grad`."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from numpy import empty, ndarray
+from numpy import ndarray
 
 from minigrad._errors import bad_type, bad_value, one_of, positive
-from minigrad.backends.devices import Array
 from minigrad.backends.placement import device_scope
 from minigrad.backends.settings import current, using_config
 from minigrad.engine.function import FunctionNode, Gradients, Indexes, PartialRead, Variables, stop_at_nan
-from minigrad.engine.ownership import copy, overlapping
-from minigrad.engine.table import Table
+from minigrad.engine.ownership import Table
 from minigrad.engine.variable import (
     Tensor,
     Variable,
     VariableNode,
-    accumulated,
     as_variable,
     check_gradient,
     check_gradient_of,
     loss_scale,
+    ops,
     set_gradient,
 )
 
 IsTarget = Callable[[VariableNode], bool]
-
-_EMPTY = empty(0)
 
 
 def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, scale: float | None) -> None:
@@ -54,7 +50,7 @@ def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, scale
                 else:
                     factor = (scale or 1) / loss_scale(x)
                     earlier = x.grad_var if factor == 1 else x.grad_var * factor
-                    set_gradient(x, accumulated(earlier, found.pop(node)), scale)
+                    set_gradient(x, ops.accumulated(earlier, found.pop(node)), scale)
     y.grad_var = seed if retain_grad else None
 
 
@@ -98,7 +94,9 @@ def grad(
         places = {x._node: i for i, x in enumerate(inputs)}  # The last, if an input comes twice.
         for i, x in enumerate(inputs):
             if x._node in found:
-                results.append(found.take(x._node, x) if places[x._node] == i else copy(found[x._node], x))
+                results.append(
+                    found.take(x._node, x) if places[x._node] == i else ops.copy(found[x._node], x)
+                )
             elif unused == "raise":
                 raise bad_value("grad", f"inputs[{i}]", "lead to the outputs", "one that has no gradient")
             else:
@@ -117,15 +115,12 @@ def _walk(table: Table, is_target: IsTarget, lowest_rank: int) -> None:
     """Carry the gradients in `table` toward the inputs, and leave there those of the targets."""
     for function, indexes in reversed(_plan(table, is_target, lowest_rank).items()):
         grad_outputs: list[Any] = []
-        reached, borrowed = None, []
+        reached, lent = None, []
         for reference in function.outputs:
             node = reference()
-            if node is None or node.creator is not function:
-                grad_outputs.append(None)
-                continue
-            if table.parts or table.carried:
+            if (table.parts or table.carried) and node is not None and node.creator is function:
                 table.settle(node)
-            if node not in table:
+            if node is None or node.creator is not function or node not in table:
                 grad_outputs.append(None)
                 continue
             if is_target(node):
@@ -135,14 +130,13 @@ def _walk(table: Table, is_target: IsTarget, lowest_rank: int) -> None:
                 reached = table.pop(node)
             grad_outputs.append(reached)
             if node not in table.owned:
-                borrowed.append(reached._array)
-        if reached is None:
-            continue
-        if isinstance(function, PartialRead):
+                lent.append(reached._array)
+        if reached is not None and isinstance(function, PartialRead):
             table.add_part(function, reached)
-        else:
-            gradients = _call_backward(function, indexes, tuple(grad_outputs), reached._array)
-            _collect(table, function, indexes, gradients, borrowed)
+        elif reached is not None:
+            call = ops.guarded if function._is_audited and current().enable_backprop else call_backward
+            gradients = call(function, indexes, tuple(grad_outputs), reached._array)
+            table.add_all(function, indexes, gradients, lent)
             del gradients
     for node in [*table.parts, *table.carried]:
         table.settle(node)
@@ -177,9 +171,7 @@ def _plan(
     return plan
 
 
-def _call_backward(
-    function: FunctionNode, indexes: Indexes, grad_outputs: Variables, array: Any
-) -> Gradients:
+def call_backward(function: FunctionNode, indexes: Indexes, grad_outputs: Variables, array: Any) -> Gradients:
     """Where `array` is, and in the mode of the forward. Gives one gradient for each of `indexes`."""
     config = current()
     if function._train == config.train and type(array) is ndarray:
@@ -210,19 +202,6 @@ def _call_backward(
     if config.debug:
         stop_at_nan(f"the backward of {function.label}", gradients)
     return gradients
-
-
-def _collect(
-    table: Table, function: FunctionNode, indexes: Indexes, gradients: Gradients, borrowed: list[Array]
-) -> None:
-    """`borrowed` are the arrays of those output gradients that the walk did not own."""
-    gives_up = table.may_own and function.gives_up_gradients
-    shared: Container[int] = ()
-    if gives_up and (borrowed or len(gradients) > 1):
-        shared = overlapping([_EMPTY if g is None else g._array for g in gradients] + borrowed)
-    for k, gradient in enumerate(gradients):
-        if gradient is not None:
-            table.add(function.inputs[indexes[k]], gradient, gives_up and k not in shared)
 
 
 def _ones(op: str, y: Variable, loss_scale: float | None) -> Variable:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, Self, TypeAlias
 
 from numpy import ndarray
@@ -12,19 +13,23 @@ from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.placement import device_scope, one_device
 from minigrad.backends.settings import current
-from minigrad.engine.variable import Tensor, Variable, VariableNode, as_variable, result, stand_in
+from minigrad.engine.variable import Tensor, Variable, VariableNode, as_variable, ops, result, stand_in
 
 Arrays: TypeAlias = tuple[Array, ...]
 Indexes: TypeAlias = tuple[int, ...]
 Variables: TypeAlias = tuple[Variable, ...]
 Gradients: TypeAlias = Sequence[Variable | None]
 
+# Called with each op that is recorded. See `functions/tracing/`.
+observer: ContextVar[Callable[[Any], None] | None] = ContextVar("minigrad.observer", default=None)
+
 
 class FunctionNode:
     """One application of an op: `forward` maps arrays to arrays, and `backward` Variables to Variables.
 
     A backward is made of ops, so it can be differentiated in turn. A node keeps only the arrays that
-    its forward asks for, with `retain_inputs` and `retain_outputs`.
+    its forward asks for, with `retain_inputs` and `retain_outputs`. If the forward stores floating values on
+    `self`, it also keeps the inputs, to tell later whether those values depend on them.
 
     Set `gives_up_gradients = True` in a class whose backward keeps none of the gradients that it gets or
     returns, and returns only new arrays or views of those it got. They are then not copied, but added to
@@ -37,6 +42,7 @@ class FunctionNode:
     gives_up_gradients = False
 
     _applied = False
+    _is_audited = True  # Whether a derivative of its backward is checked.
     _check_inputs: Callable[[list[Array]], None] | None = None
     _train = True
     _deterministic = False
@@ -71,6 +77,7 @@ class FunctionNode:
 
         if self._check_inputs is not None:
             self._check_inputs(arrays)
+        traced = ops.trace(self) if self._is_audited or observer.get() else None
         if on_host:
             results = self.forward(tuple(arrays))
         else:
@@ -91,6 +98,8 @@ class FunctionNode:
                 self._input_arrays = [arrays[i] for i in self._input_indexes]
             if self._output_indexes:
                 self._output_arrays = [outputs[i]._array for i in self._output_indexes]
+            if traced:
+                traced(arrays, outputs)
         return outputs
 
     def _adopt(self, output: Variable) -> weakref.ref[VariableNode]:
@@ -155,12 +164,13 @@ class Op(FunctionNode):
     """The base of minigrad's own ops."""
 
     gives_up_gradients = True
+    _is_audited = False
 
 
 class PartialRead(Op):
     """An op that reads a part of its only input.
 
-    Its gradient is as large as that input, however small the part. So the walk asks for those of many at once.
+    Its gradient is as large as that input, however small the part, so the walk asks for many at once.
     """
 
     def backward_of_all(self, reads: Sequence[Self], grad_outputs: Sequence[Variable]) -> Variable:

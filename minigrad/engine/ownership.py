@@ -1,63 +1,109 @@
-"""Who may write into a gradient's array.
+"""The sum of each node's gradients, and who may write into its array.
 
 The walk *owns* a gradient if nothing else can reach its memory, and only then adds to it in place or hands
 it to the user without a copy. It owns the sums that it makes, and what an op that `gives_up_gradients`
 returns, unless that overlaps another gradient or one that the walk did not own. While a graph of the
 backward is being recorded it owns nothing, as that graph may keep any gradient.
-
-Overlap is judged by addresses. An array's `base` does not tell whose memory it is.
 """
 
-import numpy as np
+import dataclasses
+import math
+import operator
+from typing import Any
 
-from minigrad.backends.arrays import kernels
-from minigrad.backends.devices import Array, is_writable
-from minigrad.backends.layout import is_channels_last, is_dense, move_channels_first, move_channels_last
-from minigrad.engine.function import Arrays, Gradients, Indexes, Op, Variables
-from minigrad.engine.variable import Variable
+from minigrad.backends.addresses import is_whole, overlapping
+from minigrad.backends.layout import is_channels_last
+from minigrad.backends.pointwise import pointwise
+from minigrad.engine.function import FunctionNode, Gradients, Indexes, PartialRead
+from minigrad.engine.variable import Variable, VariableNode, ops
 
-
-def overlapping(arrays: list[Array]) -> set[int]:
-    """The indexes of the arrays whose range of addresses meets that of another."""
-    if len(arrays) == 2 and type(arrays[0]) is type(arrays[1]) is np.ndarray:  # Most calls.
-        return {0, 1} if np.may_share_memory(arrays[0], arrays[1]) else set()
-    found, furthest, end = set(), 0, 0
-    for low, high, i in sorted((*_addresses(array), i) for i, array in enumerate(arrays) if array.size):
-        if low < end:
-            found.update((furthest, i))
-        if high > end:
-            furthest, end = i, high
-    return found
+# By item size: how many terms are added in their own dtype, and the dtype in which such runs are added.
+# Term by term, a float16 sum of ones would stop at 2,048.
+_RUNS = {2: (1, "float32"), 4: (16, "float64")}
 
 
-def _addresses(array: Array) -> tuple[int, int]:
-    """That of the lowest byte, and the one past the highest."""
-    if isinstance(array, np.ndarray):
-        return np.lib.array_utils.byte_bounds(array)
-    first, reaches = array.data.ptr, [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
-    return first + sum(r for r in reaches if r < 0), first + sum(r for r in reaches if r > 0) + array.itemsize
+@dataclasses.dataclass
+class _Parts:
+    """Reads of one node, the gradients of their results, and the number of values in those."""
+
+    reads: list[PartialRead] = dataclasses.field(default_factory=list)
+    gradients: list[Variable] = dataclasses.field(default_factory=list)
+    size: int = 0
 
 
-def is_whole(array: Array) -> bool:
-    """Whether an owned array uses all of its memory, once, so that it can be written and pins no more."""
-    is_all = array.base is None or getattr(array.base, "nbytes", None) == array.nbytes
-    return is_all and is_writable(array) and is_dense(array)
+class Table(dict[VariableNode, Variable]):
+    """The gradient of each node so far. Call `settle` before reading one."""
+
+    def __init__(self, may_own: bool) -> None:
+        self.may_own = may_own
+        self.owned: set[VariableNode] = set()
+        self.additions: dict[VariableNode, int] = {}
+        # What is not in a node's entry yet: the sum of the earlier runs, and gradients of its parts.
+        self.carried: dict[VariableNode, Variable] = {}
+        self.parts: dict[VariableNode, _Parts] = {}
+
+    def add(self, node: VariableNode, gradient: Variable, owned: bool = False) -> None:
+        if (earlier := self.get(node)) is not None:
+            count = self.additions[node] = self.additions.get(node, 0) + 1
+            run = _RUNS.get(earlier._array.itemsize)
+            if run and count % run[0] == 0:
+                total = self.carried.get(node)
+                self.carried[node] = earlier if total is None else _wide_sum(total, earlier)
+                self.owned.discard(node)
+            elif node in self.owned and is_whole(earlier._array):
+                pointwise(operator.iadd, earlier._array, gradient._array)
+                return
+            elif owned and is_whole(gradient._array):
+                pointwise(operator.iadd, gradient._array, earlier._array)
+            else:
+                gradient, owned = earlier + gradient, self.may_own
+        self[node] = gradient
+        if owned:
+            self.owned.add(node)
+
+    def add_all(self, function: FunctionNode, indexes: Indexes, found: Gradients, lent: list[Any]) -> None:
+        """Add what a backward gave. `lent` are the arrays that it got and the walk did not own."""
+        gives_up = self.may_own and function.gives_up_gradients
+        may_share = gives_up and (lent or len(found) > 1)
+        shared = overlapping([g if g is None else g._array for g in found] + lent) if may_share else ()
+        for k, gradient in enumerate(found):
+            if gradient is not None:
+                self.add(function.inputs[indexes[k]], gradient, gives_up and k not in shared)
+
+    def add_part(self, read: PartialRead, gradient: Variable) -> None:
+        """Parts wait until they are as large as their node, so filling its gradient takes linear time."""
+        (node,) = read.inputs
+        parts = self.parts.setdefault(node, _Parts())
+        parts.reads.append(read)
+        parts.gradients.append(gradient)
+        parts.size += gradient.size
+        if parts.size >= math.prod(node.shape):
+            self._join_parts(node)
+
+    def _join_parts(self, node: VariableNode) -> None:
+        parts = self.parts.pop(node)
+        self.add(node, parts.reads[0].backward_of_all(parts.reads, parts.gradients), self.may_own)
+
+    def settle(self, node: VariableNode) -> None:
+        """Complete the entry of `node`."""
+        if node in self.parts:
+            self._join_parts(node)
+        if node in self.carried:
+            total, last = self.carried.pop(node), self[node]
+            is_one_sum = total.dtype == last.dtype  # Which rounds once in any dtype.
+            self[node] = total + last if is_one_sum else ops.cast(_wide_sum(total, last), last.dtype)
+            if self.may_own:
+                self.owned.add(node)
+
+    def take(self, node: VariableNode, x: Variable) -> Variable:
+        """Remove the gradient of `x`, and give it as `copy` would."""
+        gradient = self.pop(node)
+        array = gradient._array
+        if node in self.owned and is_whole(array) and is_channels_last(array) == is_channels_last(x._array):
+            return Variable(array, requires_grad=gradient.requires_grad)
+        return ops.copy(gradient, x)
 
 
-def copy(gradient: Variable, x: Variable) -> Variable:
-    """In memory of its own, which is channels-last if that of `x` is, and else contiguous."""
-    return _Copy(is_channels_last(x.array)).apply((gradient,))[0]
-
-
-class _Copy(Op):
-    def __init__(self, channels_last: bool) -> None:
-        self.channels_last = channels_last
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        (array,) = inputs
-        if self.channels_last:
-            return (move_channels_first(move_channels_last(array).copy()),)
-        return (kernels(array).channels_first(array) if is_channels_last(array) else array.copy(),)
-
-    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return grads
+def _wide_sum(total: Variable, term: Variable) -> Variable:
+    _, dtype = _RUNS[term.dtype.itemsize]
+    return ops.cast(total, dtype) + ops.cast(term, dtype)

@@ -33,7 +33,7 @@ Tensor: TypeAlias = "Variable | Array"
 Operand: TypeAlias = "Variable | Array | np.number[Any] | float"
 Operator: TypeAlias = "Callable[[Variable, Operand], Variable]"
 
-# What the operators and methods below compute. `functions/operators.py` fills it.
+# What the operators and the rest of the engine compute with. `functions/operators.py` fills it.
 ops = types.SimpleNamespace()
 
 
@@ -272,7 +272,7 @@ class Variable:
         if self._grad_var is None:
             set_gradient(self, moved * 1, loss_scale(var))  # The product has its own memory.
         else:
-            self.grad_var = accumulated(self._grad_var, moved * (loss_scale(self) / loss_scale(var)))
+            self.grad_var = ops.accumulated(self._grad_var, moved * (loss_scale(self) / loss_scale(var)))
 
     def unchain(self) -> None:
         """Forget the creator, which makes this a leaf."""
@@ -394,20 +394,6 @@ def loss_scale(x: Variable) -> float:
 
 def set_gradient(x: Variable, gradient: Variable | None, scale: float | None = None) -> None:
     x.grad_var, x._loss_scale = gradient, scale
-
-
-def accumulated(earlier: Variable, term: Variable) -> Variable:
-    """The sum of two gradients. In float16 it carries its lost digits on, so that it does not stall."""
-    if earlier.dtype != np.float16:
-        return earlier + term
-    wide, unrounded = ops.cast(earlier, np.float32), earlier._unrounded
-    if unrounded is not None and (unrounded.shape, device_of(unrounded)) == (earlier.shape, earlier.device):
-        with device_scope(unrounded):  # The user may have written to the gradient since.
-            wide.array = wide.xp.where(unrounded.astype(np.float16) == earlier.array, unrounded, wide.array)
-    wide = wide + ops.cast(term, np.float32)
-    total = ops.cast(wide, np.float16)
-    total._unrounded = wide.array
-    return total
 
 
 def check_source(op: str, var: object) -> None:

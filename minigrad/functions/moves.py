@@ -1,9 +1,11 @@
 """Moves between devices, as part of a graph."""
 
+import weakref
+
 from minigrad.backends.placement import Device, device_of
 from minigrad.backends.settings import force_backprop_mode
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
-from minigrad.engine.graph import apply_in_place
+from minigrad.engine.variable import stand_in
 
 
 class Move(Op):
@@ -23,5 +25,9 @@ def move(x: Variable, target: Device) -> Variable:
 
 
 def move_in_place(x: Variable, target: Device) -> None:
+    """Make `x` the output of a Move, whose input takes its old place in the graph."""
+    before = stand_in(x._node, x.array)
     with force_backprop_mode():
-        apply_in_place(Move(target), x)
+        after = move(before, target)
+    before._node.variable, after._node.variable = weakref.ref(before), weakref.ref(x)
+    x._node, x._array = after._node, after.array

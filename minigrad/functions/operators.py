@@ -1,9 +1,10 @@
-"""The ops behind Variable's operators and methods. The engine imports no op, so it is handed these."""
+"""The ops behind Variable's operators and the walk. The engine imports no op, so it is handed these."""
 
 from minigrad.engine import Operand, Variable
 from minigrad.engine.variable import ops
-from minigrad.functions import activation, arithmetic, broadcasting, elementwise, indexing, moves, shape
+from minigrad.functions import arithmetic, broadcasting, elementwise, gradients, indexing, moves, shape
 from minigrad.functions.linear_algebra import matmul
+from minigrad.functions.tracing import audit, tape
 
 
 def _matmul(a: Operand, b: Operand) -> Variable:
@@ -24,5 +25,7 @@ ops.add, ops.subtract, ops.negative = arithmetic.add, arithmetic.subtract, arith
 ops.multiply, ops.divide, ops.power = arithmetic.multiply, arithmetic.divide, arithmetic.power
 ops.floor_divide, ops.remainder, ops.matmul = arithmetic.floor_divide, arithmetic.remainder, _matmul
 ops.absolute, ops.mean, ops.get_item = elementwise.absolute, broadcasting.mean, indexing.get_item
-ops.reshape, ops.transpose, ops.identity = shape.reshape, shape.transpose, activation.identity
+ops.reshape, ops.transpose = shape.reshape, shape.transpose
+ops.accumulated, ops.copy = gradients.accumulated, gradients.copy
+ops.trace, ops.guarded = tape.trace, audit.guarded
 ops.cast, ops.move, ops.move_in_place = shape.cast, moves.move, moves.move_in_place

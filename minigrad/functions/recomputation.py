@@ -1,22 +1,105 @@
 """Trading time for memory: a stretch of the graph is dropped, and built again by the backward."""
 
+import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from minigrad._errors import bad_type, bad_value
-from minigrad.backends.settings import config, force_backprop_mode, using_config
-from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Tensor, Variable, Variables, grad
-from minigrad.engine.graph import Section
+from minigrad.backends.devices import is_array
+from minigrad.backends.generators import GENERATOR_TYPES, GlobalState
+from minigrad.backends.nested import pick
+from minigrad.backends.settings import Settings, config, using_config
+from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Op, Variable, Variables, grad
+from minigrad.engine.graph import node_of
 from minigrad.functions._arguments import on_device, variable
-from minigrad.functions.noise.ops import repeatable_draws
+from minigrad.functions.noise.draws import Draws
+from minigrad.functions.tracing.fingerprint import are_equal, digest
+from minigrad.functions.tracing.section import Section
+from minigrad.functions.tracing.tape import Step, is_continuous, leaves, observed
+
+
+class _Call:
+    """`func` as a function of the Variables among its arguments. Later calls get copies of the generators."""
+
+    def __init__(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.func = func
+        self.picked, self.put = pick((args, kwargs), lambda x: _is_input(x) or isinstance(x, GENERATOR_TYPES))
+
+    def take_variables(self) -> Variables:
+        variables = tuple(filter(_is_input, self.picked))
+        self.picked = [None if _is_input(x) else x for x in self.picked]
+        self.saved = copy.deepcopy(self.picked)
+        return variables
+
+    def __call__(self, *variables: Variable) -> Variables:
+        picked, self.picked, remaining = self.picked or copy.deepcopy(self.saved), [], iter(variables)
+        args, kwargs = self.put([next(remaining) if x is None else x for x in picked])
+        return _outputs(self.func(*args, **kwargs))
+
+
+def _is_input(x: Any) -> bool:
+    return isinstance(x, Variable) and x.array is not None
+
+
+class _Run:
+    """One call of `func`: its Section, and digests of the ops in that and of all that they read from outside.
+
+    Ops compute the same from the same inputs, so nothing in between needs a digest.
+    """
+
+    def __init__(self, func: Callable[..., Variables], xs: Variables) -> None:
+        self.steps: dict[FunctionNode, list[Any]] = {}
+        self.read: dict[Any, Any] = {}
+
+        def watched(*arguments: Variable) -> Variables:
+            self.rank = node_of(arguments[0]).rank
+            with observed(self._note):
+                return func(*arguments)
+
+        self.section = section = Section(watched, xs)
+        places = {node_of(x): i for i, x in enumerate([*section.arguments, *section.captured])}
+        places |= {y(): (k, i) for k, f in enumerate(section.functions) for i, y in enumerate(f.outputs)}  # type: ignore[misc]
+        self.digests: list[Any] = []
+        for function in section.functions:
+            self.digests.append((type(function), [(places.get(x), x.shape) for x in function.inputs]))
+            self.digests += self.steps.get(function, ())
+
+    def _note(self, step: Step) -> None:
+        function, options, arrays, outputs, stored = step
+        if function.rank < self.rank:  # Its result is read from outside, if at all.
+            return
+        if isinstance(function, Forget):
+            self.steps[function] = function.digests
+            return
+        if isinstance(function, Op):
+            values = list(leaves(options))
+        else:  # It may draw numbers of its own, and hold state that its gradient does not depend on.
+            values = [leaf for leaf in stored if is_array(leaf) or is_continuous(leaf)]
+            values += [value for value in options.values() if isinstance(value, float)]
+            values += [y.array for y in outputs]
+        digests = self.steps[function] = list(map(digest, values))
+        for node, array in zip(function.inputs, arrays):
+            if node.creator not in self.steps:
+                key = node, id(array)
+                if key not in self.read:
+                    self.read[key] = digest(array)
+                digests.append(self.read[key])
 
 
 class Forget(FunctionNode):
     """Stands for a whole Section. Its inputs are the arguments, and then what the section captured."""
 
-    def __init__(self, func: Callable[..., Any], count: int, results: Arrays, draws: list[Any]) -> None:
-        self.func, self.count, self.results, self.draws = func, count, results, draws
-        self.winograd = config.winograd
+    _is_audited = False
+
+    def __init__(self, func: Callable[..., Variables], first: _Run, draws: Draws) -> None:
+        self.func, self.count, self.draws = func, len(first.section.arguments), draws
+        self.results, self.digests = tuple(y.array for y in first.section.outputs), first.digests
+        self.settings = {name: getattr(config, name) for name in vars(Settings) if not name.startswith("_")}
+        self.settings["in_recomputing"] = True
+        del self.settings["debug"], self.settings["deterministic"]
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(range(self.count))
@@ -24,40 +107,57 @@ class Forget(FunctionNode):
         return results
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        with (
-            force_backprop_mode(),
-            using_config("in_recomputing", True),
-            using_config("winograd", self.winograd),
-            repeatable_draws(self.draws, replay=True),
-        ):
-            section = Section(lambda *xs: _outputs(self.func(*xs)), self.get_retained_inputs())
+        with contextlib.ExitStack() as stack:
+            for name, value in self.settings.items():
+                if getattr(config, name) is not value:
+                    stack.enter_context(using_config(name, value))
+            section = self._repeated()
             sources = section.sources()
-        if [x.shape for x in sources] != [x.shape for x in self.inputs] or len(section.outputs) != len(grads):
-            raise bad_value("forget", "func", "do the same at every call", "another graph the second time")
         outputs, seeds = zip(*((y, g) for y, g in zip(section.outputs, grads) if g is not None))
         wanted = [sources[i] for i in indexes]
         return grad(outputs, wanted, seeds, enable_double_backprop=config.enable_backprop)
 
+    def _repeated(self) -> Section:
+        rewinds = self.draws.rewinds()
+        state = GlobalState.now() if len(rewinds) > 1 else None
+        for rewind in rewinds:
+            if rewind and state:  # Undo the draws of the first try.
+                state.restore()
+            with self.draws.repeated(rewind):
+                run = _Run(self.func, self.get_retained_inputs())
+            if are_equal(run.digests, self.digests):
+                return run.section
+        rule = "do the same at every call (pass its links, generators and other changing values as arguments)"
+        got = "other ops, weights, constants or random draws in the backward than in the forward"
+        raise bad_value("forget", "func", rule, got)
+
 
 @on_device("xs")
-def forget(func: Callable[..., Any], *xs: Tensor) -> Any:
-    """`func(*xs)`, keeping none of the values in between: the backward calls `func` again.
+def forget(func: Callable[..., Any], *xs: Any, **kwargs: Any) -> Any:
+    """`func(*xs, **kwargs)`, keeping none of the values in between: the backward calls `func` again.
 
-    `func` returns a Variable or a tuple of them. Parameters and other Variables that it uses get their
-    gradients too, at every order. `dropout` and `gaussian` repeat their draws in the second call. In all else
-    `func` must do the same each time, and can read `config.in_recomputing` to skip its side effects.
+    Arguments may be anything, with Variables at any depth of lists, tuples and dicts. An array among `xs`
+    itself becomes a Variable. `func` returns a Variable or a tuple of them. Parameters and other Variables
+    that it uses get their gradients too, at every order.
+
+    The second call has the settings of the first. It repeats the draws from `numpy.random`, from `random` and
+    from generators among the arguments, and `func` can read `config.in_recomputing` to skip its side effects.
+    If it then computes anything else, as when a weight has changed, the backward raises ValueError.
     """
     if not callable(func):
         raise bad_type("forget", "func", "be callable", type(func).__name__)
-    inputs = tuple(variable("forget", f"xs[{i}]", x) for i, x in enumerate(xs))
-    if config.enable_backprop and inputs:
-        draws: list[Any] = []
-        with repeatable_draws(draws, replay=False):
-            section = Section(lambda *xs: _outputs(func(*xs)), inputs)
-        node = Forget(func, len(inputs), tuple(y.array for y in section.outputs), draws)
-        outputs = node.apply((*inputs, *section.captured))
+    xs = tuple(
+        variable("forget", f"xs[{i}]", x) if is_array(x) or isinstance(x, Variable | np.generic) else x
+        for i, x in enumerate(xs)
+    )
+    call = _Call(func, xs, kwargs)
+    if config.enable_backprop and (inputs := call.take_variables()):
+        draws = Draws()
+        with draws.recorded():
+            first = _Run(call, inputs)
+        outputs = Forget(call, first, draws).apply((*inputs, *first.section.captured))
     else:
-        outputs = _outputs(func(*inputs))
+        outputs = _outputs(func(*xs, **kwargs))
     return outputs[0] if len(outputs) == 1 else outputs
 
 

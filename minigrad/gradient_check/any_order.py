@@ -8,6 +8,7 @@ import numpy as np
 from minigrad._errors import bad_value, integer, positive
 from minigrad.backends.settings import force_backprop_mode
 from minigrad.engine import Variable, grad
+from minigrad.functions.tracing.audit import unaudited
 from minigrad.gradient_check.differences import change, compare, dot
 from minigrad.gradient_check.values import Function, copies, input_arrays, like, output_variables, widened
 
@@ -35,7 +36,7 @@ def check_gradients(
     names = [f"input {i}" for i in range(len(arrays))]
     rng = np.random.default_rng(seed)
 
-    with force_backprop_mode():
+    with force_backprop_mode(), unaudited():
         for k in range(1, integer(op, "order", order, least=1) + 1):
             xs = [Variable(x) for x in arrays]
             ys = output_variables(func(*xs))

@@ -13,6 +13,7 @@ from minigrad.backends.placement import CPU
 from minigrad.backends.settings import force_backprop_mode
 from minigrad.engine import Variable, grad
 from minigrad.functions import cast
+from minigrad.functions.tracing.audit import unaudited
 from minigrad.gradient_check.differences import change, check_smooth, compare, dot
 from minigrad.gradient_check.values import Function, as_tuple, copies, input_arrays, like, output_variables
 
@@ -43,7 +44,7 @@ def check_backward(
     skipped = [x.dtype.kind != "f" for x in xs] if no_grads is None else list(no_grads)
     if len(skipped) != len(xs):
         raise bad_value(op, "no_grads", f"have an entry for each of the {len(xs)} inputs", len(skipped))
-    with force_backprop_mode():
+    with force_backprop_mode(), unaudited():
         ys = output_variables(func(*xs))
     gys = _cotangents(op, ys, y_grad)
     used = [i for i, gy in enumerate(gys) if gy is not None]

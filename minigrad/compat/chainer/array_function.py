@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minigrad._errors import bad_type, bad_value
-from minigrad.backends.devices import Array, is_array, is_cuda
+from minigrad.backends.devices import is_array, is_cuda
 from minigrad.compat.chainer.members import check_types
 from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Tensor, VariableNode, Variables
 from minigrad.engine.variable import stand_in
@@ -64,11 +64,16 @@ class Function:
         return backward(inputs, grad_outputs)
 
     def backward_cpu(self, inputs: tuple[Any, ...], grad_outputs: tuple[Any, ...]) -> Sequence[Any]:
-        """`backward`, for NumPy arrays. As in Chainer, the default gives no gradients."""
-        return (None,) * len(inputs)
+        """`backward`, for NumPy arrays. An op with no backward for either device gives no gradients."""
+        return self._no_gradients(inputs, "backward_cpu", "backward_gpu")
 
     def backward_gpu(self, inputs: tuple[Any, ...], grad_outputs: tuple[Any, ...]) -> Sequence[Any]:
-        """`backward`, for CuPy arrays. As in Chainer, the default gives no gradients."""
+        """`backward`, for CuPy arrays."""
+        return self._no_gradients(inputs, "backward_gpu", "backward_cpu")
+
+    def _no_gradients(self, inputs: tuple[Any, ...], missing: str, other: str) -> Sequence[None]:
+        if getattr(type(self), other) is not getattr(Function, other):
+            raise NotImplementedError(f"{self.label} defines {other}, but neither backward nor {missing}")
         return (None,) * len(inputs)
 
     def retain_inputs(self, indexes: Iterable[int]) -> None:
@@ -100,6 +105,8 @@ class Function:
 
 
 class _Adapter(FunctionNode):
+    _is_audited = False
+
     def __init__(self, function: Function) -> None:
         self.function = function
 
@@ -119,13 +126,23 @@ class _Adapter(FunctionNode):
     def forward(self, inputs: Arrays) -> tuple[Any, ...]:
         self.function._node = weakref.ref(self)
         self.retain_inputs(range(len(inputs)))
-        return self.function.forward(inputs)
+        before = dict(vars(self.function))
+        outputs = self.function.forward(inputs)
+        self.stored = {name: v for name, v in vars(self.function).items() if before.get(name) is not v}
+        return outputs
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         self.function._node = weakref.ref(self)
         kept = {i: x.array for i, x in zip(self.kept, self.get_retained_inputs()) if x is not None}
         inputs = tuple(kept.get(i) for i in range(len(self.inputs)))
-        arrays = self.function.backward(inputs, tuple(None if g is None else g.array for g in grads))
+        # A later call of the same object may have replaced what this one's forward stored on it.
+        state = vars(self.function)
+        later = {name: state[name] for name, v in self.stored.items() if state.get(name, v) is not v}
+        state.update(self.stored)
+        try:
+            arrays = self.function.backward(inputs, tuple(None if g is None else g.array for g in grads))
+        finally:
+            state.update(later)
         if not isinstance(arrays, tuple | list):
             raise bad_type(self.label, "backward", "return a tuple or list", type(arrays).__name__)
         if len(arrays) != len(inputs):
@@ -137,23 +154,25 @@ class _Adapter(FunctionNode):
         # The gradients may depend on any input, retained or not. Only its place in the graph matters here.
         sources = [g for g in grads if g is not None]
         sources += [stand_in(node, sources[0].array) for node in self.inputs]
-        return [
-            None if arrays[i] is None else _Last(self.label, arrays[i]).apply(sources)[0] for i in indexes
-        ]
+        given = [i for i in indexes if arrays[i] is not None]
+        found = dict(zip(given, _Last(self.label, tuple(arrays[i] for i in given)).apply(sources)))
+        return [found.get(i) for i in indexes]
 
 
 class _Last(FunctionNode):
-    """Gives a gradient that is computed already, and refuses to be differentiated."""
+    """Gives gradients that are computed already, and refuses to be differentiated."""
 
-    def __init__(self, op: str, result: Array) -> None:
-        self.op, self.results = op, [result]
+    _is_audited = False
+
+    def __init__(self, op: str, results: Arrays) -> None:
+        self.op, self.results = op, [results]
 
     @property
     def label(self) -> str:
         return f"the backward of {self.op}"
 
     def forward(self, inputs: Arrays) -> Arrays:
-        return (self.results.pop(),)
+        return self.results.pop()
 
     def backward(self, indexes: Indexes, grads: Variables) -> NoReturn:
         raise RuntimeError(

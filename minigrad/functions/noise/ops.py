@@ -1,8 +1,5 @@
 """Ops that draw random numbers. All come from NumPy's global generator, so `numpy.random.seed` fixes them."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,35 +12,7 @@ from minigrad.engine import Tensor
 from minigrad.functions._arguments import floats, on_device, same_dtype, shaped, variable
 from minigrad.functions.broadcasting import Gate, broadcast_to
 from minigrad.functions.elementwise import exp
-
-# Asked for the generator once for each draw, which lets `forget` make the same draws again.
-_source: ContextVar[Callable[[], Any]] = ContextVar("minigrad.noise", default=lambda: np.random)
-
-
-@contextlib.contextmanager
-def repeatable_draws(states: list[Any], replay: bool) -> Iterator[None]:
-    """Add the generator's state before each draw to `states`, or with `replay` draw from those in turn."""
-    outer, remaining = _source.get(), iter(states)
-
-    def recording() -> Any:
-        generator = outer()
-        states.append(generator.get_state())
-        return generator
-
-    def replaying() -> Any:
-        if (state := next(remaining, None)) is None:
-            raise bad_value(
-                "forget", "func", "do the same at every call", "more random draws the second time"
-            )
-        generator = np.random.RandomState(0)
-        generator.set_state(state)
-        return generator
-
-    _source.set(replaying if replay else recording)
-    try:
-        yield
-    finally:
-        _source.set(outer)
+from minigrad.functions.noise.draws import generator
 
 
 @on_device("x", "mask")
@@ -69,7 +38,7 @@ def dropout(x: Tensor, ratio: float = 0.5, *, mask: "Tensor | None" = None, retu
             sum_dtype(x.dtype) if mask.dtype.kind == "f" else x.dtype
         )
     else:
-        kept, factor = kernels(x.array).at_least(_source.get()(), ratio, x.shape), 1 / (1 - ratio)
+        kept, factor = kernels(x.array).at_least(generator(), ratio, x.shape), 1 / (1 - ratio)
         y = Gate(kept).apply((x,))[0] * factor
         mask = x.xp.asarray(kept * factor, x.dtype) if return_mask else None
     return (y, mask) if return_mask else y
@@ -86,7 +55,7 @@ def gaussian(mean: Tensor, ln_var: Tensor, *, eps: "Tensor | None" = None, retur
     ln_var = shaped(op, "ln_var", floats(op, "ln_var", ln_var), mean.shape)
     same_dtype(op, "ln_var", ln_var, mean)
     if eps is None:
-        eps = mean.device.send(np.asarray(_source.get()().standard_normal(mean.shape), mean.dtype))
+        eps = mean.device.send(np.asarray(generator().standard_normal(mean.shape), mean.dtype))
     eps = shaped(op, "eps", floats(op, "eps", eps), mean.shape).array
     y = mean + exp(ln_var * 0.5) * eps
     return (y, eps) if return_eps else y

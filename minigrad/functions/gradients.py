@@ -1,0 +1,42 @@
+"""The ops with which the engine hands gradients to the user."""
+
+import numpy as np
+
+from minigrad.backends.arrays import kernels
+from minigrad.backends.layout import is_channels_last, move_channels_first, move_channels_last
+from minigrad.backends.placement import device_of, device_scope
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
+from minigrad.functions.shape import cast
+
+
+def accumulated(earlier: Variable, term: Variable) -> Variable:
+    """The sum of two gradients. In float16 it carries its lost digits on, so that it does not stall."""
+    if earlier.dtype != np.float16:
+        return earlier + term
+    wide, unrounded = cast(earlier, np.float32), earlier._unrounded
+    if unrounded is not None and (unrounded.shape, device_of(unrounded)) == (earlier.shape, earlier.device):
+        with device_scope(unrounded):  # The user may have written to the gradient since.
+            wide.array = wide.xp.where(unrounded.astype(np.float16) == earlier.array, unrounded, wide.array)
+    wide = wide + cast(term, np.float32)
+    total = cast(wide, np.float16)
+    total._unrounded = wide.array
+    return total
+
+
+def copy(gradient: Variable, x: Variable) -> Variable:
+    """In memory of its own, which is channels-last if that of `x` is, and else contiguous."""
+    return _Copy(is_channels_last(x.array)).apply((gradient,))[0]
+
+
+class _Copy(Op):
+    def __init__(self, channels_last: bool) -> None:
+        self.channels_last = channels_last
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (array,) = inputs
+        if self.channels_last:
+            return (move_channels_first(move_channels_last(array).copy()),)
+        return (kernels(array).channels_first(array) if is_channels_last(array) else array.copy(),)
+
+    def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
+        return grads

@@ -1,0 +1,182 @@
+"""Testing whether the graph that a backward records knows all that its gradients depend on.
+
+A mask made from `.array` is harmless and a slope is not, and only values tell them apart. So the backward is
+run at a few nearby points, and the ops that it recorded at the first are replayed at the others, with their
+constants unchanged. The two differ by nothing, or by the jumps of a mask. A difference in proportion to the
+step is a derivative that the graph lacks.
+"""
+
+import contextlib
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.backends.devices import Array, is_array
+from minigrad.backends.generators import GENERATOR_TYPES, draws_undone
+from minigrad.backends.placement import CPU, device_of, device_scope
+from minigrad.backends.settings import force_backprop_mode, no_backprop_mode, using_config
+from minigrad.engine.backprop import call_backward
+from minigrad.engine.function import FunctionNode, Gradients, Indexes, Op, Variables
+from minigrad.engine.variable import Variable, stand_in
+from minigrad.functions.tracing.tape import Step, attributes, observed
+
+# By item size, the longest step as a share of a value.
+_STEP = {2: 2**-5, 4: 2**-9, 8: 2**-16}
+# The first point is this many steps from the real one, which is often at a kink.
+_START = 16
+# A difference must follow all of these steps. Jumps that are summed may follow a few by chance.
+_STEPS = [sign * 2.0**-k for k in range(5) for sign in (1, -1)]
+
+
+class _Run(NamedTuple):
+    sources: list[Variable]
+    steps: list[Step]
+    results: Gradients
+
+
+class _Point:
+    """Makes the Variables of one run. Those that move are `t` steps from the first point."""
+
+    def __init__(self, t: float, widened: bool) -> None:
+        self.t, self.widened, self.rng = t, widened, np.random.default_rng(0)
+
+    def dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return np.dtype(np.float32) if self.widened and dtype == np.float16 else dtype
+
+    def value(self, array: Any, moves: bool) -> Variable:
+        if array is None or array.dtype.kind != "f":
+            return Variable(array, requires_grad=False)
+        values = CPU.send(array).astype(self.dtype(array.dtype))
+        # Toward 1/2, which is in the domain of most functions.
+        return self._moved(array, values, np.copysign(np.maximum(abs(values), 1), 0.5 - values) * moves)
+
+    def gradient(self, array: Array, moves: bool, is_random: bool) -> Variable:
+        # Zeros would hide every slope, and under gradients of one sign the jumps of a mask add up.
+        values = CPU.send(array)
+        values = np.where((values == 0) | is_random, self.rng.standard_normal(array.shape), values)
+        return self._moved(array, values, values * moves)
+
+    def _moved(self, like: Array, values: Array, unit: Array) -> Variable:
+        dtype = self.dtype(like.dtype)
+        step = unit * self.rng.uniform(0.5, 1, like.shape) * _STEP[dtype.itemsize]
+        moved = np.where(np.isfinite(values), values + step * (_START + self.t), values)
+        return Variable(device_of(like).send(moved.astype(dtype)))
+
+
+class Probe:
+    """One call of a backward. Its *sources* are the op's inputs, and then the gradients that it got."""
+
+    def __init__(self, function: FunctionNode, indexes: Indexes, grads: Variables) -> None:
+        self.function, self.indexes = function, indexes
+        self.state = attributes(function)
+        self.grads = {k: g.array for k, g in enumerate(grads) if g is not None}
+
+    def lacks_a_derivative(self, moving: set[int], results: list[int]) -> bool:
+        """Of these results in these sources, which are either all inputs or all gradients."""
+        with np.errstate(all="ignore"), using_config("debug", False), observed(None):
+            if any(node.dtype == np.float16 for node in self.function.inputs):
+                # It has too few digits for a small step, but the op may take nothing else.
+                with contextlib.suppress(Exception):
+                    return self._differs(moving, results, widened=True)
+            return self._differs(moving, results, widened=False)
+
+    def _differs(self, moving: set[int], results: list[int], widened: bool) -> bool:
+        first = self._run(moving, _Point(0, widened))
+        found = {k: y for k in results if (y := first.results[k]) is not None}
+        if not found:
+            return False
+
+        def flat(gradients: Any) -> Array:
+            return np.concatenate([CPU.send(gradients[k].array).ravel() for k in found], dtype=np.float64)
+
+        def difference(run: _Run) -> Array:
+            return flat(run.results) - flat(_replay(first, run.sources))
+
+        start = difference(first)  # Not 0 if the backward writes to the arrays of its Variables.
+        rounding = max(np.finfo(y.dtype).eps for y in found.values()) * (abs(flat(found)) + abs(start))
+        slope = difference(self._run(moving, _Point(_STEPS[0], widened))) - start
+        suspects = np.isfinite(slope) & (abs(slope) > 16 * rounding)
+        for t in _STEPS[1:]:
+            if suspects.any():
+                miss = difference(self._run(moving, _Point(t, widened))) - start - t * slope
+                suspects &= abs(miss) <= abs(t * slope) / 10 + 2 * rounding
+        return bool(suspects.any())
+
+    def _run(self, moving: set[int], point: _Point) -> _Run:
+        """The backward of a copy of the node."""
+        count, steps = len(self.function.inputs), list[Step]()
+        moves_inputs = min(moving) < count
+        gys = {
+            k: point.gradient(array, count + j in moving, is_random=moves_inputs)
+            for j, (k, array) in enumerate(self.grads.items())
+        }
+        with force_backprop_mode(), using_config("in_recomputing", True), draws_undone():
+            twin, variables = self._applied(moving, moves_inputs, point)
+            variables += gys.values()
+            # The backward may write to the arrays that it gets, and the replay must not see that.
+            sources = [stand_in(x._node, _copied(x._array)) for x in variables]
+            grads: Any = tuple(gys.get(k) for k in range(len(twin.outputs)))
+            with observed(steps.append):
+                return _Run(sources, steps, call_backward(twin, self.indexes, grads, variables[-1].array))
+
+    def _applied(
+        self, moving: set[int], moves_inputs: bool, point: _Point
+    ) -> tuple[FunctionNode, list[Variable]]:
+        """A copy of the node as it would be after a forward at `point`, and its inputs and outputs."""
+        function = self.function
+        if moves_inputs and "_repeat" in self.state:
+            options, arrays = self.state["_repeat"]
+            twin, xs = _twin(function, options), [point.value(a, i in moving) for i, a in enumerate(arrays)]
+            with using_config("train", function._train):
+                return twin, [*xs, *twin.apply(xs)]
+
+        # The backward sees only what was retained, so the outputs can move with no forward.
+        retained, like = (
+            dict(zip(function._input_indexes, function._input_arrays)),
+            next(iter(self.grads.values())),
+        )
+        with device_scope(like):
+            for i, node in enumerate(function.inputs):
+                if i not in retained and node.dtype is not None:
+                    retained[i] = device_of(like).xp.zeros(node.shape, node.dtype)
+        xs = [point.value(retained.get(i), i in moving) for i in range(len(function.inputs))]
+        twin, ys = (
+            _twin(function, self.state),
+            [point.value(a, moves_inputs) for a in function._output_arrays],
+        )
+        twin.inputs = tuple(x._node for x in xs)
+        twin._input_arrays = [xs[i]._array for i in twin._input_indexes]
+        twin._output_arrays = [y._array for y in ys]
+        for i, y in zip(twin._output_indexes, ys):
+            twin.outputs[i] = twin._adopt(y)
+        return twin, [*xs, *ys]
+
+
+def _replay(run: _Run, sources: list[Variable]) -> Gradients:
+    """What the graph that `run` recorded gives for other sources."""
+    values = {old._node: new for old, new in zip(run.sources, sources)}
+    with no_backprop_mode(), using_config("in_recomputing", True), draws_undone():
+        for function, options, arrays, outputs, _ in run.steps:
+            inputs = [values.get(node, array) for node, array in zip(function.inputs, arrays)]
+            with using_config("train", function._train):
+                again = _twin(function, options).apply(inputs)
+            values.update((old._node, new) for old, new in zip(outputs, again) if old.creator is function)
+    return [None if y is None else values.get(y._node, y) for y in run.results]
+
+
+def _twin(function: FunctionNode, state: dict[str, Any]) -> FunctionNode:
+    """A node like `function` with these attributes, whose forward changes nothing that `function` holds."""
+    twin = copy.copy(function)
+    vars(twin).clear()
+    vars(twin).update(state)
+    for name, value in attributes(twin).items():
+        if isinstance(value, GENERATOR_TYPES):
+            value = copy.deepcopy(value)
+        vars(twin)[name] = value if isinstance(function, Op) else _copied(value)
+    return twin
+
+
+def _copied(value: Any) -> Any:
+    with device_scope(value):
+        return value.copy() if is_array(value) else value

@@ -1,0 +1,102 @@
+"""Watching the ops that a piece of code records, and the values that their nodes hold."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.backends.devices import Array, is_array
+from minigrad.engine import FunctionNode, Op, Variable, Variables
+from minigrad.engine.function import observer
+
+
+class Step(NamedTuple):
+    """One recorded op. `options` are its node's attributes before the forward.
+
+    `stored` is what the forward of a user's op has put on the node.
+    """
+
+    function: Any
+    options: dict[str, Any]
+    arrays: Sequence[Array]
+    outputs: Sequence[Variable]
+    stored: list[Any]
+
+
+_CONTAINERS = (list, dict, types.SimpleNamespace)
+
+
+@contextlib.contextmanager
+def observed(callback: Callable[[Step], None] | None) -> Iterator[None]:
+    """Call `callback`, in place of any other, after each op that is recorded inside a `with` block."""
+    token = observer.set(callback)
+    try:
+        yield
+    finally:
+        observer.reset(token)
+
+
+def trace(function: Any) -> Callable[[list[Array], Variables], None]:
+    """Call before a forward. It gives what to call with the inputs and outputs, if the op is recorded."""
+    options = attributes(function)
+
+    def finish(arrays: list[Array], outputs: Variables) -> None:
+        stored = [] if isinstance(function, Op) else _stored(function, options)
+        step = Step(function, options, arrays, outputs, stored)
+        if function._is_audited and _may_hold_values(step):
+            function._repeat = options, arrays  # What a probe needs to repeat the forward.
+        if callback := observer.get():
+            callback(step)
+
+    return finish
+
+
+def attributes(node: object) -> dict[str, Any]:
+    """A copy of the attributes of `node`, with containers of its own, which a forward may add to."""
+    return {name: copy.copy(v) if type(v) in _CONTAINERS else v for name, v in vars(node).items()}
+
+
+def _stored(node: object, options: dict[str, Any]) -> list[Any]:
+    """What the forward of `node` has put on it."""
+    return [
+        new
+        for name, value in vars(node).items()
+        if name not in FunctionNode.__annotations__
+        for new, old in zip(leaves(value), itertools.chain(leaves(options.get(name)), itertools.repeat(None)))
+        if new is not old
+    ]
+
+
+def leaves(value: Any, depth: int = 5) -> Iterator[Any]:
+    """The arrays, numbers and other plain values inside containers and objects."""
+    if isinstance(value, Variable):
+        yield value._array
+    elif not depth or is_array(value) or isinstance(value, type | types.ModuleType | types.FunctionType):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item, depth - 1)
+    elif dataclasses.is_dataclass(value):  # Without what it has cached.
+        yield from leaves([getattr(value, field.name, None) for field in dataclasses.fields(value)], depth)
+    elif hasattr(value, "__dict__"):
+        yield from leaves(vars(value), depth)
+    else:
+        yield value
+
+
+def is_continuous(leaf: Any) -> bool:
+    """Whether it is a floating number or array, and so could have a derivative."""
+    return leaf.dtype.kind in "fc" if is_array(leaf) else isinstance(leaf, float | complex | np.inexact)
+
+
+def _may_hold_values(step: Step) -> bool:
+    """Whether the forward may have left more than masks, indices and shapes on the node, or in its arrays."""
+    has_buffer = any(is_array(value) and is_continuous(value) for value in step.options.values())
+    return has_buffer or any(
+        is_continuous(leaf) or isinstance(leaf, types.FunctionType) for leaf in step.stored
+    )
