@@ -5,24 +5,28 @@ minigrad function too, and so becomes a node of the same kind. Every order follo
 is the backward of that backward, in its upstream gradient.
 """
 
+import collections
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_array
+from minigrad.backends.nested import pick
 from minigrad.backends.placement import Device
 from minigrad.backends.settings import config, force_backprop_mode, using_config
 from minigrad.engine import Variable, VariableNode, as_variable, grad
 from minigrad.engine.graph import creators, node_of, retained_arrays
 from minigrad.engine.variable import stand_in
 from minigrad.functional import pushforward
+from minigrad.functions.noise.draws import drawing_from
+from minigrad.functions.tracing.fingerprint import are_equal, digest
+from minigrad.torch import private
 from minigrad.torch.crossing import as_array, common_device, exportable, following_torch, owner
 
 
@@ -32,6 +36,7 @@ def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
     Floating tensors among the arguments, also in lists, tuples and dicts, reach `func` as Variables on the
     same memory, and other tensors as arrays. The Variables and arrays that it returns become contiguous
     tensors. `func` runs once, and only its arguments get gradients: the parameters of a link do not.
+    `dropout` and `gaussian` in it follow `torch.manual_seed`.
 
     bfloat16 is computed in float32, and so is float16 under autocast. If the first floating tensor was
     widened that way, float32 results return to its dtype.
@@ -46,7 +51,7 @@ def bridged(func: Callable[..., Any], op: str, makes_results: bool) -> Callable[
 
     @functools.wraps(func, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        tensors, put_arguments = _pick((args, kwargs), torch.is_tensor)
+        tensors, put_arguments = pick((args, kwargs), torch.is_tensor)
         for x in tensors:
             if x.is_complex() and x.requires_grad:
                 raise bad_type(op, "a tensor that requires a gradient", "be real", x.dtype)
@@ -55,7 +60,9 @@ def bridged(func: Callable[..., Any], op: str, makes_results: bool) -> Callable[
 
         def flat(*variables: Variable) -> list[Variable]:
             given, named = put_arguments([x if x.dtype.kind == "f" else x.array for x in variables])
-            results, put = _pick(func(*given, **named), lambda y: isinstance(y, Variable) or is_array(y))
+            with drawing_from(_seeded_by_torch):
+                returned = func(*given, **named)
+            results, put = pick(returned, lambda y: isinstance(y, Variable) or is_array(y))
             put_results.append(put)
             return [as_variable(y) for y in results]
 
@@ -64,6 +71,11 @@ def bridged(func: Callable[..., Any], op: str, makes_results: bool) -> Callable[
         return put_results[0](outputs)
 
     return torch.compiler.disable(wrapped)
+
+
+def _seeded_by_torch() -> np.random.RandomState:
+    """Activation checkpointing runs a function twice, and rewinds only torch's generator in between."""
+    return np.random.RandomState(torch.randint(2**32, (4,), device="cpu").tolist())
 
 
 def in_wide_dtypes(
@@ -76,20 +88,13 @@ def in_wide_dtypes(
     return outputs
 
 
-def is_recorded() -> bool:
-    """Whether a tracer is on, which sees only torch's own ops and would take our results for constants."""
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    current = getattr(proxies, "get_proxy_mode", None) or getattr(proxies, "get_innermost_proxy_mode", None)
-    return torch.jit.is_tracing() or (current is not None and current() is not None)
-
-
 def is_stand_in(x: torch.Tensor) -> bool:
     """Whether its class runs torch's ops in its own way, as FakeTensor does. It may have no memory."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _refuse_recording(op: str, tensors: Sequence[torch.Tensor]) -> None:
-    if is_recorded():
+    if private.is_recorded():
         raise RuntimeError(
             f"{op}: torch.jit.trace, torch.export and make_fx cannot record a wrapped function, forward "
             "mode, or the backward of a call that they did not record. torch.compile can run these"
@@ -98,43 +103,15 @@ def _refuse_recording(op: str, tensors: Sequence[torch.Tensor]) -> None:
         raise bad_type(op, "a tensor", "hold its own values", f"a {type(x).__name__}")
 
 
-def _pick(tree: Any, wanted: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """Some leaves of nested containers, and a function that builds those again with others in their place."""
-    leaves, structure = pytree.tree_flatten(tree)
-    picked = {i: leaf for i, leaf in enumerate(leaves) if wanted(leaf)}
-    # The graph keeps `put`, which must not keep what was picked.
-    places, rest = list(picked), [None if i in picked else leaf for i, leaf in enumerate(leaves)]
-
-    def put(values: Sequence[Any]) -> Any:
-        new = dict(zip(places, values))
-        return pytree.tree_unflatten([new.get(i, leaf) for i, leaf in enumerate(rest)], structure)
-
-    return list(picked.values()), put
-
-
 def _is_narrow(x: torch.Tensor) -> bool:
     return x.dtype == torch.bfloat16 or (
         x.dtype == torch.float16 and torch.is_autocast_enabled(x.device.type)
     )
 
 
-# Torch has no public way to ask these three. Where it does not tell, yes is right too, and only costs memory.
-def is_transformed() -> bool:
-    return getattr(torch._C, "_are_functorch_transforms_active", lambda: True)()
-
-
-def _in_forward_mode() -> bool:
-    return getattr(forward_ad, "_current_level", 0) >= 0
-
-
-def _keeps_graph() -> bool:
-    engine = getattr(torch._C, "_autograd", None)
-    return getattr(engine, "_get_current_graph_task_keep_graph", lambda: True)()
-
-
 def _stamp(x: torch.Tensor) -> tuple[int, int]:
     """Changes with a tensor's values, and when its storage is resized, which frees what our array reads."""
-    return x._version, x.data_ptr()
+    return private.version(x), x.data_ptr()
 
 
 @dataclasses.dataclass
@@ -155,6 +132,8 @@ class _Call:
     watched: Sequence[tuple[torch.Tensor, tuple[int, int]]] = ()
     # No array that outlives the call shares memory with a result.
     makes_results: bool = True
+    # Under vmap, the digests of each sample's results. A second run must give one of them.
+    samples: collections.deque[list[Any]] | None = None
     # For a second run, which may come later, or on a GPU in a thread of torch's.
     train: bool = dataclasses.field(default_factory=lambda: config.train)
     deterministic: bool = dataclasses.field(default_factory=lambda: config.deterministic)
@@ -181,15 +160,26 @@ class _Call:
             xs[i].requires_grad = True
         deterministic = using_config("deterministic", self.deterministic or config.deterministic)
         with force_backprop_mode(), using_config("train", self.train), deterministic:
-            return self.function(*xs)
+            ys = self.function(*xs)
+        if self.samples:
+            digests = [digest(y.array) for y in ys]
+            # The samples come in the same order, so the search usually ends at its first step.
+            for _ in range(len(self.samples)):
+                self.samples.rotate(-1)
+                if are_equal(self.samples[-1], digests):
+                    break
+            else:
+                rule = "give the same results at every call, for a derivative inside vmap"
+                raise bad_value(self.op, "func", rule, "others the second time, as a random function does")
+        return ys
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(call: _Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     # Inside torch.func, `requires_grad` speaks for the innermost transform only.
-    transformed = is_transformed()
+    transformed = private.is_transformed()
     call.tracked = [torch.is_grad_enabled() and (transformed or x.requires_grad) for x in tensors]
-    if _in_forward_mode():  # Which `no_grad` does not stop.
+    if private.may_have_tangents():  # Which `no_grad` does not stop.
         dual = [transformed or forward_ad.unpack_dual(x).tangent is not None for x in tensors]
         call.tracked = [a or b for a, b in zip(call.tracked, dual)]
     return _Node.apply(call, *tensors)
@@ -200,21 +190,27 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def forward(call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with following_torch(call.device), using_config("enable_backprop", any(call.tracked)):
             arrays = [as_array(x, call.device) for x in tensors]
+            is_blind = any(call.tracked) and not private.COUNTS_VERSIONS
+            if is_blind:  # The graph then shares no memory with any tensor.
+                arrays = [array.copy() for array in arrays]
             xs = [stand_in(node, array) for node, array in zip(call.inputs, arrays)]
             xs += [Variable(arrays[i], requires_grad=call.tracked[i]) for i in range(len(xs), len(arrays))]
             ys = call.function(*xs)
+            if call.samples is not None:
+                call.samples.append([digest(y.array) for y in ys])
 
             # Torch counts the changes of each tensor apart, so no two may share memory.
             results, taken = [], set(map(owner, arrays))
             for y in ys:
                 array = exportable(y.array, contiguous=not call.is_backward)
-                is_lent = not call.makes_results and owner(array) == owner(y.array)
+                is_lent = (is_blind or not call.makes_results) and owner(array) == owner(y.array)
                 results.append(array.copy() if is_lent or owner(array) in taken else array)
                 taken.add(owner(results[-1]))
             outputs = tuple(torch.from_dlpack(array) for array in results)
             if any(call.tracked):
                 call.inputs, call.outputs = list(map(node_of, xs)), list(map(node_of, ys))
-                call.watch([*tensors, *outputs], [*arrays, *results])
+                if not is_blind:
+                    call.watch([*tensors, *outputs], [*arrays, *results])
             return outputs
 
     @staticmethod
@@ -231,7 +227,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         saved, call, count = ctx.saved_tensors, ctx.call, len(ctx.needs_input_grad) - 1
         _refuse_recording(call.op, [gy for gy in grads if gy is not None])
         call.check_unchanged()
-        if not _keeps_graph():
+        if not private.keeps_graph():
             ctx.call = None  # Torch frees its saved tensors now, and a loss may outlive them by long.
         wanted = [i for i in range(count) if ctx.needs_input_grad[1 + i]]
         given = [i for i, gy in enumerate(grads) if gy is not None]
@@ -276,6 +272,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def vmap(info: Any, dims: tuple[int | None, ...], call: _Call, *tensors: torch.Tensor) -> tuple[Any, int]:
         if not info.batch_size:
             raise bad_value(call.op, "the batch of vmap", "have a sample", "an empty one")
+        if call.samples is None and not call.makes_results:  # The function is the user's.
+            call.samples = collections.deque()
         samples = [
             _Node.apply(
                 dataclasses.replace(call),

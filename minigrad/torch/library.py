@@ -15,8 +15,9 @@ from torch import Tensor
 from minigrad._errors import bad_type
 from minigrad.backends.settings import using_config
 from minigrad.engine import Variable, grad
-from minigrad.torch.autograd import bridged, in_wide_dtypes, is_recorded, is_stand_in, is_transformed
+from minigrad.torch.autograd import bridged, in_wide_dtypes, is_stand_in
 from minigrad.torch.crossing import as_array, common_device, exportable, following_torch, owner
+from minigrad.torch.private import is_recorded, is_transformed, may_have_tangents
 
 ShapeRule = Callable[..., Sequence[int]]
 
@@ -31,7 +32,7 @@ def registered(op: str, func: Callable[..., Variable], shape: ShapeRule) -> Call
 
     def call(*arguments: Any) -> Tensor:
         tensors = [a for a in arguments if torch.is_tensor(a)]
-        if _has_tangents() or not (torch.compiler.is_dynamo_compiling() or _needs_operator(op, tensors)):
+        if may_have_tangents() or not (torch.compiler.is_dynamo_compiling() or _needs_operator(op, tensors)):
             return eager(*arguments)
         settings = repr([_TENSOR if torch.is_tensor(a) else _literal(op, a) for a in arguments])
         return in_wide_dtypes(lambda wide: _operator(op, settings, "", wide), tensors)[0]
@@ -45,10 +46,6 @@ def _needs_operator(op: str, tensors: Sequence[Tensor]) -> bool:
     if is_transformed():
         raise RuntimeError(f"{op}: a call inside torch.func cannot be recorded. Use torch.autograd.grad")
     return True
-
-
-def _has_tangents() -> bool:
-    return getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
 
 
 def _literal(op: str, value: Any) -> Any:
@@ -95,8 +92,11 @@ def _operator(op: str, settings: str, orders: str, tensors: Sequence[Tensor]) ->
 
     `tensors` are the op's, and then for each order the gradients of the results of the order before.
     """
-    if _has_tangents():  # Torch would make the result's tangent 0 without a word.
-        raise RuntimeError(f"{op}: a recorded call has no forward mode. Call the function itself")
+    if may_have_tangents():  # Torch would make the result's tangent 0 without a word.
+        raise RuntimeError(
+            f"{op}: a recorded call has no forward mode, which is on or cannot be ruled out in this version "
+            "of torch. Call the function itself"
+        )
     device = common_device(op, tensors)
     with following_torch(device):
         arrays = [as_array(x, device) for x in tensors]

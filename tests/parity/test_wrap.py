@@ -140,6 +140,32 @@ def test_the_function_runs_once_so_a_random_mask_is_kept(normal, rng):
     torch.testing.assert_close(x.grad, y / x)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_follows_torchs_seed_and_so_survives_checkpointing(reentrant, normal):
+    x, dropout = normal(200), bridge.wrap(F.dropout)
+    torch.manual_seed(0)
+    y = checkpoint(lambda x: dropout(x).square(), x, use_reentrant=reentrant)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * y / x)
+    torch.manual_seed(0)
+    assert [dropout(x).square().equal(y) for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_random_function_has_no_derivative_inside_vmap(own, normal, rng):
+    noisy = bridge.wrap(lambda x: F.sum(x * x.device.send(rng.random(50)) if own else F.dropout(x)))
+    with pytest.raises(ValueError, match="func must give the same results at every call"):
+        torch.func.vmap(torch.func.grad(noisy))(normal(3, 50).detach())
+
+
+def test_torchs_backward_never_writes_to_a_gradient_that_another_branch_has(normal):
+    func = bridge.wrap(lambda x: F.reshape(x, (20, 20)) + F.reshape(x * 3, (20, 20)))
+    x, other, seed = normal(400), normal(20, 20), torch.ones_like(normal(20, 20))
+    for _ in range(3):
+        found = torch.autograd.grad(other * 2 + func(x), (x, other), seed)
+        assert [set(g.flatten().tolist()) for g in (*found, seed)] == [{4}, {2}, {1}]
+
+
 def test_the_mode_is_torchs(normal):
     recorded = []
     func = bridge.wrap(lambda x: recorded.append((y := F.exp(x)).creator is not None) or y)
@@ -210,13 +236,8 @@ def test_freed_storage_is_not_read(normal):
 
 
 def test_torchs_private_questions_may_go(normal, monkeypatch):
-    class WithoutThem:
-        _C = None
-
-        def __getattr__(self, name):
-            return getattr(torch, name)
-
-    monkeypatch.setattr("minigrad.torch.autograd.torch", WithoutThem())
+    for name in ("is_transformed", "keeps_graph"):
+        monkeypatch.setattr(bridge.private, name, bridge.private._answer(None, True))
     x, a, product = normal(3), normal(3).detach(), bridge.wrap(lambda x, a: F.sum(F.tanh(x * a)))
     assert torch.autograd.gradgradcheck(product, (x, a), (normal(),))
     mixed = TRANSFORMS["mixed grads"]
