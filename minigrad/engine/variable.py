@@ -33,7 +33,7 @@ Tensor: TypeAlias = "Variable | Array"
 Operand: TypeAlias = "Variable | Array | np.number[Any] | float"
 Operator: TypeAlias = "Callable[[Variable, Operand], Variable]"
 
-# What the operators and methods below compute. `functions/operators.py` fills it.
+# What the operators and the rest of the engine compute with. `functions/operators.py` fills it.
 ops = types.SimpleNamespace()
 
 
@@ -74,6 +74,8 @@ class Variable:
     _array: Any = None
     _grad_var: Variable | None = None
     _loss_scale: float | None = None
+    # Of a float16 gradient that `accumulated` made: the float32 sum that it was rounded from.
+    _unrounded: Any = None
 
     def __init__(
         self,
@@ -270,7 +272,7 @@ class Variable:
         if self._grad_var is None:
             set_gradient(self, moved * 1, loss_scale(var))  # The product has its own memory.
         else:
-            self.grad_var = self._grad_var + moved * (loss_scale(self) / loss_scale(var))
+            self.grad_var = ops.accumulated(self._grad_var, moved * (loss_scale(self) / loss_scale(var)))
 
     def unchain(self) -> None:
         """Forget the creator, which makes this a leaf."""
@@ -278,12 +280,13 @@ class Variable:
 
     def unchain_backward(self) -> None:
         """Unchain this variable and all that it was computed from."""
-        nodes = [self._node]
+        nodes, seen = [self._node], set()
         while nodes:
             node = nodes.pop()
-            if node.creator is not None:
+            if node.creator is not None and node.creator not in seen:
+                seen.add(node.creator)
                 nodes.extend(node.creator.inputs)
-                node.creator = None
+            node.creator = None
 
     def reshape(self, *shape: Any) -> Variable:
         """`F.reshape`, to a shape given as one argument or as several."""
