@@ -77,6 +77,15 @@ def positive(op: str, name: str, value: Any) -> float:
     return float(value)
 
 
+def check_flags(op: str, /, **flags: Any) -> None:
+    """Refuse all but True, False, 1 and 0. Anything else is most likely meant for another argument."""
+    for name, value in flags.items():
+        if type(value) is bool or (isinstance(value, int | np.integer | np.bool_) and value in (0, 1)):
+            continue
+        is_array = hasattr(value, "shape") and not np.isscalar(value)
+        raise bad_type(op, name, "be True or False", type(value).__name__ if is_array else repr(value))
+
+
 def one_of(op: str, name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise bad_value(op, name, f"be one of {choices}", repr(value))

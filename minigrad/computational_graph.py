@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from minigrad._errors import bad_type, bad_value, one_of
+from minigrad._errors import bad_type, bad_value, check_flags, one_of
 from minigrad.engine import FunctionNode, Variable, VariableNode
 from minigrad.engine.graph import node_of
 
@@ -27,6 +27,9 @@ class ComputationalGraph:
     function_style: Mapping[str, object]
     rankdir: str
     show_name: bool
+
+    def __post_init__(self) -> None:
+        check_flags("ComputationalGraph", show_name=self.show_name)
 
     def dump(self, format: str = "dot") -> str:
         """The text for Graphviz's `dot`. The same graph always gives the same text."""
@@ -74,6 +77,7 @@ def build_computational_graph(
     `remove_variable` leaves only the ops, and `show_name` puts a variable's name before its shape and dtype.
     """
     op = "build_computational_graph"
+    check_flags(op, remove_split=remove_split, remove_variable=remove_variable, show_name=show_name)
     one_of(op, "rankdir", rankdir, ("TB", "BT", "LR", "RL"))
     if not remove_split:
         raise bad_value(op, "remove_split", "be True", remove_split)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad import functions as F
-from minigrad._errors import bad_type, bad_value, one_of
+from minigrad._errors import bad_type, bad_value, check_flags, one_of
 from minigrad.backends.devices import Array
 from minigrad.backends.placement import device_scope
 from minigrad.backends.settings import config, force_backprop_mode
@@ -34,6 +34,7 @@ def vjp(
     func: Function, inputs: Any, v: Any = None, create_graph: bool | None = None, strict: bool = False
 ) -> tuple[Any, Any]:
     """`func(*inputs)`, and `v` times its Jacobian. `v` is like the outputs, or None for a single number."""
+    check_flags("vjp", create_graph=create_graph is not None and create_graph, strict=strict)
     call = _Call("vjp", func, inputs, create_graph, strict)
     return call.value(), call.vjp(v)
 
@@ -45,6 +46,7 @@ def jvp(
 
     It costs two backward passes.
     """
+    check_flags("jvp", create_graph=create_graph is not None and create_graph, strict=strict)
     call = _Call("jvp", func, inputs, create_graph, strict)
     found = pushforward(call.ys, call.xs, call.record)(call.vectors(v, call.xs))
     return call.value(), call.like_outputs(call.filled(found, call.ys, "output"))
@@ -54,6 +56,7 @@ def hvp(
     func: Function, inputs: Any, v: Any = None, create_graph: bool | None = None, strict: bool = False
 ) -> tuple[Any, Any]:
     """`func(*inputs)`, which is a single number, and its Hessian times `v`. `v` is like `inputs`."""
+    check_flags("hvp", create_graph=create_graph is not None and create_graph, strict=strict)
     gradient = _Gradient("hvp", func, strict)
     call = _Call("hvp", gradient, inputs, create_graph, strict)
     return call.result(gradient.value), call.vjp(v)  # A Hessian is symmetric, which saves a backward.
@@ -72,6 +75,9 @@ def jacobian(
     "reverse-mode" takes a backward for each element of the outputs, and "forward-mode" for each of the
     inputs. `vectorize` has no effect.
     """
+    check_flags(
+        "jacobian", create_graph=create_graph is not None and create_graph, strict=strict, vectorize=vectorize
+    )
     one_of("jacobian", "strategy", strategy, _STRATEGIES)
     call = _Call("jacobian", func, inputs, create_graph, strict)
     return call.like_outputs(call.jacobian(strategy))
@@ -86,6 +92,9 @@ def hessian(
     outer_jacobian_strategy: str = "reverse-mode",
 ) -> Any:
     """The `jacobian` of the gradient of `func`, which returns a single number."""
+    check_flags(
+        "hessian", create_graph=create_graph is not None and create_graph, strict=strict, vectorize=vectorize
+    )
     one_of("hessian", "outer_jacobian_strategy", outer_jacobian_strategy, _STRATEGIES)
     call = _Call("hessian", _Gradient("hessian", func, strict), inputs, create_graph, strict)
     return call.like_inputs(call.jacobian(outer_jacobian_strategy))

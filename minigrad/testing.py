@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, integer
+from minigrad._errors import bad_value, check_flags, integer
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.placement import CPU, Device, get_gpu, using_device
 from minigrad.backends.settings import force_backprop_mode
@@ -23,6 +23,7 @@ _TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-10}
 
 def assert_allclose(x: Any, y: Any, atol: float = 1e-5, rtol: float = 1e-4, verbose: bool = True) -> None:
     """Assert `|x - y| <= atol + rtol * |y|` for arrays or Variables on any device. NaN equals NaN."""
+    check_flags("assert_allclose", verbose=verbose)
     np.testing.assert_allclose(_on_host(x), _on_host(y), atol=atol, rtol=rtol, verbose=verbose)
 
 

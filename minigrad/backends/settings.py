@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from minigrad._errors import bad_value, one_of
+from minigrad._errors import bad_value, check_flags, one_of
 from minigrad.backends.devices import float_dtype
 
 __all__ = [
@@ -101,6 +101,8 @@ def _checked(name: str, value: Any) -> Any:
         return one_of("config", name, value, _CPU_KERNELS)
     if name == "use_cudnn":
         return one_of("config", name, value, ("always", "auto", "never"))
+    if Settings.__annotations__.get(name) is bool:
+        check_flags("config", **{name: value})
     if name == "dtype":
         return float_dtype("config", name, value)
     return value
@@ -155,4 +157,5 @@ def is_debug() -> bool:
 
 def set_debug(debug: bool) -> None:
     """Set `config.debug` for this thread or task."""
+    check_flags("set_debug", debug=debug)
     config.debug = debug

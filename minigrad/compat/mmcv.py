@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import grid_size, integer, integers, one_of, positive, real
+from minigrad._errors import check_flags, grid_size, integer, integers, one_of, positive, real
 from minigrad.backends.devices import Array
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import on_device, variable
@@ -71,6 +71,7 @@ def roi_align(
     With a `pool_mode` of "max" it is `F.roi_max_align_2d`, but a sample off the map takes part as 0.
     """
     op = "roi_align"
+    check_flags(op, aligned=aligned)
     boxes = with_batch_column(op, roi_map(op, "input", input), "rois", rois)
     regions = boxes.regions(
         peer_sampling(op, sampling_ratio, aligned), output_size, spatial_scale, "output_size"
@@ -94,6 +95,7 @@ def roi_align_rotated(
 
     The angle is anticlockwise on the screen, unless `clockwise`.
     """
+    check_flags("roi_align_rotated", aligned=aligned, clockwise=clockwise)
     return _roi_align_rotated(
         input, rois, output_size, spatial_scale, sampling_ratio, aligned, clockwise, False
     )
@@ -122,6 +124,7 @@ def box_iou_rotated(
     `aligned` pairs the rows. A `mode` of "iof" divides by the area of the box from `bboxes1`.
     """
     op = "box_iou_rotated"
+    check_flags(op, aligned=aligned, clockwise=clockwise)
     a, b = (
         box_variable(op, "bboxes1", bboxes1, 5, _ROTATED),
         box_variable(op, "bboxes2", bboxes2, 5, _ROTATED),
@@ -138,6 +141,7 @@ def nms_rotated(
 ) -> tuple[Array, Array]:
     """`F.rotated_nms` for boxes as in `box_iou_rotated`: the kept ones with their scores, and their rows."""
     op = "nms_rotated"
+    check_flags(op, clockwise=clockwise)
     boxes, threshold = (
         box_variable(op, "dets", dets, 5, _ROTATED),
         real(op, "iou_threshold", iou_threshold, 0, 1),

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, grid_size, integers, one_of, positive, real
+from minigrad._errors import bad_value, check_flags, grid_size, integers, one_of, positive, real
 from minigrad.backends.devices import Array, array_module
 from minigrad.engine import Tensor, Variable
 from minigrad.functions import arctan2, cos, norm, sin, where
@@ -49,6 +49,7 @@ def roi_align(
     `boxes` is (K, 5) as (batch, x1, y1, x2, y2), or a list of one (L, 4) an image. They get no gradient.
     """
     op = "roi_align"
+    check_flags(op, aligned=aligned)
     checked, rule = _boxes(op, input, boxes), peer_sampling(op, sampling_ratio, aligned)
     return checked.pool(checked.regions(rule, output_size, spatial_scale, "output_size"))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from minigrad._errors import bad_type, bad_value, one_of, positive
+from minigrad._errors import bad_type, bad_value, check_flags, one_of, positive
 from minigrad.backends.placement import device_scope
 from minigrad.backends.settings import current, using_config
 from minigrad.engine.function import FunctionNode, Gradients, Indexes, PartialRead, Variables, stop_at_nan
@@ -73,6 +73,9 @@ def grad(
     of the variables in between. For an input that the outputs do not depend on, `unused` chooses
     between "none", "zeros" and "raise".
     """
+    check_flags(
+        "grad", set_grad=set_grad, retain_grad=retain_grad, enable_double_backprop=enable_double_backprop
+    )
     one_of("grad", "unused", unused, ("none", "zeros", "raise"))
     starts = _paired("outputs", outputs, grad_outputs)
     extras = _paired("inputs", inputs, grad_inputs)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value
+from minigrad._errors import bad_type, bad_value, check_flags
 from minigrad.backends.devices import Array, PartialShape, Shape, array_module, is_array, is_cuda
 from minigrad.backends.placement import (
     CPU,
@@ -85,6 +85,7 @@ class Variable:
         grad: Array | None = None,
         requires_grad: bool = True,
     ) -> None:
+        check_flags(type(self).__name__, requires_grad=requires_grad)
         self._node = VariableNode(self, requires_grad)
         if name is not None:
             self.name = name
@@ -150,6 +151,7 @@ class Variable:
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
+        check_flags("Variable", requires_grad=value)
         if value and self._array is not None and self.dtype.kind != "f":
             raise bad_type("Variable", "an array that requires a gradient", "be floating", self.dtype)
         self._node.requires_grad = bool(value)
@@ -240,6 +242,7 @@ class Variable:
         The walk starts from `self.grad`, or from 1 if that is None and the size is 1. `retain_grad` keeps
         intermediate gradients too. `loss_scale` multiplies the starting 1, and optimizers divide it out.
         """
+        check_flags("backward", retain_grad=retain_grad, enable_double_backprop=enable_double_backprop)
         from minigrad.engine.backprop import backward  # It is built on this module.
 
         backward(self, retain_grad, enable_double_backprop, loss_scale)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from minigrad._errors import bad_value, integer, is_sequence
+from minigrad._errors import bad_value, check_flags, integer, is_sequence
 from minigrad.backends.devices import Array, Shape, array_module, is_cuda, sum_dtype
 from minigrad.backends.pointwise import masked, pointwise, summed
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
@@ -59,6 +59,7 @@ def gated(mask: Array, x: Variable) -> Variable:
 
 def sum(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The sum over `axis` (an integer, several, or None for all). It is accumulated in float64."""
+    check_flags("sum", keepdims=keepdims)
     x = floats("sum", "x", x)
     axes = some_axes("sum", "axis", axis, x.ndim)
     return Sum(axes, _reduced(x.shape, axes, keepdims)).apply((x,))[0]
@@ -67,6 +68,7 @@ def sum(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
 @on_device("x", "weights")
 def mean(x: Tensor, axis: Any = None, weights: "Tensor | None" = None, keepdims: bool = False) -> Variable:
     """The mean over `axis`. `weights` has the shape of the axes averaged over. Of no elements, it is NaN."""
+    check_flags("mean", keepdims=keepdims)
     x = floats("mean", "x", x)
     axes = some_axes("mean", "axis", axis, x.ndim)
     if weights is not None:

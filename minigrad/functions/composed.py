@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from minigrad._errors import bad_value, integer, integers, real
+from minigrad._errors import bad_value, check_flags, integer, integers, real
 from minigrad.backends.devices import sum_dtype
 from minigrad.backends.layout import move_channels_last
 from minigrad.engine import Tensor, Variable
@@ -57,6 +57,7 @@ def upsampling_2d(
     The other arguments are those of `unpooling_2d`. Cells that land in one place are added.
     """
     op = "upsampling_2d"
+    check_flags(op, cover_all=cover_all)
     x, ksize = floats(op, "x", x, ndim=4), integers(op, "ksize", ksize, 2, least=1)
     window = spreading(
         op, x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, outsize, cover_all

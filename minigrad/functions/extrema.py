@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value
+from minigrad._errors import bad_value, check_flags
 from minigrad.backends.devices import array_module, sum_dtype
 from minigrad.backends.pointwise import pointwise
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
@@ -87,11 +87,13 @@ def max(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
 
     Equal maxima share the gradient evenly. NaN beats any number.
     """
+    check_flags("max", keepdims=keepdims)
     return _extreme("max", x, axis, keepdims)
 
 
 def min(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The smallest value over `axis`, by the rules of `max`."""
+    check_flags("min", keepdims=keepdims)
     return _extreme("min", x, axis, keepdims)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import MOST_CELLS, bad_value, check_result_size, integer, is_sequence
+from minigrad._errors import MOST_CELLS, bad_value, check_flags, check_result_size, integer, is_sequence
 from minigrad.backends.devices import Shape
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import on_device, one_axis, shaped, variable
@@ -61,6 +61,7 @@ def split_axis(x: Tensor, indices_or_sections: Any, axis: int, force_tuple: bool
 
     A single piece comes bare if `force_tuple` is false.
     """
+    check_flags("split_axis", force_tuple=force_tuple)
     op, name = "split_axis", "indices_or_sections"
     x = variable(op, "x", x)
     axis = one_axis(op, "axis", axis, x.ndim)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, integer, real
+from minigrad._errors import bad_value, check_flags, integer, real
 from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import array_module, sum_dtype
 from minigrad.backends.pointwise import summed
@@ -43,6 +43,7 @@ def matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> 
 
     Of two dtypes, the result has the wider.
     """
+    check_flags("matmul", transa=transa, transb=transb)
     a, b = floats("matmul", "a", a), floats("matmul", "b", b)
     if a.dtype != b.dtype:
         dtype = np.promote_types(a.dtype, b.dtype)
@@ -63,6 +64,7 @@ def matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> 
 @on_device("a", "b")
 def batch_matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> Variable:
     """`matmul` of two batches of matrices, (B, rows, columns). Vectors, (B, n), count as columns."""
+    check_flags("batch_matmul", transa=transa, transb=transb)
     a, b = _with_rows("batch_matmul", "a", a), _with_rows("batch_matmul", "b", b)
     a, b = (reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in (a, b))
     return matmul(a, b, transa, transb)
@@ -111,6 +113,7 @@ class Norm(Op):
 
 def norm(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The Euclidean norm over `axis`. Where it is 0, so are its derivatives of every order."""
+    check_flags("norm", keepdims=keepdims)
     x = floats("norm", "x", x)
     axes = some_axes("norm", "axis", axis, x.ndim)
     (y,) = Norm(axes).apply((cast(x, sum_dtype(x.dtype)),))

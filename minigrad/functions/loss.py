@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from minigrad._errors import bad_type, bad_value, integer, one_of, positive
+from minigrad._errors import bad_type, bad_value, check_flags, integer, one_of, positive
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.formulas import binary_cross_entropy, huber, logistic_error
 from minigrad.backends.pointwise import pointwise
@@ -39,6 +39,9 @@ def softmax_cross_entropy(
     positions, and `soft_target_loss` may be "kl-divergence", which subtracts the entropy of `t`.
     """
     op = "softmax_cross_entropy"
+    check_flags(
+        op, normalize=normalize, cache_score=cache_score, enable_double_backprop=enable_double_backprop
+    )
     x, t = _logits(op, "x", x), variable(op, "t", t)
     one_of(op, "reduce", reduce, ("mean", "no"))
     one_of(op, "soft_target_loss", soft_target_loss, ("cross-entropy", "kl-divergence"))
@@ -107,6 +110,7 @@ def sigmoid_cross_entropy(x: Tensor, t: Tensor, normalize: bool = True, reduce: 
     `normalize` and `reduce` are as in `softmax_cross_entropy`.
     """
     op = "sigmoid_cross_entropy"
+    check_flags(op, normalize=normalize)
     x = floats(op, "x", x)
     t = shaped(op, "t", variable(op, "t", t), x.shape)
     one_of(op, "reduce", reduce, ("mean", "no"))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, grid_size, integer, one_of
+from minigrad._errors import bad_value, check_flags, grid_size, integer, one_of
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.layout import inverse_permutation, memory_order
 from minigrad.engine import Tensor, Variable
@@ -29,6 +29,7 @@ def resize_images(
     | "nearest" | either | `i * n // m` |
     """
     op = "resize_images"
+    check_flags(op, align_corners=align_corners)
     x, size = floats(op, "x", x, ndim=4), grid_size(op, "output_shape", output_shape, 2, side=2**24)
     if 0 in x.shape[2:]:
         raise bad_value(op, "x", "have no empty spatial axis", f"shape {x.shape}")

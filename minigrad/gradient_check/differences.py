@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, positive
+from minigrad._errors import bad_type, bad_value, check_flags, positive
 from minigrad.backends.devices import Array, is_array
 from minigrad.backends.placement import CPU, device_scope
 from minigrad.gradient_check.values import copies, like
@@ -32,6 +32,7 @@ def numerical_grad(
     `detect_nondifferentiable` raises if five points along an element miss their parabola by more than
     `diff_atol + diff_rtol * their range`. `center_outputs` spares it the call at the middle one.
     """
+    check_flags("numerical_grad", detect_nondifferentiable=detect_nondifferentiable)
     eps = positive("numerical_grad", "eps", eps)
     for i, x in enumerate(inputs):
         if not is_array(x) or x.dtype.kind != "f":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, positive
+from minigrad._errors import bad_value, check_flags, positive
 from minigrad.backends.devices import Array
 from minigrad.backends.placement import CPU
 from minigrad.backends.settings import force_backprop_mode
@@ -35,6 +35,7 @@ def check_backward(
     `y_grad` has an array for each output, or is None for a scalar loss. Inputs marked in `no_grads` must
     get no gradient. `dtype` is the precision of the numerical side: give float64 to check float32.
     """
+    check_flags("check_backward", detect_nondifferentiable=detect_nondifferentiable)
     op, eps = "check_backward", positive("check_backward", "eps", eps)
     params = tuple(dict.fromkeys(as_tuple(params)))  # A tied parameter moves once.
     for i, param in enumerate(params):
@@ -98,6 +99,7 @@ def check_double_backward(
 
     `x_grad_grad` has an array for each input that gets a gradient, and `params_grad_grad` for each parameter.
     """
+    check_flags("check_double_backward", detect_nondifferentiable=detect_nondifferentiable)
     op, params = "check_double_backward", as_tuple(params)
     xs = input_arrays(op, "x_data", x_data)
     gys = () if y_grad is None else input_arrays(op, "y_grad", y_grad)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from minigrad import functions as F
-from minigrad._errors import bad_value, integer
+from minigrad._errors import bad_value, check_flags, integer
 from minigrad.backends.devices import PartialShape
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats
@@ -54,6 +54,7 @@ class Linear(_Weighted):
         initialW: Any = None,
         initial_bias: Any = None,
     ) -> None:
+        check_flags(type(self).__name__, nobias=nobias)
         if out_size is None:
             in_size, out_size = None, in_size
         self.out_size = integer("Linear", "out_size", out_size, least=1)
@@ -138,6 +139,7 @@ class Scale(Chain):
     def __init__(
         self, axis: int = 1, W_shape: Any = None, bias_term: bool = False, bias_shape: Any = None
     ) -> None:
+        check_flags(type(self).__name__, bias_term=bias_term)
         super().__init__()
         if bias_term and W_shape is None and bias_shape is None:
             raise bad_value("Scale", "bias_shape", "be given for a bias_term with no W_shape", None)

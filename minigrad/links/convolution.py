@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec
 
 from minigrad import functions as F
-from minigrad._errors import bad_value, integer, integers, is_sequence
+from minigrad._errors import bad_value, check_flags, integer, integers, is_sequence
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats
 from minigrad.links.connection import _Weighted
@@ -78,6 +78,7 @@ class ConvolutionND(_Sliding):
         dilate: Any = 1,
         groups: int = 1,
     ) -> None:
+        check_flags(type(self).__name__, nobias=nobias, cover_all=cover_all)
         sizes, steps = (in_channels, out_channels, ksize), (stride, pad, dilate, groups)
         super().__init__(ndim, sizes, steps, (nobias, initialW, initial_bias))
         self.cover_all = cover_all
@@ -114,6 +115,7 @@ class DeconvolutionND(_Sliding):
         dilate: Any = 1,
         groups: int = 1,
     ) -> None:
+        check_flags(type(self).__name__, nobias=nobias)
         sizes, steps = (in_channels, out_channels, ksize), (stride, pad, dilate, groups)
         super().__init__(ndim, sizes, steps, (nobias, initialW, initial_bias))
         self.outsize = outsize

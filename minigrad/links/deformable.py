@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from minigrad import functions as F
-from minigrad._errors import integers
+from minigrad._errors import check_flags, integers
 from minigrad.engine import Tensor, Variable
 from minigrad.links.convolution import Convolution2D
 from minigrad.links.link import Chain
@@ -31,6 +31,7 @@ class DeformableConvolution2D(Chain):
         deform_initialW: Any = None,
         deform_initial_bias: Any = None,
     ) -> None:
+        check_flags(type(self).__name__, offset_nobias=offset_nobias, deform_nobias=deform_nobias)
         super().__init__()
         offsets, window = (
             2 * math.prod(integers(type(self).__name__, "ksize", ksize, 2, 1)),

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, integer, is_sequence, one_of
+from minigrad._errors import bad_type, bad_value, check_flags, integer, is_sequence, one_of
 from minigrad.backends.devices import is_array, is_writable
 from minigrad.backends.placement import CPU, Device, device_scope, fill, get_device, get_gpu
 from minigrad.engine import Tensor, Variable, as_variable
@@ -141,6 +141,7 @@ class Link(Stateful):
 
     def namedlinks(self, skipself: bool = False) -> Iterator[tuple[str, Link]]:
         """This link as "/", and all below it with paths such as "/head/0"."""
+        check_flags("namedlinks", skipself=skipself)
         if not skipself:
             yield "/", self
         for name, child in self._named_children():
@@ -149,10 +150,12 @@ class Link(Stateful):
 
     def links(self, skipself: bool = False) -> Iterator[Link]:
         """The links of `namedlinks`."""
+        check_flags("links", skipself=skipself)
         return (link for _, link in self.namedlinks(skipself))
 
     def namedparams(self, include_uninit: bool = True) -> Iterator[tuple[str, Parameter]]:
         """Every parameter with its path, such as "/head/0/W". A tied one comes once for each path."""
+        check_flags("namedparams", include_uninit=include_uninit)
         for path, link in self.namedlinks():
             for name in sorted(link._params):
                 param = getattr(link, name)
@@ -161,6 +164,7 @@ class Link(Stateful):
 
     def params(self, include_uninit: bool = True) -> Iterator[Parameter]:
         """The parameters of `namedparams`."""
+        check_flags("params", include_uninit=include_uninit)
         return (param for _, param in self.namedparams(include_uninit))
 
     def _trainable(self, op: str) -> list[tuple[str, Parameter]]:
@@ -308,6 +312,7 @@ class Link(Stateful):
 
         Persistent values are copied too, unless `copy_persistent` is false. An error changes nothing.
         """
+        check_flags("copyparams", copy_persistent=copy_persistent)
         pairs = self._paired(
             "copyparams", link, ("_params", "_persistent") if copy_persistent else ("_params",)
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from minigrad import functions as F
-from minigrad._errors import bad_value, integer
+from minigrad._errors import bad_value, check_flags, integer
 from minigrad.backends.devices import Array, float_dtype, sum_dtype
 from minigrad.backends.settings import config
 from minigrad.engine import Tensor, Variable
@@ -42,6 +42,7 @@ class BatchNormalization(Link):
         initial_avg_mean: Any = None,
         initial_avg_var: Any = None,
     ) -> None:
+        check_flags(type(self).__name__, use_gamma=use_gamma, use_beta=use_beta)
         super().__init__()
         self.decay, self.eps, self.axis = decay, eps, axis
         self._dtype = dtype = (
@@ -72,6 +73,7 @@ class BatchNormalization(Link):
 
     def forward(self, x: Tensor, *, finetune: bool = False) -> Variable:
         """With `finetune`, the running statistics become the plain mean over the batches seen that way."""
+        check_flags(type(self).__name__, finetune=finetune)
         x = floats("BatchNormalization", "x", x)
         if self.avg_mean is None:
             if self.axis is None:

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from minigrad._errors import bad_value, positive, real
+from minigrad._errors import bad_value, check_flags, positive, real
 from minigrad.backends.devices import Array, array_module
 from minigrad.optimizers.base import Optimizer
 from minigrad.optimizers.hyperparameters import Hyperparameter, HyperparameterProxy
@@ -95,6 +95,7 @@ class RMSprop(_Method):
     def __init__(
         self, lr: float = 0.01, alpha: float = 0.99, eps: float = 1e-8, eps_inside_sqrt: bool = False
     ) -> None:
+        check_flags(type(self).__name__, eps_inside_sqrt=eps_inside_sqrt)
         super().__init__("RMSprop", lr=lr, alpha=alpha, eps=eps, eps_inside_sqrt=eps_inside_sqrt)
 
 
@@ -167,6 +168,7 @@ class Adam(_Method):
         final_lr: float = 0.1,
         gamma: float = 1e-3,
     ) -> None:
+        check_flags(type(self).__name__, amsgrad=amsgrad, adabound=adabound)
         super().__init__(
             "Adam",
             alpha=alpha,

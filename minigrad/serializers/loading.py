@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_type
+from minigrad._errors import bad_type, check_flags
 from minigrad.backends.devices import Array, Shape, is_array
 from minigrad.links.link import Link
 from minigrad.links.slots import Slot, attribute_slot
@@ -42,6 +42,7 @@ def load_npz(
     ignored, and so are missing ones if `strict` is false. `ignore_names` leaves out keys, by full name or
     by a predicate. A ValueError names the file and every key that does not fit.
     """
+    check_flags("load_npz", strict=strict)
     state, name = checked_state("load_npz", obj), file_name("load_npz", file, "read")
     if not isinstance(path, str):
         raise bad_type("load_npz", "path", "be a string", type(path).__name__)

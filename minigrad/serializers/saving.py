@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from minigrad._errors import bad_type
+from minigrad._errors import bad_type, check_flags
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.serializers import archive
 from minigrad.serializers.arguments import File, checked_state, file_name
@@ -21,6 +21,7 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
     `file` is a path, to which no extension is added, or an open binary file. A path is replaced only once
     the new file is complete and on disk. Hyperparameters, hooks and gradients are not saved.
     """
+    check_flags("save_npz", compression=compression)
     if isinstance(obj, dict):
         values = obj
     else:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from minigrad._errors import check_flags
 from minigrad.torch import ops
 
 
@@ -30,6 +31,7 @@ class RoIAlign(_Settings):
     def __init__(
         self, output_size: Any, spatial_scale: float = 1.0, sampling_ratio: int = -1, aligned: bool = False
     ) -> None:
+        check_flags(type(self).__name__, aligned=aligned)
         super().__init__(
             output_size=output_size,
             spatial_scale=spatial_scale,
@@ -109,6 +111,7 @@ class RoIAlignRotated(_Settings):
         aligned: bool = True,
         clockwise: bool = False,
     ) -> None:
+        check_flags(type(self).__name__, aligned=aligned, clockwise=clockwise)
         super().__init__(
             output_size=output_size,
             spatial_scale=spatial_scale,
@@ -150,6 +153,7 @@ class DeformConv2d(_Settings):
         bias: bool = True,
     ) -> None:
         # Not a subclass of Conv2d, which code that fuses or prunes layers would take it for.
+        check_flags(type(self).__name__, bias=bias)
         plain = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
         names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"
         super().__init__(**{name: getattr(plain, name) for name in names})

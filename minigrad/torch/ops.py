@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minigrad._errors import bad_type, bad_value, grid_size, integer, one_of
+from minigrad._errors import bad_type, bad_value, check_flags, grid_size, integer, one_of
 from minigrad.compat import mmcv, torchvision
 from minigrad.engine import Variable
 from minigrad.functions.points.ops import pool_points
@@ -32,6 +32,7 @@ def roi_align(
     if they require one. A `sampling_ratio` of 0 or less is automatic, which makes the result jump as a box
     grows. `aligned` shifts boxes by half a cell, and lifts their minimum size of one cell.
     """
+    check_flags("roi_align", aligned=aligned)
     rois = _table("roi_align", input, boxes, 2)
     return _align(input, rois, *_plain(output_size, spatial_scale, sampling_ratio, aligned))
 
@@ -48,6 +49,7 @@ def roi_align_3d(
 
     `boxes` is (K, 7) as (batch, x1, y1, z1, x2, y2, z2), or a list of one (L, 6) for each volume.
     """
+    check_flags("roi_align_3d", aligned=aligned)
     rois = _table("roi_align_3d", input, boxes, 3)
     return _align_3d(input, rois, *_plain(output_size, spatial_scale, sampling_ratio, aligned))
 
@@ -143,6 +145,7 @@ def roi_align_rotated(
 
     They get a gradient if they require one. The angle is anticlockwise on the screen, unless `clockwise`.
     """
+    check_flags("roi_align_rotated", aligned=aligned, clockwise=clockwise)
     _check_tensors("roi_align_rotated", input=input, rois=rois)
     return _rotated(
         input, rois, *_plain(output_size, spatial_scale, sampling_ratio, aligned, clockwise), True
@@ -172,6 +175,7 @@ def box_iou_rotated(
     bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, clockwise: bool = True
 ) -> Tensor:
     """mmcv's `box_iou_rotated`, with gradients. Boxes are (cx, cy, w, h, angle), and `aligned` pairs them."""
+    check_flags("box_iou_rotated", aligned=aligned, clockwise=clockwise)
     _check_tensors("box_iou_rotated", bboxes1=bboxes1, bboxes2=bboxes2)
     return _rotated_iou(bboxes1, bboxes2, *_plain(mode, aligned, clockwise))
 

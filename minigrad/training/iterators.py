@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, integer, positive
+from minigrad._errors import bad_value, check_flags, integer, positive
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import thread_count
 from minigrad.dataset import Iterator, read, stopped
@@ -43,6 +43,7 @@ class SerialIterator(Iterator):
         shuffle: bool | None = None,
         order_sampler: Sampler | None = None,
     ) -> None:
+        check_flags(type(self).__name__, repeat=repeat, shuffle=shuffle is not None and shuffle)
         if shuffle is not None and order_sampler is not None:
             raise bad_value(type(self).__name__, "shuffle", "be None when there is an order_sampler", shuffle)
         self.dataset, self.repeat = dataset, repeat
@@ -219,6 +220,7 @@ class MultithreadIterator(_Prefetching):
         n_threads: int = 1,
         order_sampler: Sampler | None = None,
     ) -> None:
+        check_flags(type(self).__name__, repeat=repeat, shuffle=shuffle is not None and shuffle)
         self.n_threads = integer("MultithreadIterator", "n_threads", n_threads, least=1)
         super().__init__(self.n_threads, 1, dataset, batch_size, repeat, shuffle, order_sampler)
 
@@ -251,6 +253,7 @@ class MultiprocessIterator(_Prefetching):
         maxtasksperchild: int | None = None,
     ) -> None:
         op = "MultiprocessIterator"
+        check_flags(op, repeat=repeat, shuffle=shuffle is not None and shuffle)
         self.n_processes = integer(op, "n_processes", n_processes or thread_count(), least=1)
         if dataset_timeout is not None:
             self.dataset_timeout = positive(op, "dataset_timeout", dataset_timeout)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, real
+from minigrad._errors import bad_type, bad_value, check_flags, real
 from minigrad.links.reporter import DictSummary, Reporter
 from minigrad.serializers.protocol import Serializer, State, visit
 from minigrad.training.changes import Changes
@@ -87,6 +87,7 @@ class Trainer:
         Those of a higher priority run first, and those of the same in the order that they were added. A name
         that is taken gets "_1", "_2" and so on.
         """
+        check_flags("extend", call_before_training=call_before_training)
         if isinstance(extension, type) or not callable(extension):
             raise bad_type("extend", "extension", "be an Extension instance or a function", repr(extension))
         names = (getattr(extension, key, None) for key in ("name", "default_name", "__name__"))
@@ -108,6 +109,7 @@ class Trainer:
 
     def run(self, show_loop_exception_msg: bool = True) -> None:
         """Train, once. However it ends, the extensions and then the updater are finalized."""
+        check_flags("run", show_loop_exception_msg=show_loop_exception_msg)
         if self._is_done:
             raise RuntimeError("Trainer: a run that has finished cannot be run again")
         os.makedirs(self.out, exist_ok=True)

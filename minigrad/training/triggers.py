@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from minigrad._errors import bad_type, bad_value, integer, is_sequence, one_of, positive, real
+from minigrad._errors import bad_type, bad_value, check_flags, integer, is_sequence, one_of, positive, real
 from minigrad.links.reporter import DictSummary
 from minigrad.serializers.protocol import visit
 
@@ -178,6 +178,7 @@ class EarlyStoppingTrigger:
         patients: int = 3,  # Chainer's older spelling.
     ) -> None:
         op = "EarlyStoppingTrigger"
+        check_flags(op, verbose=verbose)
         self.patience = integer(op, "patience", patients if patience is None else patience, least=0)
         is_auto = one_of(op, "mode", mode, ("auto", "min", "max")) == "auto"
         self._rises = _is_score(monitor) if is_auto else mode == "max"

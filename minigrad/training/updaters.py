@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from minigrad._errors import bad_value, positive
+from minigrad._errors import bad_value, check_flags, positive
 from minigrad.backends.placement import Device, get_device
 from minigrad.dataset import Converter, concat_examples
 from minigrad.serializers.protocol import visit
@@ -30,6 +30,7 @@ class StandardUpdater:
         *,
         input_device: Any = None,
     ) -> None:
+        check_flags(type(self).__name__, auto_new_epoch=auto_new_epoch)
         self._iterators, self._optimizers = named(iterator), named(optimizer)
         self.converter, self.loss_func, self.auto_new_epoch = converter, loss_func, auto_new_epoch
         self.loss_scale = (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minigrad._errors import bad_value, integer, one_of, real
+from minigrad._errors import bad_value, check_flags, integer, one_of, real
 from minigrad.backends.devices import sum_dtype
 from minigrad.backends.settings import config
 from minigrad.engine import Tensor, Variable
@@ -36,6 +36,7 @@ def batch_norm(
     `momentum * running + (1 - momentum) * batch`. `data_format` says whether channels are second or last.
     """
     op = "batch_norm"
+    check_flags(op, training=training, use_global_stats=use_global_stats is not None and use_global_stats)
     x, eps, decay = (
         floats(op, "x", x),
         real(op, "epsilon", epsilon, low=0),
@@ -71,6 +72,7 @@ def instance_norm(
     statistics move toward the batch's mean of each, or are used if `use_input_stats` is false.
     """
     op = "instance_norm"
+    check_flags(op, use_input_stats=use_input_stats)
     x, eps, decay = floats(op, "x", x), real(op, "eps", eps, low=0), real(op, "momentum", momentum, 0, 1)
     channels_last = _channel_axis(op, x, data_format, 3) != 1
     if channels_last:
@@ -130,6 +132,7 @@ class BatchNorm2D(Link):
         use_global_stats: bool | None = None,
         name: str | None = None,
     ) -> None:
+        check_flags(type(self).__name__, use_global_stats=use_global_stats is not None and use_global_stats)
         super().__init__()
         size = integer(type(self).__name__, "num_features", num_features, least=1)
         self.data_format = one_of(type(self).__name__, "data_format", data_format, self._formats)
@@ -162,6 +165,7 @@ class BatchNorm3D(BatchNorm2D):
         use_global_stats: bool | None = None,
         name: str | None = None,
     ) -> None:
+        check_flags(type(self).__name__, use_global_stats=use_global_stats is not None and use_global_stats)
         super().__init__(
             num_features, momentum, epsilon, weight_attr, bias_attr, data_format, use_global_stats
         )

@@ -9,6 +9,7 @@ import minigrad
 import minigrad.functions as F
 import minigrad.links as L
 from minigrad import Variable, cuda, initializers
+from minigrad._errors import check_flags
 
 from .boxes import Array, image_indices
 from .proposals import make_anchors, propose
@@ -96,6 +97,7 @@ class BoxHead(minigrad.Chain):
     """
 
     def __init__(self, channels: int, classes: int, *, hidden: int = 512, aligned: bool = True) -> None:
+        check_flags(type(self).__name__, aligned=aligned)
         super().__init__()
         self.aligned = aligned
         with self.init_scope():
@@ -122,6 +124,7 @@ class MaskHead(minigrad.Chain):
     def __init__(
         self, channels: int, classes: int, *, convolutions: int = 4, groups: int = 16, aligned: bool = True
     ) -> None:
+        check_flags(type(self).__name__, aligned=aligned)
         super().__init__()
         self.aligned = aligned
         layers = range(convolutions)
@@ -183,6 +186,7 @@ def pool_boxes(levels: list[Variable], boxes: list[Array], bins: int, *, aligned
     `levels` are a `FeaturePyramid`'s. `boxes` has a host array of (y1, x1, y2, x2) for each image, in pixels.
     `aligned=False` is half a cell off, as in torchvision's Mask R-CNN.
     """
+    check_flags("pool_boxes", aligned=aligned)
     maps = levels[:-1]  # The subsampled level serves the proposal network alone.
     scales = [0.25 / 2**i for i in range(len(maps))]
     rois, images = maps[0].device.send([np.concatenate(boxes), image_indices(boxes)])

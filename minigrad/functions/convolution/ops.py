@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from minigrad._errors import bad_value, integer, real
+from minigrad._errors import bad_value, check_flags, integer, real
 from minigrad.backends.devices import Shape
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import feature_map, floats, on_device, shaped
@@ -30,6 +30,7 @@ def convolution_2d(
     pair for each axis, "valid", or "same" (the output is `ceil(n / stride)`). `cover_all` adds a last
     position where the stride would leave input unread. `W` and `b` are converted to `x`'s dtype.
     """
+    check_flags("convolution_2d", cover_all=cover_all)
     x = floats("convolution_2d", "x", x, ndim=4)
     return _convolve("convolution_2d", x, W, b, stride, pad, cover_all, dilate, groups)
 
@@ -46,6 +47,7 @@ def convolution_nd(
     groups: int = 1,
 ) -> Variable:
     """`convolution_2d` for any number of spatial axes."""
+    check_flags("convolution_nd", cover_all=cover_all)
     return _convolve("convolution_nd", x, W, b, stride, pad, cover_all, dilate, groups)
 
 
@@ -60,6 +62,7 @@ def dilated_convolution_2d(
     cover_all: bool = False,
 ) -> Variable:
     """`convolution_2d`, with `dilate` as a positional argument."""
+    check_flags("dilated_convolution_2d", cover_all=cover_all)
     x = floats("dilated_convolution_2d", "x", x, ndim=4)
     return _convolve("dilated_convolution_2d", x, W, b, stride, pad, cover_all, dilate, 1)
 

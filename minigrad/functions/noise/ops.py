@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, real
+from minigrad._errors import bad_value, check_flags, real
 from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import sum_dtype
 from minigrad.backends.settings import config
@@ -22,6 +22,7 @@ def dropout(x: Tensor, ratio: float = 0.5, *, mask: "Tensor | None" = None, retu
     With `config.train` off, this is `x` itself. `return_mask` gives `(y, mask)`, where `y = x * mask`, or
     the mask is None outside training. A `mask` that is passed in is used in place of a new one.
     """
+    check_flags("dropout", return_mask=return_mask)
     x, ratio = floats("dropout", "x", x), real("dropout", "ratio", ratio)
     if not 0 <= ratio < 1:
         raise bad_value("dropout", "ratio", "be in [0, 1)", ratio)
@@ -51,6 +52,7 @@ def gaussian(mean: Tensor, ln_var: Tensor, *, eps: "Tensor | None" = None, retur
     All three have one shape. `return_eps` gives `(sample, eps)`.
     """
     op = "gaussian"
+    check_flags(op, return_eps=return_eps)
     mean = floats(op, "mean", mean)
     ln_var = shaped(op, "ln_var", floats(op, "ln_var", ln_var), mean.shape)
     same_dtype(op, "ln_var", ln_var, mean)

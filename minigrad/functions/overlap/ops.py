@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, real
+from minigrad._errors import bad_value, check_flags, real
 from minigrad.backends.devices import FLOATS, Array, array_module
 from minigrad.backends.settings import config, force_backprop_mode
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, grad
@@ -31,6 +31,7 @@ def box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
     With `paired` it is (R,), for each row with its own. A box with no area overlaps nothing.
     """
     op = "box_iou"
+    check_flags(op, paired=paired)
     a, b = box_variable(op, "a", a, 4, FOUR), box_variable(op, "b", b, 4, FOUR)
     check_pairs(op, "b", a, b, paired)
     return upright_iou(in_float64(op, "a", a), in_float64(op, "b", b), paired, result_dtype(a, b))
@@ -40,6 +41,7 @@ def box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
 def rotated_box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
     """`box_iou` for boxes of (cy, cx, h, w, angle), which turn as in `roi_rotated_align_2d`."""
     op = "rotated_box_iou"
+    check_flags(op, paired=paired)
     a, b = box_variable(op, "a", a, 5, ROTATED), box_variable(op, "b", b, 5, ROTATED)
     check_pairs(op, "b", a, b, paired)
     return rotated_iou(in_float64(op, "a", a), in_float64(op, "b", b), paired, dtype=result_dtype(a, b))

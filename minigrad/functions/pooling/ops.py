@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from minigrad._errors import bad_value, integers, real
+from minigrad._errors import bad_value, check_flags, integers, real
 from minigrad.backends.devices import Array, array_module, sum_dtype
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import feature_map, floats, on_device
@@ -79,6 +79,7 @@ def max_pooling_2d(
     `return_indices` gives `(y, indices)`: an array like `y` of each winner's flat place in its window.
     """
     op = "max_pooling_2d"
+    check_flags(op, cover_all=cover_all, return_indices=return_indices)
     return _max_pooling(op, floats(op, "x", x, ndim=4), ksize, stride, pad, cover_all, return_indices)
 
 
@@ -93,6 +94,7 @@ def max_pooling_nd(
 ) -> Any:
     """`max_pooling_2d` for an `x` of (N, C, ...), with any number of spatial axes."""
     op = "max_pooling_nd"
+    check_flags(op, cover_all=cover_all, return_indices=return_indices)
     return _max_pooling(op, feature_map(op, "x", x), ksize, stride, pad, cover_all, return_indices)
 
 
@@ -135,6 +137,7 @@ def unpooling_2d(
     size `stride - 1` smaller.
     """
     op = "unpooling_2d"
+    check_flags(op, cover_all=cover_all)
     x, ksize = floats(op, "x", x, ndim=4), integers(op, "ksize", ksize, 2, least=1)
     window = spreading(
         op, x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, outsize, cover_all

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad._errors import bad_type, bad_value, grid_size, is_sequence, positive
+from minigrad._errors import bad_type, bad_value, check_flags, grid_size, is_sequence, positive
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import on_device, same_dtype
 from minigrad.functions.roi import kernels
@@ -42,6 +42,7 @@ def roi_average_align_2d(
     (batch, x1, y1, x2, y2), and a ratio of 0 is automatic too.
     """
     op = "roi_average_align_2d"
+    check_flags(op, aligned=aligned, box_grad=box_grad)
     x, by_name = roi_map(op, "x", x), outh is not None or outw is not None
     if by_name or isinstance(roi_indices, numbers.Integral):
         if (outh is not None and roi_indices is not None) or (by_name and outsize is not None):
@@ -70,6 +71,7 @@ def roi_average_align_3d(
 ) -> Variable:
     """`roi_average_align_2d` for `x` of (N, C, D, H, W) and `rois` of (R, 6) as (z1, y1, x1, z2, y2, x2)."""
     op = "roi_average_align_3d"
+    check_flags(op, aligned=aligned, box_grad=box_grad)
     boxes, rule = (
         with_indices(op, [roi_map(op, "x", x, 3)], rois, roi_indices),
         sampling(op, sampling_ratio, aligned, 3),
@@ -94,6 +96,7 @@ def roi_max_align_2d(
     The first of equal samples wins, and NaN beats any number. The boxes get no gradient.
     """
     op = "roi_max_align_2d"
+    check_flags(op, aligned=aligned)
     x = roi_map(op, "x", x)
     regions = with_indices(op, [x], rois, roi_indices).regions(
         sampling(op, sampling_ratio, aligned), outsize, spatial_scale
@@ -121,6 +124,7 @@ def roi_pyramid_align_2d(
     it is `floor(4 + log2(sqrt(h * w) / 224) + 1e-6) + log2(scales[0])`, held within the pyramid.
     """
     op = "roi_pyramid_align_2d"
+    check_flags(op, aligned=aligned, box_grad=box_grad)
     maps = _pyramid(op, xs)
     if not is_sequence(scales) or len(scales) != len(maps):
         raise bad_value(op, "scales", f"have one value for each of the {len(maps)} maps", scales)

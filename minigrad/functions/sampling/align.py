@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import grid_size, positive, real
+from minigrad._errors import check_flags, grid_size, positive, real
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device, shaped
 from minigrad.functions.indexing import where, zero_outside
@@ -39,6 +39,7 @@ def roi_rotated_align_2d(
     all five columns get a gradient.
     """
     op = "roi_rotated_align_2d"
+    check_flags(op, aligned=aligned, box_grad=box_grad)
     boxes = with_indices(op, [roi_map(op, "x", x)], rois, roi_indices, rotated=True)
     bins = grid_size(op, "outsize", outsize, 2)
     return rotated_align(boxes, bins, spatial_scale, sampling(op, sampling_ratio, aligned), box_grad)
@@ -62,6 +63,7 @@ def roi_deformable_align_2d(
     `rois` is (R, 4) as (y1, x1, y2, x2). `offset` is (R, 2, *outsize) with y first, or None for no move.
     """
     op = "roi_deformable_align_2d"
+    check_flags(op, box_grad=box_grad)
     boxes, bins = (
         with_indices(op, [roi_map(op, "x", x)], rois, roi_indices),
         grid_size(op, "outsize", outsize, 2),

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, grid_size, integer, is_sequence, one_of
+from minigrad._errors import bad_value, check_flags, grid_size, integer, is_sequence, one_of
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.engine import Tensor, Variable
@@ -40,6 +40,7 @@ def grid_sample(
     "nearest". Past the edge, `padding_mode` gives "zeros", the "border" or a "reflection".
     """
     op = "grid_sample"
+    check_flags(op, align_corners=align_corners)
     x = floats(op, "x", x)
     if x.ndim not in (4, 5):
         raise bad_value(op, "x", "be (N, C, H, W) or (N, C, D, H, W)", f"shape {x.shape}")
@@ -69,6 +70,7 @@ def affine_grid(theta: Tensor, size: Any, align_corners: bool = False) -> Variab
     `theta` is (N, 2, 3) for a `size` of (N, C, H, W), and (N, 3, 4) for one of (N, C, D, H, W).
     """
     op = "affine_grid"
+    check_flags(op, align_corners=align_corners)
     if not is_sequence(size) or len(size) not in (4, 5):
         raise bad_value(op, "size", "be (N, C, H, W) or (N, C, D, H, W)", repr(size))
     sides = grid_size(op, "size", size[2:], len(size) - 2, _LONGEST_SIDE)

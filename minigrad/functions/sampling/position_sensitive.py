@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, grid_size, integer, is_sequence, positive
+from minigrad._errors import bad_value, check_flags, grid_size, integer, is_sequence, positive
 from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import Array, Shape, sum_dtype
 from minigrad.backends.layout import is_channels_last
@@ -51,6 +51,7 @@ def ps_roi_average_align_2d(
     (R, 4) as (y1, x1, y2, x2), and a side is at least 0.1 cell.
     """
     op = "ps_roi_average_align_2d"
+    check_flags(op, box_grad=box_grad)
     boxes = with_indices(op, [roi_map(op, "x", x)], rois, roi_indices)
     bins, groups = _sizes(boxes, outsize, group_size)
     return ps_align(boxes, "x", bins, groups, spatial_scale, sampling(op, sampling_ratio, False), box_grad)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value
+from minigrad._errors import bad_value, check_flags
 from minigrad.backends.placement import CPU, device_scope, get_device
 from minigrad.backends.settings import no_backprop_mode, using_config
 from minigrad.dataset import concat_examples
@@ -46,6 +46,7 @@ class Evaluator(Extension):
         *,
         progress_bar: bool = False,
     ) -> None:
+        check_flags(type(self).__name__, progress_bar=progress_bar)
         self._iterators, self._targets, self._progress_bar = named(iterator), named(target), progress_bar
         self.converter, self.eval_hook, self.eval_func = converter, eval_hook, eval_func
         self.device = None if device is None else get_device(device)

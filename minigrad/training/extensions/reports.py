@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from minigrad._errors import bad_type, integer
+from minigrad._errors import bad_type, check_flags, integer
 from minigrad.serializers.replacing import replacing
 from minigrad.training.extension import Extension
 from minigrad.training.triggers import Period
@@ -106,6 +106,7 @@ class PlotReport(Extension):
         *,
         file_name: str = "plot.png",
     ) -> None:
+        check_flags(type(self).__name__, grid=grid)
         self._data: dict[str, list[Any]] = {
             key: [] for key in ([y_keys] if isinstance(y_keys, str) else y_keys)
         }

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from minigrad._errors import bad_type, bad_value, integer
+from minigrad._errors import bad_type, bad_value, check_flags, integer
 from minigrad.serializers import load_npz, save_npz
 from minigrad.serializers.replacing import remove_leftovers, replacing_by_name
 from minigrad.training.extension import PRIORITY_SNAPSHOT, Extension
@@ -31,6 +31,7 @@ def snapshot(
     A positive `n_retains` keeps that many files up to the present iteration, and `autoload` starts the run
     from the highest iteration. Both look in the trainer's folder, for `filename` with numbers in its fields.
     """
+    check_flags("snapshot", snapshot_on_error=snapshot_on_error, autoload=autoload)
     if integer("snapshot", "n_retains", n_retains) > 0 or autoload:
         if not isinstance(filename, str):
             raise bad_type("snapshot", "filename", "be a string for n_retains or autoload", repr(filename))
