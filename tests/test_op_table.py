@@ -252,7 +252,8 @@ def test_empty_inputs_launch_no_kernel_of_a_family(row, case, machine):
     # These two convert what the op was given: its indices, or the boxes' sizes.
     ours = set(machine.own_launches) - {"minigrad_indices_within", "minigrad_levels"}
     # And these see labels that are all ignored, count the cells of each window, or add up weights.
-    assert ours <= {"minigrad_cross_entropy", "minigrad_logistic", "sum_windows", "sum_middle_axis"}
+    of_labels = {"minigrad_cross_entropy", "minigrad_logistic_error", "minigrad_times_sech_squared"}
+    assert ours <= {*of_labels, "sum_windows", "sum_middle_axis"}
 
 
 def array_arguments(case):

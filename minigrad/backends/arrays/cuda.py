@@ -83,6 +83,20 @@ _huber = _formula(
     "fabs(S(x)) <= S(delta) ? S(x) * S(x) / 2 : S(delta) * (fabs(S(x)) - S(delta) / 2)",
     "huber",
 )
+_times_sech_squared = cupy.ElementwiseKernel(
+    "float64 rate, float64 height, T values, T x",
+    "T y",
+    COMPUTE_IN_S
+    + """
+    S power = exp(fabs(S(x)) * S(-2 * rate));
+    y = T(power * S(4 * height) / ((power + 1) * (power + 1)) * S(values));
+    """,
+    "minigrad_times_sech_squared",
+    preamble=WIDER,
+)
+_logistic_error = _formula(
+    "T x, T t", "((S(x) > 0) - S(t)) + (S(x) > 0 ? -1 : 1) / (1 + exp(fabs(S(x))))", "logistic_error"
+)
 # The same functions in one launch each.
 _FUSED: dict[Any, Any] = {
     where_positive: _where_positive,
@@ -90,6 +104,8 @@ _FUSED: dict[Any, Any] = {
     formulas.logistic: _logistic,
     formulas.binary_cross_entropy: _cross_entropy,
     formulas.huber: _huber,
+    formulas.times_sech_squared: _times_sech_squared,
+    formulas.logistic_error: _logistic_error,
 }
 
 
