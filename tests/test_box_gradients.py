@@ -153,3 +153,23 @@ def test_one_huge_box_does_not_raise_the_cost_of_the_others_gradients(op):
         return most
 
     assert peak([0, 0, 5000, 5000]) < 2 * peak([0, 0, 14, 14])
+
+
+@pytest.mark.parametrize(
+    "op", [F.roi_precise_pooling_2d, functools.partial(F.roi_average_align_2d, box_grad=True)]
+)
+def test_the_scratch_of_a_box_gradient_does_not_grow_with_the_boxes(op, monkeypatch):
+    def gradient_and_peak(count):
+        rois = Variable(np.tile([0.3, 0.4, 2.2, 900.6], (count, 1)))
+        y = op(np.sin(np.arange(4000.0)).reshape(1, 1, 4, 1000), rois, np.zeros(count), 2, 1)
+        tracemalloc.start()
+        (gradient,) = grad([y], [rois])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return gradient.array, peak
+
+    expected, _ = gradient_and_peak(1)
+    monkeypatch.setattr("minigrad.backends.blocks.SCRATCH", 1 << 15)
+    (_, few), (actual, many) = gradient_and_peak(10), gradient_and_peak(80)
+    assert many < 2 * few
+    np.testing.assert_allclose(actual, np.tile(expected, (80, 1)), 1e-12)

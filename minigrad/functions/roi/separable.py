@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.backends import blocks
 from minigrad.backends.devices import Array, array_module, is_cuda
 from minigrad.backends.settings import config, force_backprop_mode
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables, grad
@@ -18,9 +19,13 @@ from minigrad.functions.broadcasting import gated
 from minigrad.functions.indexing import where
 from minigrad.functions.roi import kernels
 from minigrad.functions.roi.geometry import FAR, Regions
-from minigrad.functions.roi.rules import Entries, Integration, Sampling, Side
+from minigrad.functions.roi.rules import Entries, Integration, Side
 from minigrad.functions.shape import concat
 from minigrad.functions.sparse.nodes import ChannelsLast
+from minigrad.functions.sparse.tables import block_size
+
+# What the entries and their graph take, for each cell or sample along a box.
+_BYTES_A_CELL = 400
 
 
 class Pool(Op):
@@ -109,13 +114,9 @@ class Face(Op):
 
 
 def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
-    """Entries are as long as those of their largest box, so boxes of very different sizes are taken apart."""
     if not y.size:
         return Variable(boxes.xp.zeros_like(boxes.array), requires_grad=False)
-    if isinstance(regions.rule, Sampling) and None not in regions.rule.ratios:
-        return _gradient_of_alike(regions, boxes, maps, y)
-    classes = regions.size_classes
-    groups = [np.flatnonzero(classes == size) for size in np.unique(classes)]
+    maps, groups = ChannelsLast().apply(list(maps)), _groups(regions)
     if len(groups) < 2:
         return _gradient_of_alike(regions, boxes, maps, y)
     parts = []
@@ -129,12 +130,25 @@ def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y
     return concat(parts, 0)[np.argsort(np.concatenate(groups))]
 
 
+def _groups(regions: Regions) -> list[Array]:
+    """Rows of boxes whose entries fit a block. Those are as long as their largest box's, so it is by size."""
+    ratios, bins, groups = getattr(regions.rule, "ratios", [None]), max(regions.outsize), []
+    sides = np.full(len(regions.boxes), bins * max(ratio or 1 for ratio in ratios))
+    if None in ratios:
+        sides = np.maximum(sides, regions.size_classes)
+    for side in np.unique(sides).astype(int).tolist():
+        rows = np.flatnonzero(sides == side)
+        most = block_size(regions.boxes, _BYTES_A_CELL, len(rows) * side) // side
+        groups += [rows[span.slice] for span in blocks.every(len(rows), max(most, 1))]
+    return groups
+
+
 def _gradient_of_alike(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
     with force_backprop_mode():
         entries = _entries(regions, boxes)
     cells, weights = [e.cells for e in entries], [e.weights for e in entries]
     y = _without_empty_bins(y, entries)
-    operands = [list(ChannelsLast().apply(list(maps))), ChannelsLast().apply([y]), *([w] for w in weights)]
+    operands = [list(maps), ChannelsLast().apply([y]), *([w] for w in weights)]
     gradients = [Face(regions, cells, WEIGHTS + axis).of(operands)[0] for axis in range(len(cells))]
     if isinstance(regions.rule, Integration):
         # A cell at the very foot of its tent has no weight and no slope. Its NaN must not get through.
