@@ -6,9 +6,11 @@ from typing import Generic, TypeVar, cast
 
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.settings import config
-from minigrad.backends.shelter import imported
+from minigrad.backends.shelter import imported, sheltered
 
 K = TypeVar("K")
+
+_NEEDED = ("threadpoolctl", "numba")
 
 
 class Family(Generic[K]):
@@ -42,14 +44,16 @@ def cpu_kernels() -> str:
 
 @functools.cache
 def _numba_problem() -> str | None:
-    for name in ("threadpoolctl", "numba"):
-        try:
+    """Why the compiled kernels cannot be used, if they cannot."""
+    try:
+        for name in _NEEDED:
             imported(name)
-        except ImportError as error:
-            if error.name == name:
-                return f"{name} is not installed"
-            # Usually a NumPy that is newer than Numba allows. Slower is better than broken.
-            problem = f"{name} does not import ({error})"
-            warnings.warn(f"minigrad cannot use its Numba kernels: {problem}", stacklevel=2)
-            return problem
+        sheltered(imported("minigrad.backends.probe").run)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in _NEEDED:
+            return f"{error.name} is not installed"
+        # Usually a NumPy that is newer than Numba allows, or a Numba that is newer than minigrad.
+        problem = f"the installed Numba or llvmlite does not work with minigrad ({type(error).__name__}: {error})"
+        warnings.warn(f"Falling back to NumPy, which is slower, as {problem}", stacklevel=2)
+        return problem
     return None

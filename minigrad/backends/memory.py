@@ -1,134 +1,81 @@
-"""A pool of memory for large arrays on the CPU.
+"""The pool that the large arrays of ops on the CPU come from.
 
 malloc gives large blocks back to the system, and the next step pays a page fault for every 4 kB of them. Its
-settings govern the whole process, so the kernels take their results from mappings of their own instead.
+settings govern the whole process. NumPy's allocation handler belongs to a context, so ours is current only
+inside `pooled`. The arrays own their data as any others do, and each is freed by the handler that made it.
 """
 
-import bisect
-import collections
 import contextlib
-import math
+import contextvars
+import ctypes
+import importlib
 import mmap
-import os
-import threading
-import tracemalloc
-import weakref
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-import numpy as np
+T = TypeVar("T")
 
-from minigrad.backends.devices import Array, Shape
-
-# The most bytes that the pool ever has, in use or not. It maps them a segment at a time.
-LIMIT, SEGMENT = 256 << 20, 64 << 20
+# The bytes of the pool, in use or not. An array that finds no room in it is allocated as usual.
+LIMIT = 256 << 20
 # malloc reuses smaller blocks well.
-SMALLEST = 128 << 10
-LINE = 64  # of the cache
+SMALLEST = 64 << 10
+
+# Places in the table of NumPy's C API, which are fixed for a version of its ABI.
+_ABI, _ABI_VERSION, _SET_HANDLER, _DEFAULT_HANDLER = 0x02000000, 0, 304, 306
+
+# NumPy's variable for the current handler, and the pool's handler, once it has started.
+_handler: tuple[contextvars.ContextVar[object], object] | None = None
 
 
-class _Segment(mmap.mmap):
-    """A private mapping, with the (start, stop) of each free range in order."""
+class _Handler(ctypes.Structure):
+    """NumPy's PyDataMem_Handler. The allocator is a context, then malloc, calloc, realloc and free."""
 
-    holes: list[tuple[int, int]]
-
-    def take(self, size: int) -> int | None:
-        """The start of the first free range that is long enough, which is then in use."""
-        for i, (start, stop) in enumerate(self.holes):
-            if start + size <= stop:
-                self.holes[i : i + 1] = [(start + size, stop)] * (start + size < stop)
-                return start
-        return None
-
-    def give_back(self, start: int, stop: int) -> None:
-        holes = self.holes
-        first = end = bisect.bisect(holes, (start, stop))
-        if first and holes[first - 1][1] == start:
-            first, start = first - 1, holes[first - 1][0]
-        if end < len(holes) and holes[end][0] == stop:
-            end, stop = end + 1, holes[end][1]
-        holes[first:end] = [(start, stop)]
+    _fields_ = (("name", ctypes.c_char * 127), ("version", ctypes.c_uint8), ("allocator", ctypes.c_int64 * 5))
 
 
-class Pool:
-    """Lends ranges of its segments as arrays. Ctrl-C can lose a range, but never lend one twice."""
-
-    def __init__(self) -> None:
-        self.segments: list[_Segment] = []
-        self._lent: dict[int, tuple[weakref.ref[Array], _Segment, int, int]] = {}
-        # A dying array only appends to this. A callback written in Python would swallow Ctrl-C.
-        self._dead: collections.deque[weakref.ref[Array]] = collections.deque()
-        self._lock = threading.Lock()
-
-    def lend(self, count: int, dtype: np.dtype[Any]) -> Array | None:
-        """A flat array, or None if there is no room."""
-        if self._lock.locked():  # Perhaps by this very thread, under a signal's handler.
-            return None
-        size = odd_lines(count * dtype.itemsize)
-        with self._lock:
-            while self._dead:
-                if loan := self._lent.pop(id(self._dead.popleft()), None):
-                    loan[1].give_back(*loan[2:])
-            for i in range(LIMIT // SEGMENT):
-                if i == len(self.segments) and not self._grow():
-                    break
-                if (start := self.segments[i].take(size)) is not None:
-                    flat: Array = np.ndarray(count, dtype, self.segments[i], start)
-                    reference = weakref.ref(flat, self._dead.append)
-                    self._lent[id(reference)] = reference, self.segments[i], start, start + size
-                    return flat
-        return None
-
-    def _grow(self) -> bool:
-        try:
-            segment = _Segment(-1, SEGMENT, access=mmap.ACCESS_COPY)
-        except OSError:  # The process is near a limit, under which the array alone may still fit.
-            return False
-        with contextlib.suppress(AttributeError, OSError):  # Only Linux has them. NumPy asks for them too.
-            segment.madvise(mmap.MADV_HUGEPAGE)
-        segment.holes = [(0, SEGMENT)]
-        self.segments.append(segment)
-        return True
+def pooled(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, with the large arrays that it makes taken from the pool."""
+    if _handler is None:
+        return function(*arguments)
+    variable, handler = _handler
+    token = variable.set(handler)
+    try:
+        return function(*arguments)
+    finally:
+        variable.reset(token)
 
 
-pool = Pool()
+def start(functions: Sequence[int], state: Callable[[int, int, Sequence[int]], Any]) -> None:
+    """Make the pool, from the addresses of `vector.allocator`'s four functions and the maker of its state."""
+    global _handler
+    api = (ctypes.c_void_p * (_DEFAULT_HANDLER + 1)).from_address(
+        _pointer(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
+    )
+    if _handler or ctypes.PYFUNCTYPE(ctypes.c_uint)(api[_ABI_VERSION])() != _ABI:
+        return
+    try:
+        mapping = mmap.mmap(-1, LIMIT, access=mmap.ACCESS_COPY)
+    except OSError:  # The process is near a limit, under which its arrays may still fit.
+        return
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has them. NumPy asks for them too.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    kind = b"mem_handler"
+    default = _Handler.from_address(_pointer(ctypes.py_object.from_address(api[_DEFAULT_HANDLER]).value, kind))
+    words = state(ctypes.addressof(ctypes.c_char.from_buffer(mapping)), LIMIT, default.allocator)
+    handler = _Handler(b"minigrad", 1, (ctypes.addressof(words), *functions))
+    # Arrays may be freed while the interpreter exits, so none of these ever is.
+    _python("Py_IncRef", None, ctypes.py_object)((mapping, words, handler, kind))
+    new = _python("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    capsule, context = new(ctypes.addressof(handler), kind, None), contextvars.Context()
+    # Setting the variable directly takes a fifth of the time of a call through ctypes.
+    context.run(ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(api[_SET_HANDLER]), capsule)
+    (_handler,) = context.items()
 
 
-def empty(shape: Shape, dtype: Any) -> Array:
-    """As `numpy.empty`. The `base` of a pooled array and of all its views is a flat array of its size."""
-    flat = _pooled(shape, np.dtype(dtype))
-    return np.empty(shape, dtype) if flat is None else flat.reshape(shape)
+def _pointer(capsule: object, name: bytes | None) -> int:
+    return _python("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(capsule, name)
 
 
-def zeros(shape: Shape, dtype: Any) -> Array:
-    """As `numpy.zeros`."""
-    if (flat := _pooled(shape, np.dtype(dtype))) is None:
-        return np.zeros(shape, dtype)
-    flat.view(np.uint8).fill(0)
-    return flat.reshape(shape)
-
-
-def is_pooled(base: object) -> bool:
-    """Whether this is the `base` of a pooled array. Like one that owns its data, it shares with no other."""
-    return type(base) is np.ndarray and type(base.base) is _Segment
-
-
-def _pooled(shape: Shape, dtype: np.dtype[Any]) -> Array | None:
-    count = math.prod(shape)
-    # tracemalloc sees only the arrays that NumPy allocates.
-    fits = SMALLEST <= count * dtype.itemsize < SEGMENT - LINE and not tracemalloc.is_tracing()
-    return pool.lend(count, dtype) if fits else None
-
-
-def odd_lines(size: int) -> int:
-    """Rounded up to an odd number of cache lines. Rows that far apart do not evict one another."""
-    return (-(-size // LINE) | 1) * LINE
-
-
-def _restart_in_child() -> None:
-    # Another thread of the parent may have held the lock. Inherited arrays keep their segments alive.
-    global pool
-    pool = Pool()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_in_child)
+def _python(name: str, *types: Any) -> Any:
+    """A function of Python's C API. The attributes of `ctypes.pythonapi` are shared with other libraries."""
+    return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))

@@ -23,10 +23,6 @@ add_at, at_least, floor_divide, remainder = cpu.add_at, cpu.at_least, cpu.floor_
 
 _WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 
-# glibc keeps free memory up to twice the largest block under 32 MB that it has seen freed. The rest goes back
-# to the system, and the next step faults it in again. So it is shown such a block, which is never touched.
-np.empty(31 << 20, np.uint8)
-
 
 def matmul(a: Array, b: Array) -> Array:
     dtype = a.dtype

@@ -62,6 +62,15 @@ class Value:
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
 
+    def __abs__(self) -> Value:
+        """Of a float, or of a vector of them."""
+        kind = self.ir.type
+        name = f"v{kind.count}{kind.element.intrinsic_name}" if hasattr(kind, "count") else kind.intrinsic_name
+        return _intrinsic(self.builder, f"llvm.fabs.{name}", [self.ir], kind)
+
+    def __invert__(self) -> Value:
+        return Value(self.builder, self.builder.not_(self.ir))
+
     def where(self, yes: Value, no: Value | float) -> Value:
         return Value(self.builder, self.builder.select(self.ir, yes.ir, yes.like(no)))
 
@@ -75,12 +84,12 @@ class Value:
 
 
 class Code:
-    """A function of two words, `arguments`, that is being written."""
+    """A function of `count` words, `arguments`, that is being written. If it `returns`, that is a word."""
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, count: int = 2, returns: bool = False) -> None:
         self.unit, self.module = unit, ir.Module()
         self.float = ir.FloatType() if unit.size == 4 else ir.DoubleType()
-        self.function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [WORD, WORD]), "kernel")
+        self.function = ir.Function(self.module, _signature(count, returns), "kernel")
         self.function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.arguments = [self.value(argument) for argument in self.function.args]
@@ -169,6 +178,29 @@ class Code:
     def word(self, table: Value, index: Value | int = 0) -> Value:
         return self.value(self.builder.load(self.pointer(table + index * 8)))
 
+    def stack(self, words: int) -> Value:
+        """The address of that many words on the stack."""
+        with self.builder.goto_entry_block():
+            self.builder.position_at_start(self.builder.block)
+            return self.value(self.builder.ptrtoint(self.builder.alloca(ir.ArrayType(WORD, words)), WORD))
+
+    def atomic_load(self, words: Value, index: int) -> Value:
+        return self.value(self.builder.load_atomic(self.pointer(words + 8 * index), "seq_cst", 8))
+
+    def atomic_store(self, words: Value, index: int, value: Value | int) -> None:
+        self.builder.atomic_rmw("xchg", self.pointer(words + 8 * index), self.value(value).ir, "seq_cst")
+
+    def atomic_add(self, words: Value, index: int, amount: int) -> Value:
+        """The word as it was before `amount` was added to it."""
+        return self.value(
+            self.builder.atomic_rmw("add", self.pointer(words + 8 * index), WORD(amount), "seq_cst")
+        )
+
+    def try_lock(self, words: Value, index: int) -> Value:
+        """Whether the word was 0, in which case it has become 1."""
+        exchange = self.builder.cmpxchg(self.pointer(words + 8 * index), WORD(0), WORD(1), "seq_cst")
+        return self.value(self.builder.extract_value(exchange, 1))
+
     def load(self, address: Value, mask: Value | None = None, lanes: int = 0) -> Value:
         """A vector, with 0 in the lanes that `mask` leaves out. Those are not read."""
         kind = ir.VectorType(self.float, lanes or self.unit.lanes)
@@ -186,7 +218,7 @@ class Code:
 
     def _masked(self, verb: str, kind: Any, arguments: list[Any], result: Any) -> Value:
         name = f"v{kind.count}f{8 * self.unit.size}"
-        return self.intrinsic(f"llvm.masked.{verb}.{name}.p0{name}", arguments, result)
+        return _intrinsic(self.builder, f"llvm.masked.{verb}.{name}.p0{name}", arguments, result)
 
     def first_lanes(self, count: Value) -> Value:
         """A mask of that many lanes."""
@@ -209,24 +241,34 @@ class Code:
         return self.value(ir.VectorType(self.float, self.unit.lanes)(None))
 
     def any_nan(self, vector: Value) -> Value:
-        lanes = self.builder.fcmp_unordered("uno", vector.ir, vector.ir)
-        bits = self.builder.bitcast(lanes, ir.IntType(self.unit.lanes))
-        return self.value(self.builder.zext(bits, WORD)) > 0
+        return self.bits(~(vector <= vector)) > 0
+
+    def bits(self, mask: Value) -> Value:
+        """A word with a bit for each lane of a mask."""
+        return self.value(self.builder.zext(self.builder.bitcast(mask.ir, ir.IntType(self.unit.lanes)), WORD))
 
     def prefetch(self, address: Value) -> None:
         """Ask for a cache line. Any address will do, as nothing is read."""
         arguments = [self.pointer(address, ir.IntType(8)), _INDEX(0), _INDEX(2), _INDEX(1)]
-        self.intrinsic("llvm.prefetch.p0i8", arguments, ir.VoidType())
+        _intrinsic(self.builder, "llvm.prefetch.p0i8", arguments, ir.VoidType())
 
-    def intrinsic(self, name: str, arguments: list[Any], result: Any) -> Value:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
-        return self.value(self.builder.call(function, arguments))
+    def call(self, address: Value, *arguments: Value, returns: bool = False) -> Value:
+        function = self.pointer(address, _signature(len(arguments), returns))
+        return self.value(self.builder.call(function, [argument.ir for argument in arguments]))
 
-    def call(self, address: Value, *arguments: Value) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [WORD] * len(arguments))
-        self.builder.call(self.pointer(address, signature), [argument.ir for argument in arguments])
-
-    def text(self) -> str:
-        self.builder.ret_void()
+    def text(self, result: Value | None = None) -> str:
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(result.ir)
         return str(self.module)
+
+
+def _intrinsic(builder: Any, name: str, arguments: list[Any], result: Any) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return Value(builder, builder.call(function, arguments))
+
+
+def _signature(count: int, returns: bool) -> Any:
+    return ir.FunctionType(WORD if returns else ir.VoidType(), [WORD] * count)

@@ -9,11 +9,9 @@ import functools
 import sys
 from collections.abc import Callable
 
-from llvmlite import ir
-
 from minigrad.backends.threads import Board
 from minigrad.backends.vector import machine
-from minigrad.backends.vector.code import WORD, Code, Unit, Value
+from minigrad.backends.vector.code import Code, Unit, Value
 
 # An address in a program is a slot, in its top byte, and an offset from the base that the job gives it.
 SLOT = 1 << 56
@@ -34,37 +32,36 @@ else:
 
 def write_run(code: Code) -> None:
     board, job = code.arguments
-    taken = code.builder.cmpxchg(code.pointer(board + 8 * Board.TAKEN), WORD(0), WORD(1), "seq_cst")
-    pinned = code.value(code.builder.extract_value(taken, 1))
+    pinned = code.try_lock(board, Board.TAKEN)
     with code.when(pinned):
-        _write(code, board, Board.JOB, job)
+        code.atomic_store(board, Board.JOB, job)
     _work(code, job, code.value(0))
     with code.when(pinned):
-        _write(code, board, Board.JOB, 0)
-        _wait(code, code.word(job, YIELD), lambda: _read(code, board, Board.INSIDE) <= 0)
-        _write(code, board, Board.TAKEN, 0)
+        code.atomic_store(board, Board.JOB, 0)
+        _wait(code, code.word(job, YIELD), lambda: code.atomic_load(board, Board.INSIDE) <= 0)
+        code.atomic_store(board, Board.TAKEN, 0)
 
 
 def write_watch(code: Code) -> None:
     board, recalls = code.arguments
-    looks, give_way = _stack(code, 1), code.word(board, Board.YIELD)
+    looks, give_way = code.stack(1), code.word(board, Board.YIELD)
     code.store(looks, code.value(0))
-    _add(code, board, Board.WATCHING, 1)
+    code.atomic_add(board, Board.WATCHING, 1)
     with code.forever() as leave_if:
-        leave_if((code.word(looks) >= LOOKS) | (_read(code, board, Board.RECALLS) > recalls))
+        leave_if((code.word(looks) >= LOOKS) | (code.atomic_load(board, Board.RECALLS) > recalls))
         _count_look(code, looks, give_way)
-        with code.when(_read(code, board, Board.JOB) > 0):
+        with code.when(code.atomic_load(board, Board.JOB) > 0):
             # The caller waits for those inside, so a job that is still there now stays alive.
-            _add(code, board, Board.INSIDE, 1)
-            job = _read(code, board, Board.JOB)
+            code.atomic_add(board, Board.INSIDE, 1)
+            job = code.atomic_load(board, Board.JOB)
             with code.when(job > 0):
-                seat = _add(code, job, SEATED, 1) + 1
+                seat = code.atomic_add(job, SEATED, 1) + 1
                 with code.when(seat < code.word(job, SEATS)):
                     _work(code, job, seat)
-                _write(code, board, Board.JOB, 0)  # No task or no seat is left.
-            _add(code, board, Board.INSIDE, -1)
+                code.atomic_store(board, Board.JOB, 0)  # No task or no seat is left.
+            code.atomic_add(board, Board.INSIDE, -1)
             code.store(looks, code.value(0))
-    _add(code, board, Board.WATCHING, -1)
+    code.atomic_add(board, Board.WATCHING, -1)
 
 
 def _work(code: Code, job: Value, seat: Value) -> None:
@@ -72,25 +69,25 @@ def _work(code: Code, job: Value, seat: Value) -> None:
 
     A call is its kernel's address, its own length, and the words that the kernel reads.
     """
-    bases, call = _stack(code, SLOTS), _stack(code, 1)
+    bases, call = code.stack(SLOTS), code.stack(1)
     for slot in range(SLOTS):
         own = seat * code.word(job, PRIVATE_SIZE) if slot == PRIVATE else 0
         code.store(bases + 8 * slot, code.word(job, BASES + slot) - slot * SLOT + own)
     with code.forever() as leave_if:
-        index = _add(code, job, CLAIMED, 1)
+        index = code.atomic_add(job, CLAIMED, 1)
         leave_if(index >= code.word(job, TASK_COUNT))
         needs, first, end = (code.word(code.word(job, TASKS), index * 3 + i) for i in range(3))
-        _wait(code, code.word(job, YIELD), lambda: _read(code, job, FINISHED) >= needs)
+        _wait(code, code.word(job, YIELD), lambda: code.atomic_load(job, FINISHED) >= needs)
         code.store(call, first)
         with code.forever() as done_if:
             done_if((here := code.word(call)) >= end)
             code.call(code.word(here), here + 16, bases)
             code.store(call, here + code.word(here, 1))
-        _add(code, job, FINISHED, 1)
+        code.atomic_add(job, FINISHED, 1)
 
 
 def _wait(code: Code, give_way: Value, ready: Callable[[], Value]) -> None:
-    looks = _stack(code, 1)
+    looks = code.stack(1)
     code.store(looks, code.value(0))
     with code.forever() as leave_if:
         leave_if(ready())
@@ -101,26 +98,6 @@ def _count_look(code: Code, looks: Value, give_way: Value) -> None:
     code.store(looks, count := code.word(looks) + 1)
     with code.when(count % _YIELD_EVERY <= 0):
         code.call(give_way)
-
-
-def _stack(code: Code, words: int) -> Value:
-    with code.builder.goto_entry_block():
-        return code.value(code.builder.ptrtoint(code.builder.alloca(ir.ArrayType(WORD, words)), WORD))
-
-
-def _read(code: Code, words: Value, index: int) -> Value:
-    return code.value(code.builder.load_atomic(code.pointer(words + 8 * index), "seq_cst", 8))
-
-
-def _write(code: Code, words: Value, index: int, value: Value | int) -> None:
-    code.builder.atomic_rmw("xchg", code.pointer(words + 8 * index), code.value(value).ir, "seq_cst")
-
-
-def _add(code: Code, words: Value, index: int, amount: int) -> Value:
-    """Gives the value from before."""
-    return code.value(
-        code.builder.atomic_rmw("add", code.pointer(words + 8 * index), WORD(amount), "seq_cst")
-    )
 
 
 @functools.cache

@@ -1,0 +1,38 @@
+"""One trial of all that the kernels need from Numba and llvmlite, some of which is private and may move."""
+
+import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+
+from minigrad.backends.compiler import kernel
+from minigrad.backends.devices import Array
+from minigrad.backends.vector import allocator, machine
+from minigrad.backends.vector.code import Code, Value
+
+
+def run() -> None:
+    """Raise if either kind of kernel cannot be compiled, cached or run. Otherwise start the memory pool."""
+    _double(np.ones(1))
+    # Compiled every time, as a hit in the cache would say nothing about the next miss.
+    _use_every_instruction(code := Code(machine.unit_of(4)))
+    with global_compiler_lock:
+        machine.compiled(code.text(), machine.host())
+        allocator.start()
+
+
+@kernel
+def _double(x: Array) -> None:
+    x[0] *= 2
+
+
+def _use_every_instruction(code: Code) -> None:
+    """Those that the allocator lacks."""
+    address, count = code.arguments
+    mask = code.first_lanes((count >> 1) % 3 - code.atomic_add(address, 0, 1))
+
+    def step(i: Value, sums: list[Value]) -> list[Value]:
+        code.prefetch(address + i)
+        return [abs(code.load(address + i, mask)) * code.broadcast(address) + sums[0] - code.zeros()]
+
+    (total,) = code.fold(0, count, 1, step, [code.zeros()])
+    code.store(address, total, mask)
+    code.store(count, code.bits(total > 0))
