@@ -27,12 +27,12 @@ def _double(x: Array) -> None:
 def _use_every_instruction(code: Code) -> None:
     """Those that the allocator lacks."""
     address, count = code.arguments
-    mask = code.first_lanes((count >> 1) % 3 - code.atomic_add(address, 0, 1))
+    mask = code.first_lanes((count << 2 >> 1) % 3 - code.atomic_add(address, 0, 1))
 
     def step(i: Value, sums: list[Value]) -> list[Value]:
         code.prefetch(address + i)
         return [abs(code.load(address + i, mask)) * code.broadcast(address) + sums[0] - code.zeros()]
 
     (total,) = code.fold(0, count, 1, step, [code.zeros()])
-    code.store(address, total, mask)
-    code.store(count, code.bits(total > 0))
+    code.store(address, total, code.mask(code.bits(total.is_nonzero() & (total > 0))))
+    code.each_bit(code.number(address).as_bits(), step, [total])

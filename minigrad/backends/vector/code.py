@@ -57,7 +57,7 @@ class Value:
 
     __add__ = __radd__ = _operator("add", "fadd")
     __mul__ = __rmul__ = _operator("mul", "fmul")
-    __sub__, __rshift__ = _operator("sub", "fsub"), _operator("ashr")
+    __sub__, __lshift__, __rshift__ = _operator("sub", "fsub"), _operator("shl"), _operator("ashr")
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
@@ -76,6 +76,25 @@ class Value:
 
     def at_most(self, limit: Value | float) -> Value:
         return (self < limit).where(self, limit)
+
+    def at_least(self, limit: Value | float) -> Value:
+        return (self > limit).where(self, limit)
+
+    def is_nonzero(self) -> Value:
+        compare = self.builder.icmp_signed if self.is_word else self.builder.fcmp_unordered
+        return Value(self.builder, compare("!=", self.ir, self.like(0)))
+
+    def as_bits(self) -> Value:
+        """A float's bits as a word, or a vector's as integers that are as wide as its floats."""
+        kind = self.ir.type
+        integer = ir.IntType(32 if getattr(kind, "element", kind) == ir.FloatType() else 64)
+        if isinstance(kind, ir.VectorType):
+            return Value(self.builder, self.builder.bitcast(self.ir, ir.VectorType(integer, kind.count)))
+        return Value(self.builder, self.builder.zext(self.builder.bitcast(self.ir, integer), WORD))
+
+    def narrowed(self, bits: int) -> Value:
+        """The low bits of a word, to be stored."""
+        return Value(self.builder, self.builder.trunc(self.ir, ir.IntType(bits)))
 
     def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
         """The chosen lanes of this vector followed by `other`."""
@@ -106,8 +125,12 @@ class Code:
         step: Value | int,
         body: Callable[[Value, list[Value]], Sequence[Value]],
         values: Sequence[Value],
+        until: Callable[..., Value] | None = None,
     ) -> list[Value]:
-        """`for i in range(start, stop, step): values = body(i, values)`, with the values in registers."""
+        """`for i in range(start, stop, step): values = body(i, values)`, with the values in registers.
+
+        It ends early after a turn that makes `until(*values)` true.
+        """
         first = self.value(start)
 
         def repeat() -> Sequence[Value]:
@@ -116,13 +139,37 @@ class Code:
             self.builder.position_at_end(again)
             i, *carried = joins = [self._join(value, before) for value in (first, *values)]
             results = [*body(i, carried), i + step]
+            goes_on = results[-1] < stop
+            if until:
+                goes_on &= ~until(*results[:-1])
             for join, result in zip([*joins[1:], i], results, strict=True):
                 join.ir.add_incoming(result.ir, self.builder.block)
-            self.builder.cbranch((results[-1] < stop).ir, again, after)
+            self.builder.cbranch(goes_on.ir, again, after)
             self.builder.position_at_end(after)
             return results[:-1]
 
         return self.either(first < stop, repeat, values)
+
+    def each_bit(
+        self,
+        word: Value,
+        body: Callable[[Value, list[Value]], Sequence[Value]],
+        values: Sequence[Value],
+        until: Callable[..., Value] | None = None,
+    ) -> list[Value]:
+        """As `fold`, over the places of a word's set bits."""
+
+        def turn(_: Value, state: list[Value]) -> list[Value]:
+            rest, *values = state
+            place = _intrinsic(self.builder, "llvm.cttz.i64", [rest.ir, ir.IntType(1)(1)], WORD)
+            return [rest & rest - 1, *body(place, values)]
+
+        def is_over(rest: Value, *values: Value) -> Value:
+            return ~rest.is_nonzero() | until(*values) if until else ~rest.is_nonzero()
+
+        return self.either(
+            word.is_nonzero(), lambda: self.fold(0, 64, 1, turn, [word, *values], is_over)[1:], values
+        )
 
     def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         before, again, after = self.builder.block, self._block(), self._block()
@@ -212,7 +259,8 @@ class Code:
     def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
         pointer, kind = self.pointer(address, value.ir.type), value.ir.type
         if mask is None:
-            self.builder.store(value.ir, pointer, align=self.unit.size)
+            width = getattr(kind, "width", 64) // 8  # Narrow integers lie anywhere.
+            self.builder.store(value.ir, pointer, align=min(self.unit.size, width))
         else:
             self._masked("store", kind, [value.ir, pointer, _INDEX(self.unit.size), mask.ir], ir.VoidType())
 
@@ -237,6 +285,9 @@ class Code:
         vector = self.value(self.builder.insert_element(kind(ir.Undefined), number, _INDEX(0)))
         return vector.shuffle(vector, [0] * self.unit.lanes)
 
+    def real(self, number: float) -> Value:
+        return self.value(self.float(number))
+
     def zeros(self) -> Value:
         return self.value(ir.VectorType(self.float, self.unit.lanes)(None))
 
@@ -246,6 +297,11 @@ class Code:
     def bits(self, mask: Value) -> Value:
         """A word with a bit for each lane of a mask."""
         return self.value(self.builder.zext(self.builder.bitcast(mask.ir, ir.IntType(self.unit.lanes)), WORD))
+
+    def mask(self, bits: Value) -> Value:
+        """The inverse of `bits`."""
+        kind = ir.VectorType(ir.IntType(1), self.unit.lanes)
+        return self.value(self.builder.bitcast(bits.narrowed(self.unit.lanes).ir, kind))
 
     def prefetch(self, address: Value) -> None:
         """Ask for a cache line. Any address will do, as nothing is read."""

@@ -43,6 +43,17 @@ class Method(NamedTuple):
         """One of "A", "AT", "BT", "G" and "GT"."""
         return _matrices(self)[name]
 
+    @functools.cache  # noqa: B019 (there are six methods)
+    def level_weights(self, name: str) -> tuple[float, ...]:
+        """For the way back by "AT" or "GT": how much each row or column of planes can add to a sum.
+
+        They are scaled so that on white noise the level of a tile is the magnitude of its sums.
+        """
+        other = np.array(self.matrix("G" if name == "AT" else "A"))
+        weights = np.abs(self.matrix(name)).max(axis=0)
+        noise = np.linalg.norm(other, axis=1) * np.linalg.norm(self.matrix("BT"), axis=1)
+        return tuple((weights * math.sqrt(other.shape[1]) / (weights @ noise)).tolist())
+
     def origins(self, window: Window, transposed: bool) -> list[Array]:
         """For each axis, the first position of each tile: in the small map, or in the large one's phases."""
         if not transposed:

@@ -12,7 +12,7 @@ from minigrad.functions._windows import Window
 from minigrad.functions.convolution.finish import Finish
 
 # Maps are channels-last. The weight gradient has the small map for its operand, and weights for its result.
-SOURCE, OPERAND, RESULT, SCALE, BIAS, RESIDUAL, SLOPE = ARRAYS[:7]
+SOURCE, OPERAND, RESULT, SCALE, BIAS, RESIDUAL, SLOPE, SPOILT = ARRAYS
 
 
 class Problem(NamedTuple):

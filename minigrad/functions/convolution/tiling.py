@@ -6,7 +6,7 @@ import numpy as np
 
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape
-from minigrad.backends.vector.program import ALARM, Program, odd_lines
+from minigrad.backends.vector.program import ALARM, Kernel, Program, odd_lines
 from minigrad.backends.vector.tile import multiply
 from minigrad.functions.convolution.methods import Method
 from minigrad.functions.convolution.packing import Problem
@@ -25,7 +25,7 @@ class Tiling:
 
     def __init__(self, program: Program, problem: Problem, method: Method, transposed: bool) -> None:
         self.program, self.problem, self.method = program, problem, method
-        self.window, self.size, self.planes = problem.window, program.unit.size, method.side**2
+        self.window, self.size, self.planes = problem.window, program.unit.size, method.side**2 + 1
         self.origins = method.origins(self.window, transposed)
         self.tiles = problem.batch * len(self.origins[0]) * len(self.origins[1])
         self.phases = list(np.ndindex(self.window.stride))
@@ -64,6 +64,9 @@ class Tiling:
             both = np.broadcast_arrays(np.arange(count)[:, None] * channel + rows, columns)
             tables.append(self.program.table(np.hstack(both)))
         return tables
+
+    def check(self, kernel: Kernel, **given: Any) -> None:
+        self.program.call(kernel, tile=self.method.tile, taps=self.method.taps, **given)
 
     def in_rows(self, count: int, columns: int) -> Planes:
         """Planes of `count` rows, for the tile's sums."""
@@ -109,6 +112,7 @@ class Tiling:
         """The way back from `spread`."""
         matrix = self.method.matrix(name)
         given |= {"table": table + 16 * len(matrix) * patches.start, "count": patches.size, "alarm": ALARM}
+        given |= {"weights": self.method.level_weights(name), "marked": "marks" in given}
         from_planes(self.program, matrix, planes, channels, cells=cells, outside=self.unused, **given)
 
     def multiply(self, a: Planes, b: Planes, c: Planes, count: int, columns: int, **given: Any) -> None:

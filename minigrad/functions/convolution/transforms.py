@@ -2,7 +2,8 @@
 
 On one side are *cells* of a channels-last array. For each patch, a table has the offsets of its rows and then
 of its columns, and where their sum is negative the cell is off the map. On the other side are *planes*, one
-for each entry of a transformed patch, whose channels lie in panels.
+for each entry of a transformed patch, whose channels lie in panels. One more plane has each patch's largest
+magnitude, so that its products say how large the terms of a sum are even where they cancel.
 """
 
 import functools
@@ -13,10 +14,13 @@ from typing import Any, NamedTuple
 from minigrad.backends.vector.code import Code, Value
 from minigrad.backends.vector.program import Kernel, Program
 from minigrad.backends.vector.tile import finished, moved, whole_and_rest
+from minigrad.functions.convolution.checks import MARK, suspects
 
 Matrix = tuple[tuple[float, ...], ...]
 
 OFF_THE_MAP = -(1 << 50)
+# The weight of the last plane in a level. Its terms never cancel, so with more it would hide the others.
+_PEAKS = 2.0**-5
 
 
 class Planes(NamedTuple):
@@ -107,7 +111,14 @@ def _to_planes(
             for j, vector in enumerate(row):
                 code.store(to + plane_step * (i * len(row) + j), vector)
 
-        _transform(matrix, lambda i, j: code.load(sources[i][j] + channel * size, mask), store)
+        def load(i: int, j: int) -> Value:
+            vector = code.load(sources[i][j] + channel * size, mask)
+            peaks[j % 2] = abs(vector).at_least(peaks[j % 2])
+            return vector
+
+        peaks = [code.zeros()] * 2
+        _transform(matrix, load, store)
+        code.store(to + plane_step * len(matrix) ** 2, peaks[0].at_least(peaks[1]))
 
     for patch in code.range(0, count):
         sources = _cells(code, table, patch, len(matrix[0]), cells, outside)
@@ -132,29 +143,56 @@ def _from_planes(
     residual: Value,
     slope: Value,
     alarm: Value,
+    levels: Value,
+    level_step: Value,
+    add_levels: Value,
+    marks: Value,
+    mark_step: Value,
     *,
     matrix: Matrix,
+    weights: tuple[float, ...],
+    marked: bool,
     masked: bool,
     panel: int,
 ) -> None:
-    """`outside` has room for a cell that nothing needs. `alarm` is set if a sum is not finite."""
+    """`outside` has room for a cell that nothing needs. `alarm` is set if a sum is not finite.
+
+    `levels` gets a row for each patch, and if `marked`, `marks` gets a row of suspects for each cell.
+    """
     size, mask = code.unit.size, code.first_lanes(channels) if masked else None
-    side, tile = len(matrix[0]), len(matrix)
+    side, tile, lanes = len(matrix[0]), len(matrix), code.unit.lanes
 
     def one_vector(
-        targets: list[list[Value]], addends: list[list[Value]], column: Value, start: Value
+        targets: list[list[Value]], addends: list[list[Value]], patch: Value, c: Value, start: Value
     ) -> None:
-        checks = []
+        checks, column = [], c * size
+        # The level of each column of planes, and at last that of the patch.
+        parts: dict[int, Value] = {}
+
+        def load(i: int, j: int) -> Value:
+            vector = code.load(start + plane_step * (i * side + j), mask)
+            parts[j] = abs(vector) * weights[i] + parts[j] if i else abs(vector) * weights[i]
+            return vector
+
+        @functools.cache
+        def level() -> Value:
+            peaks = code.load(start + plane_step * side**2, mask) * _PEAKS
+            return functools.reduce(lambda total, j: parts[j] * weights[j] + total, parts, peaks)
 
         def store(i: int, row: list[Value]) -> None:
             checks.append(functools.reduce(operator.add, row))
+            for j, sums in enumerate(row if marked else ()):
+                own = marks + (patch * tile**2 + i * tile + j) * mark_step + c // lanes * (MARK // 8)
+                code.store(own, suspects(code, sums, level()).narrowed(MARK))
             residuals = residual, [addend + column for addend in addends[i]]
             for target, vector in zip(
                 targets[i], finished(code, row, [mask], scale, bias, residuals, slope, column)
             ):
                 code.store(target + column, vector, mask)
 
-        _transform(matrix, lambda i, j: code.load(start + plane_step * (i * side + j), mask), store)
+        _transform(matrix, load, store)
+        place, own = levels + patch * level_step + column, level()
+        code.store(place, code.either(add_levels > 0, lambda: [own + code.load(place)], [own])[0])
         with code.when(code.any_nan(functools.reduce(operator.add, checks) * 0.0)):
             code.store(alarm, code.value(1))
 
@@ -162,7 +200,7 @@ def _from_planes(
         targets, addends = (_cells(code, table, patch, tile, start, outside) for start in (cells, residual))
         for c in code.range(0, channels, code.unit.lanes):
             start = planes + patch * patch_step + c // panel * panel_step + c % panel * size
-            one_vector(targets, addends, c * size, start)
+            one_vector(targets, addends, patch, c, start)
 
 
 def _call(
@@ -170,10 +208,11 @@ def _call(
 ) -> None:
     size, lanes, _ = program.unit
     for first, count in whole_and_rest(channels, lanes):
-        names = [name for name in ("cells", "scale", "bias", "residual") if given.get(name)]
+        steps = dict.fromkeys(("cells", "scale", "bias", "residual", "levels"), first * size)
+        steps["marks"] = first // lanes * MARK // 8
         program.call(
             kernel,
-            **given | {name: moved(given[name], first * size) for name in names},
+            **given | {name: moved(given[name], by) for name, by in steps.items() if given.get(name)},
             channels=count,
             planes=planes.start + first // planes.width * planes.panel + first % planes.width * size,
             plane_step=planes.plane,

@@ -1,7 +1,8 @@
 """Plans for Winograd's method: transforms into planes, the register tile on each plane, and a transform back.
 
-A tile's outputs share their rounding, and would share a NaN or an infinity. So a program raises its alarm if
-a result is not finite, and the caller then uses the direct method.
+A tile's sums share their rounding, so `checks` follows each transform back. A map's program notes in SPOILT
+the positions that the caller must compute directly. Where that is so of the whole result, as with a NaN or an
+infinity, a program raises its alarm.
 """
 
 import functools
@@ -12,13 +13,15 @@ import numpy as np
 from minigrad.backends import blocks
 from minigrad.backends.blocks import Span
 from minigrad.backends.vector import streams
-from minigrad.backends.vector.program import Program
+from minigrad.backends.vector.program import ALARM, Program, odd_lines
 from minigrad.backends.vector.tile import HEIGHT
+from minigrad.functions.convolution import checks
 from minigrad.functions.convolution.methods import Method
 from minigrad.functions.convolution.packing import (
     OPERAND,
     RESULT,
     SOURCE,
+    SPOILT,
     Problem,
     Weights,
     finishing,
@@ -28,6 +31,8 @@ from minigrad.functions.convolution.tiling import Tiling, whole
 from minigrad.functions.convolution.transforms import Planes
 
 _LONGEST_SUM = 256
+# Terms that are taken one by one cost as much as the direct method does for this many times as many.
+_MENDED = 64
 
 
 def plan_map(
@@ -66,6 +71,17 @@ class _Map(Tiling):
         self.kernel_tables = functools.cache(
             lambda n: self.kernels(n, weights.row, n * weights.row, transposed)
         )
+        # For each phase of the result, those of the source with their kernels as they lie in W.
+        kernels = self.kernels(1, 0, self.size, transposed)
+        pairs = [[(self.sources[0], k)] for k in kernels] if transposed else [list(zip(self.sources, kernels))]
+        self.windows = dict(zip(self.results, map(program.table, pairs)))
+
+    def reserve_checks(self, tiles: int, columns: int) -> None:
+        """Scratch memory for the levels and the suspects of a block of the result."""
+        self.level_step = whole(columns) * self.size
+        self.mark_step = whole(-(-columns // self.program.unit.lanes) * checks.MARK, 64) // 8
+        self.levels = self.program.scratch(tiles * self.level_step)
+        self.marks = self.program.scratch(tiles * self.method.tile**2 * self.mark_step)
 
     def by_columns(self) -> None:
         program, everything = self.program, Span(0, self.tiles)
@@ -73,6 +89,7 @@ class _Map(Tiling):
         Us = [self.in_panels(len(self.sources) * self.deep, self.panel) for _ in self.results]
         Ms = [self.in_rows(self.tiles, self.panel) for _ in self.results]
         tables = functools.cache(lambda depth: self.tables(V, self.tiles, depth))
+        self.reserve_checks(self.tiles, self.panel)
         for chunk in blocks.split(self.tiles, min(self.tasks, 8)):
             program.task()
             self.spread_phases(SOURCE, self.sources, chunk, self.depth, self.part(V, chunk.start))
@@ -106,6 +123,7 @@ class _Map(Tiling):
         chunks = blocks.in_steps(self.tiles, HEIGHT, min(self.tasks, 2), most)
         V = self.for_source(chunks[0].size, len(self.sources), depth)
         M, tables = self.in_rows(chunks[0].size, columns), self.tables(V, chunks[0].size, depth)
+        self.reserve_checks(chunks[0].size, columns)
         for chunk in chunks:
             program.task()
             self.spread_phases(SOURCE, self.sources, chunk, depth, V)
@@ -130,8 +148,30 @@ class _Map(Tiling):
         return {"rows": rows, "depth": table, "depth_count": columns.size}
 
     def write(self, table: int, tiles: Span, some: Span, M: Planes) -> None:
-        column = some.start * self.size
-        self.collect("AT", RESULT + column, table, tiles, some.size, M, **finishing(self.finish, column))
+        column, weights = some.start * self.size, self.weights
+        given = finishing(self.finish, column) | {"levels": self.levels, "level_step": self.level_step}
+        given |= {"marks": self.marks, "mark_step": self.mark_step}
+        self.collect("AT", RESULT + column, table, tiles, some.size, M, **given)
+        steps = (weights.filter, weights.kernel) if weights.transposed else (weights.kernel, weights.filter)
+        self.check(
+            checks.check_map,
+            count=tiles.size,
+            source=SOURCE,
+            patches=16 * self.method.side * tiles.start,
+            phases=self.windows[table],
+            phase_count=len(self.sources),
+            depth=self.depth,
+            zeros=self.zeros,
+            weights=OPERAND + some.start * steps[1],
+            depth_step=steps[0],
+            column_step=steps[1],
+            cells=RESULT + column,
+            table=table + 16 * self.method.tile * tiles.start,
+            columns=some.size,
+            spoilt=SPOILT,
+            cell_size=self.columns * self.size,
+            **given,
+        )
 
 
 def plan_weight_gradient(program: Program, problem: Problem, method: Method) -> None:
@@ -142,18 +182,19 @@ def plan_weight_gradient(program: Program, problem: Problem, method: Method) -> 
     )
     slabs = blocks.split(tiling.tiles, blocks.even(min(tasks, 4 * tiling.tiles // blocks.PANEL, 8)))
     if len(slabs) == 1:
-        _Gradient(tiling, tiling.tiles, shared=True, lasting=False).by_blocks(tasks)
+        _Gradient(tiling, tiling.tiles, tiling.tiles, shared=True).by_blocks(tasks)
     else:
         longest = max(slab.size for slab in slabs)
         chunks = -(-longest // max(blocks.PANEL * 3 // 8, 1))
-        _Gradient(tiling, -(-longest // chunks), shared=False, lasting=chunks > 1).by_slabs(slabs)
+        _Gradient(tiling, longest, -(-longest // chunks), shared=False).by_slabs(slabs)
 
 
 class _Gradient:
     """V and Y are the planes of a chunk of the large and the small map, and M a block of their products."""
 
-    def __init__(self, tiling: Tiling, chunk: int, shared: bool, lasting: bool) -> None:
-        """If `lasting`, the sums of every block are kept from one chunk to the next."""
+    def __init__(self, tiling: Tiling, slab: int, chunk: int, shared: bool) -> None:
+        """If a slab has several chunks, the sums of every block last from one to the next."""
+        lasting = slab > chunk
         self.tiling, self.program, self.chunk, self.lasting = tiling, tiling.program, chunk, lasting
         (window, _, _, self.inputs, self.outputs), (size, _, _) = tiling.problem, tiling.program.unit
         self.large, (self.small,) = tiling.large(tiling.method.side), tiling.small(tiling.method.tile)
@@ -167,18 +208,27 @@ class _Gradient:
         self.kernels = tiling.kernels(self.height, window.taps * self.row, self.row)
         kept = self.inputs * (self.outputs + self.width) if lasting else self.height * self.width
         self.sums = self.program.scratch(kept * self.kernel)
+        self.levels = self.program.scratch(kept * len(self.large) * size)
+        # The small map and each phase of the large one, with the supports of a slab.
+        maps = [(OPERAND, self.small, tiling.method.tile, self.outputs)]
+        maps += [(SOURCE, table, tiling.method.side, self.inputs) for table in self.large]
+        self.supports = [_Support(tiling, *each, slab, shared) for each in maps]
 
     def by_blocks(self, tasks: int) -> None:
         for tiles in blocks.split(self.chunk, min(tasks, 8)):
             self.program.task()
             self.spread(tiles, tiles.start)
+        everything = Span(0, self.chunk)
+        for support in self.supports:
+            self.program.task()
+            support.find(everything, everything)
         self.program.barrier()
         columns = blocks.every(self.outputs, self.width)
         for some, inputs in itertools.product(
             columns, blocks.in_steps(self.inputs, self.height, tasks // len(columns))
         ):
             self.program.task()
-            add_block = functools.partial(self.add_block, Span(0, self.chunk), RESULT, some)
+            add_block = functools.partial(self.add_block, everything, everything, RESULT, some)
             self.program.repeat(add_block, inputs.stop, self.height, inputs.start)
 
     def by_slabs(self, slabs: list[Span]) -> None:
@@ -187,10 +237,12 @@ class _Gradient:
 
         def add_chunk(slab: Span, gW: int | None, chunk: Span) -> None:
             self.spread(Span(slab.start + chunk.start, slab.start + chunk.stop), 0)
+            for support in self.supports:
+                support.find(slab, chunk)
 
             def add_columns(some: Span) -> None:
                 self.program.repeat(
-                    functools.partial(self.add_block, chunk, gW, some), self.inputs, self.height
+                    functools.partial(self.add_block, slab, chunk, gW, some), self.inputs, self.height
                 )
 
             self.program.repeat(add_columns, self.outputs, self.width)
@@ -208,10 +260,11 @@ class _Gradient:
         tiling.spread_phases(SOURCE, self.large, tiles, self.inputs, tiling.part(self.V, first))
         tiling.spread("A", OPERAND, self.small, tiles, self.outputs, tiling.part(self.Y, first))
 
-    def add_block(self, chunk: Span, gW: int | None, some: Span, deep: Span) -> None:
+    def add_block(self, slab: Span, chunk: Span, gW: int | None, some: Span, deep: Span) -> None:
         """Add a chunk's share to a block's sums. After the last chunk, they go to `gW`."""
         tiling, program, taps = self.tiling, self.program, self.tiling.window.taps
-        sums = self.sums + self.lasting * (some.start * self.inputs + deep.start * self.width) * self.kernel
+        first = self.lasting * (some.start * self.inputs + deep.start * self.width)
+        sums, phases = self.sums + first * self.kernel, len(self.large)
         tables = {
             "rows": self.rows,
             "depth": program.steps(self.chunk, self.V.patch),
@@ -220,8 +273,25 @@ class _Gradient:
         for i, table in enumerate(self.kernels):
             a = tiling.part(self.V, 0, i * whole(self.inputs) + deep.start)
             tiling.multiply(a, tiling.part(self.Y, 0, some.start), self.M, deep.size, some.size, **tables)
-            earlier = sums if chunk.start else 0
-            tiling.collect("GT", sums, table, Span(0, deep.size), some.size, self.M, residual=earlier)
+            levels = {"levels": self.levels + first * phases * tiling.size + i * self.row}
+            levels["level_step"] = phases * self.row
+            earlier = {"residual": sums, "add_levels": 1} if chunk.start else {}
+            tiling.collect("GT", sums, table, Span(0, deep.size), some.size, self.M, **levels, **earlier)
+            if gW is not None:
+                terms = deep.size * some.size * slab.size * (tiling.method.tile * tiling.method.taps) ** 2
+                tiling.check(
+                    checks.check_gradient,
+                    sums=sums,
+                    kernels=table,
+                    inputs=deep.size,
+                    columns=some.size,
+                    groups=-(-slab.size // checks.GROUP),
+                    budget=terms // _MENDED + 4096,
+                    alarm=ALARM,
+                    **levels,
+                    **self.supports[1 + i].arguments("x", slab, deep.start),
+                    **self.supports[0].arguments("y", slab, some.start),
+                )
         if gW is not None:
             rows, filters = (
                 program.steps(self.height * taps, self.row),
@@ -229,3 +299,39 @@ class _Gradient:
             )
             target = gW + (some.start * self.inputs + deep.start) * self.kernel
             unpack(program, sums, rows, deep.size * taps, target, filters, some.size)
+
+
+class _Support:
+    """Where the patches of a slab are not 0, in one map or one phase of it."""
+
+    def __init__(
+        self, tiling: Tiling, cells: int, table: int, side: int, channels: int, slab: int, shared: bool
+    ) -> None:
+        self.tiling, self.cells, self.table, self.side, self.channels = tiling, cells, table, side, channels
+        self.step = odd_lines(whole(channels, tiling.program.unit.panel) * tiling.size)
+        self.start = tiling.program.scratch(-(-slab // checks.GROUP) * side**2 * self.step, shared)
+
+    def find(self, slab: Span, chunk: Span) -> None:
+        """Fill in the groups that end in this chunk of the slab, while their cells are in the cache."""
+        first = chunk.start // checks.GROUP * checks.GROUP
+        end = chunk.stop if chunk.stop == slab.size else chunk.stop // checks.GROUP * checks.GROUP
+        self.tiling.program.call(
+            checks.support,
+            cells=self.cells,
+            table=self.table + 16 * self.side * (slab.start + first),
+            count=end - first,
+            channels=self.channels,
+            zeros=self.tiling.zeros,
+            target=self.start + first // checks.GROUP * self.side**2 * self.step,
+            target_step=self.step,
+            side=self.side,
+        )
+
+    def arguments(self, name: str, slab: Span, channel: int) -> dict[str, int]:
+        """For `check_gradient`, from this channel on."""
+        return {
+            name: self.cells + channel * self.tiling.size,
+            f"{name}_table": self.table + 16 * self.side * slab.start,
+            f"{name}_support": self.start + channel * self.tiling.size,
+            f"{name}_step": self.step,
+        }

@@ -1,0 +1,288 @@
+"""Kernels that find the sums which Winograd's rounding may have spoilt.
+
+The sums of a tile share their rounding errors, whose size follows the tile's *level*: the weighted magnitude
+of its products, which on ordinary data is about that of its sums. A sum is right enough if the magnitudes of
+its own terms add up to a fair share of the level. Its own magnitude is a lower bound on that, and clears
+nearly all sums. For a *suspect* the terms are added up one by one, which after a chance cancellation ends
+within a few. A sum that does not get there is computed directly.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+
+from minigrad.backends.vector.code import Code, Value
+from minigrad.backends.vector.program import Kernel
+from minigrad.backends.vector.tile import finished
+
+# The share of the level that a suspect's terms must reach. A whole vector of sums under it is suspect.
+FAIR = 2.0**-4
+# A single sum under this share is suspect. One ordinary sum in 400 is.
+TINY = 2.0**-8
+# The bits of a map's `marks` for each vector, and the tiles in one number of a `support`.
+MARK, GROUP = 16, 32
+
+
+def suspects(code: Code, sums: Value, level: Value) -> Value:
+    """A word with a bit for each suspect lane. Where the level is 0 there is none, as all products are 0."""
+    size, fair = abs(sums), level * FAIR
+    return (code.bits(size > fair) > 0).where(code.bits(size < level * TINY), code.bits(size < fair))
+
+
+def cell(code: Code, table: Value, side: int, row: Value | int, column: Value | int) -> Value:
+    """The offset of a cell of the patch that `table` starts with. It is negative off the map."""
+    return code.word(table, row) + code.word(table, column + side)
+
+
+@Kernel
+def check_map(
+    code: Code,
+    count: Value,
+    marks: Value,
+    mark_step: Value,
+    levels: Value,
+    level_step: Value,
+    source: Value,
+    patches: Value,
+    phases: Value,
+    phase_count: Value,
+    depth: Value,
+    zeros: Value,
+    weights: Value,
+    depth_step: Value,
+    column_step: Value,
+    cells: Value,
+    table: Value,
+    columns: Value,
+    scale: Value,
+    bias: Value,
+    residual: Value,
+    slope: Value,
+    spoilt: Value,
+    cell_size: Value,
+    *,
+    tile: int,
+    taps: int,
+) -> None:
+    """For `count` tiles of a result, set the byte in `spoilt` of each position that must be computed again.
+
+    `marks` has the suspects of each position. `phases` has two words for each phase of the source: its table,
+    in which these tiles start at `patches`, and that of its kernel. A window of zeros is finished here.
+    """
+    (size, lanes, _), side = code.unit, tile + taps - 1
+    words = (columns + (4 * lanes - 1)) // (4 * lanes)
+
+    # The last word of a position may end in bits that no vector has written.
+    unwritten = (words * 4 - (columns + (lanes - 1)) // lanes) * MARK
+    written = (unwritten > 0).where((code.value(1) << code.value(64) - unwritten) - 1, -1)
+
+    def suspects_in(own: Value, word: Value) -> Value:
+        return code.word(own, word) & (word < words - 1).where(code.value(-1), written)
+
+    def window(patch: Value, position: Value, phase: Value) -> list[tuple[Value, Value]]:
+        """For each tap, the address of its cell and the offset of its weight."""
+        own, kernel = code.word(phases, phase * 2) + patches + patch * (16 * side), code.word(phases, phase * 2 + 1)
+        pairs = []
+        for i, j in itertools.product(range(taps), repeat=2):
+            at, tap = cell(code, own, side, position // tile + i, position % tile + j), cell(code, kernel, taps, i, j)
+            pairs.append((((at | tap) >= 0).where(source + at, zeros), (tap >= 0).where(tap, 0)))
+        return pairs
+
+    def has_values(patch: Value, position: Value) -> Value:
+        def in_phase(phase: Value, found: list[Value]) -> list[Value]:
+            pairs = window(patch, position, phase)
+
+            def in_vector(c: Value, _: list[Value]) -> list[Value]:
+                mask = code.first_lanes(depth - c)
+                return [code.bits(_total([abs(code.load(x + c * size, mask)) for x, _ in pairs]) > 0)]
+
+            return code.fold(0, depth, lanes, in_vector, found, until=lambda found: found > 0)
+
+        return code.fold(0, phase_count, 1, in_phase, [code.value(0)], until=lambda found: found > 0)[0] > 0
+
+    def clear(patch: Value, position: Value, column: Value, budget: Value) -> Value:
+        """What is left of a budget of channels once a suspect is cleared, or else -1."""
+
+        def is_over(missing: Value, budget: Value) -> Value:
+            return (missing <= 0) | (budget < 0)
+
+        def add_phase(phase: Value, state: list[Value]) -> list[Value]:
+            pairs = window(patch, position, phase)
+
+            def add_channel(c: Value, state: list[Value]) -> list[Value]:
+                kernel = weights + column * column_step + c * depth_step
+                terms = [abs(code.number(x + c * size) * code.number(kernel + tap)) for x, tap in pairs]
+                return [state[0] - _total(terms), state[1] - 1]
+
+            return code.fold(0, depth, 1, add_channel, state, until=is_over)
+
+        needed = code.number(levels + patch * level_step + column * size) * FAIR
+        missing, budget = code.fold(0, phase_count, 1, add_phase, [needed, budget], until=is_over)
+        return (missing <= 0).where(budget, -1)
+
+    def one_position(patch: Value, position: Value, own: Value, place: Value) -> None:
+        def each_suspect(word: Value, state: list[Value]) -> list[Value]:
+            def one(bit: Value, state: list[Value]) -> list[Value]:
+                column = (word * 4 + bit // MARK) * lanes + bit % MARK
+                return [clear(patch, position, column, state[0])]
+
+            return code.each_bit(suspects_in(own, word), one, state, until=lambda budget: budget < 0)
+
+        with code.when(is_read := has_values(patch, position)):
+            # Past this budget, computing the whole position costs less.
+            budget = depth * phase_count + 64
+            (left,) = code.fold(0, words, 1, each_suspect, [budget], until=lambda budget: budget < 0)
+            with code.when(left < 0):
+                code.store(spoilt + place // cell_size, code.value(1).narrowed(8))
+        with code.when(~is_read):
+            for c in code.range(0, columns, lanes):
+                mask, at = code.first_lanes(columns - c), place + c * size
+                parts = scale, bias, (residual, [residual + at]), slope
+                code.store(cells + at, finished(code, [code.zeros()], [mask], *parts, c * size)[0], mask)
+
+    for patch in code.range(0, count):
+        for position in code.range(0, tile * tile):
+            own = marks + (patch * (tile * tile) + position) * mark_step
+            (marked,) = code.fold(0, words, 1, lambda i, v, own=own: [v[0] | suspects_in(own, i)], [code.value(0)])
+            with code.when(marked.is_nonzero()):
+                place = cell(code, table + patch * (16 * tile), tile, position // tile, position % tile)
+                with code.when(place >= 0):
+                    one_position(patch, position, own, place)
+
+
+@Kernel
+def support(
+    code: Code,
+    cells: Value,
+    table: Value,
+    count: Value,
+    channels: Value,
+    zeros: Value,
+    target: Value,
+    target_step: Value,
+    *,
+    side: int,
+) -> None:
+    """Which values of `count` patches are not 0. Each group of patches gets a row for each cell of a patch.
+
+    A row has an integer for each channel, up to a whole panel, with a bit for each patch of the group.
+    """
+    size, lanes, vectors = code.unit
+
+    def one_panel(first: Value, index: Value, c: Value) -> None:
+        masks = [code.first_lanes(channels - c - j * lanes) for j in range(vectors)]
+        last = (first + GROUP).at_most(count) - 1
+
+        def add_patch(back: Value, bits: list[Value]) -> list[Value]:
+            at = cell(code, table + (last - back) * (16 * side), side, index // side, index % side)
+            start = (at >= 0).where(cells + at, zeros) + c * size
+            values = [code.load(start + j * lanes * size, mask) for j, mask in enumerate(masks)]
+            return [value.is_nonzero().where(b + b + 1, b + b) for value, b in zip(values, bits)]
+
+        row = target + (first // GROUP * side**2 + index) * target_step + c * size
+        for j, bits in enumerate(code.fold(0, last - first + 1, 1, add_patch, [code.zeros().as_bits()] * vectors)):
+            code.store(row + j * lanes * size, bits)
+
+    for first in code.range(0, count, GROUP):
+        for index in code.range(0, side**2):
+            for c in code.range(0, channels, code.unit.panel):
+                one_panel(first, index, c)
+
+
+@Kernel
+def check_gradient(
+    code: Code,
+    sums: Value,
+    kernels: Value,
+    inputs: Value,
+    columns: Value,
+    levels: Value,
+    level_step: Value,
+    x: Value,
+    x_table: Value,
+    x_support: Value,
+    x_step: Value,
+    y: Value,
+    y_table: Value,
+    y_support: Value,
+    y_step: Value,
+    groups: Value,
+    budget: Value,
+    alarm: Value,
+    *,
+    tile: int,
+    taps: int,
+) -> None:
+    """Mend a block of a weight gradient, or set `alarm` if that takes more than a `budget` of terms.
+
+    After a ReLU many sums have few terms or none. The two maps' supports say where those are.
+    """
+    (size, lanes, _), side, left = code.unit, tile + taps - 1, code.stack(1)
+    code.store(left, (code.atomic_load(alarm, 0) > 0).where(code.value(-1), budget))
+
+    def rows(group: Value, i: Value | int, j: Value | int, c: Value, tap: Value, o: Value) -> tuple[Value, Value]:
+        """In the two supports, for the cell (i, j) of a group's tiles."""
+        shifted = x_support + (group * side**2 + tap // taps * side + tap % taps) * x_step + c * size
+        return shifted + x_step * (i * side + j), y_support + (group * tile**2 + i * tile + j) * y_step + o * size
+
+    def with_terms(c: Value, tap: Value, o: Value, wanted: Value) -> Value:
+        """Those of the `wanted` lanes whose sums have a term that is not 0."""
+
+        def add_group(group: Value, state: list[Value]) -> list[Value]:
+            pairs = [rows(group, i, j, c, tap, o) for i, j in itertools.product(range(tile), repeat=2)]
+            shared = [code.broadcast(a).as_bits() & code.load(b).as_bits() for a, b in pairs]
+            return [state[0] | code.bits(functools.reduce(operator.or_, shared).is_nonzero()) & wanted]
+
+        return code.fold(0, groups, 1, add_group, [code.value(0)], until=lambda found: found >= wanted)[0]
+
+    def mend(c: Value, tap: Value, o: Value, place: Value) -> None:
+        def is_over(missing: Value, _: Value, budget: Value) -> Value:
+            return (missing <= 0) | (budget < 0)
+
+        def add_group(group: Value, state: list[Value]) -> list[Value]:
+            def add_cell(index: Value, state: list[Value]) -> list[Value]:
+                i, j = index // tile, index % tile
+
+                def add_term(bit: Value, state: list[Value]) -> list[Value]:
+                    patch = group * GROUP + bit
+                    a = cell(code, x_table + patch * (16 * side), side, i + tap // taps, j + tap % taps)
+                    b = cell(code, y_table + patch * (16 * tile), tile, i, j)
+                    term = code.number(x + a + c * size) * code.number(y + b + o * size)
+                    return [state[0] - abs(term), state[1] + term, state[2] - 1]
+
+                a, b = (code.number(row).as_bits() for row in rows(group, i, j, c, tap, o))
+                return code.each_bit(a & b, add_term, state, until=is_over)
+
+            return code.fold(0, tile**2, 1, add_cell, state, until=is_over)
+
+        start = [code.number(levels + c * level_step + o * size) * FAIR, code.real(0), code.word(left)]
+        missing, total, rest = code.fold(0, groups, 1, add_group, start, until=is_over)
+        code.store(left, rest)
+        code.store(place, (missing > 0).where(total, code.number(place)))
+
+    def one_vector(c: Value, tap: Value, o: Value, place: Value) -> None:
+        mask = code.first_lanes(columns - o)
+        marked = suspects(code, code.load(place, mask), code.load(levels + c * level_step + o * size, mask))
+        with code.when((marked > 0) & (code.word(left) >= 0)):
+            live = with_terms(c, tap, o, marked)
+            code.store(place, code.zeros(), code.mask(marked - live))
+
+            def one(lane: Value, _: list[Value]) -> list[Value]:
+                mend(c, tap, o + lane, place + lane * size)
+                return []
+
+            code.each_bit(live, one, [])
+
+    for c in code.range(0, inputs):
+        for tap in code.range(0, taps**2):
+            with code.when((row := cell(code, kernels + c * (16 * taps), taps, tap // taps, tap % taps)) >= 0):
+                for o in code.range(0, columns, lanes):
+                    one_vector(c, tap, o, sums + row + o * size)
+    with code.when(code.word(left) < 0):
+        code.atomic_store(alarm, 0, 1)
+
+
+def _total(values: Sequence[Value]) -> Value:
+    half = len(values) // 2
+    return _total(values[:half]) + _total(values[half:]) if half else values[0]
