@@ -271,18 +271,19 @@ class Code:
     def first_lanes(self, count: Value) -> Value:
         """A mask of that many lanes."""
         kind = ir.VectorType(_INDEX, self.unit.lanes)
-        counts = self._repeated(self.builder.trunc(count.at_most(self.unit.lanes).ir, _INDEX))
+        counts = self.repeated(count.at_most(self.unit.lanes).narrowed(32))
         return self.value(kind(list(range(self.unit.lanes)))) < counts
 
     def number(self, address: Value) -> Value:
         return self.value(self.builder.load(self.pointer(address, self.float)))
 
     def broadcast(self, address: Value) -> Value:
-        return self._repeated(self.number(address).ir)
+        return self.repeated(self.number(address))
 
-    def _repeated(self, number: Any) -> Value:
-        kind = ir.VectorType(number.type, self.unit.lanes)
-        vector = self.value(self.builder.insert_element(kind(ir.Undefined), number, _INDEX(0)))
+    def repeated(self, number: Value) -> Value:
+        """A vector with this number in every lane."""
+        kind = ir.VectorType(number.ir.type, self.unit.lanes)
+        vector = self.value(self.builder.insert_element(kind(ir.Undefined), number.ir, _INDEX(0)))
         return vector.shuffle(vector, [0] * self.unit.lanes)
 
     def real(self, number: float) -> Value:

@@ -18,21 +18,43 @@ from minigrad.backends.vector.tile import finished
 
 # The share of the level that a suspect's terms must reach. A whole vector of sums under it is suspect.
 FAIR = 2.0**-4
-# A single sum under this share is suspect. One ordinary sum in 400 is.
-TINY = 2.0**-8
-# The bits of a map's `marks` for each vector, and the tiles in one number of a `support`.
+# A single sum is suspect under this share, times its cell's gain of errors. One ordinary sum in 600 is.
+TINY = 2.0**-11
+# The bits of `marks` for each vector, and the tiles in one number of a `support`.
 MARK, GROUP = 16, 32
 
 
-def suspects(code: Code, sums: Value, level: Value) -> Value:
+def suspects(code: Code, sums: Value, level: Value, gain: float) -> Value:
     """A word with a bit for each suspect lane. Where the level is 0 there is none, as all products are 0."""
     size, fair = abs(sums), level * FAIR
-    return (code.bits(size > fair) > 0).where(code.bits(size < level * TINY), code.bits(size < fair))
+    return (code.bits(size > fair) > 0).where(code.bits(size < level * (TINY * gain)), code.bits(size < fair))
 
 
 def cell(code: Code, table: Value, side: int, row: Value | int, column: Value | int) -> Value:
     """The offset of a cell of the patch that `table` starts with. It is negative off the map."""
     return code.word(table, row) + code.word(table, column + side)
+
+
+class _Marks:
+    """Rows of suspects, with `MARK` bits for each vector of `columns`."""
+
+    def __init__(self, code: Code, start: Value, step: Value, columns: Value) -> None:
+        self.code, self.start, self.step = code, start, step
+        bits = (columns + (code.unit.lanes - 1)) // code.unit.lanes * MARK
+        self.words = (bits + 63) // 64
+        # The last word of a row may end in bits that no vector has written.
+        self.written = (bits % 64 > 0).where((code.value(1) << bits % 64) - 1, -1)
+
+    def word(self, row: Value, i: Value) -> Value:
+        mask = (i < self.words - 1).where(self.code.value(-1), self.written)
+        return self.code.word(self.start + row * self.step, i) & mask
+
+    def any(self, row: Value) -> Value:
+        found = self.code.fold(0, self.words, 1, lambda i, v: [v[0] | self.word(row, i)], [self.code.value(0)])
+        return found[0].is_nonzero()
+
+    def column(self, i: Value, bit: Value) -> Value:
+        return (i * (64 // MARK) + bit // MARK) * self.code.unit.lanes + bit % MARK
 
 
 @Kernel
@@ -71,14 +93,7 @@ def check_map(
     in which these tiles start at `patches`, and that of its kernel. A window of zeros is finished here.
     """
     (size, lanes, _), side = code.unit, tile + taps - 1
-    words = (columns + (4 * lanes - 1)) // (4 * lanes)
-
-    # The last word of a position may end in bits that no vector has written.
-    unwritten = (words * 4 - (columns + (lanes - 1)) // lanes) * MARK
-    written = (unwritten > 0).where((code.value(1) << code.value(64) - unwritten) - 1, -1)
-
-    def suspects_in(own: Value, word: Value) -> Value:
-        return code.word(own, word) & (word < words - 1).where(code.value(-1), written)
+    rows = _Marks(code, marks, mark_step, columns)
 
     def window(patch: Value, position: Value, phase: Value) -> list[tuple[Value, Value]]:
         """For each tap, the address of its cell and the offset of its weight."""
@@ -101,54 +116,53 @@ def check_map(
 
         return code.fold(0, phase_count, 1, in_phase, [code.value(0)], until=lambda found: found > 0)[0] > 0
 
-    def clear(patch: Value, position: Value, column: Value, budget: Value) -> Value:
-        """What is left of a budget of channels once a suspect is cleared, or else -1."""
+    def write(sums: Value, place: Value, column: Value, mask: Value) -> None:
+        at = place + column * size
+        parts = scale, bias, (residual, [residual + at]), slope
+        code.store(cells + at, finished(code, [sums], [mask], *parts, column * size)[0], mask)
 
-        def is_over(missing: Value, budget: Value) -> Value:
-            return (missing <= 0) | (budget < 0)
+    def mend(patch: Value, position: Value, place: Value, column: Value, budget: Value) -> Value:
+        """Clear a suspect or write its direct sum. Returns what is left of a budget of channels."""
 
         def add_phase(phase: Value, state: list[Value]) -> list[Value]:
             pairs = window(patch, position, phase)
 
             def add_channel(c: Value, state: list[Value]) -> list[Value]:
                 kernel = weights + column * column_step + c * depth_step
-                terms = [abs(code.number(x + c * size) * code.number(kernel + tap)) for x, tap in pairs]
-                return [state[0] - _total(terms), state[1] - 1]
+                terms = [code.number(x + c * size) * code.number(kernel + tap) for x, tap in pairs]
+                return _added(state, terms)
 
-            return code.fold(0, depth, 1, add_channel, state, until=is_over)
+            return code.fold(0, depth, 1, add_channel, state, until=_is_over)
 
-        needed = code.number(levels + patch * level_step + column * size) * FAIR
-        missing, budget = code.fold(0, phase_count, 1, add_phase, [needed, budget], until=is_over)
-        return (missing <= 0).where(budget, -1)
+        start = [code.number(levels + patch * level_step + column * size) * FAIR, code.real(0), budget]
+        missing, total, left = code.fold(0, phase_count, 1, add_phase, start, until=_is_over)
+        with code.when(missing > 0):
+            write(code.repeated(total), place, column, code.first_lanes(code.value(1)))
+        return left
 
-    def one_position(patch: Value, position: Value, own: Value, place: Value) -> None:
-        def each_suspect(word: Value, state: list[Value]) -> list[Value]:
+    def one_position(patch: Value, position: Value, row: Value, place: Value) -> None:
+        def each_suspect(i: Value, state: list[Value]) -> list[Value]:
             def one(bit: Value, state: list[Value]) -> list[Value]:
-                column = (word * 4 + bit // MARK) * lanes + bit % MARK
-                return [clear(patch, position, column, state[0])]
+                return [mend(patch, position, place, rows.column(i, bit), state[0])]
 
-            return code.each_bit(suspects_in(own, word), one, state, until=lambda budget: budget < 0)
+            return code.each_bit(rows.word(row, i), one, state, until=lambda budget: budget < 0)
 
         with code.when(is_read := has_values(patch, position)):
-            # Past this budget, computing the whole position costs less.
-            budget = depth * phase_count + 64
-            (left,) = code.fold(0, words, 1, each_suspect, [budget], until=lambda budget: budget < 0)
+            # A few direct sums. Where there are more, computing the whole position costs less.
+            budget = depth * phase_count * (columns // 128 + 1) + 32
+            (left,) = code.fold(0, rows.words, 1, each_suspect, [budget], until=lambda budget: budget < 0)
             with code.when(left < 0):
                 code.store(spoilt + place // cell_size, code.value(1).narrowed(8))
         with code.when(~is_read):
             for c in code.range(0, columns, lanes):
-                mask, at = code.first_lanes(columns - c), place + c * size
-                parts = scale, bias, (residual, [residual + at]), slope
-                code.store(cells + at, finished(code, [code.zeros()], [mask], *parts, c * size)[0], mask)
+                write(code.zeros(), place, c, code.first_lanes(columns - c))
 
-    for patch in code.range(0, count):
-        for position in code.range(0, tile * tile):
-            own = marks + (patch * (tile * tile) + position) * mark_step
-            (marked,) = code.fold(0, words, 1, lambda i, v, own=own: [v[0] | suspects_in(own, i)], [code.value(0)])
-            with code.when(marked.is_nonzero()):
-                place = cell(code, table + patch * (16 * tile), tile, position // tile, position % tile)
-                with code.when(place >= 0):
-                    one_position(patch, position, own, place)
+    for row in code.range(0, count * tile**2):
+        with code.when(rows.any(row)):
+            patch, position = row // tile**2, row % tile**2
+            place = cell(code, table + patch * (16 * tile), tile, position // tile, position % tile)
+            with code.when(place >= 0):
+                one_position(patch, position, row, place)
 
 
 @Kernel
@@ -197,6 +211,8 @@ def check_gradient(
     kernels: Value,
     inputs: Value,
     columns: Value,
+    marks: Value,
+    mark_step: Value,
     levels: Value,
     level_step: Value,
     x: Value,
@@ -218,7 +234,7 @@ def check_gradient(
 
     After a ReLU many sums have few terms or none. The two maps' supports say where those are.
     """
-    (size, lanes, _), side, left = code.unit, tile + taps - 1, code.stack(1)
+    size, side, left = code.unit.size, tile + taps - 1, code.stack(1)
     code.store(left, (code.atomic_load(alarm, 0) > 0).where(code.value(-1), budget))
 
     def rows(group: Value, i: Value | int, j: Value | int, c: Value, tap: Value, o: Value) -> tuple[Value, Value]:
@@ -237,9 +253,6 @@ def check_gradient(
         return code.fold(0, groups, 1, add_group, [code.value(0)], until=lambda found: found >= wanted)[0]
 
     def mend(c: Value, tap: Value, o: Value, place: Value) -> None:
-        def is_over(missing: Value, _: Value, budget: Value) -> Value:
-            return (missing <= 0) | (budget < 0)
-
         def add_group(group: Value, state: list[Value]) -> list[Value]:
             def add_cell(index: Value, state: list[Value]) -> list[Value]:
                 i, j = index // tile, index % tile
@@ -249,38 +262,58 @@ def check_gradient(
                     a = cell(code, x_table + patch * (16 * side), side, i + tap // taps, j + tap % taps)
                     b = cell(code, y_table + patch * (16 * tile), tile, i, j)
                     term = code.number(x + a + c * size) * code.number(y + b + o * size)
-                    return [state[0] - abs(term), state[1] + term, state[2] - 1]
+                    return _added(state, [term])
 
                 a, b = (code.number(row).as_bits() for row in rows(group, i, j, c, tap, o))
-                return code.each_bit(a & b, add_term, state, until=is_over)
+                return code.each_bit(a & b, add_term, state, until=_is_over)
 
-            return code.fold(0, tile**2, 1, add_cell, state, until=is_over)
+            return code.fold(0, tile**2, 1, add_cell, state, until=_is_over)
 
         start = [code.number(levels + c * level_step + o * size) * FAIR, code.real(0), code.word(left)]
-        missing, total, rest = code.fold(0, groups, 1, add_group, start, until=is_over)
+        missing, total, rest = code.fold(0, groups, 1, add_group, start, until=_is_over)
         code.store(left, rest)
         code.store(place, (missing > 0).where(total, code.number(place)))
 
-    def one_vector(c: Value, tap: Value, o: Value, place: Value) -> None:
-        mask = code.first_lanes(columns - o)
-        marked = suspects(code, code.load(place, mask), code.load(levels + c * level_step + o * size, mask))
-        with code.when((marked > 0) & (code.word(left) >= 0)):
-            live = with_terms(c, tap, o, marked)
-            code.store(place, code.zeros(), code.mask(marked - live))
+    def one_vector(c: Value, tap: Value, o: Value, place: Value, marked: Value) -> None:
+        live = with_terms(c, tap, o, marked)
+        code.store(place, code.zeros(), code.mask(marked - live))
 
-            def one(lane: Value, _: list[Value]) -> list[Value]:
-                mend(c, tap, o + lane, place + lane * size)
-                return []
+        def one(lane: Value, _: list[Value]) -> list[Value]:
+            mend(c, tap, o + lane, place + lane * size)
+            return []
 
-            code.each_bit(live, one, [])
+        code.each_bit(live, one, [])
 
-    for c in code.range(0, inputs):
-        for tap in code.range(0, taps**2):
-            with code.when((row := cell(code, kernels + c * (16 * taps), taps, tap // taps, tap % taps)) >= 0):
-                for o in code.range(0, columns, lanes):
-                    one_vector(c, tap, o, sums + row + o * size)
+    def one_word(c: Value, tap: Value, i: Value, word: Value, start: Value) -> None:
+        def one(bit: Value, _: list[Value]) -> list[Value]:
+            o = suspected.column(i, bit)
+            one_vector(c, tap, o, start + o * size, word >> bit & (1 << MARK) - 1)
+            return []
+
+        # The first bit of each vector that has a suspect.
+        firsts = [(word >> bit & (1 << MARK) - 1).at_most(1) << bit for bit in range(0, 64, MARK)]
+        code.each_bit(_total(firsts), one, [])
+
+    suspected = _Marks(code, marks, mark_step, columns)
+    for row in code.range(0, inputs * taps**2):
+        for i in code.range(0, suspected.words):
+            with code.when((word := suspected.word(row, i)).is_nonzero()):
+                c, tap = row // taps**2, row % taps**2
+                place = cell(code, kernels + c * (16 * taps), taps, tap // taps, tap % taps)
+                with code.when((place >= 0) & (code.word(left) >= 0)):
+                    one_word(c, tap, i, word, sums + place)
     with code.when(code.word(left) < 0):
         code.atomic_store(alarm, 0, 1)
+
+
+def _added(state: list[Value], terms: list[Value]) -> list[Value]:
+    """The next state of a search: the magnitude that is still missing, the sum so far, and the budget."""
+    missing, total, budget = state
+    return [missing - _total([abs(term) for term in terms]), total + _total(terms), budget - 1]
+
+
+def _is_over(missing: Value, _: Value, budget: Value) -> Value:
+    return (missing <= 0) | (budget < 0)
 
 
 def _total(values: Sequence[Value]) -> Value:

@@ -57,22 +57,17 @@ def _multiply(cells: Array, batch: int, stencil: Stencil, matrix: Array) -> Arra
 def _blocks(cells: Array, batch: int, stencil: Stencil) -> Iterator[tuple[Span, Array]]:
     """The lowered matrix, in blocks of (groups, rows, taps * channels)."""
     _, groups, channels = cells.shape
-    for block in row_blocks(batch * math.prod(stencil.grid), groups * len(stencil.offsets) * channels):
-        lowered = cells[block.slice] if stencil.is_identity else lower(cells, stencil, np.arange(*block))
+    rows, width = batch * math.prod(stencil.grid), groups * len(stencil.offsets) * channels
+    # Wide rows may take up to four times the scratch size, to fill two panels.
+    most = max(blocks.SCRATCH // width, min(2 * blocks.PANEL, 4 * blocks.SCRATCH // width), 1)
+    for block in blocks.split(rows, -(-rows // most)):
+        lowered = cells[block.slice] if stencil.is_identity else _lower(cells, stencil, block)
         yield block, lowered.reshape(block.size, groups, -1).transpose(1, 0, 2)
 
 
-def row_blocks(rows: int, width: int) -> list[Span]:
-    """The spans of a lowered matrix that are made at a time."""
-    # Wide rows may take up to four times the scratch size, to fill two panels.
-    most = max(blocks.SCRATCH // width, min(2 * blocks.PANEL, 4 * blocks.SCRATCH // width), 1)
-    return blocks.split(rows, -(-rows // most))
-
-
-def lower(cells: Array, stencil: Stencil, rows: Array) -> Array:
-    """These rows of the lowered matrix, as (rows, groups, taps, channels)."""
+def _lower(cells: Array, stencil: Stencil, rows: Span) -> Array:
     _, groups, channels = cells.shape
-    image, position = np.divmod(rows, math.prod(stencil.grid))
+    image, position = np.divmod(np.arange(*rows), math.prod(stencil.grid))
     index = image[:, None]
     outside = np.zeros((rows.size, len(stencil.offsets)), bool)
     for axis, along in enumerate(np.unravel_index(position, stencil.grid)):

@@ -17,7 +17,7 @@ from minigrad.backends.vector.program import Program, odd_lines
 from minigrad.backends.vector.tile import HEIGHT, multiply
 from minigrad.functions.convolution.packing import OPERAND, RESULT, Problem, Weights, finishing, unpack
 from minigrad.functions.convolution.padding import Padded, offsets, steps_of
-from minigrad.functions.convolution.stencils import phases_of, stencil_of, whole_phase
+from minigrad.functions.convolution.stencils import Phase, phases_of, stencil_of
 
 
 def plan_map(program: Program, problem: Problem, transposed: bool, finish: tuple[bool, ...]) -> None:
@@ -26,7 +26,9 @@ def plan_map(program: Program, problem: Problem, transposed: bool, finish: tuple
     if transposed:
         phases, depth, columns = phases_of(window), columns, depth
     else:
-        phases = [whole_phase(window)]
+        phases = [
+            Phase((slice(0, None, 1),) * len(window.small), list(range(window.taps)), stencil_of(window))
+        ]
     source = Padded(program, batch, [phase.stencil for phase in phases], groups * depth * size)
     steps = steps_of(window.large if transposed else window.small, groups * columns * size)
     if depthwise := groups > 1 and depth == columns == 1:

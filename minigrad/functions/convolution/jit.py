@@ -2,21 +2,20 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from minigrad.backends import blocks
-from minigrad.backends.arrays.jit import channels_last, plain, swap_last_axes
-from minigrad.backends.blas import run_products
+from minigrad.backends.arrays.jit import channels_last, plain
 from minigrad.backends.devices import Array
 from minigrad.backends.layout import move_channels_first
 from minigrad.backends.settings import current
 from minigrad.backends.vector.program import planned
 from minigrad.functions._windows import Window
-from minigrad.functions.convolution import cpu, direct, methods, planar, winograd
+from minigrad.functions.convolution import cpu, direct, methods, planar, positions, winograd
 from minigrad.functions.convolution.finish import Finish
 from minigrad.functions.convolution.packing import Problem
-from minigrad.functions.convolution.stencils import Stencil, phases_of, whole_phase
 
 
 def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) -> Array:
@@ -59,43 +58,24 @@ def _map(window: Window, groups: int, x: Array, W: Array, finish: Finish, transp
         return result
     result, kind = np.empty((len(x), *grid, channels), W.dtype), tuple([part is not None for part in parts])
     arrays, method = (channels_last(x), W, result, *others), _method(problem, transposed)
-    if method:
-        spoilt = np.zeros(result.shape[:-1], bool)
-        is_finite = planned(winograd.plan_map, size, problem, method, transposed, kind).run(*arrays, spoilt)
-        count = np.count_nonzero(spoilt)
-        if is_finite and not count:
-            return move_channels_first(result)
-        # A position costs twice as much by itself, and getting ready costs as much as a few products.
-        if is_finite and (spoilt.size - 2 * count - 32) * W.size > 8 * blocks.PRODUCT:
-            _redo(window, arrays[0], W, result, Finish(others[0], others[1], others[2], slope), spoilt, transposed)
-            return move_channels_first(result)
-    planned(direct.plan_map, size, problem, transposed, kind).run(*arrays)
+    if not (method and _by_winograd(problem, method, transposed, kind, arrays)):
+        planned(direct.plan_map, size, problem, transposed, kind).run(*arrays)
     return move_channels_first(result)
 
 
-def _redo(
-    window: Window, x: Array, W: Array, result: Array, finish: Finish, chosen: Array, transposed: bool
-) -> None:
-    """Compute the chosen positions of a result directly. The maps and the residual are channels-last."""
-    cells, places = x.reshape(-1, 1, x.shape[-1]), np.arange(chosen.size).reshape(chosen.shape)
-    by_tap = swap_last_axes(W.reshape(1 if transposed else len(W), -1, window.taps))
-    tasks = []
-    for phase in phases_of(window) if transposed else [whole_phase(window)]:
-        rows = np.flatnonzero(chosen[:, *phase.cells])
-        if rows.size:
-            matrix = by_tap[0, phase.taps].reshape(-1, W.shape[1]) if transposed else by_tap.reshape(len(W), -1).T
-            targets = places[:, *phase.cells].ravel()[rows]
-            spans = cpu.row_blocks(len(rows), 2 * len(matrix))
-            tasks += [(phase.stencil, matrix, rows[span.slice], targets[span.slice]) for span in spans]
-
-    def compute(task: tuple[Stencil, Array, Array, Array]) -> None:
-        stencil, matrix, rows, targets = task
-        sums = cpu.lower(cells, stencil, rows).reshape(len(rows), -1) @ matrix
-        residual = None if finish.residual is None else finish.residual.reshape(chosen.size, -1)[targets]
-        result.reshape(chosen.size, -1)[targets] = finish._replace(residual=residual).apply(sums)
-
-    with np.errstate(all="ignore"):  # As in the kernels.
-        run_products(compute, tasks)
+def _by_winograd(
+    problem: Problem, method: methods.Method, transposed: bool, kind: tuple[bool, ...], arrays: Sequence[Any]
+) -> bool:
+    """Fill the result, unless so much of it is spoilt that the direct method must do it all."""
+    _, W, result, *_ = arrays
+    spoilt = np.zeros(result.shape[:-1], bool)
+    if not planned(winograd.plan_map, W.itemsize, problem, method, transposed, kind).run(*arrays, spoilt):
+        return False
+    if count := np.count_nonzero(spoilt):
+        if not positions.pays(problem, count):
+            return False
+        positions.compute(problem, transposed, kind, np.flatnonzero(spoilt), *arrays)
+    return True
 
 
 def _method(problem: Problem, transposed: bool) -> methods.Method | None:

@@ -16,7 +16,7 @@ from minigrad.backends.devices import Array
 from minigrad.backends.vector.tile import height_for
 from minigrad.functions._windows import Window
 from minigrad.functions.convolution.packing import Problem
-from minigrad.functions.convolution.transforms import Matrix
+from minigrad.functions.convolution.transforms import Matrix, Rounding
 
 # Of all small binary fractions, these points amplify rounding errors least. More points have larger errors,
 # and so must be cheaper by the factor beside them.
@@ -43,17 +43,6 @@ class Method(NamedTuple):
         """One of "A", "AT", "BT", "G" and "GT"."""
         return _matrices(self)[name]
 
-    @functools.cache  # noqa: B019 (there are six methods)
-    def level_weights(self, name: str) -> tuple[float, ...]:
-        """For the way back by "AT" or "GT": how much each row or column of planes can add to a sum.
-
-        They are scaled so that on white noise the level of a tile is the magnitude of its sums.
-        """
-        other = np.array(self.matrix("G" if name == "AT" else "A"))
-        weights = np.abs(self.matrix(name)).max(axis=0)
-        noise = np.linalg.norm(other, axis=1) * np.linalg.norm(self.matrix("BT"), axis=1)
-        return tuple((weights * math.sqrt(other.shape[1]) / (weights @ noise)).tolist())
-
     def origins(self, window: Window, transposed: bool) -> list[Array]:
         """For each axis, the first position of each tile: in the small map, or in the large one's phases."""
         if not transposed:
@@ -74,6 +63,16 @@ def _matrices(method: Method) -> dict[str, Matrix]:
     G[:-1] /= np.array([math.prod(p - q for q in row) for p, row in zip(points, roots)])[:, None]
     named = {"A": A, "AT": A.T, "BT": BT, "G": G, "GT": G.T}
     return {name: tuple(map(tuple, matrix.tolist())) for name, matrix in named.items()}
+
+
+@functools.cache
+def rounding(method: Method, name: str) -> Rounding:
+    """That of the way back by "AT" or "GT"."""
+    back, other = np.array(method.matrix(name)), np.array(method.matrix("G" if name == "AT" else "A"))
+    # The magnitude of each row of planes on white noise, where that of the sums is 1.
+    noise = np.linalg.norm(other, axis=1) * np.linalg.norm(method.matrix("BT"), axis=1) / math.sqrt(other.shape[1])
+    weights = np.abs(back).max(axis=0)
+    return Rounding(tuple((weights / (weights @ noise)).tolist()), tuple(np.sqrt(back**2 @ noise**2).tolist()))
 
 
 def candidates(problem: Problem) -> list[Method]:

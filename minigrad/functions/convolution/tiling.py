@@ -8,7 +8,8 @@ from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape
 from minigrad.backends.vector.program import ALARM, Kernel, Program, odd_lines
 from minigrad.backends.vector.tile import multiply
-from minigrad.functions.convolution.methods import Method
+from minigrad.functions.convolution.checks import MARK
+from minigrad.functions.convolution.methods import Method, rounding
 from minigrad.functions.convolution.packing import Problem
 from minigrad.functions.convolution.transforms import OFF_THE_MAP, Planes, from_planes, to_planes
 
@@ -68,6 +69,11 @@ class Tiling:
     def check(self, kernel: Kernel, **given: Any) -> None:
         self.program.call(kernel, tile=self.method.tile, taps=self.method.taps, **given)
 
+    def marks(self, cells: int, columns: int) -> dict[str, int]:
+        """Scratch memory for the suspects of a block of sums."""
+        step = whole(-(-columns // self.program.unit.lanes) * MARK, 64) // 8
+        return {"marks": self.program.scratch(cells * step), "mark_step": step}
+
     def in_rows(self, count: int, columns: int) -> Planes:
         """Planes of `count` rows, for the tile's sums."""
         row, width = odd_lines(columns * self.size), self.program.unit.panel
@@ -112,7 +118,7 @@ class Tiling:
         """The way back from `spread`."""
         matrix = self.method.matrix(name)
         given |= {"table": table + 16 * len(matrix) * patches.start, "count": patches.size, "alarm": ALARM}
-        given |= {"weights": self.method.level_weights(name), "marked": "marks" in given}
+        given |= {"rounding": rounding(self.method, name), "adds": name == "GT"}
         from_planes(self.program, matrix, planes, channels, cells=cells, outside=self.unused, **given)
 
     def multiply(self, a: Planes, b: Planes, c: Planes, count: int, columns: int, **given: Any) -> None:

@@ -33,6 +33,13 @@ class Planes(NamedTuple):
     width: int
 
 
+class Rounding(NamedTuple):
+    """Along one axis of a transform back: each plane's weight in the level, and each cell's gain of errors."""
+
+    weights: tuple[float, ...]
+    gains: tuple[float, ...]
+
+
 def _times(matrix: Matrix, xs: list[Value]) -> list[Value]:
     """Points come in pairs, p and -p, whose rows or columns differ only in signs and so share their work."""
     known: dict[Any, Value] = {}
@@ -145,28 +152,29 @@ def _from_planes(
     alarm: Value,
     levels: Value,
     level_step: Value,
-    add_levels: Value,
     marks: Value,
     mark_step: Value,
     *,
     matrix: Matrix,
-    weights: tuple[float, ...],
-    marked: bool,
+    rounding: Rounding,
+    adds: bool,
     masked: bool,
     panel: int,
 ) -> None:
     """`outside` has room for a cell that nothing needs. `alarm` is set if a sum is not finite.
 
-    `levels` gets a row for each patch, and if `marked`, `marks` gets a row of suspects for each cell.
+    `levels` gets a row for each patch, and `marks` a row of suspects for each cell. With `adds`, a residual
+    is an earlier part of the same sums, whose levels are in `levels`.
     """
     size, mask = code.unit.size, code.first_lanes(channels) if masked else None
     side, tile, lanes = len(matrix[0]), len(matrix), code.unit.lanes
+    weights, gains = rounding
 
     def one_vector(
         targets: list[list[Value]], addends: list[list[Value]], patch: Value, c: Value, start: Value
     ) -> None:
         checks, column = [], c * size
-        # The level of each column of planes, and at last that of the patch.
+        # The level of each column of planes.
         parts: dict[int, Value] = {}
 
         def load(i: int, j: int) -> Value:
@@ -177,22 +185,23 @@ def _from_planes(
         @functools.cache
         def level() -> Value:
             peaks = code.load(start + plane_step * side**2, mask) * _PEAKS
-            return functools.reduce(lambda total, j: parts[j] * weights[j] + total, parts, peaks)
+            total = functools.reduce(lambda total, j: parts[j] * weights[j] + total, parts, peaks)
+            place = levels + patch * level_step + column
+            if adds:
+                (total,) = code.either(residual > 0, lambda: [total + code.load(place)], [total])
+            code.store(place, total)
+            return total
 
         def store(i: int, row: list[Value]) -> None:
             checks.append(functools.reduce(operator.add, row))
-            for j, sums in enumerate(row if marked else ()):
-                own = marks + (patch * tile**2 + i * tile + j) * mark_step + c // lanes * (MARK // 8)
-                code.store(own, suspects(code, sums, level()).narrowed(MARK))
             residuals = residual, [addend + column for addend in addends[i]]
-            for target, vector in zip(
-                targets[i], finished(code, row, [mask], scale, bias, residuals, slope, column)
-            ):
-                code.store(target + column, vector, mask)
+            results = finished(code, row, [mask], scale, bias, residuals, slope, column)
+            for j, sums in enumerate(results if adds else row):
+                code.store(targets[i][j] + column, results[j], mask)
+                own = marks + (patch * tile**2 + i * tile + j) * mark_step + c // lanes * (MARK // 8)
+                code.store(own, suspects(code, sums, level(), gains[i] * gains[j]).narrowed(MARK))
 
         _transform(matrix, load, store)
-        place, own = levels + patch * level_step + column, level()
-        code.store(place, code.either(add_levels > 0, lambda: [own + code.load(place)], [own])[0])
         with code.when(code.any_nan(functools.reduce(operator.add, checks) * 0.0)):
             code.store(alarm, code.value(1))
 

@@ -78,10 +78,9 @@ class _Map(Tiling):
 
     def reserve_checks(self, tiles: int, columns: int) -> None:
         """Scratch memory for the levels and the suspects of a block of the result."""
-        self.level_step = whole(columns) * self.size
-        self.mark_step = whole(-(-columns // self.program.unit.lanes) * checks.MARK, 64) // 8
-        self.levels = self.program.scratch(tiles * self.level_step)
-        self.marks = self.program.scratch(tiles * self.method.tile**2 * self.mark_step)
+        step = whole(columns) * self.size
+        self.findings = {"levels": self.program.scratch(tiles * step), "level_step": step}
+        self.findings |= self.marks(tiles * self.method.tile**2, columns)
 
     def by_columns(self) -> None:
         program, everything = self.program, Span(0, self.tiles)
@@ -149,8 +148,7 @@ class _Map(Tiling):
 
     def write(self, table: int, tiles: Span, some: Span, M: Planes) -> None:
         column, weights = some.start * self.size, self.weights
-        given = finishing(self.finish, column) | {"levels": self.levels, "level_step": self.level_step}
-        given |= {"marks": self.marks, "mark_step": self.mark_step}
+        given = finishing(self.finish, column) | self.findings
         self.collect("AT", RESULT + column, table, tiles, some.size, M, **given)
         steps = (weights.filter, weights.kernel) if weights.transposed else (weights.kernel, weights.filter)
         self.check(
@@ -209,6 +207,7 @@ class _Gradient:
         kept = self.inputs * (self.outputs + self.width) if lasting else self.height * self.width
         self.sums = self.program.scratch(kept * self.kernel)
         self.levels = self.program.scratch(kept * len(self.large) * size)
+        self.marks = tiling.marks(self.height * tiling.method.taps**2, self.width)
         # The small map and each phase of the large one, with the supports of a slab.
         maps = [(OPERAND, self.small, tiling.method.tile, self.outputs)]
         maps += [(SOURCE, table, tiling.method.side, self.inputs) for table in self.large]
@@ -273,10 +272,10 @@ class _Gradient:
         for i, table in enumerate(self.kernels):
             a = tiling.part(self.V, 0, i * whole(self.inputs) + deep.start)
             tiling.multiply(a, tiling.part(self.Y, 0, some.start), self.M, deep.size, some.size, **tables)
-            levels = {"levels": self.levels + first * phases * tiling.size + i * self.row}
-            levels["level_step"] = phases * self.row
-            earlier = {"residual": sums, "add_levels": 1} if chunk.start else {}
-            tiling.collect("GT", sums, table, Span(0, deep.size), some.size, self.M, **levels, **earlier)
+            findings = {"levels": self.levels + first * phases * tiling.size + i * self.row}
+            findings |= {"level_step": phases * self.row, **self.marks}
+            earlier = sums if chunk.start else 0
+            tiling.collect("GT", sums, table, Span(0, deep.size), some.size, self.M, residual=earlier, **findings)
             if gW is not None:
                 terms = deep.size * some.size * slab.size * (tiling.method.tile * tiling.method.taps) ** 2
                 tiling.check(
@@ -288,7 +287,7 @@ class _Gradient:
                     groups=-(-slab.size // checks.GROUP),
                     budget=terms // _MENDED + 4096,
                     alarm=ALARM,
-                    **levels,
+                    **findings,
                     **self.supports[1 + i].arguments("x", slab, deep.start),
                     **self.supports[0].arguments("y", slab, some.start),
                 )
