@@ -35,4 +35,4 @@ def _use_every_instruction(code: Code) -> None:
 
     (total,) = code.fold(0, count, 1, step, [code.zeros()])
     code.store(address, total, code.mask(code.bits(total.is_nonzero() & (total > 0))))
-    code.each_bit(code.number(address).as_bits(), step, [total])
+    code.each_bit(code.number(address).as_bits().bit_count(), step, [total])

@@ -92,6 +92,9 @@ class Value:
             return Value(self.builder, self.builder.bitcast(self.ir, ir.VectorType(integer, kind.count)))
         return Value(self.builder, self.builder.zext(self.builder.bitcast(self.ir, integer), WORD))
 
+    def bit_count(self) -> Value:
+        return _intrinsic(self.builder, "llvm.ctpop.i64", [self.ir], WORD)
+
     def narrowed(self, bits: int) -> Value:
         """The low bits of a word, to be stored."""
         return Value(self.builder, self.builder.trunc(self.ir, ir.IntType(bits)))

@@ -7,9 +7,7 @@ nearly all sums. For a *suspect* the terms are added up one by one, which after 
 within a few. A sum that does not get there is computed directly.
 """
 
-import functools
 import itertools
-import operator
 from collections.abc import Sequence
 
 from minigrad.backends.vector.code import Code, Value
@@ -49,9 +47,11 @@ class _Marks:
         mask = (i < self.words - 1).where(self.code.value(-1), self.written)
         return self.code.word(self.start + row * self.step, i) & mask
 
-    def any(self, row: Value) -> Value:
-        found = self.code.fold(0, self.words, 1, lambda i, v: [v[0] | self.word(row, i)], [self.code.value(0)])
-        return found[0].is_nonzero()
+    def count(self, row: Value) -> Value:
+        def add(i: Value, counts: list[Value]) -> list[Value]:
+            return [counts[0] + self.word(row, i).bit_count()]
+
+        return self.code.fold(0, self.words, 1, add, [self.code.value(0)])[0]
 
     def column(self, i: Value, bit: Value) -> Value:
         return (i * (64 // MARK) + bit // MARK) * self.code.unit.lanes + bit % MARK
@@ -140,29 +140,34 @@ def check_map(
             write(code.repeated(total), place, column, code.first_lanes(code.value(1)))
         return left
 
-    def one_position(patch: Value, position: Value, row: Value, place: Value) -> None:
-        def each_suspect(i: Value, state: list[Value]) -> list[Value]:
+    def mend_each(patch: Value, position: Value, row: Value, place: Value) -> None:
+        def in_word(i: Value, state: list[Value]) -> list[Value]:
             def one(bit: Value, state: list[Value]) -> list[Value]:
                 return [mend(patch, position, place, rows.column(i, bit), state[0])]
 
             return code.each_bit(rows.word(row, i), one, state, until=lambda budget: budget < 0)
 
-        with code.when(is_read := has_values(patch, position)):
-            # A few direct sums. Where there are more, computing the whole position costs less.
-            budget = depth * phase_count * (columns // 128 + 1) + 32
-            (left,) = code.fold(0, rows.words, 1, each_suspect, [budget], until=lambda budget: budget < 0)
-            with code.when(left < 0):
-                code.store(spoilt + place // cell_size, code.value(1).narrowed(8))
-        with code.when(~is_read):
-            for c in code.range(0, columns, lanes):
-                write(code.zeros(), place, c, code.first_lanes(columns - c))
+        # A few direct sums. Where there are more, computing the whole position costs less.
+        budget = depth * phase_count * (columns // 64 + 1) + 32
+        with code.when(code.fold(0, rows.words, 1, in_word, [budget], until=lambda budget: budget < 0)[0] < 0):
+            give_up(place)
+
+    def give_up(place: Value) -> None:
+        code.store(spoilt + place // cell_size, code.value(1).narrowed(8))
 
     for row in code.range(0, count * tile**2):
-        with code.when(rows.any(row)):
+        with code.when((marked := rows.count(row)) > 0):
             patch, position = row // tile**2, row % tile**2
             place = cell(code, table + patch * (16 * tile), tile, position // tile, position % tile)
-            with code.when(place >= 0):
-                one_position(patch, position, row, place)
+            are_many = marked >= columns // 4 + 4
+            with code.when((place >= 0) & ~are_many):
+                mend_each(patch, position, row, place)
+            with code.when((place >= 0) & are_many):
+                with code.when(is_read := has_values(patch, position)):
+                    give_up(place)
+                with code.when(~is_read):
+                    for c in code.range(0, columns, lanes):
+                        write(code.zeros(), place, c, code.first_lanes(columns - c))
 
 
 @Kernel
@@ -235,6 +240,8 @@ def check_gradient(
     After a ReLU many sums have few terms or none. The two maps' supports say where those are.
     """
     size, side, left = code.unit.size, tile + taps - 1, code.stack(1)
+    # For each vector in a word of marks, its first bit and its offset.
+    vectors = {j * MARK: j * code.unit.lanes * size for j in range(64 // MARK)}
     code.store(left, (code.atomic_load(alarm, 0) > 0).where(code.value(-1), budget))
 
     def rows(group: Value, i: Value | int, j: Value | int, c: Value, tap: Value, o: Value) -> tuple[Value, Value]:
@@ -243,14 +250,18 @@ def check_gradient(
         return shifted + x_step * (i * side + j), y_support + (group * tile**2 + i * tile + j) * y_step + o * size
 
     def with_terms(c: Value, tap: Value, o: Value, wanted: Value) -> Value:
-        """Those of the `wanted` lanes whose sums have a term that is not 0."""
+        """Those of a word of suspects whose sums have a term that is not 0."""
 
         def add_group(group: Value, state: list[Value]) -> list[Value]:
-            pairs = [rows(group, i, j, c, tap, o) for i, j in itertools.product(range(tile), repeat=2)]
-            shared = [code.broadcast(a).as_bits() & code.load(b).as_bits() for a, b in pairs]
-            return [state[0] | code.bits(functools.reduce(operator.or_, shared).is_nonzero()) & wanted]
+            shared = [code.zeros().as_bits()] * len(vectors)
+            for i, j in itertools.product(range(tile), repeat=2):
+                a, b = rows(group, i, j, c, tap, o)
+                own = code.broadcast(a).as_bits()
+                shared = [bits | own & code.load(b + at).as_bits() for bits, at in zip(shared, vectors.values())]
+            found = _total([code.bits(bits.is_nonzero()) << bit for bits, bit in zip(shared, vectors)])
+            return [state[0] | found & wanted]
 
-        return code.fold(0, groups, 1, add_group, [code.value(0)], until=lambda found: found >= wanted)[0]
+        return code.fold(0, groups, 1, add_group, [code.value(0)], until=lambda v: ~(wanted - v).is_nonzero())[0]
 
     def mend(c: Value, tap: Value, o: Value, place: Value) -> None:
         def add_group(group: Value, state: list[Value]) -> list[Value]:
@@ -274,25 +285,20 @@ def check_gradient(
         code.store(left, rest)
         code.store(place, (missing > 0).where(total, code.number(place)))
 
-    def one_vector(c: Value, tap: Value, o: Value, place: Value, marked: Value) -> None:
-        live = with_terms(c, tap, o, marked)
-        code.store(place, code.zeros(), code.mask(marked - live))
-
-        def one(lane: Value, _: list[Value]) -> list[Value]:
-            mend(c, tap, o + lane, place + lane * size)
-            return []
-
-        code.each_bit(live, one, [])
-
     def one_word(c: Value, tap: Value, i: Value, word: Value, start: Value) -> None:
+        def clear_empty() -> list[Value]:
+            o = suspected.column(i, code.value(0))
+            live = with_terms(c, tap, o, word)
+            for bit, at in vectors.items():
+                code.store(start + o * size + at, code.zeros(), code.mask(word - live >> bit))
+            return [live]
+
         def one(bit: Value, _: list[Value]) -> list[Value]:
             o = suspected.column(i, bit)
-            one_vector(c, tap, o, start + o * size, word >> bit & (1 << MARK) - 1)
+            mend(c, tap, o, start + o * size)
             return []
 
-        # The first bit of each vector that has a suspect.
-        firsts = [(word >> bit & (1 << MARK) - 1).at_most(1) << bit for bit in range(0, 64, MARK)]
-        code.each_bit(_total(firsts), one, [])
+        code.each_bit(code.either(word.bit_count() > 1, clear_empty, [word])[0], one, [])
 
     suspected = _Marks(code, marks, mark_step, columns)
     for row in code.range(0, inputs * taps**2):

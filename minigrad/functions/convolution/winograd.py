@@ -307,7 +307,7 @@ class _Support:
         self, tiling: Tiling, cells: int, table: int, side: int, channels: int, slab: int, shared: bool
     ) -> None:
         self.tiling, self.cells, self.table, self.side, self.channels = tiling, cells, table, side, channels
-        self.step = odd_lines(whole(channels, tiling.program.unit.panel) * tiling.size)
+        self.step = odd_lines(whole(channels, 4 * tiling.program.unit.lanes) * tiling.size)
         self.start = tiling.program.scratch(-(-slab // checks.GROUP) * side**2 * self.step, shared)
 
     def find(self, slab: Span, chunk: Span) -> None:
