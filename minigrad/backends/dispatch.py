@@ -53,7 +53,9 @@ def _numba_problem() -> str | None:
         if isinstance(error, ModuleNotFoundError) and error.name in _NEEDED:
             return f"{error.name} is not installed"
         # Usually a NumPy that is newer than Numba allows, or a Numba that is newer than minigrad.
-        problem = f"the installed Numba or llvmlite does not work with minigrad ({type(error).__name__}: {error})"
+        problem = (
+            f"the installed Numba or llvmlite does not work with minigrad ({type(error).__name__}: {error})"
+        )
         warnings.warn(f"Falling back to NumPy, which is slower, as {problem}", stacklevel=2)
         return problem
     return None

@@ -60,7 +60,9 @@ def start(functions: Sequence[int], state: Callable[[int, int, Sequence[int]], A
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has them. NumPy asks for them too.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     kind = b"mem_handler"
-    default = _Handler.from_address(_pointer(ctypes.py_object.from_address(api[_DEFAULT_HANDLER]).value, kind))
+    default = _Handler.from_address(
+        _pointer(ctypes.py_object.from_address(api[_DEFAULT_HANDLER]).value, kind)
+    )
     words = state(ctypes.addressof(ctypes.c_char.from_buffer(mapping)), LIMIT, default.allocator)
     handler = _Handler(b"minigrad", 1, (ctypes.addressof(words), *functions))
     # Arrays may be freed while the interpreter exits, so none of these ever is.

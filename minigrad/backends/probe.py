@@ -31,7 +31,7 @@ def _use_every_instruction(code: Code) -> None:
 
     def step(i: Value, sums: list[Value]) -> list[Value]:
         code.prefetch(address + i)
-        return [abs(code.load(address + i, mask)) * code.broadcast(address) + sums[0] - code.zeros()]
+        return [abs(code.load(address + i, mask)) * code.broadcast(address) / 3 + sums[0] - code.zeros()]
 
     (total,) = code.fold(0, count, 1, step, [code.zeros()])
     code.store(address, total, code.mask(code.bits(total.is_nonzero() & (total > 0))))

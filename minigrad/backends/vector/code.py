@@ -59,13 +59,16 @@ class Value:
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __sub__, __lshift__, __rshift__ = _operator("sub", "fsub"), _operator("shl"), _operator("ashr")
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __truediv__ = _operator("udiv", "fdiv")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
 
     def __abs__(self) -> Value:
         """Of a float, or of a vector of them."""
         kind = self.ir.type
-        name = f"v{kind.count}{kind.element.intrinsic_name}" if hasattr(kind, "count") else kind.intrinsic_name
+        name = (
+            f"v{kind.count}{kind.element.intrinsic_name}" if hasattr(kind, "count") else kind.intrinsic_name
+        )
         return _intrinsic(self.builder, f"llvm.fabs.{name}", [self.ir], kind)
 
     def __invert__(self) -> Value:
@@ -307,9 +310,9 @@ class Code:
         kind = ir.VectorType(ir.IntType(1), self.unit.lanes)
         return self.value(self.builder.bitcast(bits.narrowed(self.unit.lanes).ir, kind))
 
-    def prefetch(self, address: Value) -> None:
+    def prefetch(self, address: Value, to_write: bool = False) -> None:
         """Ask for a cache line. Any address will do, as nothing is read."""
-        arguments = [self.pointer(address, ir.IntType(8)), _INDEX(0), _INDEX(2), _INDEX(1)]
+        arguments = [self.pointer(address, ir.IntType(8)), _INDEX(int(to_write)), _INDEX(2), _INDEX(1)]
         _intrinsic(self.builder, "llvm.prefetch.p0i8", arguments, ir.VoidType())
 
     def call(self, address: Value, *arguments: Value, returns: bool = False) -> Value:

@@ -8,7 +8,7 @@ within a few. A sum that does not get there is computed directly.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from minigrad.backends.vector.code import Code, Value
 from minigrad.backends.vector.program import Kernel
@@ -16,16 +16,23 @@ from minigrad.backends.vector.tile import finished
 
 # The share of the level that a suspect's terms must reach. A whole vector of sums under it is suspect.
 FAIR = 2.0**-4
-# A single sum is suspect under this share, times its cell's gain of errors. One ordinary sum in 600 is.
-TINY = 2.0**-11
+# A single sum is suspect under this share, times its cell's gain of errors. About one ordinary sum in 500 is.
+# A weight gradient adds fewer products at a time, and so rounds half as much.
+TINY, TINY_IN_GRADIENT = 2.0**-12, 2.0**-13
 # The bits of `marks` for each vector, and the tiles in one number of a `support`.
 MARK, GROUP = 16, 32
 
 
-def suspects(code: Code, sums: Value, level: Value, gain: float) -> Value:
+def suspects(code: Code, sums: Value, level: Value, tiny: float) -> Value:
     """A word with a bit for each suspect lane. Where the level is 0 there is none, as all products are 0."""
     size, fair = abs(sums), level * FAIR
-    return (code.bits(size > fair) > 0).where(code.bits(size < level * (TINY * gain)), code.bits(size < fair))
+    return (code.bits(size > fair) > 0).where(code.bits(size < level * tiny), code.bits(size < fair))
+
+
+def joined(a: Value, b: Value) -> Value:
+    """The level of the sum of two parts. It is close to their hypotenuse, and cannot overflow early."""
+    small, large = a.at_most(b), a.at_least(b)
+    return large + (small < large).where(small / large, 1) * small * 0.5
 
 
 def cell(code: Code, table: Value, side: int, row: Value | int, column: Value | int) -> Value:
@@ -47,11 +54,21 @@ class _Marks:
         mask = (i < self.words - 1).where(self.code.value(-1), self.written)
         return self.code.word(self.start + row * self.step, i) & mask
 
-    def count(self, row: Value) -> Value:
-        def add(i: Value, counts: list[Value]) -> list[Value]:
-            return [counts[0] + self.word(row, i).bit_count()]
+    def marked(self, rows: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop over those of that many rows that have suspects, with their counts."""
+        code, following = self.code, self.code.stack(1)
 
-        return self.code.fold(0, self.words, 1, add, [self.code.value(0)])[0]
+        # A loop of its own, as the compiler would prepare for the body at every row.
+        def look(row: Value, _: list[Value]) -> list[Value]:
+            count = code.fold(0, self.words, 1, lambda i, n: [n[0] + self.word(row, i).bit_count()], [zero])
+            return [row, *count]
+
+        code.store(following, zero := code.value(0))
+        with code.forever() as leave_if:
+            row, count = code.fold(code.word(following), rows, 1, look, [zero, zero], lambda _, n: n > 0)
+            leave_if(count <= 0)
+            code.store(following, row + 1)
+            yield row, count
 
     def column(self, i: Value, bit: Value) -> Value:
         return (i * (64 // MARK) + bit // MARK) * self.code.unit.lanes + bit % MARK
@@ -97,10 +114,16 @@ def check_map(
 
     def window(patch: Value, position: Value, phase: Value) -> list[tuple[Value, Value]]:
         """For each tap, the address of its cell and the offset of its weight."""
-        own, kernel = code.word(phases, phase * 2) + patches + patch * (16 * side), code.word(phases, phase * 2 + 1)
+        own, kernel = (
+            code.word(phases, phase * 2) + patches + patch * (16 * side),
+            code.word(phases, phase * 2 + 1),
+        )
         pairs = []
         for i, j in itertools.product(range(taps), repeat=2):
-            at, tap = cell(code, own, side, position // tile + i, position % tile + j), cell(code, kernel, taps, i, j)
+            at, tap = (
+                cell(code, own, side, position // tile + i, position % tile + j),
+                cell(code, kernel, taps, i, j),
+            )
             pairs.append((((at | tap) >= 0).where(source + at, zeros), (tap >= 0).where(tap, 0)))
         return pairs
 
@@ -149,25 +172,26 @@ def check_map(
 
         # A few direct sums. Where there are more, computing the whole position costs less.
         budget = depth * phase_count * (columns // 64 + 1) + 32
-        with code.when(code.fold(0, rows.words, 1, in_word, [budget], until=lambda budget: budget < 0)[0] < 0):
+        with code.when(
+            code.fold(0, rows.words, 1, in_word, [budget], until=lambda budget: budget < 0)[0] < 0
+        ):
             give_up(place)
 
     def give_up(place: Value) -> None:
         code.store(spoilt + place // cell_size, code.value(1).narrowed(8))
 
-    for row in code.range(0, count * tile**2):
-        with code.when((marked := rows.count(row)) > 0):
-            patch, position = row // tile**2, row % tile**2
-            place = cell(code, table + patch * (16 * tile), tile, position // tile, position % tile)
-            are_many = marked >= columns // 4 + 4
-            with code.when((place >= 0) & ~are_many):
-                mend_each(patch, position, row, place)
-            with code.when((place >= 0) & are_many):
-                with code.when(is_read := has_values(patch, position)):
-                    give_up(place)
-                with code.when(~is_read):
-                    for c in code.range(0, columns, lanes):
-                        write(code.zeros(), place, c, code.first_lanes(columns - c))
+    for row, marked in rows.marked(count * tile**2):
+        patch, position = row // tile**2, row % tile**2
+        place = cell(code, table + patch * (16 * tile), tile, position // tile, position % tile)
+        are_many = marked >= columns // 4 + 4
+        with code.when((place >= 0) & ~are_many):
+            mend_each(patch, position, row, place)
+        with code.when((place >= 0) & are_many):
+            with code.when(is_read := has_values(patch, position)):
+                give_up(place)
+            with code.when(~is_read):
+                for c in code.range(0, columns, lanes):
+                    write(code.zeros(), place, c, code.first_lanes(columns - c))
 
 
 @Kernel
@@ -183,30 +207,79 @@ def support(
     *,
     side: int,
 ) -> None:
-    """Which values of `count` patches are not 0. Each group of patches gets a row for each cell of a patch.
+    """Which values of a group of `count` patches are not 0, as a row for each cell of a patch.
 
     A row has an integer for each channel, up to a whole panel, with a bit for each patch of the group.
     """
     size, lanes, vectors = code.unit
 
-    def one_panel(first: Value, index: Value, c: Value) -> None:
+    def one_panel(index: Value, c: Value) -> None:
         masks = [code.first_lanes(channels - c - j * lanes) for j in range(vectors)]
-        last = (first + GROUP).at_most(count) - 1
 
         def add_patch(back: Value, bits: list[Value]) -> list[Value]:
-            at = cell(code, table + (last - back) * (16 * side), side, index // side, index % side)
+            at = cell(code, table + (count - 1 - back) * (16 * side), side, index // side, index % side)
             start = (at >= 0).where(cells + at, zeros) + c * size
             values = [code.load(start + j * lanes * size, mask) for j, mask in enumerate(masks)]
             return [value.is_nonzero().where(b + b + 1, b + b) for value, b in zip(values, bits)]
 
-        row = target + (first // GROUP * side**2 + index) * target_step + c * size
-        for j, bits in enumerate(code.fold(0, last - first + 1, 1, add_patch, [code.zeros().as_bits()] * vectors)):
+        row = target + index * target_step + c * size
+        for j, bits in enumerate(code.fold(0, count, 1, add_patch, [code.zeros().as_bits()] * vectors)):
             code.store(row + j * lanes * size, bits)
 
-    for first in code.range(0, count, GROUP):
-        for index in code.range(0, side**2):
-            for c in code.range(0, channels, code.unit.panel):
-                one_panel(first, index, c)
+    for index in code.range(0, side**2):
+        for c in code.range(0, channels, code.unit.panel):
+            one_panel(index, c)
+
+
+@Kernel
+def mark_gradient(
+    code: Code,
+    sums: Value,
+    kernels: Value,
+    inputs: Value,
+    columns: Value,
+    marks: Value,
+    mark_step: Value,
+    levels: Value,
+    level_step: Value,
+    slab_step: Value,
+    slabs_end: Value,
+    *,
+    gains: tuple[float, ...],
+) -> None:
+    """Add a block of the later slabs' sums and levels to the first's, and mark its suspects."""
+    (size, lanes, _), taps = code.unit, len(gains)
+
+    def one_vector(c: Value, rows: list[Value], o: Value) -> None:
+        mask = code.first_lanes(columns - o)
+        places = [row + o * size for row in rows]
+
+        def add(slab: Value, totals: list[Value]) -> list[Value]:
+            for place in places:
+                code.prefetch(place + slab + level_step)
+            level, *parts = (code.load(place + slab, mask) for place in places)
+            return [joined(totals[0], level), *(a + b for a, b in zip(totals[1:], parts))]
+
+        totals = code.fold(slab_step, slabs_end, slab_step, add, [code.load(place, mask) for place in places])
+        with code.when(slabs_end > slab_step):
+            for place, total in zip(places, totals):
+                code.store(place, total)
+        for tap, (a, b) in enumerate(itertools.product(gains, repeat=2)):
+            marked = suspects(code, totals[1 + tap], totals[0], TINY_IN_GRADIENT * a * b)
+            code.store(
+                marks + (c * taps**2 + tap) * mark_step + o // lanes * (MARK // 8), marked.narrowed(MARK)
+            )
+
+    for c in code.range(0, inputs):
+        level = levels + c * level_step
+        rows = [
+            cell(code, kernels + c * (16 * taps), taps, *tap)
+            for tap in itertools.product(range(taps), repeat=2)
+        ]
+        # A tap that this phase lacks repeats the first.
+        rows = [level, *(sums + (row >= 0).where(row, rows[0]) for row in rows)]
+        for o in code.range(0, columns, lanes):
+            one_vector(c, rows, o)
 
 
 @Kernel
@@ -244,10 +317,14 @@ def check_gradient(
     vectors = {j * MARK: j * code.unit.lanes * size for j in range(64 // MARK)}
     code.store(left, (code.atomic_load(alarm, 0) > 0).where(code.value(-1), budget))
 
-    def rows(group: Value, i: Value | int, j: Value | int, c: Value, tap: Value, o: Value) -> tuple[Value, Value]:
+    def rows(
+        group: Value, i: Value | int, j: Value | int, c: Value, tap: Value, o: Value
+    ) -> tuple[Value, Value]:
         """In the two supports, for the cell (i, j) of a group's tiles."""
         shifted = x_support + (group * side**2 + tap // taps * side + tap % taps) * x_step + c * size
-        return shifted + x_step * (i * side + j), y_support + (group * tile**2 + i * tile + j) * y_step + o * size
+        return shifted + x_step * (i * side + j), y_support + (
+            group * tile**2 + i * tile + j
+        ) * y_step + o * size
 
     def with_terms(c: Value, tap: Value, o: Value, wanted: Value) -> Value:
         """Those of a word of suspects whose sums have a term that is not 0."""
@@ -257,11 +334,15 @@ def check_gradient(
             for i, j in itertools.product(range(tile), repeat=2):
                 a, b = rows(group, i, j, c, tap, o)
                 own = code.broadcast(a).as_bits()
-                shared = [bits | own & code.load(b + at).as_bits() for bits, at in zip(shared, vectors.values())]
+                shared = [
+                    bits | own & code.load(b + at).as_bits() for bits, at in zip(shared, vectors.values())
+                ]
             found = _total([code.bits(bits.is_nonzero()) << bit for bits, bit in zip(shared, vectors)])
             return [state[0] | found & wanted]
 
-        return code.fold(0, groups, 1, add_group, [code.value(0)], until=lambda v: ~(wanted - v).is_nonzero())[0]
+        return code.fold(
+            0, groups, 1, add_group, [code.value(0)], until=lambda v: ~(wanted - v).is_nonzero()
+        )[0]
 
     def mend(c: Value, tap: Value, o: Value, place: Value) -> None:
         def add_group(group: Value, state: list[Value]) -> list[Value]:
@@ -301,13 +382,12 @@ def check_gradient(
         code.each_bit(code.either(word.bit_count() > 1, clear_empty, [word])[0], one, [])
 
     suspected = _Marks(code, marks, mark_step, columns)
-    for row in code.range(0, inputs * taps**2):
-        for i in code.range(0, suspected.words):
-            with code.when((word := suspected.word(row, i)).is_nonzero()):
-                c, tap = row // taps**2, row % taps**2
-                place = cell(code, kernels + c * (16 * taps), taps, tap // taps, tap % taps)
-                with code.when((place >= 0) & (code.word(left) >= 0)):
-                    one_word(c, tap, i, word, sums + place)
+    for row, _ in suspected.marked(inputs * taps**2):
+        c, tap = row // taps**2, row % taps**2
+        place = cell(code, kernels + c * (16 * taps), taps, tap // taps, tap % taps)
+        with code.when((place >= 0) & (code.word(left) >= 0)):
+            for i in code.range(0, suspected.words):
+                one_word(c, tap, i, suspected.word(row, i), sums + place)
     with code.when(code.word(left) < 0):
         code.atomic_store(alarm, 0, 1)
 

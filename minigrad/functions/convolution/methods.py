@@ -70,9 +70,15 @@ def rounding(method: Method, name: str) -> Rounding:
     """That of the way back by "AT" or "GT"."""
     back, other = np.array(method.matrix(name)), np.array(method.matrix("G" if name == "AT" else "A"))
     # The magnitude of each row of planes on white noise, where that of the sums is 1.
-    noise = np.linalg.norm(other, axis=1) * np.linalg.norm(method.matrix("BT"), axis=1) / math.sqrt(other.shape[1])
+    noise = (
+        np.linalg.norm(other, axis=1)
+        * np.linalg.norm(method.matrix("BT"), axis=1)
+        / math.sqrt(other.shape[1])
+    )
     weights = np.abs(back).max(axis=0)
-    return Rounding(tuple((weights / (weights @ noise)).tolist()), tuple(np.sqrt(back**2 @ noise**2).tolist()))
+    return Rounding(
+        tuple((weights / (weights @ noise)).tolist()), tuple(np.sqrt(back**2 @ noise**2).tolist())
+    )
 
 
 def candidates(problem: Problem) -> list[Method]:

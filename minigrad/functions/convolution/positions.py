@@ -47,14 +47,18 @@ def compute(
         sums = np.empty((len(some), rows.shape[1]), W.dtype)
         added = None if residual is None else residual.reshape(rows.shape)[some]
         part = problem._replace(window=tiny, batch=len(some))
-        planned(direct.plan_map, W.itemsize, part, transposed, kind).run(windows, W, sums, scale, bias, added, slope)
+        planned(direct.plan_map, W.itemsize, part, transposed, kind).run(
+            windows, W, sums, scale, bias, added, slope
+        )
         rows[chosen[span.slice]] = sums[: span.size]
 
 
 def _windows(window: Window, transposed: bool, x: Array, images: Array, *places: Array) -> Array:
     """(positions, *ksize, channels): what each tap reads, or 0. For a transpose the taps are in reverse."""
     cells, is_read = [], []
-    for place, size, k, stride, before in zip(places, x.shape[1:], window.ksize, window.stride, window.before):
+    for place, size, k, stride, before in zip(
+        places, x.shape[1:], window.ksize, window.stride, window.before
+    ):
         if transposed:
             cell, missed = np.divmod(place[:, None] + before - np.arange(k)[::-1], stride)
             cell[missed > 0] = -1

@@ -1,5 +1,6 @@
 """How Winograd's tiles lie on the maps, and their planes in scratch memory."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -99,18 +100,26 @@ class Tiling:
     def part(self, planes: Planes, patch: int = 0, column: int = 0) -> Planes:
         return planes._replace(start=planes.start + patch * planes.patch + self.offset(planes, column))
 
-    def spread(self, name: str, cells: int, table: int, patches: Span, channels: int, planes: Planes) -> None:
+    def spread(
+        self, name: str, cells: int, table: int, patches: Span, channels: int, planes: Planes, stride: int = 1
+    ) -> None:
         """Transform some patches by the method's matrix of this name."""
         matrix = self.method.matrix(name)
         given = {"table": table + 16 * len(matrix[0]) * patches.start, "count": patches.size}
+        # The next tile's cells are far from the cache. Packed weights are in it.
+        given["fetched"] = 0 if name == "G" else self.method.tile
+        given["ahead"] = self.method.tile * channels * self.size * stride
         to_planes(self.program, matrix, planes, channels, cells=cells, outside=self.zeros, **given)
 
     def spread_phases(
         self, cells: int, tables: list[int], tiles: Span, channels: int, planes: Planes
     ) -> None:
         """Transform some tiles of the source. Its phases follow one another as channels."""
+        stride = math.isqrt(len(tables))
         for i, table in enumerate(tables):
-            self.spread("BT", cells, table, tiles, channels, self.part(planes, 0, i * whole(channels)))
+            self.spread(
+                "BT", cells, table, tiles, channels, self.part(planes, 0, i * whole(channels)), stride
+            )
 
     def collect(
         self, name: str, cells: int, table: int, patches: Span, channels: int, planes: Planes, **given: Any

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from minigrad.backends.vector.code import Code, Value
 from minigrad.backends.vector.program import Kernel, Program
 from minigrad.backends.vector.tile import finished, moved, whole_and_rest
-from minigrad.functions.convolution.checks import MARK, suspects
+from minigrad.functions.convolution.checks import MARK, TINY, joined, suspects
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -105,12 +105,14 @@ def _to_planes(
     plane_step: Value,
     patch_step: Value,
     panel_step: Value,
+    ahead: Value,
     *,
     matrix: Matrix,
+    fetched: int,
     masked: bool,
     panel: int,
 ) -> None:
-    """`outside` has a cell of zeros."""
+    """`outside` has a cell of zeros. The last `fetched` columns of the patch `ahead` are prefetched."""
     size, mask = code.unit.size, code.first_lanes(channels) if masked else None
 
     def one_vector(sources: list[list[Value]], channel: Value, to: Value) -> None:
@@ -120,6 +122,8 @@ def _to_planes(
 
         def load(i: int, j: int) -> Value:
             vector = code.load(sources[i][j] + channel * size, mask)
+            if j >= len(matrix[0]) - fetched:
+                code.prefetch(sources[i][j] + channel * size + ahead)
             peaks[j % 2] = abs(vector).at_least(peaks[j % 2])
             return vector
 
@@ -154,6 +158,7 @@ def _from_planes(
     level_step: Value,
     marks: Value,
     mark_step: Value,
+    ahead: Value,
     *,
     matrix: Matrix,
     rounding: Rounding,
@@ -163,8 +168,9 @@ def _from_planes(
 ) -> None:
     """`outside` has room for a cell that nothing needs. `alarm` is set if a sum is not finite.
 
-    `levels` gets a row for each patch, and `marks` a row of suspects for each cell. With `adds`, a residual
-    is an earlier part of the same sums, whose levels are in `levels`.
+    The cells that lie `ahead` are prefetched. `levels` gets a row for each patch, and `marks` a row of
+    suspects for each cell. With `adds`, the sums are not complete, so none is marked, and a residual is an
+    earlier part of them whose levels are in `levels`.
     """
     size, mask = code.unit.size, code.first_lanes(channels) if masked else None
     side, tile, lanes = len(matrix[0]), len(matrix), code.unit.lanes
@@ -188,20 +194,24 @@ def _from_planes(
             total = functools.reduce(lambda total, j: parts[j] * weights[j] + total, parts, peaks)
             place = levels + patch * level_step + column
             if adds:
-                (total,) = code.either(residual > 0, lambda: [total + code.load(place)], [total])
+                (total,) = code.either(residual > 0, lambda: [joined(total, code.load(place))], [total])
             code.store(place, total)
             return total
 
         def store(i: int, row: list[Value]) -> None:
             checks.append(functools.reduce(operator.add, row))
             residuals = residual, [addend + column for addend in addends[i]]
-            results = finished(code, row, [mask], scale, bias, residuals, slope, column)
-            for j, sums in enumerate(results if adds else row):
-                code.store(targets[i][j] + column, results[j], mask)
+            for target, vector in zip(
+                targets[i], finished(code, row, [mask], scale, bias, residuals, slope, column)
+            ):
+                code.store(target + column, vector, mask)
+                code.prefetch(target + column + ahead, to_write=True)
+            for j, sums in enumerate(() if adds else row):
                 own = marks + (patch * tile**2 + i * tile + j) * mark_step + c // lanes * (MARK // 8)
-                code.store(own, suspects(code, sums, level(), gains[i] * gains[j]).narrowed(MARK))
+                code.store(own, suspects(code, sums, level(), TINY * gains[i] * gains[j]).narrowed(MARK))
 
         _transform(matrix, load, store)
+        level()
         with code.when(code.any_nan(functools.reduce(operator.add, checks) * 0.0)):
             code.store(alarm, code.value(1))
 

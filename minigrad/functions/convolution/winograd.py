@@ -7,16 +7,17 @@ infinity, a program raises its alarm.
 
 import functools
 import itertools
+import math
+from collections.abc import Callable
 
 import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.blocks import Span
-from minigrad.backends.vector import streams
 from minigrad.backends.vector.program import ALARM, Program, odd_lines
 from minigrad.backends.vector.tile import HEIGHT
 from minigrad.functions.convolution import checks
-from minigrad.functions.convolution.methods import Method
+from minigrad.functions.convolution.methods import Method, rounding
 from minigrad.functions.convolution.packing import (
     OPERAND,
     RESULT,
@@ -27,6 +28,7 @@ from minigrad.functions.convolution.packing import (
     finishing,
     unpack,
 )
+from minigrad.functions.convolution.padding import offsets
 from minigrad.functions.convolution.tiling import Tiling, whole
 from minigrad.functions.convolution.transforms import Planes
 
@@ -73,7 +75,9 @@ class _Map(Tiling):
         )
         # For each phase of the result, those of the source with their kernels as they lie in W.
         kernels = self.kernels(1, 0, self.size, transposed)
-        pairs = [[(self.sources[0], k)] for k in kernels] if transposed else [list(zip(self.sources, kernels))]
+        pairs = (
+            [[(self.sources[0], k)] for k in kernels] if transposed else [list(zip(self.sources, kernels))]
+        )
         self.windows = dict(zip(self.results, map(program.table, pairs)))
 
     def reserve_checks(self, tiles: int, columns: int) -> None:
@@ -149,7 +153,8 @@ class _Map(Tiling):
     def write(self, table: int, tiles: Span, some: Span, M: Planes) -> None:
         column, weights = some.start * self.size, self.weights
         given = finishing(self.finish, column) | self.findings
-        self.collect("AT", RESULT + column, table, tiles, some.size, M, **given)
+        ahead = self.method.tile * math.isqrt(len(self.results)) * self.columns * self.size
+        self.collect("AT", RESULT + column, table, tiles, some.size, M, ahead=ahead, **given)
         steps = (weights.filter, weights.kernel) if weights.transposed else (weights.kernel, weights.filter)
         self.check(
             checks.check_map,
@@ -180,157 +185,152 @@ def plan_weight_gradient(program: Program, problem: Problem, method: Method) -> 
     )
     slabs = blocks.split(tiling.tiles, blocks.even(min(tasks, 4 * tiling.tiles // blocks.PANEL, 8)))
     if len(slabs) == 1:
-        _Gradient(tiling, tiling.tiles, tiling.tiles, shared=True).by_blocks(tasks)
+        _Gradient(tiling, tiling.tiles, 1).by_blocks(tasks)
     else:
         longest = max(slab.size for slab in slabs)
         chunks = -(-longest // max(blocks.PANEL * 3 // 8, 1))
-        _Gradient(tiling, longest, -(-longest // chunks), shared=False).by_slabs(slabs)
+        _Gradient(tiling, -(-longest // chunks), len(slabs)).by_slabs(slabs, tasks)
 
 
 class _Gradient:
     """V and Y are the planes of a chunk of the large and the small map, and M a block of their products."""
 
-    def __init__(self, tiling: Tiling, slab: int, chunk: int, shared: bool) -> None:
-        """If a slab has several chunks, the sums of every block last from one to the next."""
-        lasting = slab > chunk
-        self.tiling, self.program, self.chunk, self.lasting = tiling, tiling.program, chunk, lasting
+    def __init__(self, tiling: Tiling, chunk: int, slabs: int) -> None:
+        """With one slab, tasks share the planes and each has one block of sums. With more it is the reverse."""
+        self.tiling, self.program, self.chunk, self.slabs = tiling, tiling.program, chunk, slabs
         (window, _, _, self.inputs, self.outputs), (size, _, _) = tiling.problem, tiling.program.unit
         self.large, (self.small,) = tiling.large(tiling.method.side), tiling.small(tiling.method.tile)
-        self.V = tiling.for_source(chunk, len(self.large), self.inputs, shared)
-        self.Y = tiling.in_panels(chunk, self.outputs, shared)
+        self.V = tiling.for_source(chunk, len(self.large), self.inputs, shared=slabs == 1)
+        self.Y = tiling.in_panels(chunk, self.outputs, shared=slabs == 1)
         self.height = min(whole(min(48, blocks.PANEL)), self.inputs)
         self.width, self.kernel = whole(32, self.program.unit.panel), window.taps * size
         self.M, self.row = tiling.in_rows(self.height, self.width), self.width * size
         self.rows = self.program.table(tiling.offset(self.V, np.arange(self.height)))
-        # Sums have a row for each input and tap, in W's order.
-        self.kernels = tiling.kernels(self.height, window.taps * self.row, self.row)
-        kept = self.inputs * (self.outputs + self.width) if lasting else self.height * self.width
-        self.sums = self.program.scratch(kept * self.kernel)
-        self.levels = self.program.scratch(kept * len(self.large) * size)
+        # For each input, sums have a row for each tap, in W's order, and then one of levels for each phase.
+        self.input_step = (window.taps + len(self.large)) * self.row
+        self.kernels = tiling.kernels(self.height, self.input_step, self.row)
+        self.tap_rows = self.program.table(offsets((self.height, window.taps), (self.input_step, self.row)))
+        kept = self.inputs * -(-self.outputs // self.width) if slabs > 1 else self.height
+        self.slab_step = odd_lines(kept * self.input_step)
+        self.sums = self.program.scratch(slabs * self.slab_step, shared=slabs > 1)
         self.marks = tiling.marks(self.height * tiling.method.taps**2, self.width)
-        # The small map and each phase of the large one, with the supports of a slab.
-        maps = [(OPERAND, self.small, tiling.method.tile, self.outputs)]
-        maps += [(SOURCE, table, tiling.method.side, self.inputs) for table in self.large]
-        self.supports = [_Support(tiling, *each, slab, shared) for each in maps]
+        # Of the small map, and of each phase of the large one.
+        self.supports = [_Support(tiling, OPERAND, self.small, tiling.method.tile, self.outputs)]
+        self.supports += [_Support(tiling, SOURCE, t, tiling.method.side, self.inputs) for t in self.large]
 
     def by_blocks(self, tasks: int) -> None:
         for tiles in blocks.split(self.chunk, min(tasks, 8)):
             self.program.task()
             self.spread(tiles, tiles.start)
-        everything = Span(0, self.chunk)
-        for support in self.supports:
-            self.program.task()
-            support.find(everything, everything)
-        self.program.barrier()
-        columns = blocks.every(self.outputs, self.width)
-        for some, inputs in itertools.product(
-            columns, blocks.in_steps(self.inputs, self.height, tasks // len(columns))
-        ):
-            self.program.task()
-            add_block = functools.partial(self.add_block, everything, everything, RESULT, some)
-            self.program.repeat(add_block, inputs.stop, self.height, inputs.start)
 
-    def by_slabs(self, slabs: list[Span]) -> None:
-        count, size = self.outputs * self.inputs * self.tiling.window.taps, self.tiling.size
-        parts = self.program.scratch(len(slabs) * count * size, shared=True)
+        def whole_block(some: Span, deep: Span) -> None:
+            self.add_block(0, Span(0, self.chunk), some, deep)
+            self.write(some, deep)
 
-        def add_chunk(slab: Span, gW: int | None, chunk: Span) -> None:
-            self.spread(Span(slab.start + chunk.start, slab.start + chunk.stop), 0)
-            for support in self.supports:
-                support.find(slab, chunk)
+        self.each_block(tasks, whole_block)
 
-            def add_columns(some: Span) -> None:
-                self.program.repeat(
-                    functools.partial(self.add_block, slab, chunk, gW, some), self.inputs, self.height
-                )
-
-            self.program.repeat(add_columns, self.outputs, self.width)
+    def by_slabs(self, slabs: list[Span], tasks: int) -> None:
+        def add_columns(i: int, chunk: Span, some: Span) -> None:
+            self.program.repeat(functools.partial(self.add_block, i, chunk, some), self.inputs, self.height)
 
         for i, slab in enumerate(slabs):
             self.program.task()
-            last = (slab.size - 1) // self.chunk * self.chunk
-            for chunk in blocks.every(last, self.chunk):
-                add_chunk(slab, None, chunk)
-            add_chunk(slab, parts + i * count * size, Span(last, slab.size))
-        streams.add_up(self.program, parts, count * size, len(slabs), RESULT, count)
+            for chunk in blocks.every(slab.size, self.chunk):
+                self.spread(Span(slab.start + chunk.start, slab.start + chunk.stop), 0)
+                self.program.repeat(functools.partial(add_columns, i, chunk), self.outputs, self.width)
+        self.each_block(tasks, self.write)
+
+    def each_block(self, tasks: int, body: Callable[[Span, Span], None]) -> None:
+        """After all earlier tasks, about this many that call `body` on blocks of outputs and inputs."""
+        self.program.barrier()
+        columns = blocks.every(self.outputs, self.width)
+        spans = blocks.in_steps(self.inputs, self.height, tasks // len(columns))
+        for some, inputs in itertools.product(columns, spans):
+            self.program.task()
+            self.program.repeat(functools.partial(body, some), inputs.stop, self.height, inputs.start)
 
     def spread(self, tiles: Span, first: int) -> None:
-        tiling = self.tiling
-        tiling.spread_phases(SOURCE, self.large, tiles, self.inputs, tiling.part(self.V, first))
-        tiling.spread("A", OPERAND, self.small, tiles, self.outputs, tiling.part(self.Y, first))
+        """Transform some tiles into the planes from patch `first` on, and find their supports meanwhile."""
+        tiling, start = self.tiling, tiles.start
+        while start < tiles.stop:
+            part = Span(start, min(whole(start + 1, checks.GROUP), tiles.stop))
+            patch, start = first + part.start - tiles.start, part.stop
+            tiling.spread_phases(SOURCE, self.large, part, self.inputs, tiling.part(self.V, patch))
+            tiling.spread("A", OPERAND, self.small, part, self.outputs, tiling.part(self.Y, patch))
+            if part.stop % checks.GROUP == 0 or part.stop == tiling.tiles:
+                for support in self.supports:
+                    support.find(Span(part.start // checks.GROUP * checks.GROUP, part.stop))
 
-    def add_block(self, slab: Span, chunk: Span, gW: int | None, some: Span, deep: Span) -> None:
-        """Add a chunk's share to a block's sums. After the last chunk, they go to `gW`."""
-        tiling, program, taps = self.tiling, self.program, self.tiling.window.taps
-        first = self.lasting * (some.start * self.inputs + deep.start * self.width)
-        sums, phases = self.sums + first * self.kernel, len(self.large)
+    def block(self, some: Span, deep: Span) -> int:
+        """The address of a block of the first slab's sums."""
+        before = some.start // self.width * self.inputs + deep.start if self.slabs > 1 else 0
+        return self.sums + before * self.input_step
+
+    def levels(self, sums: int, phase: int) -> dict[str, int]:
+        return {"levels": sums + (self.tiling.window.taps + phase) * self.row, "level_step": self.input_step}
+
+    def add_block(self, slab: int, chunk: Span, some: Span, deep: Span) -> None:
+        """Add a chunk's share to a block of a slab's sums."""
+        tiling, sums = self.tiling, self.block(some, deep) + slab * self.slab_step
         tables = {
             "rows": self.rows,
-            "depth": program.steps(self.chunk, self.V.patch),
+            "depth": self.program.steps(self.chunk, self.V.patch),
             "depth_count": chunk.size,
         }
         for i, table in enumerate(self.kernels):
             a = tiling.part(self.V, 0, i * whole(self.inputs) + deep.start)
             tiling.multiply(a, tiling.part(self.Y, 0, some.start), self.M, deep.size, some.size, **tables)
-            findings = {"levels": self.levels + first * phases * tiling.size + i * self.row}
-            findings |= {"level_step": phases * self.row, **self.marks}
-            earlier = sums if chunk.start else 0
-            tiling.collect("GT", sums, table, Span(0, deep.size), some.size, self.M, residual=earlier, **findings)
-            if gW is not None:
-                terms = deep.size * some.size * slab.size * (tiling.method.tile * tiling.method.taps) ** 2
-                tiling.check(
-                    checks.check_gradient,
-                    sums=sums,
-                    kernels=table,
-                    inputs=deep.size,
-                    columns=some.size,
-                    groups=-(-slab.size // checks.GROUP),
-                    budget=terms // _MENDED + 4096,
-                    alarm=ALARM,
-                    **findings,
-                    **self.supports[1 + i].arguments("x", slab, deep.start),
-                    **self.supports[0].arguments("y", slab, some.start),
-                )
-        if gW is not None:
-            rows, filters = (
-                program.steps(self.height * taps, self.row),
-                program.steps(self.width, self.inputs * self.kernel),
+            given = self.levels(sums, i) | {
+                "residual": sums if chunk.start else 0,
+                "ahead": 2 * self.input_step,
+            }
+            tiling.collect("GT", sums, table, Span(0, deep.size), some.size, self.M, **given)
+
+    def write(self, some: Span, deep: Span) -> None:
+        """Add up a block's slabs, check the sums and write them to the result."""
+        tiling, program, method, sums = self.tiling, self.program, self.tiling.method, self.block(some, deep)
+        terms = deep.size * some.size * tiling.tiles * (method.tile * method.taps) ** 2
+        for i, table in enumerate(self.kernels):
+            given = {"sums": sums, "kernels": table, "inputs": deep.size, "columns": some.size}
+            given |= self.levels(sums, i) | self.marks
+            slabs = {"slab_step": self.slab_step, "slabs_end": self.slabs * self.slab_step}
+            program.call(checks.mark_gradient, gains=rounding(method, "GT").gains, **given, **slabs)
+            given |= self.supports[1 + i].arguments("x", deep.start) | self.supports[0].arguments(
+                "y", some.start
             )
-            target = gW + (some.start * self.inputs + deep.start) * self.kernel
-            unpack(program, sums, rows, deep.size * taps, target, filters, some.size)
+            given |= {"groups": -(-tiling.tiles // checks.GROUP), "budget": terms // _MENDED + 4096}
+            tiling.check(checks.check_gradient, alarm=ALARM, **given)
+        filters = program.steps(self.width, self.inputs * self.kernel)
+        target = RESULT + (some.start * self.inputs + deep.start) * self.kernel
+        unpack(program, sums, self.tap_rows, deep.size * tiling.window.taps, target, filters, some.size)
 
 
 class _Support:
-    """Where the patches of a slab are not 0, in one map or one phase of it."""
+    """Where the patches of one map, or of one phase of it, are not 0."""
 
-    def __init__(
-        self, tiling: Tiling, cells: int, table: int, side: int, channels: int, slab: int, shared: bool
-    ) -> None:
+    def __init__(self, tiling: Tiling, cells: int, table: int, side: int, channels: int) -> None:
         self.tiling, self.cells, self.table, self.side, self.channels = tiling, cells, table, side, channels
         self.step = odd_lines(whole(channels, 4 * tiling.program.unit.lanes) * tiling.size)
-        self.start = tiling.program.scratch(-(-slab // checks.GROUP) * side**2 * self.step, shared)
+        self.start = tiling.program.scratch(-(-tiling.tiles // checks.GROUP) * side**2 * self.step, True)
 
-    def find(self, slab: Span, chunk: Span) -> None:
-        """Fill in the groups that end in this chunk of the slab, while their cells are in the cache."""
-        first = chunk.start // checks.GROUP * checks.GROUP
-        end = chunk.stop if chunk.stop == slab.size else chunk.stop // checks.GROUP * checks.GROUP
+    def find(self, group: Span) -> None:
         self.tiling.program.call(
             checks.support,
             cells=self.cells,
-            table=self.table + 16 * self.side * (slab.start + first),
-            count=end - first,
+            table=self.table + 16 * self.side * group.start,
+            count=group.size,
             channels=self.channels,
             zeros=self.tiling.zeros,
-            target=self.start + first // checks.GROUP * self.side**2 * self.step,
+            target=self.start + group.start // checks.GROUP * self.side**2 * self.step,
             target_step=self.step,
             side=self.side,
         )
 
-    def arguments(self, name: str, slab: Span, channel: int) -> dict[str, int]:
+    def arguments(self, name: str, channel: int) -> dict[str, int]:
         """For `check_gradient`, from this channel on."""
         return {
             name: self.cells + channel * self.tiling.size,
-            f"{name}_table": self.table + 16 * self.side * slab.start,
+            f"{name}_table": self.table,
             f"{name}_support": self.start + channel * self.tiling.size,
             f"{name}_step": self.step,
         }
