@@ -178,6 +178,32 @@ def test_without_the_fast_extra(missing):
     assert f"{missing} is not installed. Run `pip install" in python(code, MINIGRAD_CPU_KERNELS="numba")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "del numba.core.serialize.dumps",
+        "del numba.core.caching.FunctionCache",
+        "del numba.core.compiler_lock.global_compiler_lock",
+        "del numba.core.compiler_lock._CompilerLock.is_locked",
+        "del numba.core.caching.Cache.cache_path",
+        "del llvmlite.binding.ObjectFileRef",
+        "del llvmlite.binding.TargetMachine.emit_object",
+        "del llvmlite.ir.IRBuilder.shuffle_vector",
+    ],
+)
+def test_a_name_of_numba_or_llvmlite_that_has_moved_leads_to_numpy_and_one_warning(change):
+    code = f"""
+    import sys, warnings, numba.core.caching, llvmlite.binding, llvmlite.ir
+    warnings.simplefilter("always")
+    {change}{USE}    minigrad.functions.max_pooling_2d(np.ones((1, 1, 2, 2)), 2)
+    minigrad.config.cpu_kernels = "numba"
+    minigrad.functions.max_pooling_2d(np.ones((1, 1, 2, 2)), 2)
+    """
+    out = python(code)
+    assert out.startswith("True\n4.0\nFalse False") and out.count("UserWarning: Falling back to NumPy") == 1
+    assert "ImportError: cpu_kernels is 'numba', but the installed Numba or llvmlite does not work" in out
+
+
 def test_a_finished_run_keeps_nothing_of_its_task(monkeypatch):
     monkeypatch.setattr(threads, "pool", threads.Pool(2))
     release, array = threading.Event(), np.ones(2)

@@ -13,7 +13,7 @@ import minigrad.functions as F
 from minigrad import Variable, grad
 from minigrad.backends import compiler
 from minigrad.backends.arrays import jit
-from minigrad.backends.vector import machine, program, workers
+from minigrad.backends.vector import allocator, machine, program, workers
 from minigrad.backends.vector.code import Code, Unit
 from minigrad.backends.vector.machine import Processor
 from minigrad.functions.convolution import methods
@@ -203,6 +203,7 @@ def test_every_kernel_compiles_for_other_processors(name, size, instruction, mon
     for write in (workers.write_run, workers.write_watch):
         write(code := Code(Unit(4, 1, 1)))
         texts[write.__name__, None] = code.text()
+    texts |= {("allocator", i): text for i, text in enumerate(allocator.texts())}
 
     modules = [module for name, module in sys.modules.items() if name.startswith("minigrad.")]
     kernels = {k.write.__name__ for m in modules for k in vars(m).values() if type(k) is program.Kernel}
@@ -224,11 +225,12 @@ def test_code_for_one_processor_is_not_run_on_another_and_a_damaged_file_is_made
         assert values == "[0. 0. 0. 1. 2.]"
         return int(count)
 
-    assert compiled() == 3
+    everything = 8  # The probe, the allocator's four functions, the workers' two and the op's kernel.
+    assert compiled() == everything
     first = next(tmp_path.rglob("vector.*"))
     first.write_bytes(first.read_bytes()[:-9])
     assert compiled() == 1
-    assert compiled(NUMBA_CPU_NAME="generic") == 3
+    assert compiled(NUMBA_CPU_NAME="generic") == everything
 
 
 def test_a_long_compilation_is_announced_once(monkeypatch, caplog):

@@ -48,7 +48,7 @@ def pooled(function: Callable[..., T], *arguments: Any) -> T:
 def start(functions: Sequence[int], state: Callable[[int, int, Sequence[int]], Any]) -> None:
     """Make the pool, from the addresses of `vector.allocator`'s four functions and the maker of its state."""
     global _handler
-    api = (ctypes.c_void_p * (_DEFAULT_HANDLER + 1)).from_address(
+    api = (ctypes.c_size_t * (_DEFAULT_HANDLER + 1)).from_address(
         _pointer(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
     )
     if _handler or ctypes.PYFUNCTYPE(ctypes.c_uint)(api[_ABI_VERSION])() != _ABI:

@@ -35,7 +35,9 @@ def texts() -> list[str]:
 
 def _state(start: int, size: int, default: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     ctypes.c_int64.from_address(start + 8 * SIZE).value = size
-    library = [ctypes.cast(function, ctypes.c_void_p).value for function in (ctypes.memset, ctypes.memmove)]
+    library = [
+        ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (ctypes.memset, ctypes.memmove)
+    ]
     return (ctypes.c_int64 * (FREE + 1))(start, start + size, 0, *library, *default)
 
 

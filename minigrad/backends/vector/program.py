@@ -62,6 +62,10 @@ class Program:
         self._tables.append(np.array(values, np.int64, order="C"))
         return self._tables[-1].ctypes.data
 
+    def number(self, value: float) -> int:
+        """The address of a float."""
+        return self.table(np.full(2, value, f"f{self.unit.size}").view(np.int64))
+
     def steps(self, count: int, step: int) -> int:
         if (count, step) not in self._steps:
             self._steps[count, step] = self.table(np.arange(count) * step)

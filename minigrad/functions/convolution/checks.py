@@ -17,13 +17,15 @@ from minigrad.backends.vector.tile import finished
 # The share of the level that a suspect's terms must reach. A whole vector of sums under it is suspect.
 FAIR = 2.0**-4
 # A single sum is suspect under this share, times its cell's gain of errors. About one ordinary sum in 500 is.
-# A weight gradient adds fewer products at a time, and so rounds half as much.
-TINY, TINY_IN_GRADIENT = 2.0**-12, 2.0**-13
+TINY = 2.0**-12
+# Terms under this share, at a position that is otherwise sound, mean that a map's sums have few terms, as with
+# sparse weights. Then many more lie just above TINY, and the direct method serves better.
+FEW = 2.0**-8
 # The bits of `marks` for each vector, and the tiles in one number of a `support`.
 MARK, GROUP = 16, 32
 
 
-def suspects(code: Code, sums: Value, level: Value, tiny: float) -> Value:
+def suspects(code: Code, sums: Value, level: Value, tiny: Value | float) -> Value:
     """A word with a bit for each suspect lane. Where the level is 0 there is none, as all products are 0."""
     size, fair = abs(sums), level * FAIR
     return (code.bits(size > fair) > 0).where(code.bits(size < level * tiny), code.bits(size < fair))
@@ -100,6 +102,7 @@ def check_map(
     slope: Value,
     spoilt: Value,
     cell_size: Value,
+    alarm: Value,
     *,
     tile: int,
     taps: int,
@@ -157,10 +160,13 @@ def check_map(
 
             return code.fold(0, depth, 1, add_channel, state, until=_is_over)
 
-        start = [code.number(levels + patch * level_step + column * size) * FAIR, code.real(0), budget]
+        level = code.number(levels + patch * level_step + column * size)
+        start = [level * FAIR, code.real(0), budget]
         missing, total, left = code.fold(0, phase_count, 1, add_phase, start, until=_is_over)
         with code.when(missing > 0):
             write(code.repeated(total), place, column, code.first_lanes(code.value(1)))
+        with code.when((missing > level * (FAIR - FEW)) & (left >= 0)):
+            code.atomic_store(alarm, 0, 1)
         return left
 
     def mend_each(patch: Value, position: Value, row: Value, place: Value) -> None:
@@ -244,10 +250,14 @@ def mark_gradient(
     level_step: Value,
     slab_step: Value,
     slabs_end: Value,
+    tiny: Value,
     *,
     gains: tuple[float, ...],
 ) -> None:
-    """Add a block of the later slabs' sums and levels to the first's, and mark its suspects."""
+    """Add a block of the later slabs' sums and levels to the first's, and mark its suspects.
+
+    `tiny` is the address of the float that stands for TINY.
+    """
     (size, lanes, _), taps = code.unit, len(gains)
 
     def one_vector(c: Value, rows: list[Value], o: Value) -> None:
@@ -265,7 +275,7 @@ def mark_gradient(
             for place, total in zip(places, totals):
                 code.store(place, total)
         for tap, (a, b) in enumerate(itertools.product(gains, repeat=2)):
-            marked = suspects(code, totals[1 + tap], totals[0], TINY_IN_GRADIENT * a * b)
+            marked = suspects(code, totals[1 + tap], totals[0], code.broadcast(tiny) * (a * b))
             code.store(
                 marks + (c * taps**2 + tap) * mark_step + o // lanes * (MARK // 8), marked.narrowed(MARK)
             )

@@ -71,7 +71,7 @@ def _by_winograd(
     spoilt = np.zeros(result.shape[:-1], bool)
     if not planned(winograd.plan_map, W.itemsize, problem, method, transposed, kind).run(*arrays, spoilt):
         return False
-    if count := np.count_nonzero(spoilt):
+    if count := int(np.count_nonzero(spoilt)):
         if not positions.pays(problem, count):
             return False
         positions.compute(problem, transposed, kind, np.flatnonzero(spoilt), *arrays)

@@ -13,7 +13,7 @@ from minigrad.functions.convolution.packing import Problem
 
 
 def pays(problem: Problem, count: int) -> bool:
-    """Whether that many positions cost less than all. Each costs twice as much, and starting has its price."""
+    """Whether that many positions cost less than all. Each costs twice as much, and starting costs too."""
     window, batch, _, inputs, outputs = problem
     saved = batch * math.prod(window.small) - 2 * count
     return saved * window.taps * inputs * outputs > 2 * blocks.PRODUCT
@@ -32,7 +32,7 @@ def compute(
     residual: Array | None,
     slope: Array | None,
 ) -> None:
-    """`chosen` are flat indices of positions. The other arguments are those of `direct.plan_map`'s program."""
+    """`chosen` are flat indices of positions. The arrays are those of `direct.plan_map`'s program."""
     ksize, one, rows = problem.window.ksize, (1, 1), result.reshape(-1, result.shape[-1])
     if transposed:
         tiny = Window(one, ksize, ksize, one, one, tuple(k - 1 for k in ksize))

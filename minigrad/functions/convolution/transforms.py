@@ -34,7 +34,7 @@ class Planes(NamedTuple):
 
 
 class Rounding(NamedTuple):
-    """Along one axis of a transform back: each plane's weight in the level, and each cell's gain of errors."""
+    """Along one axis of a transform back: each plane's weight in the level, and each cell's error gain."""
 
     weights: tuple[float, ...]
     gains: tuple[float, ...]

@@ -172,6 +172,7 @@ class _Map(Tiling):
             table=table + 16 * self.method.tile * tiles.start,
             columns=some.size,
             spoilt=SPOILT,
+            alarm=ALARM,
             cell_size=self.columns * self.size,
             **given,
         )
@@ -196,7 +197,7 @@ class _Gradient:
     """V and Y are the planes of a chunk of the large and the small map, and M a block of their products."""
 
     def __init__(self, tiling: Tiling, chunk: int, slabs: int) -> None:
-        """With one slab, tasks share the planes and each has one block of sums. With more it is the reverse."""
+        """Tasks share the planes if there is one slab, and else the sums of all slabs."""
         self.tiling, self.program, self.chunk, self.slabs = tiling, tiling.program, chunk, slabs
         (window, _, _, self.inputs, self.outputs), (size, _, _) = tiling.problem, tiling.program.unit
         self.large, (self.small,) = tiling.large(tiling.method.side), tiling.small(tiling.method.tile)
@@ -214,6 +215,8 @@ class _Gradient:
         self.slab_step = odd_lines(kept * self.input_step)
         self.sums = self.program.scratch(slabs * self.slab_step, shared=slabs > 1)
         self.marks = tiling.marks(self.height * tiling.method.taps**2, self.width)
+        # The longer the sums, the more suspects can be looked at in a given share of the time.
+        self.tiny = self.program.number(checks.TINY * min(max(tiling.tiles / 48, 0.5), 8))
         # Of the small map, and of each phase of the large one.
         self.supports = [_Support(tiling, OPERAND, self.small, tiling.method.tile, self.outputs)]
         self.supports += [_Support(tiling, SOURCE, t, tiling.method.side, self.inputs) for t in self.large]
@@ -293,7 +296,7 @@ class _Gradient:
         for i, table in enumerate(self.kernels):
             given = {"sums": sums, "kernels": table, "inputs": deep.size, "columns": some.size}
             given |= self.levels(sums, i) | self.marks
-            slabs = {"slab_step": self.slab_step, "slabs_end": self.slabs * self.slab_step}
+            slabs = {"slab_step": self.slab_step, "slabs_end": self.slabs * self.slab_step, "tiny": self.tiny}
             program.call(checks.mark_gradient, gains=rounding(method, "GT").gains, **given, **slabs)
             given |= self.supports[1 + i].arguments("x", deep.start) | self.supports[0].arguments(
                 "y", some.start
