@@ -225,7 +225,7 @@ def test_code_for_one_processor_is_not_run_on_another_and_a_damaged_file_is_made
         assert values == "[0. 0. 0. 1. 2.]"
         return int(count)
 
-    everything = 8  # The probe, the allocator's four functions, the workers' two and the op's kernel.
+    everything = 7  # The allocator's four functions, the workers' two and the op's kernel.
     assert compiled() == everything
     first = next(tmp_path.rglob("vector.*"))
     first.write_bytes(first.read_bytes()[:-9])

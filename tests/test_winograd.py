@@ -1,4 +1,4 @@
-"""Winograd's method: where it is used, how accurate it is, and that rounding and NaN stay where they belong."""
+"""Winograd's method: where it is used, how accurate it is, and that rounding and NaN do not spread."""
 
 import numpy as np
 import pytest

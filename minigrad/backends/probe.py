@@ -11,10 +11,10 @@ from minigrad.backends.vector.code import Code, Value
 
 def run() -> None:
     """Raise if either kind of kernel cannot be compiled, cached or run. Otherwise start the memory pool."""
-    _double(np.ones(1))
-    # Compiled every time, as a hit in the cache would say nothing about the next miss.
-    _use_every_instruction(code := Code(machine.unit_of(4)))
-    with global_compiler_lock:
+    with global_compiler_lock:  # A fork waits for it, and so copies none of Numba's lazy imports half done.
+        _double(np.ones(1))
+        # Compiled every time, as a hit in the cache would say nothing about the next miss.
+        _use_every_instruction(code := Code(machine.unit_of(4)))
         machine.compiled(code.text(), machine.host())
         allocator.start()
 

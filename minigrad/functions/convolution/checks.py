@@ -18,8 +18,8 @@ from minigrad.backends.vector.tile import finished
 FAIR = 2.0**-4
 # A single sum is suspect under this share, times its cell's gain of errors. About one ordinary sum in 500 is.
 TINY = 2.0**-12
-# Terms under this share, at a position that is otherwise sound, mean that a map's sums have few terms, as with
-# sparse weights. Then many more lie just above TINY, and the direct method serves better.
+# Terms under this share, at a position that is otherwise sound, mean that a map's sums have few terms, as
+# with sparse weights. Then many more lie just above TINY, and the direct method serves better.
 FEW = 2.0**-8
 # The bits of `marks` for each vector, and the tiles in one number of a `support`.
 MARK, GROUP = 16, 32
