@@ -57,16 +57,50 @@ class Value:
 
     __add__ = __radd__ = _operator("add", "fadd")
     __mul__ = __rmul__ = _operator("mul", "fmul")
-    __sub__, __rshift__ = _operator("sub", "fsub"), _operator("ashr")
+    __sub__, __lshift__, __rshift__ = _operator("sub", "fsub"), _operator("shl"), _operator("ashr")
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __truediv__ = _operator("udiv", "fdiv")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+
+    def __abs__(self) -> Value:
+        """Of a float, or of a vector of them."""
+        kind = self.ir.type
+        name = (
+            f"v{kind.count}{kind.element.intrinsic_name}" if hasattr(kind, "count") else kind.intrinsic_name
+        )
+        return _intrinsic(self.builder, f"llvm.fabs.{name}", [self.ir], kind)
+
+    def __invert__(self) -> Value:
+        return Value(self.builder, self.builder.not_(self.ir))
 
     def where(self, yes: Value, no: Value | float) -> Value:
         return Value(self.builder, self.builder.select(self.ir, yes.ir, yes.like(no)))
 
     def at_most(self, limit: Value | float) -> Value:
         return (self < limit).where(self, limit)
+
+    def at_least(self, limit: Value | float) -> Value:
+        return (self > limit).where(self, limit)
+
+    def is_nonzero(self) -> Value:
+        compare = self.builder.icmp_signed if self.is_word else self.builder.fcmp_unordered
+        return Value(self.builder, compare("!=", self.ir, self.like(0)))
+
+    def as_bits(self) -> Value:
+        """A float's bits as a word, or a vector's as integers that are as wide as its floats."""
+        kind = self.ir.type
+        integer = ir.IntType(32 if getattr(kind, "element", kind) == ir.FloatType() else 64)
+        if isinstance(kind, ir.VectorType):
+            return Value(self.builder, self.builder.bitcast(self.ir, ir.VectorType(integer, kind.count)))
+        return Value(self.builder, self.builder.zext(self.builder.bitcast(self.ir, integer), WORD))
+
+    def bit_count(self) -> Value:
+        return _intrinsic(self.builder, "llvm.ctpop.i64", [self.ir], WORD)
+
+    def narrowed(self, bits: int) -> Value:
+        """The low bits of a word, to be stored."""
+        return Value(self.builder, self.builder.trunc(self.ir, ir.IntType(bits)))
 
     def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
         """The chosen lanes of this vector followed by `other`."""
@@ -75,12 +109,12 @@ class Value:
 
 
 class Code:
-    """A function of two words, `arguments`, that is being written."""
+    """A function of `count` words, `arguments`, that is being written. If it `returns`, that is a word."""
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, count: int = 2, returns: bool = False) -> None:
         self.unit, self.module = unit, ir.Module()
         self.float = ir.FloatType() if unit.size == 4 else ir.DoubleType()
-        self.function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [WORD, WORD]), "kernel")
+        self.function = ir.Function(self.module, _signature(count, returns), "kernel")
         self.function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.arguments = [self.value(argument) for argument in self.function.args]
@@ -97,8 +131,12 @@ class Code:
         step: Value | int,
         body: Callable[[Value, list[Value]], Sequence[Value]],
         values: Sequence[Value],
+        until: Callable[..., Value] | None = None,
     ) -> list[Value]:
-        """`for i in range(start, stop, step): values = body(i, values)`, with the values in registers."""
+        """`for i in range(start, stop, step): values = body(i, values)`, with the values in registers.
+
+        It ends early after a turn that makes `until(*values)` true.
+        """
         first = self.value(start)
 
         def repeat() -> Sequence[Value]:
@@ -107,13 +145,37 @@ class Code:
             self.builder.position_at_end(again)
             i, *carried = joins = [self._join(value, before) for value in (first, *values)]
             results = [*body(i, carried), i + step]
+            goes_on = results[-1] < stop
+            if until:
+                goes_on &= ~until(*results[:-1])
             for join, result in zip([*joins[1:], i], results, strict=True):
                 join.ir.add_incoming(result.ir, self.builder.block)
-            self.builder.cbranch((results[-1] < stop).ir, again, after)
+            self.builder.cbranch(goes_on.ir, again, after)
             self.builder.position_at_end(after)
             return results[:-1]
 
         return self.either(first < stop, repeat, values)
+
+    def each_bit(
+        self,
+        word: Value,
+        body: Callable[[Value, list[Value]], Sequence[Value]],
+        values: Sequence[Value],
+        until: Callable[..., Value] | None = None,
+    ) -> list[Value]:
+        """As `fold`, over the places of a word's set bits."""
+
+        def turn(_: Value, state: list[Value]) -> list[Value]:
+            rest, *values = state
+            place = _intrinsic(self.builder, "llvm.cttz.i64", [rest.ir, ir.IntType(1)(1)], WORD)
+            return [rest & rest - 1, *body(place, values)]
+
+        def is_over(rest: Value, *values: Value) -> Value:
+            return ~rest.is_nonzero() | until(*values) if until else ~rest.is_nonzero()
+
+        return self.either(
+            word.is_nonzero(), lambda: self.fold(0, 64, 1, turn, [word, *values], is_over)[1:], values
+        )
 
     def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         before, again, after = self.builder.block, self._block(), self._block()
@@ -169,6 +231,29 @@ class Code:
     def word(self, table: Value, index: Value | int = 0) -> Value:
         return self.value(self.builder.load(self.pointer(table + index * 8)))
 
+    def stack(self, words: int) -> Value:
+        """The address of that many words on the stack."""
+        with self.builder.goto_entry_block():
+            self.builder.position_at_start(self.builder.block)
+            return self.value(self.builder.ptrtoint(self.builder.alloca(ir.ArrayType(WORD, words)), WORD))
+
+    def atomic_load(self, words: Value, index: int) -> Value:
+        return self.value(self.builder.load_atomic(self.pointer(words + 8 * index), "seq_cst", 8))
+
+    def atomic_store(self, words: Value, index: int, value: Value | int) -> None:
+        self.builder.atomic_rmw("xchg", self.pointer(words + 8 * index), self.value(value).ir, "seq_cst")
+
+    def atomic_add(self, words: Value, index: int, amount: int) -> Value:
+        """The word as it was before `amount` was added to it."""
+        return self.value(
+            self.builder.atomic_rmw("add", self.pointer(words + 8 * index), WORD(amount), "seq_cst")
+        )
+
+    def try_lock(self, words: Value, index: int) -> Value:
+        """Whether the word was 0, in which case it has become 1."""
+        exchange = self.builder.cmpxchg(self.pointer(words + 8 * index), WORD(0), WORD(1), "seq_cst")
+        return self.value(self.builder.extract_value(exchange, 1))
+
     def load(self, address: Value, mask: Value | None = None, lanes: int = 0) -> Value:
         """A vector, with 0 in the lanes that `mask` leaves out. Those are not read."""
         kind = ir.VectorType(self.float, lanes or self.unit.lanes)
@@ -180,53 +265,73 @@ class Code:
     def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
         pointer, kind = self.pointer(address, value.ir.type), value.ir.type
         if mask is None:
-            self.builder.store(value.ir, pointer, align=self.unit.size)
+            width = getattr(kind, "width", 64) // 8  # Narrow integers lie anywhere.
+            self.builder.store(value.ir, pointer, align=min(self.unit.size, width))
         else:
             self._masked("store", kind, [value.ir, pointer, _INDEX(self.unit.size), mask.ir], ir.VoidType())
 
     def _masked(self, verb: str, kind: Any, arguments: list[Any], result: Any) -> Value:
         name = f"v{kind.count}f{8 * self.unit.size}"
-        return self.intrinsic(f"llvm.masked.{verb}.{name}.p0{name}", arguments, result)
+        return _intrinsic(self.builder, f"llvm.masked.{verb}.{name}.p0{name}", arguments, result)
 
     def first_lanes(self, count: Value) -> Value:
         """A mask of that many lanes."""
         kind = ir.VectorType(_INDEX, self.unit.lanes)
-        counts = self._repeated(self.builder.trunc(count.at_most(self.unit.lanes).ir, _INDEX))
+        counts = self.repeated(count.at_most(self.unit.lanes).narrowed(32))
         return self.value(kind(list(range(self.unit.lanes)))) < counts
 
     def number(self, address: Value) -> Value:
         return self.value(self.builder.load(self.pointer(address, self.float)))
 
     def broadcast(self, address: Value) -> Value:
-        return self._repeated(self.number(address).ir)
+        return self.repeated(self.number(address))
 
-    def _repeated(self, number: Any) -> Value:
-        kind = ir.VectorType(number.type, self.unit.lanes)
-        vector = self.value(self.builder.insert_element(kind(ir.Undefined), number, _INDEX(0)))
+    def repeated(self, number: Value) -> Value:
+        """A vector with this number in every lane."""
+        kind = ir.VectorType(number.ir.type, self.unit.lanes)
+        vector = self.value(self.builder.insert_element(kind(ir.Undefined), number.ir, _INDEX(0)))
         return vector.shuffle(vector, [0] * self.unit.lanes)
+
+    def real(self, number: float) -> Value:
+        return self.value(self.float(number))
 
     def zeros(self) -> Value:
         return self.value(ir.VectorType(self.float, self.unit.lanes)(None))
 
     def any_nan(self, vector: Value) -> Value:
-        lanes = self.builder.fcmp_unordered("uno", vector.ir, vector.ir)
-        bits = self.builder.bitcast(lanes, ir.IntType(self.unit.lanes))
-        return self.value(self.builder.zext(bits, WORD)) > 0
+        return self.bits(~(vector <= vector)) > 0
 
-    def prefetch(self, address: Value) -> None:
+    def bits(self, mask: Value) -> Value:
+        """A word with a bit for each lane of a mask."""
+        return self.value(self.builder.zext(self.builder.bitcast(mask.ir, ir.IntType(self.unit.lanes)), WORD))
+
+    def mask(self, bits: Value) -> Value:
+        """The inverse of `bits`."""
+        kind = ir.VectorType(ir.IntType(1), self.unit.lanes)
+        return self.value(self.builder.bitcast(bits.narrowed(self.unit.lanes).ir, kind))
+
+    def prefetch(self, address: Value, to_write: bool = False) -> None:
         """Ask for a cache line. Any address will do, as nothing is read."""
-        arguments = [self.pointer(address, ir.IntType(8)), _INDEX(0), _INDEX(2), _INDEX(1)]
-        self.intrinsic("llvm.prefetch.p0i8", arguments, ir.VoidType())
+        arguments = [self.pointer(address, ir.IntType(8)), _INDEX(int(to_write)), _INDEX(2), _INDEX(1)]
+        _intrinsic(self.builder, "llvm.prefetch.p0i8", arguments, ir.VoidType())
 
-    def intrinsic(self, name: str, arguments: list[Any], result: Any) -> Value:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
-        return self.value(self.builder.call(function, arguments))
+    def call(self, address: Value, *arguments: Value, returns: bool = False) -> Value:
+        function = self.pointer(address, _signature(len(arguments), returns))
+        return self.value(self.builder.call(function, [argument.ir for argument in arguments]))
 
-    def call(self, address: Value, *arguments: Value) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [WORD] * len(arguments))
-        self.builder.call(self.pointer(address, signature), [argument.ir for argument in arguments])
-
-    def text(self) -> str:
-        self.builder.ret_void()
+    def text(self, result: Value | None = None) -> str:
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(result.ir)
         return str(self.module)
+
+
+def _intrinsic(builder: Any, name: str, arguments: list[Any], result: Any) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return Value(builder, builder.call(function, arguments))
+
+
+def _signature(count: int, returns: bool) -> Any:
+    return ir.FunctionType(WORD if returns else ir.VoidType(), [WORD] * count)

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from minigrad.backends.layout import move_channels_first
 from minigrad.backends.settings import current
 from minigrad.backends.vector.program import planned
 from minigrad.functions._windows import Window
-from minigrad.functions.convolution import cpu, direct, methods, planar, winograd
+from minigrad.functions.convolution import cpu, direct, methods, planar, positions, winograd
 from minigrad.functions.convolution.finish import Finish
 from minigrad.functions.convolution.packing import Problem
 
@@ -56,9 +58,24 @@ def _map(window: Window, groups: int, x: Array, W: Array, finish: Finish, transp
         return result
     result, kind = np.empty((len(x), *grid, channels), W.dtype), tuple([part is not None for part in parts])
     arrays, method = (channels_last(x), W, result, *others), _method(problem, transposed)
-    if not (method and planned(winograd.plan_map, size, problem, method, transposed, kind).run(*arrays)):
+    if not (method and _by_winograd(problem, method, transposed, kind, arrays)):
         planned(direct.plan_map, size, problem, transposed, kind).run(*arrays)
     return move_channels_first(result)
+
+
+def _by_winograd(
+    problem: Problem, method: methods.Method, transposed: bool, kind: tuple[bool, ...], arrays: Sequence[Any]
+) -> bool:
+    """Fill the result, unless so much of it is spoilt that the direct method must do it all."""
+    _, W, result, *_ = arrays
+    spoilt = np.zeros(result.shape[:-1], bool)
+    if not planned(winograd.plan_map, W.itemsize, problem, method, transposed, kind).run(*arrays, spoilt):
+        return False
+    if count := int(np.count_nonzero(spoilt)):
+        if not positions.pays(problem, count):
+            return False
+        positions.compute(problem, transposed, kind, np.flatnonzero(spoilt), *arrays)
+    return True
 
 
 def _method(problem: Problem, transposed: bool) -> methods.Method | None:

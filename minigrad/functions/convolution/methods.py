@@ -16,7 +16,7 @@ from minigrad.backends.devices import Array
 from minigrad.backends.vector.tile import height_for
 from minigrad.functions._windows import Window
 from minigrad.functions.convolution.packing import Problem
-from minigrad.functions.convolution.transforms import Matrix
+from minigrad.functions.convolution.transforms import Matrix, Rounding
 
 # Of all small binary fractions, these points amplify rounding errors least. More points have larger errors,
 # and so must be cheaper by the factor beside them.
@@ -63,6 +63,22 @@ def _matrices(method: Method) -> dict[str, Matrix]:
     G[:-1] /= np.array([math.prod(p - q for q in row) for p, row in zip(points, roots)])[:, None]
     named = {"A": A, "AT": A.T, "BT": BT, "G": G, "GT": G.T}
     return {name: tuple(map(tuple, matrix.tolist())) for name, matrix in named.items()}
+
+
+@functools.cache
+def rounding(method: Method, name: str) -> Rounding:
+    """That of the way back by "AT" or "GT"."""
+    back, other = np.array(method.matrix(name)), np.array(method.matrix("G" if name == "AT" else "A"))
+    # The magnitude of each row of planes on white noise, where that of the sums is 1.
+    noise = (
+        np.linalg.norm(other, axis=1)
+        * np.linalg.norm(method.matrix("BT"), axis=1)
+        / math.sqrt(other.shape[1])
+    )
+    weights = np.abs(back).max(axis=0)
+    return Rounding(
+        tuple((weights / (weights @ noise)).tolist()), tuple(np.sqrt(back**2 @ noise**2).tolist())
+    )
 
 
 def candidates(problem: Problem) -> list[Method]:

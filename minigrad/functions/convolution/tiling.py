@@ -1,14 +1,16 @@
 """How Winograd's tiles lie on the maps, and their planes in scratch memory."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape
-from minigrad.backends.vector.program import ALARM, Program, odd_lines
+from minigrad.backends.vector.program import ALARM, Kernel, Program, odd_lines
 from minigrad.backends.vector.tile import multiply
-from minigrad.functions.convolution.methods import Method
+from minigrad.functions.convolution.checks import MARK
+from minigrad.functions.convolution.methods import Method, rounding
 from minigrad.functions.convolution.packing import Problem
 from minigrad.functions.convolution.transforms import OFF_THE_MAP, Planes, from_planes, to_planes
 
@@ -25,7 +27,7 @@ class Tiling:
 
     def __init__(self, program: Program, problem: Problem, method: Method, transposed: bool) -> None:
         self.program, self.problem, self.method = program, problem, method
-        self.window, self.size, self.planes = problem.window, program.unit.size, method.side**2
+        self.window, self.size, self.planes = problem.window, program.unit.size, method.side**2 + 1
         self.origins = method.origins(self.window, transposed)
         self.tiles = problem.batch * len(self.origins[0]) * len(self.origins[1])
         self.phases = list(np.ndindex(self.window.stride))
@@ -65,6 +67,14 @@ class Tiling:
             tables.append(self.program.table(np.hstack(both)))
         return tables
 
+    def check(self, kernel: Kernel, **given: Any) -> None:
+        self.program.call(kernel, tile=self.method.tile, taps=self.method.taps, **given)
+
+    def marks(self, cells: int, columns: int) -> dict[str, int]:
+        """Scratch memory for the suspects of a block of sums."""
+        step = whole(-(-columns // self.program.unit.lanes) * MARK, 64) // 8
+        return {"marks": self.program.scratch(cells * step), "mark_step": step}
+
     def in_rows(self, count: int, columns: int) -> Planes:
         """Planes of `count` rows, for the tile's sums."""
         row, width = odd_lines(columns * self.size), self.program.unit.panel
@@ -90,18 +100,26 @@ class Tiling:
     def part(self, planes: Planes, patch: int = 0, column: int = 0) -> Planes:
         return planes._replace(start=planes.start + patch * planes.patch + self.offset(planes, column))
 
-    def spread(self, name: str, cells: int, table: int, patches: Span, channels: int, planes: Planes) -> None:
+    def spread(
+        self, name: str, cells: int, table: int, patches: Span, channels: int, planes: Planes, stride: int = 1
+    ) -> None:
         """Transform some patches by the method's matrix of this name."""
         matrix = self.method.matrix(name)
         given = {"table": table + 16 * len(matrix[0]) * patches.start, "count": patches.size}
+        # The next tile's cells are far from the cache. Packed weights are in it.
+        given["fetched"] = 0 if name == "G" else self.method.tile
+        given["ahead"] = self.method.tile * channels * self.size * stride
         to_planes(self.program, matrix, planes, channels, cells=cells, outside=self.zeros, **given)
 
     def spread_phases(
         self, cells: int, tables: list[int], tiles: Span, channels: int, planes: Planes
     ) -> None:
         """Transform some tiles of the source. Its phases follow one another as channels."""
+        stride = math.isqrt(len(tables))
         for i, table in enumerate(tables):
-            self.spread("BT", cells, table, tiles, channels, self.part(planes, 0, i * whole(channels)))
+            self.spread(
+                "BT", cells, table, tiles, channels, self.part(planes, 0, i * whole(channels)), stride
+            )
 
     def collect(
         self, name: str, cells: int, table: int, patches: Span, channels: int, planes: Planes, **given: Any
@@ -109,6 +127,7 @@ class Tiling:
         """The way back from `spread`."""
         matrix = self.method.matrix(name)
         given |= {"table": table + 16 * len(matrix) * patches.start, "count": patches.size, "alarm": ALARM}
+        given |= {"rounding": rounding(self.method, name), "adds": name == "GT"}
         from_planes(self.program, matrix, planes, channels, cells=cells, outside=self.unused, **given)
 
     def multiply(self, a: Planes, b: Planes, c: Planes, count: int, columns: int, **given: Any) -> None:
