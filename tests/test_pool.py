@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from numpy._core.multiarray import get_handler_name
 
+import minigrad
+import minigrad.functions as F
 from minigrad.backends import memory
 from minigrad.backends.dispatch import cpu_kernels
 from minigrad.backends.memory import pooled
@@ -106,3 +108,12 @@ def test_a_forked_child_has_its_own_copy():
     print(array.max())
     """
     assert python(START + code) == "1.0"
+
+
+def test_forwards_and_backwards_use_the_pool():
+    assert cpu_kernels() == "numba"
+    x = minigrad.Variable(np.ones(memory.SMALLEST))
+    y = F.exp(x)
+    (gx,) = minigrad.grad([y], [x], [x.array])
+    F.sum(y).backward()
+    assert {get_handler_name(a) for a in (y.array, gx.array, x.grad)} == {"minigrad"}

@@ -7,6 +7,7 @@ from typing import Any
 from numpy import ndarray
 
 from minigrad._errors import bad_type, bad_value, check_flags, one_of, positive
+from minigrad.backends.memory import pooled
 from minigrad.backends.placement import device_scope
 from minigrad.backends.settings import current, using_config
 from minigrad.engine.function import FunctionNode, Gradients, Indexes, PartialRead, Variables, stop_at_nan
@@ -41,7 +42,7 @@ def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, scale
     with using_config("enable_backprop", enable_double_backprop):
         found = Table(may_own=not enable_double_backprop)
         found.add(y._node, seed)
-        _walk(found, is_target, lowest_rank=0)
+        pooled(_walk, found, is_target, 0)
         found.pop(y._node, None)
         for node in list(found):
             if (x := node.variable()) is not None:
@@ -91,7 +92,7 @@ def grad(
         for x, extra in zip(inputs, extras):
             if extra is not None:
                 found.add(x._node, extra)
-        _walk(found, is_target, min((node.rank for node in wanted), default=0))
+        pooled(_walk, found, is_target, min((node.rank for node in wanted), default=0))
 
         results: list[Variable | None] = []
         places = {x._node: i for i, x in enumerate(inputs)}  # The last, if an input comes twice.

@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import Array, is_cuda
+from minigrad.backends.memory import pooled
 from minigrad.backends.placement import common_scope, device_scope, one_device
 from minigrad.backends.settings import current
 from minigrad.engine.variable import Tensor, Variable, VariableNode, as_variable, ops, result, stand_in
@@ -79,7 +80,7 @@ class FunctionNode:
             self._check_inputs(arrays)
         traced = ops.trace(self) if self._is_audited or observer.get() else None
         if on_host:
-            results = self.forward(tuple(arrays))
+            results = pooled(self.forward, tuple(arrays))
         else:
             named = ((f"input {i}", a) for i, a in enumerate(arrays) if a is not None)
             with common_scope(arrays) or one_device(self.label, named):
