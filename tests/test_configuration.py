@@ -60,10 +60,13 @@ def test_dtype_chooses_the_parameters_dtype():
     assert L.Linear(2, 2).W.dtype == np.float32
 
 
-@pytest.mark.parametrize("key", ["use_cudnn", "autotune", "type_check", "deterministic"])
-def test_keys_without_effect_on_the_cpu_are_accepted(key):
-    with using_config(key, "never"):
-        assert getattr(config, key) == "never"
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("use_cudnn", "never"), ("autotune", True), ("type_check", False), ("deterministic", True)],
+)
+def test_keys_without_effect_on_the_cpu_are_accepted(key, value):
+    with using_config(key, value):
+        assert getattr(config, key) == value
 
 
 def test_a_program_may_declare_keys_of_its_own():
