@@ -13,7 +13,7 @@ from PIL import Image
 from minigrad.detection import Detector, UserError, read_image
 from minigrad.detection.data import decoding
 
-from ..test_backends import python
+from ..backends.test_backends import python
 from .folders import HEIGHT, WIDTH, pixels
 from .test_commands import MODELS
 

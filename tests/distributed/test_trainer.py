@@ -10,7 +10,7 @@ import minigrad
 from minigrad import distributed, iterators
 from minigrad.training import extensions, triggers
 
-from ..test_trainer import EXAMPLES, finished, names, trainer_of, with_everything
+from ..training.test_trainer import EXAMPLES, finished, names, trainer_of, with_everything
 from .test_ranks import mpiexec
 
 

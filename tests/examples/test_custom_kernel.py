@@ -3,7 +3,7 @@ import pytest
 from examples import custom_op
 from minigrad import cuda
 
-from ..test_nvrtc import ELEMENTWISE_OPTIONS, FLOATS, compile_for, cupy, generated  # noqa: F401
+from ..backends.test_nvrtc import ELEMENTWISE_OPTIONS, FLOATS, compile_for, cupy, generated  # noqa: F401
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

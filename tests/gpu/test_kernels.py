@@ -15,7 +15,7 @@ from minigrad.testing import assert_allclose, assert_cpu_gpu_equal
 
 from ..op_table.roi import random_boxes
 from ..op_table.row import labels, normal
-from ..test_op_table import channels_last
+from ..op_table.test_op_table import channels_last
 from ..transfer import through
 
 

@@ -14,9 +14,9 @@ from minigrad.optimizers import Adam
 from minigrad.serializers import load_npz
 from minigrad.testing import assert_allclose
 
+from ..links.test_links import Tied
 from ..op_table.row import normal
-from ..test_links import Tied
-from ..test_serializers import contents, saved
+from ..serializers.test_serializers import contents, saved
 
 CPU = minigrad.get_device("cpu")
 

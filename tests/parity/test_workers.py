@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ..test_datasets import noise
+from ..datasets.test_datasets import noise
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

@@ -13,7 +13,7 @@ from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.training.trainer import Trainer
 
-from ..test_op_table import cases, channels_last, converted, derivatives, flipped
+from ..op_table.test_op_table import cases, channels_last, converted, derivatives, flipped
 from ..transfer import through
 from . import runtime
 

@@ -1,6 +1,6 @@
 """Small Chainer programs. Run this file with Chainer 7.8.1 to record their results in chainer_programs.npz.
 
-tests/test_programs.py changes the imports, and nothing else, and expects the same results.
+tests/compat/test_programs.py changes the imports, and nothing else, and expects the same results.
 """
 
 import io

@@ -1,0 +1,270 @@
+"""The generated kernels. Nothing checks their bounds, so here every array lies between zones that tell."""
+
+import sys
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import minigrad
+import minigrad.functions as F
+from minigrad import Variable, grad
+from minigrad.backends import compiler
+from minigrad.backends.arrays import jit
+from minigrad.backends.vector import allocator, machine, program, workers
+from minigrad.backends.vector.code import Code, Unit
+from minigrad.backends.vector.machine import Processor
+from minigrad.functions.convolution import methods
+
+from ..op_table.row import normal
+from .guards import guard_programs
+from .test_backends import python
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+PROCESSORS = {
+    "AVX-512": Processor(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512dq"),
+    "AVX2": Processor(X86, "haswell", "+avx,+avx2,+fma,-avx512f"),
+    "SSE": Processor(X86, "x86-64", "-avx"),
+    "NEON": Processor(ARM, "generic", "+neon"),
+}
+
+
+@pytest.fixture(
+    params=[("AVX-512", "f"), ("AVX2", "f"), ("NEON", "f"), ("AVX2", "d"), ("SSE", "d")], ids="-".join
+)
+def dtype(request, monkeypatch):
+    """Kernels get the shape that they have on each processor. LLVM splits what is too wide for this one."""
+    name, dtype = request.param
+    monkeypatch.setattr(machine, "unit_of", PROCESSORS[name].unit)
+    guard_programs(monkeypatch)
+    return dtype
+
+
+def results(kernels, op, arrays, options):
+    leaves = [Variable(array) for array in arrays]
+    with minigrad.using_config("cpu_kernels", kernels):
+        y = op(*leaves, **options)
+        gy = normal(*y.shape, salt=1).astype("f").astype(y.dtype)
+        return [v.array for v in (y, *grad([y], leaves, [gy]))]
+
+
+def assert_like_numpy(op, arrays, dtype, **options):
+    arrays = [array.astype(dtype) for array in arrays]
+    exact = results("numpy", op, [array.astype("d") for array in arrays], options)
+    for actual, expected in zip(results("numba", op, arrays, options), exact, strict=True):
+        np.testing.assert_allclose(
+            actual, expected, 0, (3e-5 if dtype == "f" else 1e-12) * (1 + abs(expected).max())
+        )
+
+
+def fused(x, W, b, scale, residual, **options):
+    return F.fused_convolution_2d(x, W, b, scale=scale, residual=residual, slope=1, **options)
+
+
+@st.composite
+def axes(draw):
+    ksize, stride, dilate = (draw(st.integers(1, most)) for most in (4, 3, 2))
+    pad = draw(st.tuples(st.integers(0, 3), st.integers(0, 3)))
+    return max(draw(st.integers(1, 9)), (ksize - 1) * dilate + 1 - sum(pad)), ksize, stride, dilate, pad
+
+
+# With a part of a vector, with whole vectors, and with whole panels and more.
+channels = st.sampled_from([1, 3, 16, 67, 133])
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+@settings(max_examples=25)
+@given(
+    st.lists(axes(), min_size=1, max_size=3),
+    st.integers(1, 2),
+    st.sampled_from([1, 1, 2, 19]),
+    channels,
+    channels,
+)
+def test_the_direct_method(dtype, request, blocked, shape, batch, groups, inputs, outputs):
+    if blocked:
+        request.getfixturevalue("small_blocks")
+    size, ksize, stride, dilate, pad = zip(*shape)
+    inputs, outputs = (1, 1) if groups == 19 else (inputs, outputs) if len(size) < 3 else (3, outputs)
+    arrays = (
+        normal(batch, groups * inputs, *size),
+        normal(groups * outputs, inputs, *ksize),
+        normal(groups * outputs),
+    )
+    with minigrad.using_config("winograd", False):
+        assert_like_numpy(
+            F.convolution_nd, arrays, dtype, stride=stride, pad=pad, dilate=dilate, groups=groups
+        )
+
+
+sides = st.tuples(st.integers(0, 4), st.integers(0, 4))
+
+
+@settings(max_examples=15)
+@given(
+    st.integers(1, 3), st.integers(4, 11), st.integers(22, 41), st.integers(1, 4), st.integers(1, 2), sides
+)
+def test_depthwise_along_lines(dtype, small_blocks, batch, height, width, ksize, dilate, pad):
+    arrays = normal(batch, 3, height, width), normal(3, 1, ksize, ksize), normal(3)
+    options = {"pad": (pad, pad[::-1]), "dilate": (1, dilate), "groups": 3}
+    assert_like_numpy(F.convolution_2d, arrays, dtype, **options)
+    assert F.convolution_2d(*arrays, **options).array.flags.c_contiguous
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+@settings(max_examples=20)
+@given(
+    st.sampled_from([(3, 1), (5, 2)]),
+    st.integers(1, 12),
+    st.integers(1, 12),
+    sides,
+    sides,
+    channels,
+    channels,
+)
+def test_winograds_method(
+    dtype, request, monkeypatch, blocked, kernel, height, width, down, across, inputs, outputs
+):
+    if blocked:
+        request.getfixturevalue("small_blocks")
+    monkeypatch.setattr(methods, "choose", lambda problem, _: next(iter(methods.candidates(problem)), None))
+    (ksize, stride), pad = kernel, (down, across)
+    x = normal(2, inputs, max(height, ksize - sum(down)), max(width, ksize - sum(across)))
+    W = normal(outputs, inputs, ksize, ksize)
+    residual = normal(*F.convolution_2d(x[:0], W, stride=stride, pad=pad).shape[1:])
+    arrays = x, W, normal(outputs), normal(outputs, salt=1), np.stack([residual, -residual])
+    assert_like_numpy(fused, arrays, dtype, stride=stride, pad=pad)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 3), st.integers(2, 70), st.integers(2, 70))
+def test_single_passes(dtype, small_blocks, batch, rows, columns):
+    a, b = (normal(batch, rows, columns, salt=salt).astype(dtype) for salt in range(2))
+    np.testing.assert_array_equal(jit.swap_last_axes(a), a.transpose(0, 2, 1))
+    interleaved = np.ascontiguousarray(b.transpose(0, 2, 1)).transpose(0, 2, 1)
+    np.testing.assert_array_equal((Variable(a) - Variable(interleaved)).array, a - b)
+    np.testing.assert_array_equal(F.leaky_relu(b, 0.25).array, np.where(b > 0, b, b / 4))
+    np.testing.assert_array_equal((Variable(interleaved) * a[0, :, :1]).array, b * a[0, :, :1])
+
+
+@settings(max_examples=20)
+@given(st.sampled_from([2, 13, 400]), st.integers(1, 90), channels, st.booleans(), st.booleans())
+def test_small_products(dtype, rows, depth, columns, transa, transb):
+    a, b = normal(*(rows, depth)[:: -1 if transa else 1]), normal(*(depth, columns)[:: -1 if transb else 1])
+    assert_like_numpy(F.matmul, (a, b), dtype, transa=transa, transb=transb)
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_the_guards_notice_a_kernel_that_strays(monkeypatch, shift):
+    guard_programs(monkeypatch, pages=False)  # A page would end the process.
+    call = program.Program.call
+
+    def strays(self, kernel, times=1, **given):
+        call(self, kernel, times, **given | {"out": given["out"] + 4 * shift})
+
+    monkeypatch.setattr(program.Program, "call", strays)
+    monkeypatch.setattr(program, "_plans", {})
+    with pytest.raises(AssertionError, match="wrote outside"):
+        jit.streamed(jit.rectified, [np.ones(20, "f")])
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "instruction"), [("NEON", 4, "fmla"), ("NEON", 8, "fmla"), ("AVX-512", 4, "zmm")]
+)
+def test_every_kernel_compiles_for_other_processors(name, size, instruction, monkeypatch):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    processor, texts = PROCESSORS[name], {}
+
+    def record(self, kernel, times=1, **given):
+        options = {key: value for key, value in given.items() if key not in kernel.names}
+        key = kernel.write.__name__, options.get("masked")
+        if key not in texts:
+            texts[key] = kernel.text(self.unit, **options)
+
+    monkeypatch.setattr(machine, "unit_of", processor.unit)
+    monkeypatch.setattr(program.Program, "call", record)
+    monkeypatch.setattr(program.Program, "run", lambda *_: False)  # So both methods are planned.
+    monkeypatch.setattr(program, "_plans", {})
+    monkeypatch.setattr(methods, "choose", lambda problem, _: next(iter(methods.candidates(problem)), None))
+    with np.errstate(all="ignore"):
+        for groups, order in [(1, "C"), (67, "C"), (67, "F")]:
+            arrays = [
+                np.ones(shape, f"f{size}", order) for shape in [(1, 67, 24, 24), (67, 67 // groups, 3, 3)]
+            ]
+            results(
+                "numba",
+                lambda *xs, **options: F.relu(F.convolution_2d(*xs, **options)),
+                arrays,
+                {"pad": 1, "groups": groups},
+            )
+    for write in (workers.write_run, workers.write_watch):
+        write(code := Code(Unit(4, 1, 1)))
+        texts[write.__name__, None] = code.text()
+    texts |= {("allocator", i): text for i, text in enumerate(allocator.texts())}
+
+    modules = [module for name, module in sys.modules.items() if name.startswith("minigrad.")]
+    kernels = {k.write.__name__ for m in modules for k in vars(m).values() if type(k) is program.Kernel}
+    assert kernels <= {name for name, _ in texts}
+    for key, text in texts.items():
+        code = processor.compiler().emit_assembly(llvm.parse_assembly(text))
+        assert instruction in code if key[0] == "tile" else "kernel" in code
+
+
+def test_code_for_one_processor_is_not_run_on_another_and_a_damaged_file_is_made_again(tmp_path):
+    code = """
+        import numpy as np, minigrad.functions as F
+        from minigrad.backends import compiler
+        print(F.relu(np.arange(1 << 16, dtype="f") - 2).array[:5], len(compiler._seconds))
+    """
+
+    def compiled(**environment):
+        values, _, count = python(code, NUMBA_CACHE_DIR=str(tmp_path), **environment).rpartition(" ")
+        assert values == "[0. 0. 0. 1. 2.]"
+        return int(count)
+
+    everything = 7  # The allocator's four functions, the workers' two and the op's kernel.
+    assert compiled() == everything
+    first = next(tmp_path.rglob("vector.*"))
+    first.write_bytes(first.read_bytes()[:-9])
+    assert compiled() == 1
+    assert compiled(NUMBA_CPU_NAME="generic") == everything
+
+
+def test_a_long_compilation_is_announced_once(monkeypatch, caplog):
+    monkeypatch.setattr(compiler, "_seconds", [])
+    for seconds, lines in [(2, 0), (2, 1), (9, 1)]:
+        compiler.count_compiling(seconds)
+        assert caplog.messages == [compiler.NOTICE] * lines
+
+
+def test_plans_in_use_are_kept_and_others_dropped(monkeypatch):
+    for name, value in {"_plans": {}, "KEPT_PLANS": 0, "RECENT": 8}.items():
+        monkeypatch.setattr(program, name, value)
+    made = []
+
+    def plan(_, name):
+        made.append(name)
+
+    for step in range(20):
+        for name in ("first", "second", step):
+            program.planned(plan, 4, name)
+    assert made == ["first", "second", *range(20)] and len(program._plans) < 8
+
+
+@pytest.mark.parametrize("op", [lambda x: x + x, lambda x: x * x, lambda x: x @ x[:16]])
+def test_an_errstate_that_raises_reaches_arrays_of_any_size(op):
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+        op(Variable(np.full((4096, 16), 3e38, "f")))
+
+
+def test_a_result_that_was_given_another_array_is_not_misread():
+    x, W = normal(2, 3, 5, 5).astype("f"), Variable(normal(4, 3, 1, 1).astype("f"))
+    y = F.convolution_2d(x, W)
+    y.array = y.array.astype("d")
+    np.testing.assert_allclose(grad([F.sum(y)], [W])[0].array[0, :, 0, 0], x.sum((0, 2, 3)), 1e-5)
+    y.array = y.array[:1]
+    with pytest.raises(ValueError, match=r"gradient must have shape \(2, 4, 5, 5\), got \(1, 4, 5, 5\)"):
+        grad([F.sum(y)], [W])

@@ -1,0 +1,132 @@
+"""The simulator runs right kernels rightly, and catches each kind of mistake that it is meant to."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from . import SimulatorError, cupy, machine
+from .kernels import find_compiler, is_gcc
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not find_compiler(), reason="needs Linux and C++")
+
+
+def run(body, x=None, grid=(1,), block=(64,), n=64, **launch):
+    code = 'extern "C" __global__ void toy(const float* x, float* y, long long n)'
+    code += f"{{ int i = threadIdx.x; {body} }}"
+    x, y = cupy.asarray(np.arange(64, dtype="f")) if x is None else x, cupy.empty(64, "f")
+    cupy.RawKernel(code, "toy")(grid, block, (x, y, n), **launch)
+    return y.get()
+
+
+REVERSE = "__shared__ float s[64]; s[i] = x[i]; {} y[i] = s[63 - i];"
+COPY = "y[i] = x[i];"
+
+
+def test_barriers_shuffles_votes_and_atomics():
+    assert run(REVERSE.format("__syncthreads();")).tolist() == list(range(63, -1, -1))
+    assert run("y[i] = __shfl_xor_sync(~0u, x[i], 5);").tolist() == [i ^ 5 for i in range(64)]
+    assert run("y[i] = __ballot_sync(~0u, i % 32 == 3 || i == 32);").tolist() == [8] * 32 + [9] * 32
+    machine.reset()
+    assert run("if (!i) *y = 0; __syncthreads(); atomicAdd(y, x[i]);")[0] == 2016
+    assert (machine.atomics, machine.own_launches, machine.reads) == (64, {"toy": 1}, 1)
+
+
+def test_a_missing_barrier_and_fresh_memory_give_nan():
+    assert np.isnan(run(REVERSE.format(""))).any()
+    assert np.isnan(run("if (i) y[i] = 1;")).tolist() == [True] + [False] * 63
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_stray_read_is_an_error_or_with_other_compilers_nan(step):
+    if is_gcc():
+        with pytest.raises(SimulatorError, match="a read outside an array"):
+            run(f"y[i] = x[i + {step}];")
+    else:
+        assert np.isnan(run(f"y[i] = x[i + {step}];")).sum() == 1
+
+
+def test_the_order_of_blocks_and_of_threads_varies():
+    for last_writer, grid in [("*y = blockIdx.x;", (64,)), ("*y = i;", (1,))]:
+        assert len({run(last_writer, grid=grid)[0] for _ in range(8)}) > 2
+
+
+@pytest.mark.parametrize(
+    ("body", "launch", "pattern"),
+    [
+        ("y[i + 1] = 0;", {}, "a write outside an array"),
+        ("y[i - 1] = 0;", {}, "a write outside an array"),
+        ("__shared__ float s[32]; s[i] = 0; y[i] = s[0];", {}, "outside a local or shared array"),
+        ("struct alignas(16) V { float v[4]; }; *(V*)y = *(const V*)(x + n / 64);", {}, "misaligned"),
+        ("y[i] = int(n) * 40000000 * i;", {}, "integer overflow"),
+        ("if (i) __syncthreads();", {}, "a barrier that not all threads reach"),
+        ("if (i) y[i] = __shfl_xor_sync(~0u, x[i], 1);", {}, "not all 32 lanes reach"),
+        ("__shared__ float s[20000]; s[i] = 0; y[i] = s[n];", {}, "shared memory, which is too much"),
+        (COPY, {"shared_mem": 50_000}, "shared memory, which is too much"),
+        (COPY, {"grid": (0,)}, "an empty grid"),
+        (COPY, {"block": (32, 33)}, "over the limit"),
+        (COPY, {"grid": (1, 65536)}, "over the limit"),
+        (COPY, {"grid": (1, 1, 65536)}, "over the limit"),
+        (COPY, {"x": cupy.zeros(128, "f")[::2]}, "passed as a pointer"),
+        (COPY, {"x": cupy.zeros(64, "d")}, r"parameters are \['\*f4', '\*f4', 'i8'\].*'\*f8'"),
+        (COPY, {"n": np.int32(64)}, "but it was given.*'i4'"),
+        (COPY, {"n": None}, "None was passed"),
+        (COPY, {"n": 64.0}, "but it was given.*'f8'"),
+        ("y[i] = nothing;", {}, "does not compile"),
+    ],
+)
+def test_a_planted_mistake_is_caught(body, launch, pattern):
+    with pytest.raises(SimulatorError, match=pattern):
+        run(body, **launch)
+
+
+def test_half_floats_round_as_numpy_does():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        values = np.concatenate([halves.astype("f") * np.float32(k) for k in (1, 1 + 2**-11, 0.7, 1.5)])
+        expected = values.astype("e")
+    narrow = cupy.ElementwiseKernel("float32 x", "float16 y", "y = x")
+    np.testing.assert_array_equal(narrow(cupy.asarray(values)).get(), expected)
+    widen = cupy.ElementwiseKernel("float16 x", "float32 y", "y = x")
+    np.testing.assert_array_equal(widen(cupy.asarray(halves)).get(), halves)
+
+
+def test_an_elementwise_kernel_broadcasts_and_checks_types():
+    kernel = cupy.ElementwiseKernel("T a, T b, raw T c", "T y", "y = a * b + c[i]")
+    a, c = cupy.asarray([[1.0], [2.0]]), cupy.arange(4, dtype="d")[::-1]
+    assert kernel(a, a.T, c).tolist() == [[4, 4], [3, 4]]
+    with pytest.raises(TypeError, match="Type is mismatched"):
+        kernel(a, a.astype("f"), c)
+    with pytest.raises(ValueError, match="size must be given if all the arrays are raw, and only then"):
+        kernel(a, a, c, size=2)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        np.asarray,
+        np.exp,
+        lambda a: a + np.ones(2),
+        lambda a: np.ones(2) * a,
+        lambda a: a + [1, 2],
+        lambda a: cupy.exp(np.ones(2)),
+        lambda a: a.max(initial=0),
+        lambda a: a.fill(np.ones(2)),
+    ],
+)
+def test_host_and_device_do_not_mix(mistake):
+    with pytest.raises(TypeError):
+        mistake(cupy.ones(2))
+
+
+def test_the_array_has_cupys_habits():
+    a = cupy.ones((2, 3))
+    machine.reset()
+    assert isinstance(a.sum(), cupy.ndarray) and (a.sum().shape, a[0, 0].shape) == ((), ())
+    assert (a.T + 1).flags.c_contiguous and a.T.astype("f").flags.f_contiguous
+    assert machine.reads == 0
+    assert (float(a.sum()), bool(a.all()), a[a > 0].shape, machine.reads) == (6, True, (6,), 3)
+    with pytest.raises(SimulatorError, match="out of bounds"):
+        a[cupy.asarray([2])]
+    with cupy.cuda.Device(1), pytest.raises(SimulatorError, match="of device 0 was used on device 1"):
+        a + 1
