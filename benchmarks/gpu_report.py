@@ -110,7 +110,10 @@ def measure(jobs: list[str], simulate: bool, deadline: float, record: Callable[[
         arguments = ["-m", "benchmarks.gpu_worker", *left, *["--simulate"] * simulate]
         output, problem = run(arguments, deadline, left[0] in WITH_TF32, functools.partial(watch, left[:]))
         if left:
-            record(left.pop(0), {"error": problem or "no result", "output": output[-3000:]})
+            record(
+                left.pop(0),
+                {"error": problem or "no result", "output": re.sub(f"{RESULT}.*\n", "", output)[-3000:]},
+            )
 
 
 def run_tests(simulate: bool, deadline: float) -> Result:

@@ -189,12 +189,13 @@ def time_case(name: str, simulate: bool) -> dict[str, Any]:
         compare(ours[LAYOUTS[0]], our_step(case, LAYOUTS[0], "cpu"), case.tolerance)
     elif torch is not None:
         place = "cpu" if simulate else "cuda"
-        reference = dataclasses.replace(case, peer=case.reference) if case.reference else None
-        for layout in layouts:
-            peer = peers[f"peer {layout}"] = peer_step(case, layout, torch, place)
-            with torch.device(place):  # For the tensors that a reference makes.
-                expected = peer_step(reference, layout, torch, place) if reference else peer
-                compare(ours[layout], expected, case.tolerance)
+        peers = {f"peer {layout}": peer_step(case, layout, torch, place) for layout in layouts}
+        reference = dataclasses.replace(case, peer=case.reference or case.peer)
+        with torch.device(place):  # For the tensors that a reference makes.
+            # From NCHW, as torch 2.11's padded average pooling has a wrong gradient in the other layout.
+            expected = peer_step(reference, LAYOUTS[0], torch, place)
+            for step in ours.values():
+                compare(step, expected, case.tolerance)
 
     # The sides take turns. The first round compiles and warms up, and is dropped.
     steps, (rounds, repeats) = ours | peers, (2, 1) if simulate else (8, 10)

@@ -16,7 +16,8 @@ struct alignas(sizeof(T) * WIDTH) Pack {
 struct PackSum {
     Sum values[WIDTH] = {};
 
-    __device__ void add(const Pack& term) {
+    template <class Term>
+    __device__ void add(const Term& term) {
 #pragma unroll
         for (int k = 0; k < WIDTH; ++k) values[k] += Sum(term.values[k]);
     }

@@ -14,10 +14,13 @@ from ..op_table.row import normal
 from ..simulator.cudnn import Library
 from ..transfer import through
 
+# TF32 and float16 both have 10 bits, and a second derivative rounds several times.
+TEN_BITS = 1e-2
+
 
 @pytest.fixture
 def cudnn_calls(gpu, monkeypatch):
-    """The names of cuDNN's convolutions, as they are called."""
+    """The names of cuDNN's convolutions, as they are called. TF32 is on."""
     from minigrad.functions.convolution import cudnn
 
     if gpu.xp is simulator.cupy:
@@ -28,6 +31,7 @@ def cudnn_calls(gpu, monkeypatch):
     monkeypatch.setattr(
         cudnn.Plan, "_run", lambda plan, call, *arrays: calls.append(call) or run(plan, call, *arrays)
     )
+    monkeypatch.setattr(cudnn, "TF32", True)
     monkeypatch.setattr(cudnn, "_handles", threading.local())
     cudnn._plan.cache_clear()
     return calls
@@ -47,7 +51,9 @@ def cudnn_calls(gpu, monkeypatch):
 )
 def test_cudnn_to_second_order(x, W, options, dtype, cudnn_calls, gpu):
     inputs = [(normal(*shape) / 4).astype(dtype) for shape in (x, W, W[:1])]
-    assert_cpu_gpu_equal(lambda *inputs: F.convolution_nd(*inputs, **options), inputs, 2, device=gpu)
+    assert_cpu_gpu_equal(
+        lambda *inputs: F.convolution_nd(*inputs, **options), inputs, 2, device=gpu, rtol=TEN_BITS
+    )
     assert set(cudnn_calls) == {"Forward", "BackwardData", "BackwardFilter"}
 
 
@@ -76,12 +82,17 @@ def test_cudnn_keeps_to_the_workspace(cudnn_calls, gpu, machine, monkeypatch):
     assert not cudnn_calls
 
 
-def test_cudnn_gives_float32s_digits_and_exact_zeros(cudnn_calls, gpu):
+def test_tf32_is_off_by_default(gpu):
+    x, W = normal(4, 64, 24, 24).astype("f"), normal(64, 64, 3, 3).astype("f")
+    assert_allclose(through(gpu, F.convolution_2d)(x, W), F.convolution_2d(x.astype(float), W), 3e-4, 0)
+
+
+def test_cudnns_rounding_stays_with_the_outputs_that_read_a_value(cudnn_calls, gpu):
     x, W = normal(4, 64, 24, 24).astype("f"), normal(64, 64, 3, 3).astype("f")
     x[:, :, 12:], x[0, 0, 0, 0] = 0, -1e9
     y, expected = through(gpu, F.convolution_2d)(x, W).array, F.convolution_2d(x.astype(float), W).array
     assert cudnn_calls and not y[:, :, 12:].any()
-    assert_allclose(y[:, :, 1:], expected[:, :, 1:].astype("f"), 3e-4, 0)
+    assert_allclose(y[:, :, 1:], expected[:, :, 1:].astype("f"), 0.15, 0)  # The sums are about 24.
 
 
 @pytest.mark.parametrize(("channels", "multiplier"), [(8, 1), (6, 1), (4, 3)])

@@ -13,7 +13,7 @@ from minigrad.backends import formulas
 from minigrad.backends.arrays.sums_cuda import total as total
 from minigrad.backends.devices import Array, Shape
 from minigrad.backends.launch import BLOCK, WARP, Source, parts
-from minigrad.backends.layout import inverse_permutation, is_channels_last, memory_order, move_channels_last
+from minigrad.backends.layout import inverse_permutation, is_channels_last, move_channels_last
 from minigrad.backends.placement import device_of, device_scope
 from minigrad.backends.pointwise import leaked, where_positive
 from minigrad.backends.settings import config
@@ -146,18 +146,31 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     """CuPy walks and writes in C order. On channels-last maps its reads would be scattered, and the next
     convolution would have to transpose the result back.
     """
-    if function is operator.iadd and device_of(arrays[0]).id != cupy.cuda.Device().id:
+    if function is operator.iadd and device_of(arrays[0]).id != cupy.cuda.runtime.getDevice():
         with device_scope(arrays[0]):  # The backward walk adds gradients outside any node.
             return streamed(function, arrays)
     if isinstance(function, functools.partial) and function.func in _FUSED:
         function = functools.partial(_FUSED[function.func], *function.args)
     function = _FUSED.get(function, function)
-    lead = max(arrays, key=lambda array: (array.ndim, array.size, 0 not in array.strides))
-    if lead.flags.c_contiguous or 0 in lead.strides:
+    orders = _walking_order(*[(array.shape, array.strides) for array in arrays])
+    if orders is None:
         return function(*arrays)
-    order = memory_order(lead)
-    views = [array[(None,) * (lead.ndim - array.ndim)].transpose(order) for array in arrays]
-    return function(*views).transpose(inverse_permutation(order))
+    order, back = orders
+    views = [
+        array if array.ndim == len(order) else array[(None,) * (len(order) - array.ndim)] for array in arrays
+    ]
+    return function(*[view.transpose(order) for view in views]).transpose(back)
+
+
+@functools.lru_cache(maxsize=1024)
+def _walking_order(*layouts: tuple[Shape, Shape]) -> tuple[Shape, Shape] | None:
+    """From shapes and strides: the largest array's order in memory and its inverse, or None for C order."""
+    shape, strides = max(
+        layouts, key=lambda layout: (len(layout[0]), math.prod(layout[0]), 0 not in layout[1])
+    )
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    long = [axis for axis in order if shape[axis] > 1]
+    return None if 0 in strides or long == sorted(long) else (tuple(order), inverse_permutation(order))
 
 
 def floor_divide(a: Array, b: Array) -> Array:

@@ -1,7 +1,8 @@
 """Convolution by cuDNN 9, if it is installed. CuPy has no binding, so this calls it through ctypes.
 
-Only its implicit matrix products are used. They are deterministic, and unlike its FFT and Winograd
-algorithms they let no output's rounding reach another.
+It serves only where tensor cores may be used: in float16, and in float32 under CUPY_TF32=1. In plain float32,
+im2col is faster. Only its implicit matrix products are used. They are deterministic, and unlike its FFT and
+Winograd algorithms they let no output's rounding reach another.
 """
 
 import ctypes
@@ -24,10 +25,11 @@ from minigrad.backends.layout import move_channels_first
 from minigrad.backends.settings import config
 from minigrad.functions._windows import Window
 
+TF32 = int(os.environ.get("CUPY_TF32") or 0) > 0
+
 # The values of cuDNN's enums.
 _DATA_TYPES = {np.dtype(np.float32): 0, np.dtype(np.float16): 2}
-_FLOAT, _NHWC, _CROSS_CORRELATION, _IMPLICIT_GEMM = 0, 1, 1, 1
-_TENSOR_OP_MATH, _FMA_MATH = 1, 3
+_FLOAT, _NHWC, _CROSS_CORRELATION, _IMPLICIT_GEMM, _TENSOR_OP_MATH = 0, 1, 1, 1, 1
 _NOT_SUPPORTED = range(3000, 4000)
 
 _ONE, _ZERO = byref(c_float(1)), byref(c_float(0))
@@ -109,8 +111,7 @@ class Plan:
         steps = per_axis(window.before, neutral=0), per_axis(window.stride), per_axis(window.dilate)
         _call("cudnnSetConvolutionNdDescriptor", convolution, axes, *steps, _CROSS_CORRELATION, _FLOAT)
         _call("cudnnSetConvolutionGroupCount", convolution, groups)
-        tensor_cores = dtype == np.float16 or int(os.environ.get("CUPY_TF32", "0")) > 0
-        _call("cudnnSetConvolutionMathType", convolution, _TENSOR_OP_MATH if tensor_cores else _FMA_MATH)
+        _call("cudnnSetConvolutionMathType", convolution, _TENSOR_OP_MATH)
 
         self.calls = {}
         for call, names in _CALLS.items():
@@ -141,7 +142,9 @@ class Plan:
 
 def plan(window: Window, groups: int, x: Any, y: Array) -> Plan | None:
     """None if cuDNN cannot serve these channels-last maps within the workspace."""
-    if config.use_cudnn == "never" or library() is None or (address(x) | address(y)) % _ALIGNMENT:
+    if not (x.dtype == np.float16 or (x.dtype == np.float32 and TF32)) or config.use_cudnn == "never":
+        return None
+    if library() is None or (address(x) | address(y)) % _ALIGNMENT:
         return None
     found = (
         _plan(window, groups, x.shape, y.shape, x.dtype, x.device.id) if max(x.size, y.size) < LARGE else None
@@ -151,7 +154,7 @@ def plan(window: Window, groups: int, x: Any, y: Array) -> Plan | None:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(window: Window, groups: int, x: Shape, y: Shape, dtype: Any, device: int) -> Plan | None:
-    if dtype not in _DATA_TYPES or len(window.ksize) > 3:
+    if len(window.ksize) > 3:
         return None
     for large, small, ksize, stride, dilate, before in zip(*vars(window).values()):
         # It pads both ends alike, and holds coordinates in 32 bits.

@@ -4,31 +4,50 @@ import cupy
 
 from minigrad.backends.arrays.cuda import channels_last
 from minigrad.backends.devices import Array
-from minigrad.backends.launch import Source
+from minigrad.backends.launch import Source, pack_width
 from minigrad.backends.layout import move_channels_first
 from minigrad.functions._windows import Window
 from minigrad.functions._windows_cuda import launch
 from minigrad.functions.sparse.patterns import Winners
 
-POOLING = Source("functions/_windows.cuh", "functions/pooling/pooling.cu")
-SUMS = Source("functions/_windows.cuh", "functions/pooling/sums.cu")
+POOLING = Source("backends/pack.cuh", "functions/_windows.cuh", "functions/pooling/pooling.cu")
+SUMS = Source("backends/pack.cuh", "functions/_windows.cuh", "functions/pooling/sums.cu")
 
 
 def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     y = cupy.empty((len(x), *window.small, x.shape[1]), x.dtype)
     winners = cupy.empty(y.shape, "int64")
-    launch(POOLING, "max_pool", x.dtype, y.size, window, channels_last(x), y, winners, *x.shape[:2])
+    _launch(POOLING, "max_pool", window, y, channels_last(x), y, winners)
     return move_channels_first(y), winners
 
 
 def scatter(y: Array, winners: Winners, window: Window) -> Array:
     x = cupy.empty((len(y), *window.large, y.shape[1]), y.dtype)
-    launch(POOLING, "scatter", y.dtype, x.size, window, channels_last(y), winners.cells, x, *y.shape[:2])
+    _launch(POOLING, "scatter", window, x, channels_last(y), winners.cells, x)
     return move_channels_first(x)
 
 
 def window_sum(x: Array, window: Window, transposed: bool, count: int) -> Array:
     y = cupy.empty((len(x), *(window.large if transposed else window.small), x.shape[1]), x.dtype)
     name = "spread_windows" if transposed else "sum_windows"
-    launch(SUMS, name, x.dtype, y.size, window, channels_last(x), y, *x.shape[:2], float(count))
+    _launch(SUMS, name, window, y, channels_last(x), y, last=(float(count),))
     return move_channels_first(y)
+
+
+def _launch(
+    source: Source, name: str, window: Window, out: Array, *arrays: Array, last: tuple[float, ...] = ()
+) -> None:
+    """A thread for each pack of `out`. The first array is read in packs."""
+    width = pack_width(out.shape[-1], arrays[0])
+    launch(
+        source,
+        name,
+        out.dtype,
+        out.size // width,
+        window,
+        *arrays,
+        len(out),
+        out.shape[-1] // width,
+        *last,
+        WIDTH=width,
+    )

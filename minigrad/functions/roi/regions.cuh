@@ -49,6 +49,9 @@ struct Channels {
         first = peel(work, (channels + WARP * WIDTH - 1) / (WARP * WIDTH)) * WARP * WIDTH + lane_index();
     }
 
+    // The k-th of them, or past the end the last one. Loads that no branch guards are all in flight at once.
+    __device__ int64 held(int k) const { return min(first + k * WARP, count - 1); }
+
     // Calls visit(channel, k) for the k-th of them.
     template <class Visit>
     __device__ void each(Visit visit) const {

@@ -10,7 +10,8 @@ struct Sums : Channels {
     __device__ Sums(Index& work, int64 channels) : Channels(work, channels) {}
 
     __device__ void add(const T* array, int64 row, Sum weight) {
-        each([&](int64 c, int k) { values[k] += weight * Sum(array[row * count + c]); });
+#pragma unroll
+        for (int k = 0; k < WIDTH; ++k) values[k] += weight * Sum(array[row * count + held(k)]);
     }
 };
 
@@ -55,7 +56,7 @@ extern "C" __global__ void pool(
     sums.each([&](int64 c, int k) { y[row * regions.channels + c] = T(sums.values[k]); });
 }
 
-// The bins of one box that hold the cell at `place`.
+// The bins of one box that hold the cell at `place`. Every lane of the warp must come here, to test one.
 struct Holders {
     int first[AXES], end[AXES];
 
@@ -64,10 +65,12 @@ struct Holders {
         for (int axis = 0; axis < AXES; ++axis) {
             first[axis] = regions.bins[axis];
             end[axis] = 0;
-            for (int bin = 0; bin < regions.bins[axis]; ++bin) {
-                if (box.span(axis, bin).holds(place[axis])) {
-                    first[axis] = min(first[axis], bin);
-                    end[axis] = bin + 1;
+            for (int start = 0; start < regions.bins[axis]; start += WARP) {
+                int bin = start + lane_index();
+                bool holds = bin < regions.bins[axis] && box.span(axis, bin).holds(place[axis]);
+                if (unsigned lanes = __ballot_sync(ALL_LANES, holds)) {
+                    first[axis] = min(first[axis], start + __ffs(lanes) - 1);
+                    end[axis] = start + WARP - __clz(lanes);
                 }
             }
         }

@@ -33,6 +33,7 @@ inline double fmod(double x, double y) {
 }
 inline bool isfinite(double x) { return __builtin_isfinite(x); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __int_as_float(int bits) { return *reinterpret_cast<float*>(&bits); }
 

@@ -18,27 +18,35 @@ extern "C" __global__ void bin_maxima(
 
     Sum best[WIDTH], best_fy[WIDTH] = {}, best_fx[WIDTH] = {};
     int winner[WIDTH];
-    channels.each([&](int64, int k) {
+#pragma unroll
+    for (int k = 0; k < WIDTH; ++k) {
         best[k] = Sum(empty);
         winner[k] = -1;
-    });
+    }
+    int64 image = images[box];
     down.for_probes(i, [&](int top, Sum fy) {
         across.for_probes(j, [&](int left, Sum fx) {
-            const T* near = x + ((images[box] * down.size + top) * across.size + left) * regions.channels;
+            const T* near = x + ((image * down.size + top) * across.size + left) * regions.channels;
             int64 right = fx > 0 ? regions.channels : 0, below = fy > 0 ? across.size * regions.channels : 0;
-            channels.each([&](int64 c, int k) {
-                Sum value = Sum(near[c]);
-                if (fractions) {
-                    Sum lower = between(Sum(near[c + below]), Sum(near[c + below + right]), fx);
-                    value = between(between(value, Sum(near[c + right]), fx), lower, fy);
+            Sum values[WIDTH];
+#pragma unroll
+            for (int k = 0; k < WIDTH; ++k) values[k] = Sum(near[channels.held(k)]);
+            if (fractions) {
+#pragma unroll
+                for (int k = 0; k < WIDTH; ++k) {
+                    const T* cell = near + channels.held(k);
+                    Sum lower = between(Sum(cell[below]), Sum(cell[below + right]), fx);
+                    values[k] = between(between(values[k], Sum(cell[right]), fx), lower, fy);
                 }
-                if (winner[k] < 0 || beats(value, best[k])) {
-                    best[k] = value;
-                    winner[k] = top * across.size + left;
-                    best_fy[k] = fy;
-                    best_fx[k] = fx;
-                }
-            });
+            }
+#pragma unroll
+            for (int k = 0; k < WIDTH; ++k) {
+                bool wins = (winner[k] < 0) | beats(values[k], best[k]);
+                best[k] = wins ? values[k] : best[k];
+                winner[k] = wins ? top * across.size + left : winner[k];
+                best_fy[k] = wins ? fy : best_fy[k];
+                best_fx[k] = wins ? fx : best_fx[k];
+            }
         });
     });
     int64 count = regions.boxes * regions.bins[0] * regions.bins[1] * regions.channels;
