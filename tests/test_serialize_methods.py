@@ -1,5 +1,7 @@
 """Links, optimizers and update rules that define `serialize`, as Chainer's do."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from minigrad.serializers import load_npz
 from minigrad.testing import assert_allclose
 
 from .test_serializers import contents, npz, saved
+from .vectors import record_files, record_methods
 
 
 class Counting(L.Linear):
@@ -60,8 +63,30 @@ def test_a_file_that_does_not_fit_changes_nothing(key, value, words, device):
 
 
 def test_a_file_from_before_the_method_opens_without_strict():
-    load_npz(saved(L.Linear(2, 1, initialW=3)), link := Counting(1), strict=False)
+    with pytest.raises(ValueError, match="calls is missing"):
+        load_npz(file := saved(L.Linear(2, 1, initialW=3)), link := Counting(1))
+    load_npz(file, link, strict=False)
     assert (link.calls, link.total) == (1, 6)
+
+
+def test_a_snapshot_of_the_release_resumes_by_itself(tmp_path):
+    (straight := record_methods.build(tmp_path / "straight", 8)).run()
+    shutil.copy(record_files.FILES / "minigrad_methods.npz", tmp_path / "snapshot_iter_4")
+    resumed = record_methods.build(tmp_path, 8)
+    with pytest.warns(UserWarning, match="present values: .*b/calls, .*main/lr"):
+        resumed.run()
+    for pair in zip(*(t.updater.get_optimizer("main").target.params() for t in (resumed, straight))):
+        assert_allclose(*pair, 1e-6, 1e-6)
+
+
+def test_a_file_without_the_methods_keys_must_have_all_others(device):
+    model = Counting(1).to_device(device)
+    with pytest.raises(ValueError, match="b is missing"):
+        load_npz(npz(W=np.float32([[3, 3]])), model)
+    assert contents(model) == contents(Counting(1))
+    with pytest.warns(UserWarning, match="calls, seen, words"):
+        load_npz(npz(W=np.float32([[3, 3]]), b=np.float32([2])), model)
+    assert (model.b.item(), model.calls) == (2, 1)
 
 
 class Growing(minigrad.ChainList):

@@ -26,6 +26,8 @@ DAMAGE = (
 _PICKLED_NONE = b"cnumpy\narray\n(NtR."
 # Any NumPy's pickle of it ends with the list of its elements, [None]. The optional parts are memo marks.
 _ENDS_WITH_NONE = re.compile(rb"\](q.|\x94)?Nat(q.|\x94)?b\.\Z", re.DOTALL)
+# The first entry's zip comment. Version 0.1 wrote none, and called no `serialize` of a link or optimizer.
+_FORMAT = b"minigrad 2"
 # Bytes that hold the longest header that NumPy accepts, or a whole entry of None.
 _HEAD = 1 << 14
 # How many times each method can shrink data.
@@ -43,6 +45,8 @@ def write(stream: IO[bytes], arrays: dict[str, Array | None], compression: bool)
                     entry.write(_PICKLED_NONE)
                 else:
                     np.lib.format.write_array(entry, array, allow_pickle=False)
+        if arrays:
+            archive.infolist()[0].comment = _FORMAT
 
 
 class Header(NamedTuple):
@@ -64,6 +68,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         stream.seek(0, io.SEEK_END)
         self._size = stream.tell()
         self.keys = {name.removesuffix(".npy") for name in self._archive.namelist() if name.endswith(".npy")}
+        self.may_predate_methods = not any(info.comment for info in self._archive.infolist()[:1])
 
     def __exit__(self, *error: object) -> None:
         self._archive.close()

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import os
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ def load_npz(
     if not isinstance(path, str):
         raise bad_type("load_npz", "path", "be a string", type(path).__name__)
     prefix, is_ignored = f"{path.strip('/')}/".lstrip("/"), _predicate(ignore_names)
+    unsaved: list[str] = []
 
     with open(file, "rb") if isinstance(file, str | os.PathLike) else contextlib.nullcontext(file) as stream:
         try:
@@ -55,12 +57,13 @@ def load_npz(
             raise ValueError(f"load_npz: {name} must be a whole npz file, got: {error}") from None
         with reader:
             load = _Load(reader, prefix, strict, is_ignored)
-            slots = load.check_all({} if state.is_custom else state.slots)
-            if isinstance(obj, Link):
-                load.check_ties(obj)
-            arrays = load.read_all(slots)
-            if not load.problems:
-                _deserialize(obj, state, load)
+            slots, arrays = _read(obj, state, load)
+            if load.problems and state.is_custom and reader.may_predate_methods:
+                plain = State(obj, calls_methods=False)
+                unsaved = sorted(prefix + key for key in state.keys() - plain.keys())
+                if reader.keys.isdisjoint(unsaved):
+                    load = _Load(reader, prefix, strict, is_ignored)
+                    slots, arrays = _read(obj, plain, load)
     if load.problems:
         what = "must be a whole npz file" if load.is_damaged else f"does not fit this {type(obj).__name__}"
         raise ValueError(f"load_npz: {name} {what}:\n  " + "\n  ".join(load.problems))
@@ -74,6 +77,20 @@ def load_npz(
     except KeyboardInterrupt:
         restore()  # Some old values are gone, so the only whole state is the new one.
         raise
+    if unsaved:
+        message = f"load_npz: {name} was saved without calling serialize, so these keep their present values"
+        warnings.warn(f"{message}: {', '.join(unsaved)}", stacklevel=2)
+
+
+def _read(obj: Any, state: State, load: "_Load") -> tuple[dict[str, Slot], dict[str, Array | None]]:
+    """The slots that are left to fill, and their arrays. After a problem, `obj` is as it was."""
+    slots = load.check_all({} if state.is_custom else state.slots)
+    if isinstance(obj, Link):
+        load.check_ties(obj)
+    arrays = load.read_all(slots)
+    if not load.problems:
+        _deserialize(obj, state, load)
+    return slots, arrays
 
 
 def _deserialize(obj: Any, state: State, load: "_Load") -> None:
@@ -109,7 +126,7 @@ def _deserialize(obj: Any, state: State, load: "_Load") -> None:
     backup = Backup([*owners, *params])
     before, is_whole = copy.deepcopy(state.values), False
     try:
-        Deserializer(from_file, fill).load(obj)
+        Deserializer(from_file, fill, state.calls_methods).load(obj)
         is_whole = not load.problems
     except _Missing as error:
         load.problems.append(f"{error.args[0]} is missing")
@@ -120,7 +137,7 @@ def _deserialize(obj: Any, state: State, load: "_Load") -> None:
             # First so that the methods find what they saved from, and then for what they derive from it.
             backup.restore()
             try:
-                Deserializer(from_before, skip).load(obj)
+                Deserializer(from_before, skip, state.calls_methods).load(obj)
             finally:
                 backup.restore()
 

@@ -9,10 +9,16 @@ from minigrad.links.slots import Slot, Stateful, has_own_serialize
 
 class _Visitor:
     def __init__(
-        self, visit: Callable[[str, Any], Any], visit_slots: Callable[[dict[str, Slot], bool], None]
+        self,
+        visit: Callable[[str, Any], Any],
+        visit_slots: Callable[[dict[str, Slot], bool], None],
+        calls_methods: bool = True,
     ) -> None:
-        """`visit_slots` is also told whether a `serialize` method asked for them."""
-        self._visit, self._visit_slots = visit, visit_slots
+        """`visit_slots` is also told whether a `serialize` method asked for them.
+
+        Without `calls_methods`, links and optimizers give their slots alone, as in the files of version 0.1.
+        """
+        self._visit, self._visit_slots, self._calls_methods = visit, visit_slots, calls_methods
         self.path = self._slot_path = ""
         # The links, optimizers and update rules met so far, by id.
         self._owners: dict[int, Stateful] = {}
@@ -39,9 +45,13 @@ class _Visitor:
     def _enter(self, obj: Any) -> None:
         if not hasattr(obj, "serialize"):
             return
-        obj.serialize(self)
-        obj = getattr(obj.serialize, "__self__", obj)  # A multi-node optimizer hands on that of another.
+        method = obj.serialize
+        obj = getattr(method, "__self__", obj)  # A multi-node optimizer hands on that of another.
         self._entered.add(id(obj))
+        if isinstance(obj, Stateful) and not self._calls_methods:
+            self._take(obj, obj._slots())
+            return
+        method(self)
         # A method that does not call its base's must not lose the weights.
         if isinstance(obj, Stateful) and has_own_serialize(obj):
             self._owners |= {id(owner): owner for owner in obj._state_owners()}
@@ -74,14 +84,18 @@ def visit(serializer: Serializer | Deserializer, obj: Any) -> None:
 class State:
     """All that a file of `obj` would hold."""
 
-    def __init__(self, obj: Any) -> None:
+    def __init__(self, obj: Any, calls_methods: bool = True) -> None:
+        self.calls_methods = calls_methods
         # Of links and optimizers, and what `serialize` methods give besides.
         self.slots: dict[str, Slot] = {}
         self.values: dict[str, Any] = {}
-        (serializer := Serializer(self._note, self._note_slots)).save(obj)
+        (serializer := Serializer(self._note, self._note_slots, calls_methods)).save(obj)
         self.owners = list(serializer._owners.values())
         # Whether a user's code has, or calls, the `serialize` of any of them.
         self.is_custom = any(has_own_serialize(x) or id(x) not in serializer._entered for x in self.owners)
+
+    def keys(self) -> set[str]:
+        return {*self.slots, *self.values}
 
     def _note(self, key: str, value: Any) -> Any:
         self.values[key] = value
