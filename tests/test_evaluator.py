@@ -94,3 +94,33 @@ def test_losses_say_how_many_labels_they_counted(size, device):
     binary = L.Classifier(lambda y: y[:, 0], F.sigmoid_cross_entropy)
     binary.compute_accuracy, y, t = False, LOGITS[:, 0], LABELS.clip(-1, 1)
     assert scores(binary, size, device, t) == pytest.approx([(np.logaddexp(0, y) - t * y)[t >= 0].mean()])
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_composed_loss_leaves_out_ignored_labels_whatever_the_accuracy(size, device):
+    model = L.Classifier(F.identity, lambda y, t: F.softmax_cross_entropy(y, t) * 1)
+    model.compute_accuracy = False
+    assert scores(model, size, device) == pytest.approx(expected().expected[:1])
+    model = L.Classifier(
+        F.identity,
+        lambda y, t: F.softmax_cross_entropy(y, t, ignore_label=255) * 1,
+        functools.partial(F.accuracy, ignore_label=255),
+    )
+    assert scores(model, size, device, LABELS.astype(np.uint8)) == expected()
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_there_may_be_more_classes_than_an_embedding_is_wide(size):
+    def mean_label(y, t):
+        return minigrad.Variable(np.array(t.mean()))
+
+    model = L.Classifier(F.identity, mean_label, mean_label)
+    assert scores(model, size, labels=np.arange(11)) == pytest.approx([5, 5])
+
+
+def test_a_batch_that_is_a_list_of_stacked_arrays():
+    model = L.Classifier(F.identity, F.mean_squared_error)
+    model.compute_accuracy = False
+    batches = [[part, 0 * part] for part in np.split(LOGITS, [10])]
+    means = Evaluator(batches, model, converter=lambda batch, device: tuple(batch))()
+    assert means["main/loss"] == pytest.approx((LOGITS**2).mean())

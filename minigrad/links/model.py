@@ -49,28 +49,36 @@ class Classifier(Chain):
         self.y = self.loss = self.accuracy = None  # Frees the last graph before the next is built.
         self.y = self.predictor(*inputs, **kwargs)
         self.loss = self.lossfun(self.y, labels)
-        if self.compute_accuracy:
-            self.accuracy = self._accuracy(labels)
+        is_default = self.compute_accuracy and self.accfun is accuracy
+        t, counted = self._counted(as_array(labels), are_scores=is_default)
+        if is_default and counted is not None:
+            with device_scope(t):
+                self.accuracy = accuracy(self.y, (t + 1) * counted - 1, ignore_label=-1)
+        elif self.compute_accuracy:
+            self.accuracy = self.accfun(self.y, labels)
+        for mean in (self.accuracy, self.loss):  # An Evaluator weighs the batch by their counts.
+            if counted is not None and isinstance(mean, Variable) and count_of(mean) is None:
+                with device_scope(t):
+                    count = count_of(self.accuracy)
+                    vars(mean)["_count"] = counted.sum() if count is None else count
         report({"loss": self.loss} | ({"accuracy": self.accuracy} if self.compute_accuracy else {}), self)
         return self.loss
 
-    def _accuracy(self, labels: Any) -> Any:
-        """Also tells it, and the loss, how many labels count. An Evaluator weighs the batch by that."""
-        y, t = as_array(self.y), as_array(labels)
+    def _counted(self, t: Any, are_scores: bool) -> tuple[Any, Any]:
+        """The labels as int64 and which are not ignored, or None for that if they are no classes.
+
+        Only where `y` is known to hold one score for each class does its width limit the labels.
+        """
+        y = as_array(self.y)
         if not (
             is_array(y) and is_array(t) and t.dtype.kind in "iu" and y.ndim > t.ndim > 0 and y.shape[1] > 1
         ):
-            return self.accfun(self.y, labels)
+            return t, None
         with device_scope(t):
             t = t.astype("int64", copy=False)
-            counted = (t >= 0) & (t < y.shape[1])
+            counted = t >= 0
+            if are_scores:
+                counted &= t < y.shape[1]
             if (ignored := getattr(self.loss, "_ignore_label", None)) is not None:
                 counted &= t != ignored
-            if self.accfun is accuracy:
-                score = accuracy(self.y, (t + 1) * counted - 1, ignore_label=-1)
-            else:
-                score = self.accfun(self.y, labels)
-            for mean in (self.loss, score):
-                if isinstance(mean, Variable) and count_of(mean) is None:
-                    vars(mean)["_count"] = counted.sum()
-        return score
+        return t, counted

@@ -156,7 +156,10 @@ class _Means(DictSummary):
 
 
 def _examples_in(batch: Any, arguments: list[Any]) -> int:
-    """An iterator of the user's may give arrays that are stacked already, in a tuple or a dict."""
+    """An iterator of the user's may give arrays that are stacked already, even in a list, as torch's does."""
+    shapes = [tuple(x.shape) for x in arguments if getattr(x, "ndim", 0) > 0]
     if isinstance(batch, list):
-        return len(batch)
-    return next((len(x) for x in arguments if getattr(x, "ndim", 0) > 0), 1)
+        is_stacked = len(batch) > 1 and shapes == [tuple(getattr(x, "shape", ())) for x in batch]
+        if not is_stacked or len({shape[0] for shape in shapes}) > 1:
+            return len(batch)
+    return shapes[0][0] if shapes else 1
