@@ -389,3 +389,16 @@ def test_a_frozen_parameter_is_outside_the_optimizer_and_its_hooks(freeze, make,
     frozen.w.requires_grad = True
     optimizer.update()
     assert frozen.w.update_rule.t == 1 and to_cpu(frozen.w.array).max() < 5
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_save_does_not_decide_what_the_next_optimizer_trains(is_saved, tmp_path):
+    link = minigrad.links.Linear(1, 1, initialW=1)
+    optimizer = SGD(1).setup(link)
+    link.W.update_rule = None
+    if is_saved:
+        minigrad.serializers.save_npz(tmp_path / "optimizer", optimizer)
+    optimizer.update(link, np.ones((1, 1), "f"))
+    assert link.W.item() == 1
+    SGD(1).setup(link).update(link, np.ones((1, 1), "f"))
+    assert link.W.item() == 0

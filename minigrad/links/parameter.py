@@ -32,6 +32,8 @@ class Parameter(Variable):
     _awaits_zeros = False
     # While there is no update rule: whether `disable_update` was called, and whether one was taken away.
     _awaits_disabling = _had_rule = False
+    # Whether the rule is disabled only because a save found None there. `setup` thaws it, as it would None.
+    _stands_for_none = False
 
     def __init__(
         self, initializer: Any = None, shape: int | Shape | None = None, name: str | None = None
@@ -97,13 +99,15 @@ class Parameter(Variable):
         if self.update_rule is None:
             self._awaits_disabling, self._had_rule = not enabled, False
         else:
-            self.update_rule.enabled = enabled
+            self.update_rule.enabled, self._stands_for_none = enabled, False
 
     def _replace_rule(self, rule: Any) -> None:
         """Take an optimizer's new rule, which is disabled if the parameter was."""
-        if self._awaits_disabling if self.update_rule is None else not self.update_rule.enabled:
+        old = self.update_rule
+        if self._awaits_disabling if old is None else not (old.enabled or self._stands_for_none):
             rule.enabled = False
-        self.update_rule, self._awaits_disabling, self._had_rule = rule, False, True
+        self.update_rule, self._had_rule = rule, True
+        self._awaits_disabling = self._stands_for_none = False
 
     def cleargrad(self) -> None:
         """Set the gradient to None."""

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from minigrad._errors import bad_type
 from minigrad.backends.devices import is_cuda
+from minigrad.backends.memory import pooled
 from minigrad.backends.placement import Scope, device_scope, using_device
 from minigrad.engine import Variable
 from minigrad.links.link import Link
@@ -74,7 +75,7 @@ class Optimizer(Hookable, Stateful):
         paths = self._paths()
         for param in unfrozen(paths):
             self._rule(param)._check(type(self).__name__, paths[param], param)
-        self.call_hooks("pre")
+        pooled(self.call_hooks, "pre")  # They make new gradients, and fresh memory costs page faults.
         self.t += 1
         params = unfrozen(paths)  # A hook may have frozen or thawed some.
         _fill_gradients(params)
@@ -117,8 +118,10 @@ class Optimizer(Hookable, Stateful):
     def _rule(self, param: Parameter) -> UpdateRule:
         if param.update_rule is None:
             # A link that was added after setup is trained. Assigning None is how Chainer programs freeze one.
-            param._awaits_disabling |= param._had_rule
+            was_taken = param._had_rule
             param._replace_rule(self.create_update_rule())
+            if was_taken:
+                param.update_rule.enabled, param._stands_for_none = False, True
         return param.update_rule
 
     def _link(self) -> Link:
