@@ -481,3 +481,35 @@ def test_early_stopping_knows_which_way_is_better(key, rises, tmp_path):
     trainer.extend(lambda trainer: minigrad.report({key: trainer.updater.iteration}))
     trainer.run()
     assert trainer.updater.iteration == (6 if rises else 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [
+        ("model{.updater.iteration}", ["model-1", "model-2024", "model1e+999"]),
+        ("e{0.updater.epoch}_i{0.updater.iteration}", ["e0.5_i1", "e00_i1"]),
+        ("at{.updater.epoch_detail:.2f}", ["at-0.50"]),
+    ],
+)
+def test_names_that_no_run_gives_are_neither_loaded_nor_deleted(name, others, tmp_path):
+    for other in others:
+        (tmp_path / other).touch()
+    trainer = trainer_of(tmp_path, (3, "iteration"))
+    trainer.extend(extensions.snapshot(None, name, n_retains=1, autoload=True), trigger=(1, "iteration"))
+    trainer.run()
+    assert set(names(tmp_path)) == {*others, name.format(trainer)}
+
+
+def test_a_hooks_numpy_count_comes_back_as_an_integer(tmp_path):
+    class Counter:
+        def __call__(self, optimizer):
+            self.counts[self.count] += 1
+            self.count += 1
+
+    for stop in (2, 4):
+        trainer, hook = trainer_of(tmp_path, (stop, "iteration")), Counter()
+        hook.count, hook.counts = np.int64(0), [0] * 4
+        trainer.updater.get_optimizer("main").add_hook(hook)
+        trainer.extend(extensions.snapshot(autoload=True), trigger=(2, "iteration"))
+        trainer.run()
+    assert hook.counts == [0, 0, 1, 1]

@@ -62,8 +62,15 @@ class Changes:
 
     def _values(self) -> dict[str, Any]:
         return {
-            f"{key}:{name}": value if isinstance(value, int) else float(value)
+            f"{key}:{name}": _plain(value)
             for key, (owner, names) in self._places().items()
             for name in names
             if not name.startswith("_") and isinstance(value := getattr(owner, name), numbers.Real)
         }
+
+
+def _plain(number: Any) -> float:
+    """What JSON can hold, of the same kind."""
+    if isinstance(number, int):
+        return number
+    return int(number) if isinstance(number, numbers.Integral) else float(number)

@@ -10,14 +10,15 @@ from typing import Any
 from minigrad.serializers import load_npz
 
 # The fields that grow with the iteration, the finest first.
-_CLOCKS = ("iteration", "t", "epoch_detail", "elapsed_time", "epoch")
+_CLOCKS = (".iteration", ".t", ".epoch_detail", ".elapsed_time", ".epoch")
+_COUNTS = (".iteration", ".t", ".epoch")
 _FORMATTER = string.Formatter()
 
 
 def clock_of(filename: str) -> str | None:
     """The field of `filename` that tells best which of two files is the later."""
     fields = [field for _, field, _, _ in _FORMATTER.parse(filename) if field]
-    return next((field for clock in _CLOCKS for field in fields if field.endswith(f".{clock}")), None)
+    return next((field for clock in _CLOCKS for field in fields if field.endswith(clock)), None)
 
 
 def has_fields(filename: str) -> bool:
@@ -51,18 +52,21 @@ class Series:
         times = {}
         for file in map(Path, glob.glob(glob.escape(self._form).replace("\0", "*"), include_hidden=True)):
             if (match := re.fullmatch(pattern, str(file))) and file.is_file():
-                with contextlib.suppress(ValueError):  # It is the user's, under a name that is much alike.
+                with contextlib.suppress(ValueError, OverflowError):  # The user's, under a similar name.
                     times[file] = self._time(file, match.groups())
         return times
 
     def _time(self, file: Path, texts: tuple[str, ...]) -> float:
+        """A ValueError if no run could have given it that name."""
+        numbers = {}
         for (field, spec), text in zip(self._fields, texts):
-            if field == self._clock:
-                time = float(text.replace(",", ""))
-                if field.endswith((".iteration", ".t", ".epoch")) and text != format(int(time), spec):
-                    raise ValueError(text)
-                return time
-        if self._fields:
+            numbers[field] = number = float(text.replace(",", ""))
+            is_negative = field.endswith(_CLOCKS) and text.lstrip().startswith("-")
+            if is_negative or (field.endswith(_COUNTS) and text != format(int(number), spec)):
+                raise ValueError(text)
+        if self._clock in numbers:
+            return numbers[self._clock]
+        if numbers:
             load_npz(file, stamp := _Stamp())
             return stamp.iteration
         return 0

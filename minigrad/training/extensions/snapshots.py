@@ -25,8 +25,8 @@ def snapshot(
     """An extension that saves the trainer, or `target`, by default each epoch and after all other extensions.
 
     `filename` is formatted with the trainer, or is a function of it. `savefun(path, target)` defaults to
-    `save_npz`, and the file gets its name only once it is whole. Nothing is saved while `condition()` is
-    false. `snapshot_on_error` also saves when the run fails.
+    `save_npz`. It writes in an empty folder, whose files move to the trainer's once they are whole. Nothing
+    is saved while `condition()` is false. `snapshot_on_error` also saves when the run fails.
 
     A positive `n_retains` keeps that many files up to the present iteration, and `autoload` starts the run
     from the highest iteration. Both look in the trainer's folder, for `filename` with numbers in its fields.
