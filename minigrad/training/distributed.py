@@ -289,8 +289,8 @@ def _divide_cores(machine: Any) -> None:
     # mpiexec may have bound each rank to cores of its own, or several to one socket.
     sharers = sum(not set(cores).isdisjoint(theirs) for theirs in machine.allgather(cores))
     if not (os.environ.get("MINIGRAD_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")):
-        os.environ["MINIGRAD_NUM_THREADS"] = str(max(len(cores) // sharers, 1))
-        threads.pool = threads.Pool(threads.thread_count())
+        # A communicator of fewer ranks does not take back the cores of the others.
+        threads.pool = threads.Pool(min(max(len(cores) // sharers, 1), threads.pool.size))
     threadpool_limits(threads.pool.size, "blas")
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_value, check_flags, integer, positive
+from minigrad.backends import threads
 from minigrad.backends.devices import Array
-from minigrad.backends.threads import thread_count
 from minigrad.dataset import Iterator, read, stopped
 
 __all__ = ["MultiprocessIterator", "MultithreadIterator", "SerialIterator"]
@@ -254,7 +254,7 @@ class MultiprocessIterator(_Prefetching):
     ) -> None:
         op = "MultiprocessIterator"
         check_flags(op, repeat=repeat, shuffle=shuffle is not None and shuffle)
-        self.n_processes = integer(op, "n_processes", n_processes or thread_count(), least=1)
+        self.n_processes = integer(op, "n_processes", n_processes or threads.pool.size, least=1)
         if dataset_timeout is not None:
             self.dataset_timeout = positive(op, "dataset_timeout", dataset_timeout)
         n_prefetch = integer(op, "n_prefetch", n_prefetch, least=0)

@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from minigrad import dataset as reading
+from minigrad.backends import threads
 from minigrad.training.seeding import Seeder, find_generators
 
 # The seed of an example, whose low 32 bits count the examples before it, and its index.
@@ -64,7 +65,7 @@ class Workers:
         # Not as an argument of a spawned process: if that died while starting, `start` would wait for ever.
         inherited, unsent = (dataset, []) if START_METHOD == "fork" else (None, [dataset])
         process = context.Process(
-            target=_serve, args=(inherited, self._generators, theirs, ours), daemon=True
+            target=_serve, args=(inherited, self._generators, threads.pool.size, theirs, ours), daemon=True
         )
         with theirs:  # Each end is open in one process, so the other learns of that one's death.
             process.start()
@@ -111,8 +112,9 @@ def _work(tasks: queue.SimpleQueue[Any], read: Callable[[list[Request]], list[An
                 future.set_exception(error)
 
 
-def _serve(dataset: Any, generators: list[Any] | None, connection: Any, other_end: Any) -> None:
+def _serve(dataset: Any, generators: list[Any] | None, cores: int, connection: Any, other_end: Any) -> None:
     other_end.close()
+    threads.pool = threads.Pool(cores)  # Under MPI, this rank's share.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, which ends the workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not the handler of the program that forked.
     with contextlib.suppress(EOFError, OSError):

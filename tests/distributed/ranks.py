@@ -1,5 +1,6 @@
 """What the ranks run: `mpiexec -n 2 python -m tests.distributed.ranks SCENARIO DEVICE FOLDER`."""
 
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -147,6 +148,7 @@ def calls(comm, device, folder):
         "weights": weights(model[0]),
         "norm": [minigrad.cuda.to_cpu(array).tolist() for array in (norm.avg_mean, norm.gamma.array)],
         "threads": {threads.pool.size} | {library["num_threads"] for library in threadpool_info()},
+        "variable": os.environ.get("MINIGRAD_NUM_THREADS"),
         "errors": errors,
     }
 

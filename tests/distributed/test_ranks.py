@@ -110,6 +110,7 @@ def test_ranks_that_disagree_are_told(called):
 def test_ranks_divide_the_cores_unless_told_otherwise(called, tmp_path):
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     assert [rank["threads"] for rank in called] == [{max(cores // 2, 1)}] * 2
+    assert not any(rank["variable"] for rank in called)  # Other programs that a rank starts would inherit it.
     told = on_two_ranks("calls", "cpu", tmp_path, MINIGRAD_NUM_THREADS="3")
     assert [rank["threads"] for rank in told] == [{3}] * 2
 
