@@ -119,9 +119,9 @@ class Optimizer(Hookable, Stateful):
         if param.update_rule is None:
             # A link that was added after setup is trained. Assigning None is how Chainer programs freeze one.
             was_taken = param._had_rule
-            param._replace_rule(self.create_update_rule())
+            param._replace_rule(rule := self.create_update_rule())
             if was_taken:
-                param.update_rule.enabled, param._stands_for_none = False, True
+                rule.enabled, param._stands_for_none = False, True
         return param.update_rule
 
     def _link(self) -> Link:
