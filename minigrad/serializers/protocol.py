@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, Self
 
+from minigrad._errors import check_flags
 from minigrad.links.slots import Slot, Stateful, has_own_serialize
 
 
@@ -18,6 +19,7 @@ class _Visitor:
 
         Without `calls_methods`, links and optimizers give their slots alone, as in the files of version 0.1.
         """
+        check_flags(type(self).__name__, calls_methods=calls_methods)
         self._visit, self._visit_slots, self._calls_methods = visit, visit_slots, calls_methods
         self.path = self._slot_path = ""
         # The links, optimizers and update rules met so far, by id.
