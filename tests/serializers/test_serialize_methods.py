@@ -11,8 +11,8 @@ from minigrad.optimizers import SGD, MomentumSGD
 from minigrad.serializers import load_npz
 from minigrad.testing import assert_allclose
 
+from ..vectors import record_files, record_methods
 from .test_serializers import contents, npz, saved
-from .vectors import record_files, record_methods
 
 
 class Counting(L.Linear):
