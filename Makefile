@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SIMULATE ?= $(shell [ "$$(uname)" = Linux ] && command -v "$${CXX:-c++}" > /dev/null && echo yes)
 
-.PHONY: demo docs test lint
+.PHONY: demo docs test test-all lint
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python -m minigrad train --out runs/demo --overwrite
@@ -18,6 +18,16 @@ ifeq ($(SIMULATE),yes)
 else
 	@echo "The CUDA kernels were not simulated: that needs Linux and a C++ compiler."
 endif
+
+# Every combination in the op table, the slow tests, and the checks that need other environments. Linux only.
+test-all: lint
+	$(MAKE) test SIMULATE=yes PYTEST_FLAGS="--all --no-skips"
+	bash .ci/check-parity --all
+	bash .ci/check-install
+	bash .ci/check-bounds
+	bash .ci/check-stub
+	bash .ci/check-old-cupy
+	$(BIN)/python .ci/check-resolve
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

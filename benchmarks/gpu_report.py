@@ -117,7 +117,7 @@ def measure(jobs: list[str], simulate: bool, deadline: float, record: Callable[[
 
 
 def run_tests(simulate: bool, deadline: float) -> Result:
-    arguments = ["--device", "sim", "tests/gpu/test_moving.py"] if simulate else ["--device", "cuda"]
+    arguments = ["--device", "sim", "tests/gpu/test_moving.py"] if simulate else ["--device", "cuda", "--all"]
     if not (importlib.util.find_spec("mpi4py") and shutil.which("mpiexec")):
         arguments += ["--ignore", "tests/distributed"]
     if importlib.util.find_spec("xdist"):

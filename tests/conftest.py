@@ -11,7 +11,7 @@ import minigrad
 from minigrad.backends import blocks, threads
 from minigrad.functions.convolution import methods
 
-from . import simulator
+from . import pairwise, simulator
 from .simulator.kernels import find_compiler
 from .transfer import through
 
@@ -37,6 +37,7 @@ def pytest_addoption(parser):
         help="sim and cuda run the tests that take a device, on the simulator or on a GPU. stub runs "
         "tests/stubbed, on the real CuPy with no GPU",
     )
+    parser.addoption("--all", action="store_true", help="also run the slow tests, and every combination")
     parser.addoption("--no-skips", action="store_true", help="make a skipped test a failure")
 
 
@@ -72,25 +73,33 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
+        if item.get_closest_marker("slow") and not config.option.all:
+            return False
         if config.option.device == "cpu":
             return "gpu" not in item.fixturenames
         if config.option.device == "cuda" and "machine" in item.fixturenames:
             return False
         return "device" in item.fixturenames and not item.get_closest_marker("cpu_only")
 
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    dropped = {item for item in items if not belongs(item)}
+    if not config.option.all:
+        dropped |= pairwise.needless([item for item in items if item not in dropped])
+    config.hook.pytest_deselected(items=[item for item in items if item in dropped])
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Or each full collection would walk the objects of thirty thousand tests.
+    gc.freeze()  # Or each full collection would walk the objects of all the tests.
 
 
 @pytest.hookimpl(trylast=True)  # So that the implementations of one case run in a row.
 def pytest_generate_tests(metafunc):
     if "implementation" in metafunc.fixturenames:
         names = ["numpy", "numba"] if metafunc.config.option.device == "cpu" else ["cuda"]
-        metafunc.parametrize("implementation", names + [f"{name}-blocks" for name in names], indirect=True)
+        names += [f"{name}-blocks" for name in names]
+        if metafunc.definition.get_closest_marker("against_numpy"):
+            names = [name for name in names if name != "numpy"]
+        metafunc.parametrize("implementation", names, indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)

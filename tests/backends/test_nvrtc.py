@@ -79,6 +79,7 @@ def test_every_cuda_file_is_in_a_source():
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("variant", VARIANTS, ids=["small", "large"])
+@pytest.mark.pairwise("source", "dtype", "architecture", "variant")
 def test_a_source_compiles_without_warnings(source, dtype, architecture, variant, compile_for):
     code = source.code(dtype, **variant)
     # 177 is for a constant or a function that this source does not need.
@@ -114,6 +115,7 @@ def generated(kernel, dtypes):
 
 @pytest.mark.parametrize("kernel", defined(cupy.ElementwiseKernel))
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.pairwise
 def test_an_elementwise_kernel_compiles(kernel, architecture, compile_for):
     letters = {p.ctype for p in kernel.params[:-1] if p.dtype is None}
     choices = FLOATS + ["uint8", "int32", "int64", "uint64"] * (kernel.name == "minigrad_indices_within")

@@ -12,6 +12,7 @@ import pytest
 from benchmarks import gpu_report
 
 
+@pytest.mark.slow
 def test_a_whole_report_from_another_folder_and_without_pycocotools(machine, tmp_path):
     (tmp_path / "pycocotools.py").write_text("raise ImportError('not here')")
     done = subprocess.run(

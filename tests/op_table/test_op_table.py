@@ -114,6 +114,7 @@ def reference(cpu_row, case, dtype):
 
 @cases("samples")
 @pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.pairwise("case", "dtype", "implementation")
 def test_values_match_the_reference(row, case, dtype, reference, implementation):
     y = row.op(*variables(converted(case.inputs, dtype)), **case.options)
     assert type(y.array) is np.ndarray
@@ -146,6 +147,7 @@ def curved(cpu_row, case):
 
 
 @cases("samples")
+@pytest.mark.against_numpy
 def test_derivatives_to_third_order_equal_numpys(row, case, curved, implementation):
     row = dataclasses.replace(row, op=in_a_curve(row.op))
     for actual, expected in zip(derivatives(row, case.inputs, case.options, 3), curved, strict=True):
@@ -166,6 +168,7 @@ def widened(cpu_row, case, dtype):
 
 @cases("samples")
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.pairwise("case", "dtype", "implementation")
 def test_narrow_derivatives_follow_float64(row, case, dtype, widened, implementation):
     results = derivatives(row, converted(case.inputs, dtype), case.options, order=3)
     for actual, wide in zip(results, widened, strict=True):
@@ -195,6 +198,7 @@ def contiguous(cpu_row, case):
 
 
 @cases("samples")
+@pytest.mark.pairwise
 def test_any_strides_give_the_same_result_and_nothing_is_written(row, case, contiguous, implementation, sent):
     handed = []
 
@@ -224,6 +228,7 @@ def written_out(cpu_row, case):
 
 
 @cases("samples")
+@pytest.mark.pairwise
 def test_read_only_and_broadcast_arrays(row, case, written_out, implementation):
     results = derivatives(row, case.inputs, case.options, 2, repeated)
     for actual, plain in zip(results, written_out, strict=True):
@@ -276,7 +281,9 @@ def test_an_array_left_on_the_host_is_refused_by_name(cpu_row, case, gpu):
 
 
 @cases("large")
-@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(d, marks=pytest.mark.slow) for d in ("float16", "float64"))]
+)
 def test_large_inputs_equal_the_cpus(row, cpu_row, case, dtype, gpu):
     inputs = converted(case.inputs, dtype)
     expected = derivatives(cpu_row, inputs, case.options, order=2)
