@@ -117,3 +117,18 @@ def test_forwards_and_backwards_use_the_pool():
     (gx,) = minigrad.grad([y], [x], [x.array])
     F.sum(y).backward()
     assert {get_handler_name(a) for a in (y.array, gx.array, x.grad)} == {"minigrad"}
+
+
+@linux
+def test_the_pool_takes_a_small_share_of_a_limit_on_the_process():
+    limit = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+    """
+    code = """
+    from numpy._core.multiarray import get_handler_name
+    arrays = [pooled(np.empty, 30 << 20, "u1") for _ in range(8)]
+    gaps = np.diff([array.ctypes.data for array in arrays])
+    print(get_handler_name(arrays[0]), list(gaps == gaps[0]).index(False) + 1)
+    """
+    assert python(limit + START + code) == "minigrad 4"

@@ -10,8 +10,12 @@ import contextvars
 import ctypes
 import importlib
 import mmap
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+if sys.platform != "win32":
+    import resource
 
 T = TypeVar("T")
 
@@ -54,7 +58,7 @@ def start(functions: Sequence[int], state: Callable[[int, int, Sequence[int]], A
     if _handler or ctypes.PYFUNCTYPE(ctypes.c_uint)(api[_ABI_VERSION])() != _ABI:
         return
     try:
-        mapping = mmap.mmap(-1, LIMIT, access=mmap.ACCESS_COPY)
+        mapping = mmap.mmap(-1, size := _size(), access=mmap.ACCESS_COPY)
     except OSError:  # The process is near a limit, under which its arrays may still fit.
         return
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has them. NumPy asks for them too.
@@ -63,7 +67,7 @@ def start(functions: Sequence[int], state: Callable[[int, int, Sequence[int]], A
     default = _Handler.from_address(
         _pointer(ctypes.py_object.from_address(api[_DEFAULT_HANDLER]).value, kind)
     )
-    words = state(ctypes.addressof(ctypes.c_char.from_buffer(mapping)), LIMIT, default.allocator)
+    words = state(ctypes.addressof(ctypes.c_char.from_buffer(mapping)), size, default.allocator)
     handler = _Handler(b"minigrad", 1, (ctypes.addressof(words), *functions))
     # Arrays may be freed while the interpreter exits, so none of these ever is.
     _python("Py_IncRef", None, ctypes.py_object)((mapping, words, handler, kind))
@@ -72,6 +76,15 @@ def start(functions: Sequence[int], state: Callable[[int, int, Sequence[int]], A
     # Setting the variable directly takes a fifth of the time of a call through ctypes.
     context.run(ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(api[_SET_HANDLER]), capsule)
     (_handler,) = context.items()
+
+
+def _size() -> int:
+    """The whole pool counts against a limit on the process, used or not, so it takes a small share of one."""
+    if sys.platform == "win32":
+        return LIMIT
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
+    size = min([LIMIT, *(limit // 16 for limit in limits if limit != resource.RLIM_INFINITY)])
+    return size - size % SMALLEST
 
 
 def _pointer(capsule: object, name: bytes | None) -> int:
