@@ -189,6 +189,12 @@ def test_a_masked_no_data_value_is_in_no_tap_of_the_weight_gradient(blocked, req
     assert_small_beside_the_terms([x, normal(32, 32, 3, 3), gy], pad=1)
 
 
+def test_outliers_that_share_a_tile_but_few_taps_of_the_weight_gradient(rng):
+    shapes = (4, 32, 32, 32), (4, 64, 16, 16)
+    x, gy = (rng.standard_normal(s) + 1e4 * (rng.random(s) < 1e-3) for s in shapes)
+    assert_small_beside_the_terms([x, normal(64, 32, 4, 4), gy], pad=1, stride=2)
+
+
 def test_taps_that_meet_only_zeros_get_a_gradient_of_zero(used, rng):
     x, gy = rng.standard_normal((2, 4, 32, 32, 32), "f")
     x[:, :, :, 1::2] = gy[:, :, :, 1::2] = 0

@@ -14,7 +14,7 @@ from minigrad.backends.vector.code import Code, Value
 from minigrad.backends.vector.program import Kernel
 from minigrad.backends.vector.tile import finished
 
-# The share of the level that a suspect's terms must reach. A whole vector of sums under it is suspect.
+# The share of the level that a suspect's terms must reach. Sums under it are suspect if most of a vector is.
 FAIR = 2.0**-4
 # A single sum is suspect under this share, times its cell's gain of errors. About one ordinary sum in 500 is.
 TINY = 2.0**-12
@@ -28,7 +28,9 @@ MARK, GROUP = 16, 32
 def suspects(code: Code, sums: Value, level: Value, tiny: Value | float) -> Value:
     """A word with a bit for each suspect lane. Where the level is 0 there is none, as all products are 0."""
     size, fair = abs(sums), level * FAIR
-    return (code.bits(size > fair) > 0).where(code.bits(size < level * tiny), code.bits(size < fair))
+    small = code.bits(size < fair)
+    is_usual = small.bit_count() <= code.bits(size > fair).bit_count()
+    return is_usual.where(code.bits(size < level * tiny), small)
 
 
 def joined(a: Value, b: Value) -> Value:
@@ -274,8 +276,12 @@ def mark_gradient(
         with code.when(slabs_end > slab_step):
             for place, total in zip(places, totals):
                 code.store(place, total)
+        level, *parts = totals
+        # Where most of a kernel's taps are small, its level comes from values that they do not multiply.
+        low = _total([(abs(part) < level * (FAIR / 2)).where(code.zeros() + 1.0, 0) for part in parts])
         for tap, (a, b) in enumerate(itertools.product(gains, repeat=2)):
-            marked = suspects(code, totals[1 + tap], totals[0], code.broadcast(tiny) * (a * b))
+            share = (low > len(parts) / 2).where(code.zeros() + FAIR / 2, code.broadcast(tiny) * (a * b))
+            marked = suspects(code, parts[tap], level, share)
             code.store(
                 marks + (c * taps**2 + tap) * mark_step + o // lanes * (MARK // 8), marked.narrowed(MARK)
             )
