@@ -262,3 +262,40 @@ def test_a_function_on_arrays(way):
 
     with pytest.raises(RuntimeError, match="Twice cannot be differentiated twice"):
         way(lambda x: Twice()(x), X)
+
+
+@pytest.mark.parametrize(
+    ("value", "slope", "x"),
+    [
+        (lambda x: x + 1e-3 * x * x, lambda x, gy: gy * (1 + 2e-3 * x.array), X),
+        (lambda x: F.sin(1e5 * x), lambda x, gy: gy * 1e5 * F.cos(1e5 * x.array), X),
+        (lambda x: F.tanh(1e3 * x), lambda x, gy: gy * 1e3 * (1 - F.tanh(1e3 * x.array) ** 2), X / 1e4),
+        (lambda x: x**5, lambda x, gy: gy * 5 * x**3 * x.array, X / 1e4),
+    ],
+    ids=["faint", "fast", "sharp", "near zero"],
+)
+def test_a_slope_that_coarse_steps_miss(value, slope, x, device):
+    op = custom(value, lambda self, x, y, gy: slope(x, gy))
+    with pytest.raises(ValueError, match=REFUSAL):
+        hessian(lambda x: F.sum(op(x)), device.send(x.astype("f")))
+
+
+def test_a_slope_that_forward_stored_in_a_context_object():
+    class Context:
+        pass
+
+    class Custom(FunctionNode):
+        def __init__(self, ctx):
+            self.ctx = ctx
+
+        def forward(self, inputs):
+            self.ctx.y = np.exp(inputs[0])
+            return (self.ctx.y,)
+
+        def backward(self, indexes, grads):
+            return (grads[0] * self.ctx.y,)
+
+    ctx = Context()
+    with pytest.raises(ValueError, match=REFUSAL):
+        hessian(lambda x: F.sum(Custom(ctx).apply((x,))[0]), X)
+    assert_allclose(ctx.y, np.exp(X), 0, 0)

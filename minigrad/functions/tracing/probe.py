@@ -21,10 +21,18 @@ from minigrad.engine.function import FunctionNode, Gradients, Indexes, Op, Varia
 from minigrad.engine.variable import Variable, stand_in
 from minigrad.functions.tracing.tape import Step, attributes, observed
 
-# By item size, the longest step as a share of a value.
-_STEP = {2: 2**-5, 4: 2**-9, 8: 2**-16}
-# The first point is this many steps from the real one, which is often at a kink.
-_START = 16
+
+class _Scale(NamedTuple):
+    """Where the points of one test lie."""
+
+    narrowest: str  # Narrower values are widened to this dtype.
+    steps: dict[int, float]  # By item size, the longest step as a share of a value.
+    start: int  # The first point is this many steps from the real one, which is often at a kink.
+
+
+_COARSE = _Scale("float16", {2: 2**-5, 4: 2**-9, 8: 2**-16}, 16)
+# For a slope that is faint, or changes within a coarse step. An op that rounds to float32 inside hides it.
+_FINE = _Scale("float64", {8: 2**-32}, 1024)
 # A difference must follow all of these steps. Jumps that are summed may follow a few by chance.
 _STEPS = [sign * 2.0**-k for k in range(5) for sign in (1, -1)]
 
@@ -38,11 +46,11 @@ class _Run(NamedTuple):
 class _Point:
     """Makes the Variables of one run. Those that move are `t` steps from the first point."""
 
-    def __init__(self, t: float, widened: bool) -> None:
-        self.t, self.widened, self.rng = t, widened, np.random.default_rng(0)
+    def __init__(self, t: float, scale: _Scale) -> None:
+        self.t, self.scale, self.rng = t, scale, np.random.default_rng(0)
 
     def dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        return np.dtype(np.float32) if self.widened and dtype == np.float16 else dtype
+        return np.promote_types(dtype, self.scale.narrowest)
 
     def value(self, array: Any, moves: bool) -> Variable:
         if array is None or array.dtype.kind != "f":
@@ -59,8 +67,8 @@ class _Point:
 
     def _moved(self, like: Array, values: Array, unit: Array) -> Variable:
         dtype = self.dtype(like.dtype)
-        step = unit * self.rng.uniform(0.5, 1, like.shape) * _STEP[dtype.itemsize]
-        moved = np.where(np.isfinite(values), values + step * (_START + self.t), values)
+        step = unit * self.rng.uniform(0.5, 1, like.shape) * self.scale.steps[dtype.itemsize]
+        moved = np.where(np.isfinite(values), values + step * (self.scale.start + self.t), values)
         return Variable(device_of(like).send(moved.astype(dtype)))
 
 
@@ -75,14 +83,16 @@ class Probe:
     def lacks_a_derivative(self, moving: set[int], results: list[int]) -> bool:
         """Of these results in these sources, which are either all inputs or all gradients."""
         with np.errstate(all="ignore"), using_config("debug", False), observed(None):
+            with contextlib.suppress(Exception):  # The op may take only its own dtype.
+                if self._differs(moving, results, _FINE):
+                    return True
             if any(node.dtype == np.float16 for node in self.function.inputs):
-                # It has too few digits for a small step, but the op may take nothing else.
-                with contextlib.suppress(Exception):
-                    return self._differs(moving, results, widened=True)
-            return self._differs(moving, results, widened=False)
+                with contextlib.suppress(Exception):  # It has too few digits even for a coarse step.
+                    return self._differs(moving, results, _COARSE._replace(narrowest="float32"))
+            return self._differs(moving, results, _COARSE)
 
-    def _differs(self, moving: set[int], results: list[int], widened: bool) -> bool:
-        first = self._run(moving, _Point(0, widened))
+    def _differs(self, moving: set[int], results: list[int], scale: _Scale) -> bool:
+        first = self._run(moving, _Point(0, scale))
         found = {k: y for k in results if (y := first.results[k]) is not None}
         if not found:
             return False
@@ -95,11 +105,11 @@ class Probe:
 
         start = difference(first)  # Not 0 if the backward writes to the arrays of its Variables.
         rounding = max(np.finfo(y.dtype).eps for y in found.values()) * (abs(flat(found)) + abs(start))
-        slope = difference(self._run(moving, _Point(_STEPS[0], widened))) - start
+        slope = difference(self._run(moving, _Point(_STEPS[0], scale))) - start
         suspects = np.isfinite(slope) & (abs(slope) > 16 * rounding)
         for t in _STEPS[1:]:
             if suspects.any():
-                miss = difference(self._run(moving, _Point(t, widened))) - start - t * slope
+                miss = difference(self._run(moving, _Point(t, scale))) - start - t * slope
                 suspects &= abs(miss) <= abs(t * slope) / 10 + 2 * rounding
         return bool(suspects.any())
 

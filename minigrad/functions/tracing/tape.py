@@ -58,7 +58,19 @@ def trace(function: Any) -> Callable[[list[Array], Variables], None]:
 
 def attributes(node: object) -> dict[str, Any]:
     """A copy of the attributes of `node`, with containers of its own, which a forward may add to."""
-    return {name: copy.copy(v) if type(v) in _CONTAINERS else v for name, v in vars(node).items()}
+    return {name: copy.copy(v) if _is_container(v) else v for name, v in vars(node).items()}
+
+
+def _is_container(value: Any) -> bool:
+    """A user's object that only holds attributes counts, such as one that stands for torch's `ctx`."""
+    kind: Any = type(value)
+    return kind in _CONTAINERS or (
+        kind.__new__ is object.__new__
+        and not kind.__module__.startswith("minigrad.")
+        and hasattr(value, "__dict__")
+        and not is_array(value)
+        and {"__call__", "__copy__", "__del__", "__getattr__"}.isdisjoint(dir(kind))
+    )
 
 
 def _stored(node: object, options: dict[str, Any]) -> list[Any]:
