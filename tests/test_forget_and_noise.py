@@ -187,6 +187,43 @@ def test_forget_refuses_another_gradient_behind_equal_outputs(name, rng, device)
         grad([y], [x])
 
 
+class ScaleGradient(minigrad.FunctionNode):
+    def __init__(self, factor, calls):
+        self.factor, self.calls = factor, calls
+
+    def forward(self, inputs):
+        self.calls += 1
+        return inputs
+
+    def backward(self, indexes, grads):
+        return (grads[0] * self.factor,)
+
+
+class OldScaleGradient(minigrad.Function):
+    __init__, forward = ScaleGradient.__init__, ScaleGradient.forward
+
+    def backward(self, inputs, grads):
+        return (grads[0] * self.factor,)
+
+
+@pytest.mark.parametrize("kind", ["integer", "array", "old style"])
+def test_forget_sees_an_option_that_only_the_backward_reads(kind, device):
+    x, calls = Variable(device.send(np.ones(2))), device.send(np.zeros(1))
+
+    def scaled(h, k):
+        if kind == "old style":
+            return OldScaleGradient(k, 0)(h)
+        factor = device.send(np.full(2, float(k))) if kind == "array" else k
+        return ScaleGradient(factor, calls).apply((h,))[0]
+
+    factors = [-1]
+    y = F.forget(lambda h: scaled(h, factors[-1]), x)
+    assert_allclose(grad([y], [x])[0], [-1, -1])
+    factors.append(2)
+    with pytest.raises(ValueError, match=OTHER):
+        grad([y], [x])
+
+
 def test_forget_in_a_loop(rng, device):
     blocks = [L.Linear(3, 3).to_device(device) for _ in range(2)]
     x = plain = late = passed = Variable(device.send(rng.standard_normal((2, 3), np.float32)))

@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Op, Variab
 from minigrad.engine.graph import node_of
 from minigrad.functions._arguments import on_device, variable
 from minigrad.functions.noise.draws import Draws
-from minigrad.functions.tracing.fingerprint import are_equal, digest
+from minigrad.functions.tracing.fingerprint import Shared, are_equal, digest
 from minigrad.functions.tracing.section import Section
 from minigrad.functions.tracing.tape import Step, is_continuous, leaves, observed
 
@@ -75,18 +76,33 @@ class _Run:
             self.steps[function] = function.digests
             return
         if isinstance(function, Op):
-            values = list(leaves(options))
+            digests = list(map(digest, leaves(options)))
         else:  # It may draw numbers of its own, and hold state that its gradient does not depend on.
             values = [leaf for leaf in stored if is_array(leaf) or is_continuous(leaf)]
-            values += [value for value in options.values() if isinstance(value, float)]
-            values += [y.array for y in outputs]
-        digests = self.steps[function] = list(map(digest, values))
+            digests = [*map(digest, values + [y.array for y in outputs]), *_option_digests(options)]
+        self.steps[function] = digests
         for node, array in zip(function.inputs, arrays):
             if node.creator not in self.steps:
                 key = node, id(array)
                 if key not in self.read:
                     self.read[key] = digest(array)
                 digests.append(self.read[key])
+
+
+def _option_digests(options: dict[str, Any]) -> Iterator[Any]:
+    """Of a user's op. Its outputs need not show them, as with the factor of a gradient reversal."""
+
+    def plain(value: Any) -> list[Any]:
+        # A flag may say whether this is the second call.
+        return [digest(leaf) for leaf in leaves(value, 2) if not (is_array(leaf) or isinstance(leaf, bool))]
+
+    for value in options.values():
+        if is_array(value):
+            yield Shared(weakref.ref(value), digest(value))
+        elif callable(value) and hasattr(value, "__weakref__"):  # Such as an old-style Function.
+            yield Shared(weakref.ref(value), plain(value))
+        elif isinstance(value, int | float | str | tuple | np.generic):
+            yield plain(value)
 
 
 class Forget(FunctionNode):

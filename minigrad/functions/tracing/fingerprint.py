@@ -1,8 +1,9 @@
 """Telling whether two calls of a function computed the same, without keeping their arrays."""
 
+import weakref
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from minigrad.backends.settings import config
 
 # Bytes. The number of words is odd, so that the same change to all of them does not cancel.
 _ROW = 509 * 8
+
+
+class Shared(NamedTuple):
+    """The digest of an object that ops may update. It counts only against that of another object."""
+
+    reference: weakref.ref[Any]
+    digest: Any
 
 
 def digest(value: Any) -> Any:
@@ -49,6 +57,10 @@ def are_equal(first: Iterable[Any], second: Iterable[Any]) -> bool:
     if len(first) != len(second):
         return False
     for a, b in zip(first, second):
+        if isinstance(a, Shared) and isinstance(b, Shared):
+            if a.reference() is b.reference() is not None:
+                continue
+            a, b = a.digest, b.digest
         if not (is_cuda(a) or is_cuda(b)):
             if a != b:
                 return False
