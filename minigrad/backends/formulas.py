@@ -7,7 +7,8 @@ from minigrad.backends.pointwise import masked
 def logistic(x: Array) -> Array:
     # Neither exponent is positive, so nothing overflows and tiny results keep their digits.
     xp, wide = array_module(x), widen(x)
-    return (xp.exp(xp.minimum(wide, 0)) / (1 + xp.exp(-xp.abs(wide)))).astype(x.dtype, copy=False)
+    power = xp.exp(-xp.abs(wide))
+    return (xp.maximum(power, wide > 0) / (1 + power)).astype(x.dtype, copy=False)
 
 
 def times_sech_squared(rate: float, height: float, values: Array, x: Array) -> Array:

@@ -47,9 +47,13 @@ class Extreme(Op):
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,), (y,) = self.get_retained_inputs(), self.get_retained_outputs()
         xp, (gy,) = x.xp, grads
-        winners = (x.array == y.array) | xp.isnan(x.array)
+        winners, on_host = x.array == y.array, xp is np
+        if not on_host or np.isnan(y.array).any():
+            winners = winners | xp.isnan(x.array)
+        if not self.axes or (on_host and np.count_nonzero(winners) <= y.size):  # Sums along axes are slow.
+            return (zero_outside(winners, gy),)
         # There is no winner if `x` has been written to since the forward.
-        ties = xp.maximum(winners.sum(self.axes, keepdims=True), 1) if self.axes else 1
+        ties = xp.maximum(winners.sum(self.axes, keepdims=True), 1)
         return (zero_outside(winners, gy / ties),)
 
 
