@@ -5,7 +5,7 @@ SIMULATE ?= $(shell [ "$$(uname)" = Linux ] && command -v "$${CXX:-c++}" > /dev/
 
 .PHONY: demo docs test lint
 
-demo: $(VENV)/.has-examples
+demo: $(VENV)/.has-detection
 	$(BIN)/python -m minigrad train --out runs/demo --overwrite
 
 docs: $(VENV)/.has-docs

@@ -168,15 +168,15 @@ _IMPORT = "import time, numpy; t = time.perf_counter(); import minigrad; print(t
 _COMPILE = """if True:
     import dataclasses, time
     from minigrad.detection.model import inference
-    from minigrad.detection.command import run
+    from minigrad.detection.command import preparing
     from minigrad.detection.training import trainer as training
     from minigrad.detection.model.recipes import RECIPES
     started = time.perf_counter()
     from numba.core import event
     seconds = [time.perf_counter() - started]
     with event.install_timer("numba:compiler_lock", seconds.append):
-        shapes, _ = run.open_data(None)
-        model = run.new_model(dataclasses.replace(RECIPES["small"], steps=5), shapes.class_names, 0, None)
+        shapes, _ = preparing.open_data(None)
+        model = preparing.new_model(dataclasses.replace(RECIPES["small"], steps=5), shapes.class_names, 0, None)
         list(training.train(model, shapes, 0))
         inference.detect(model, shapes[0].image)
     print(sum(seconds))

@@ -11,11 +11,11 @@ from .cases import Case
 
 
 def _setup(data: Path | None) -> tuple[Any, Any]:
-    from minigrad.detection.command import run  # It needs pycocotools, which the other cases do not.
+    from minigrad.detection.command import preparing  # It needs pycocotools, which the other cases do not.
     from minigrad.detection.model.recipes import RECIPES
 
-    dataset, _ = run.open_data(data)
-    return dataset, run.new_model(RECIPES["reference"], dataset.class_names, 0, None)
+    dataset, _ = preparing.open_data(data)
+    return dataset, preparing.new_model(RECIPES["reference"], dataset.class_names, 0, None)
 
 
 def _peer() -> Any:

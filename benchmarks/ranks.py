@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 import minigrad
-from minigrad.detection.command import run
+from minigrad.detection.command import preparing
 from minigrad.detection.command.arguments import whole_number
 from minigrad.detection.command.options import Options
 from minigrad.detection.errors import UserError
@@ -46,7 +46,7 @@ def work(args: argparse.Namespace) -> None:
         overwrite=False,
     )
     with ranks.together():
-        trainer, _, _ = run.prepare(options, None, minigrad.get_device("cpu"), ranks)
+        trainer, _, _ = preparing.prepare(options, None, minigrad.get_device("cpu"), ranks)
     for _ in range(WARMUP):
         trainer.step()
     started = time.perf_counter()

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from minigrad.detection.command import run
+from minigrad.detection.command import preparing
 from minigrad.detection.model.recipes import RECIPES
 
 from . import torchvision_peer
@@ -31,8 +31,10 @@ def ours(data: Path, out: Path, seed: int) -> float:
 
 
 def theirs(data: Path, seed: int, channels_last: bool, skipped: int, timed: int) -> float:
-    dataset, _ = run.open_data(data)
-    peer = torchvision_peer.build(run.new_model(REFERENCE, dataset.class_names, seed, None), channels_last)
+    dataset, _ = preparing.open_data(data)
+    peer = torchvision_peer.build(
+        preparing.new_model(REFERENCE, dataset.class_names, seed, None), channels_last
+    )
     steps = torchvision_peer.train(peer, REFERENCE, dataset, seed)
     list(itertools.islice(steps, skipped))
     started = time.perf_counter()

@@ -55,8 +55,9 @@ def test_examples_and_the_detector_use_public_names_only(file):
         if isinstance(node, ast.Attribute):
             first, _, rest = ast.unparse(node).partition(".")
             used.add(f"{paths.get(first)}.{rest}")
-    # The detector's public flags are refused in the same words as the library's.
-    for path in (used | set(paths.values())) - {"minigrad._errors.check_flags"}:
+    # The detector checks its flags and replaces its files with the library's own helpers.
+    helpers = {"minigrad._errors.check_flags", "minigrad.serializers.replacing.replacing"}
+    for path in (used | set(paths.values())) - helpers:
         module, _, name = path.rpartition(".")
         if module in PUBLIC:
             assert name in PUBLIC[module], path

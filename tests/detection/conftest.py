@@ -7,8 +7,8 @@ from PIL import Image
 from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.model.recipes import RECIPES
 
-from .children import TINY
 from .folders import write_standard
+from .processes import TINY
 
 
 @pytest.fixture

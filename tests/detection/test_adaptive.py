@@ -18,14 +18,14 @@ from minigrad.detection.model.losses import training_losses
 from minigrad.detection.model.network import MaskRCNN, load_model
 from minigrad.detection.model.patches import Patch
 from minigrad.detection.model.recipes import RECIPES
+from minigrad.detection.training.fitting import fit
 from minigrad.detection.training.muon import orthogonalized
 from minigrad.detection.training.ranks import Ranks
-from minigrad.detection.training.scaling import fit
 from minigrad.detection.training.symmetry import allowed_moves
 from minigrad.detection.training.trainer import Trainer
 
-from .children import TINY, assert_same_run
 from .folders import save
+from .processes import TINY, assert_same_run
 from .test_commands import SCENE, command
 
 ADAPTIVE = RECIPES["adaptive"]

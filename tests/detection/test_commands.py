@@ -115,7 +115,7 @@ def test_evaluate_matches_classes_by_name(coco_folder, monkeypatch, capsys):
             Detection(np.zeros(4), 1, 0.9, m) for m, label in zip(scene.masks, scene.labels) if label == 1
         ]
 
-    monkeypatch.setattr("minigrad.detection.command.applying.detect", discs)
+    monkeypatch.setattr("minigrad.detection.command.evaluating.detect", discs)
     command("evaluate", "--model", MODELS / "format2.npz", "--data", coco_folder)
     labels = [label for i in range(3) for label in Shapes(3, stream=1)[i].labels]
     found, true = labels.count(1), len(labels)
@@ -245,7 +245,7 @@ def test_bad_input_ends_with_one_line(words, pattern, tmp_path, monkeypatch):
         "--turns maybe",
         "--batch-size 0",
         "--image-size 5",
-        "--anchor-sizes 8 16",
+        "--anchor-sizes 8 16 32 64 128",
         "--anchor-sizes 5,4,3,2,2",
     ],
 )

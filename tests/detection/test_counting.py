@@ -8,7 +8,7 @@ from minigrad.detection.data.shapes import SIZE, Shapes
 from minigrad.detection.model import counting
 from minigrad.detection.model.inference import Detection
 from minigrad.detection.model.patches import Patch
-from minigrad.detection.training import counts
+from minigrad.detection.training import count_metrics
 
 from .folders import HEIGHT, WIDTH, rectangle
 
@@ -72,8 +72,12 @@ def test_precision_recall_and_count_error():
         row(2, 8, 0, 12, 2, score=0.72),  # An IoU of just 0.5.
         row(2, 0, 8, 4, 12, score=0.6),  # The wrong class.
     ]
-    images = [counts.match(results, truth), counts.match([], truth[:2]), counts.match(results[4:], [])]
-    assert counts.score(images, 0.5) == pytest.approx(
+    images = [
+        count_metrics.match(results, truth),
+        count_metrics.match([], truth[:2]),
+        count_metrics.match(results[4:], []),
+    ]
+    assert count_metrics.score(images, 0.5) == pytest.approx(
         {
             "min_score": 0.5,
             "precision": 40,
@@ -84,12 +88,12 @@ def test_precision_recall_and_count_error():
             "labelled": 5,
         }
     )
-    assert counts.best_threshold(images) == 0.65 and counts.score(images, 0.65)["f1"] == 50
-    assert counts.best_threshold(images[1:2]) == 0.5  # All are alike.
-    assert counts.best_threshold(images[1:]) == 0.65  # It drops a wrong object.
+    assert count_metrics.best_threshold(images) == 0.65 and count_metrics.score(images, 0.65)["f1"] == 50
+    assert count_metrics.best_threshold(images[1:2]) == 0.5  # All are alike.
+    assert count_metrics.best_threshold(images[1:]) == 0.65  # It drops a wrong object.
 
 
 def test_the_threshold_gives_up_a_little_f1_for_the_right_count():
-    image = counts.Matched(np.array([0.9] * 8 + [0.3] * 2), np.arange(10) < 8, 10)
-    assert counts.score([image], 0.5)["f1"] > counts.score([image], 0.3)["f1"]
-    assert counts.best_threshold([image]) == 0.3
+    image = count_metrics.Matched(np.array([0.9] * 8 + [0.3] * 2), np.arange(10) < 8, 10)
+    assert count_metrics.score([image], 0.5)["f1"] > count_metrics.score([image], 0.3)["f1"]
+    assert count_metrics.best_threshold([image]) == 0.3

@@ -12,7 +12,7 @@ from minigrad.detection.model import boxes, pretrained
 from minigrad.detection.model.backbone import ResNet
 from minigrad.detection.model.inference import Detection
 from minigrad.detection.model.recipes import RECIPES
-from minigrad.detection.training import scoring
+from minigrad.detection.training import coco_metrics
 
 
 def whole(patch, size=SIZE):
@@ -79,8 +79,8 @@ def test_scores(coco_folder):
             for i in range(len(dataset))
         ]
         pairs = zip(detections, truth["images"])
-        results = [row for pair in pairs for row in scoring.as_results(*pair, truth["categories"])]
-        return list(scoring.score(results, truth).values())
+        results = [row for pair in pairs for row in coco_metrics.as_results(*pair, truth["categories"])]
+        return list(coco_metrics.score(results, truth).values())
 
     assert scores() == pytest.approx([100, 100, 100])
     assert scores(stretch=500) == pytest.approx([100, 100, 0])
@@ -94,9 +94,9 @@ def test_scores_by_class(coco_folder):
     for i, image in enumerate(truth["images"]):
         pairs = zip(dataset[i].masks, dataset[i].labels)
         found = [Detection(mask.box, label, 0.9, mask) for mask, label in pairs if label != 1]
-        results += scoring.as_results(found, image, truth["categories"])
+        results += coco_metrics.as_results(found, image, truth["categories"])
     truth["annotations"] = [row for row in truth["annotations"] if row["category_id"] != 21]
-    overall, by_class = scoring.score_by_class(results, truth)
+    overall, by_class = coco_metrics.score_by_class(results, truth)
     assert by_class.pop("triangle") is None and overall["mask_ap"] == pytest.approx(50)
     assert {name: round(own["box_ap"]) for name, own in by_class.items()} == {"disc": 0, "square": 100}
 

@@ -11,14 +11,14 @@ import pytest
 
 from benchmarks import ranks as benchmark
 from minigrad import optimizers
-from minigrad.detection.command import run
+from minigrad.detection.command import preparing
 from minigrad.detection.data.scenes import random_crop
 from minigrad.detection.model.losses import training_losses
 from minigrad.detection.model.network import load_model
 from minigrad.detection.training.trainer import learning_rate
 
-from .children import ROOT, assert_same_run, ended, started, waiting
 from .folders import write_standard
+from .processes import ROOT, assert_same_run, ended, started, waiting
 
 MPIEXEC = [shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec", "-n", "2"]
 WORDS = ["train", "--data", "data", "--recipe", "small", "--steps", "6", "--checkpoint-every", "2", "--out"]
@@ -40,10 +40,10 @@ def test_two_ranks_equal_one_process_on_both_shards(tmp_path):
     assert output.count("mask AP50") == output.count("Settings:") == 1
     assert [path.name for path in second.iterdir()] == ["data"]
 
-    trained, (dataset, _) = load_model(first / "run" / "model.npz"), run.open_data(first / "data")
+    trained, (dataset, _) = load_model(first / "run" / "model.npz"), preparing.open_data(first / "data")
     recipe, streams = trained.recipe, np.random.default_rng(0).spawn(4)
     shards = [[dataset[i] for i in indices] for indices in ([0, 2, 4], [1, 3])]
-    model = run.new_model(recipe, dataset.class_names, 0, None)
+    model = preparing.new_model(recipe, dataset.class_names, 0, None)
     optimizer = optimizers.Adam().setup(model)
     for step in range(recipe.steps):
         gradients = []

@@ -22,7 +22,7 @@ from minigrad.detection.data.regions import Regions
 from minigrad.detection.data.scenes import Patch
 from minigrad.detection.data.splits import for_scoring, for_training
 from minigrad.detection.model.inference import Detection
-from minigrad.detection.training import scoring
+from minigrad.detection.training import coco_metrics
 
 from .folders import (
     HEIGHT,
@@ -274,8 +274,8 @@ def test_a_quirk_changes_nothing(quirk, folder, capsys):
             Detection(np.array(box, float), kind + 1, 0.9, mask)
             for (kind, *box), mask in zip(OBJECTS[5 + index], dataset[index].masks)
         ]
-        results += scoring.as_results(found, image, truth["categories"])
-    assert list(scoring.score(results, truth).values()) == pytest.approx([100] * 3)
+        results += coco_metrics.as_results(found, image, truth["categories"])
+    assert list(coco_metrics.score(results, truth).values()) == pytest.approx([100] * 3)
 
 
 def test_two_files_may_number_their_classes_differently(folder):
@@ -406,12 +406,11 @@ def test_spaces_around_a_name(folder):
     assert_clean(folder)
 
 
-@pytest.mark.parametrize("first_format", [False, True])
-def test_scoring_a_runs_own_data_takes_the_images_that_the_run_scored(first_format, tmp_path):
+def test_scoring_a_runs_own_data_takes_the_images_that_the_run_scored(tmp_path):
     write(tmp_path, range(7), "labels.json", "images")
     save(tmp_path / "labels.json", coco(range(7)) | {"annotations": coco(range(3))["annotations"]})
-    training, validation = for_training(tmp_path, first_format=first_format)
-    assert len(training) == (2 if first_format else 5)
+    training, validation = for_training(tmp_path)
+    assert len(training) == 5
     scored = for_scoring(tmp_path, NAMES, [entry.digest for entry in training.entries], False)
     assert len(scored) == 2 and scored.entries == validation.entries
 

@@ -11,8 +11,8 @@ import pytest
 
 from minigrad.detection.model.network import load_model
 
-from .children import ROOT
 from .folders import coco, pixels, rectangle, save
+from .processes import ROOT
 from .test_commands import MODELS, SAVED, SCENE, command
 
 NAMES = {

@@ -37,7 +37,7 @@ def test_the_tables_and_the_label_image(model, tmp_path, monkeypatch, capsys):
     found = [detection(rectangle(2, 4, 8, 14), 2, 0.9), detection(rectangle(6, 4, 12, 14), 1, 0.2)]
     found.append(detection(rectangle(20, 20, 22, 22), 3, 0.1))
     answers = iter([found, [], found, []])
-    monkeypatch.setattr("minigrad.detection.command.applying.detect", lambda *_: next(answers))
+    monkeypatch.setattr("minigrad.detection.command.predicting.detect", lambda *_: next(answers))
     for name in ("=a.png", "b/é.png", "b/é_masks.png"):
         save(tmp_path / "in" / name, pixels(0))
     out = tmp_path / "out"

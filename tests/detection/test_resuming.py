@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import stat
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ from minigrad.detection.command.main import main
 from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.training import trainer as training
 
-from .children import assert_same_run, ended, started, waiting
 from .folders import edit
+from .processes import assert_same_run, ended, started, waiting
 
 
 @pytest.fixture
@@ -54,11 +55,11 @@ def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(number, pause, kept, stat
     assert len(saved(out).state["history"]) == kept and not (out / "model.npz").exists()
 
     # What a kill in the middle of a write leaves. The options come from the checkpoint.
-    (out / ".partial").write_bytes(b"PK")
+    (leftover := out / f".checkpoint.npz.{'0' * 32}.partial").write_bytes(b"PK")
     main(["train", "--resume", "--out", str(out)])
     main([*words, str(tmp_path / "unbroken")])
     assert_same_run(out, tmp_path / "unbroken")
-    assert not (out / ".partial").exists()
+    assert not leftover.exists()
 
 
 def test_another_run_is_never_replaced_unasked(words, folder, tmp_path, capsys):
@@ -113,7 +114,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(words, tmp_path, monkeypatch):
     writes = iter(range(9))
 
     def fsync(descriptor):
-        if next(writes) == 2:
+        if stat.S_ISREG(os.fstat(descriptor).st_mode) and next(writes) == 2:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", fsync)

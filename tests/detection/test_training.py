@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import minigrad
-from minigrad.detection.command import run
-from minigrad.detection.command.applying import validate
+from minigrad.detection.command import preparing
+from minigrad.detection.command.evaluating import validate
 from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.errors import UserError
 from minigrad.detection.model.inference import detect
@@ -38,7 +38,7 @@ def test_the_loss_falls_and_unseen_shapes_are_found():
 def test_one_seed_gives_one_result_and_numpy_agrees_with_numba(tiny):
     def history(seed, kernels="numba"):
         with minigrad.using_config("cpu_kernels", kernels):
-            return list(train(run.new_model(tiny, SHAPES.class_names, seed, None), SHAPES, seed))
+            return list(train(preparing.new_model(tiny, SHAPES.class_names, seed, None), SHAPES, seed))
 
     assert history(1) == history(1) != history(2)
     assert history(1, "numpy")[0] == pytest.approx(history(1)[0], rel=1e-4)

@@ -6,7 +6,6 @@ import math
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..model.backbone import NORM_EPS
 from ..model.recipes import BACKBONES, FLIPS, RECIPES
@@ -63,6 +62,14 @@ def label_value(text: str) -> list[float]:
     raise argparse.ArgumentTypeError(f"must be a number, or a colour as R,G,B, got {text!r}")
 
 
+def anchor_sizes(text: str) -> tuple[int, ...]:
+    sizes = [int(part) if part.strip().isdecimal() else 0 for part in text.split(",")]
+    if len(sizes) != 5 or sorted(sizes) != sizes or not 2 <= sizes[0] <= sizes[-1] <= 4096:
+        rule = "must be five rising whole numbers from 2 to 4096, as in 8,16,32,64,128"
+        raise argparse.ArgumentTypeError(f"{rule}, got {text!r}")
+    return tuple(sizes)
+
+
 def anchor_ratios(text: str) -> tuple[float, ...]:
     ratios = tuple(map(number(0.01, 100), text.split(",")))
     if len(ratios) != 3:
@@ -84,18 +91,6 @@ def names(text: str) -> list[str]:
 
 def eps(text: str) -> float:
     return 0 if text in ("0", "0.0") else number(0, 1)(text)
-
-
-class AnchorSizes(argparse.Action):
-    """Five sizes, with commas or spaces between them."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        texts = " ".join(values).replace(",", " ").split()
-        sizes = tuple(int(text) if text.isdecimal() else 0 for text in texts)
-        if len(sizes) != 5 or sorted(sizes) != list(sizes) or not 2 <= sizes[0] <= sizes[-1] <= 4096:
-            rule = "must be five rising whole numbers from 2 to 4096, one for each level of the pyramid"
-            raise argparse.ArgumentError(self, f"{rule}, got {' '.join(values)!r}")
-        setattr(namespace, self.dest, sizes)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -177,7 +172,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add(
         "--crop-size", type=whole_number(64, 2048), dest="crop", metavar="N", help=f"side of a crop {_FITTED}"
     )
-    add("--anchor-sizes", nargs="+", action=AnchorSizes, metavar="N", help=f"five, after resizing {_FITTED}")
+    add("--anchor-sizes", type=anchor_sizes, metavar="A,B,C,D,E", help=f"after resizing {_FITTED}")
     add("--anchor-ratios", type=anchor_ratios, metavar="A,B,C", help=f"height over width {_FITTED}")
     add("--seed", type=whole_number(0, 2**32 - 1), metavar="S", help="default: 0")
     add("--backbone-weights", type=Path, metavar="FILE", help="the ResNet as safetensors (default: download)")

@@ -13,7 +13,7 @@ from minigrad import cuda, serializers
 from ..errors import UserError, some
 from ..model.network import MaskRCNN, load_model
 from ..training.trainer import Trainer
-from .outputs import replacing
+from .outputs import writing
 
 # A run of format 1 divided its data by other rules, and has no "said". It resumes under those.
 FORMAT_VERSION = 2
@@ -40,7 +40,7 @@ def save(file: Path, trainer: Trainer, run: dict[str, Any]) -> None:
         if ranks.rank == 0:
             _check_finite(trainer)
             state = {"format": FORMAT_VERSION, "run": run, "streams": streams}
-            with replacing(file) as stream:
+            with writing(file) as stream:
                 serializers.save_npz(stream, trainer.model, compression=False)
                 with zipfile.ZipFile(stream, "a") as archive:
                     progress = {"history": trainer.history, "seconds": trainer.seconds}

@@ -60,7 +60,7 @@ def train(args: argparse.Namespace, device: Any, ranks: Ranks) -> None:
 def evaluate(args: argparse.Namespace, device: Any) -> None:
     from ..data.listing import Reading
     from ..data.splits import for_scoring
-    from .applying import FLATTERY, validate
+    from .evaluating import FLATTERY, validate
 
     data, model = _data(args), _model(args, device)
     reading = Reading.of(_said(args), model.pixel_rule)
@@ -75,10 +75,10 @@ def evaluate(args: argparse.Namespace, device: Any) -> None:
 
 
 def predict(args: argparse.Namespace, device: Any) -> None:
-    from . import applying
+    from . import predicting
 
     model = _model(args, device)
-    applying.predict(model, args.images, args.out, model.min_score, args.overwrite, args.scale)
+    predicting.predict(model, args.images, args.out, model.min_score, args.overwrite, args.scale)
     print(f"counts.csv, objects.csv and the pictures are in {args.out}")
 
 
@@ -92,8 +92,7 @@ def convert(args: argparse.Namespace) -> None:
     if not args.overwrite:
         outputs.refuse_existing(file.parent, [file.name], "--overwrite")
     model = converting.convert(args.weights, args.classes, args.min_size, args.max_size, args.eps)
-    with outputs.replacing(file, f".{file.name}.partial") as stream:
-        minigrad.serializers.save_npz(stream, model, compression=False)
+    outputs.write_model(file, model)
     print(f"The model is {file}, with the classes {some(model.class_names)}")
 
 

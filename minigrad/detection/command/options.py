@@ -56,3 +56,7 @@ def spelt(value: Any) -> str:
     if isinstance(value, tuple | list):
         return ",".join(map(spelt, value))
     return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")

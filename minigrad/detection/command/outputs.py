@@ -10,7 +10,15 @@ from typing import IO, Any
 
 import filelock
 
+from minigrad import Link, serializers
+from minigrad.serializers.replacing import replacing
+
 from ..errors import UserError, some
+from ..model.network import CHECKPOINT, MODEL
+
+DETECTIONS = "detections.json"
+# What `train` writes.
+OUTPUTS = (MODEL, "loss.png", DETECTIONS, "predictions.png", "metrics.json", CHECKPOINT)
 
 
 @contextlib.contextmanager
@@ -47,24 +55,21 @@ def stems(files: list[Path], source: Path) -> dict[Path, Path]:
 
 
 @contextlib.contextmanager
-def replacing(file: Path, partial_name: str = ".partial") -> Iterator[IO[bytes]]:
-    """A stream whose content takes the file's place only once it is all on the disk."""
-    # One name, so that the next write clears what a killed process has left. The folder is claimed.
-    partial = file.with_name(partial_name)
+def writing(file: Path) -> Iterator[IO[bytes]]:
+    """A stream that replaces `file` atomically. Its folder is created, and a failure is a UserError."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w+b") as stream:
+        with replacing(file) as stream:
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
     except OSError as error:
         raise UserError(f"{file} cannot be written: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+
+
+def write_model(file: Path, model: Link) -> None:
+    with writing(file) as stream:
+        serializers.save_npz(stream, model, compression=False)
 
 
 def write_json(file: Path, content: Any, indent: int | None = None) -> None:
-    with replacing(file) as stream:
+    with writing(file) as stream:
         stream.write(f"{json.dumps(content, indent=indent)}\n".encode())

@@ -15,7 +15,7 @@ from ..model.boxes import Array
 from ..model.inference import Detection
 from ..model.network import MIN_SCORE
 from ..model.resizing import resize
-from .outputs import replacing
+from .outputs import writing
 
 # With more objects than this in an overlay, their names would hide them. Colours then tell the classes.
 MAX_CAPTIONS = 30
@@ -92,7 +92,7 @@ def _colour(number: int) -> Any:
 
 
 def _save(figure: Figure, file: Path, dpi: float) -> None:
-    with replacing(file) as stream:
+    with writing(file) as stream:
         figure.savefig(stream, format="png", dpi=dpi)
 
 

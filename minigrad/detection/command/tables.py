@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..model.counting import Objects
 from ..model.inference import Detection
-from .outputs import replacing
+from .outputs import writing
 
 COUNTS, OBJECTS = "counts.csv", "objects.csv"
 _OBJECT_COLUMNS = (
@@ -39,7 +39,7 @@ class Tables:
 def _write(file: Path, rows: Iterable[Sequence[object]]) -> None:
     text = io.StringIO()
     csv.writer(text).writerows(map(_as_text, row) for row in rows)
-    with replacing(file) as stream:
+    with writing(file) as stream:
         # Excel takes a file for UTF-8 only by its byte order mark.
         stream.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
 

@@ -101,13 +101,7 @@ def for_scoring(
         layout.merge_classes(listing, class_names[0])
     entries, seen = listing.entries, set(trained_on)
     if shared := [entry.file.name for entry in entries if entry.digest in seen]:
-        unseen, held = (
-            [entry for entry in entries if entry.digest not in seen],
-            _held_out(entries, HELD_OUT, False),
-        )
-        if seen == {entry.digest for entry in entries if _classes([entry])} - held:
-            # The own data of a run that left empty images out. It scored a fifth, and the scores must agree.
-            unseen = [entry for entry in entries if entry.digest in held]
+        unseen = [entry for entry in entries if entry.digest not in seen]
         if not _classes(unseen):
             note("The model was trained on these images, so the scores say little about new ones.")
         elif is_validation:

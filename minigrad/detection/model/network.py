@@ -75,9 +75,6 @@ class MaskRCNN(minigrad.Chain):
         settings |= {name: getattr(self, name) for name in ("class_names", *FACTS)}
         self.settings = json.dumps(settings | {"pixel_rule": self.pixel_rule._asdict()})
 
-    def record_data(self, category_ids: list[Any], trained_on: list[str]) -> None:
-        self.record(category_ids=category_ids, trained_on=trained_on)
-
     def propose(self, images: Array, room: int = 1) -> FirstStage:
         """Features and proposals for RGB bytes of (N, H, W, 3). `room` multiplies their number."""
         recipe, size = self.recipe, images.shape[1:3]

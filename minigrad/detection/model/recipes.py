@@ -78,7 +78,6 @@ BACKBONES: dict[str, dict[str, Any]] = {
 
 RECIPES = {
     "reference": Recipe(),
-    "aligned": Recipe(aligned=True),
     "adaptive": Recipe(
         channels=64,
         box_hidden=256,

@@ -18,7 +18,7 @@ from minigrad.detection.model.pixels import BY_PERCENTILES
 from .folders import HEIGHT, WIDTH, coco, pixels, rectangle, save
 from .test_commands import command
 from .test_images import GREY, RGB, deep
-from .test_tools import PLAIN, write_yolo
+from .test_yolo_and_labelme import PLAIN, write_yolo
 
 TWO = np.uint8(rectangle(1, 1, 5, 5) + 2 * rectangle(9, 9, 15, 15))
 

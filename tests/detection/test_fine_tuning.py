@@ -13,7 +13,7 @@ from minigrad.detection.model import converting, pretrained
 from minigrad.detection.model.backbone import Bottleneck, ResNet
 from minigrad.detection.model.network import MaskRCNN, load_model
 from minigrad.detection.model.recipes import BACKBONES, RECIPES
-from minigrad.detection.training import starting
+from minigrad.detection.training import fine_tuning
 
 from .folders import NAMES
 from .test_commands import MODELS, SCENE, command
@@ -24,7 +24,7 @@ NARROW = {"widths": (8, 16, 24, 32), "blocks": (1, 2, 1, 1)}
 def test_known_classes_keep_their_outputs_in_any_order(tiny, capsys):
     old, new = MaskRCNN(tiny, ["a", "b", "c"]), MaskRCNN(tiny, ["c", "x", "a", "y"])
     old.resnet.stem.bn.avg_mean[:] = 0.3
-    starting.inherit(new, old)
+    fine_tuning.inherit(new, old)
     assert capsys.readouterr().err.endswith(
         "new to the model: x, y.\nClasses of the model that the data lacks are dropped: b.\n"
     )

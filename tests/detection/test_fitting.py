@@ -16,7 +16,7 @@ from minigrad.detection.errors import UserError
 from minigrad.detection.model import inference, resizing
 from minigrad.detection.model.network import MaskRCNN
 from minigrad.detection.model.recipes import RECIPES
-from minigrad.detection.training.scaling import fit
+from minigrad.detection.training.fitting import fit
 from minigrad.testing import assert_allclose
 
 from .folders import pixels, rectangle

@@ -7,7 +7,7 @@ from pycocotools import mask as rle
 
 from ..model.boxes import Array
 from ..model.network import MIN_SCORE
-from .scoring import Results
+from .coco_metrics import Results
 
 THRESHOLDS = [n / 100 for n in range(5, 100, 5)]
 

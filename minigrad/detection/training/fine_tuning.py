@@ -12,7 +12,7 @@ from ..model.recipes import RECIPES, Recipe
 
 def recipe_after(old: MaskRCNN, class_names: list[str]) -> tuple[Recipe, dict[str, Any]]:
     """The recipe to fit to the data, and the fields of it that must stay as the old model has them."""
-    usual = RECIPES["aligned" if old.recipe.pretrained else "small"]
+    usual = RECIPES["reference" if old.recipe.pretrained else "small"]
     names = ("image_size", "scale", "crop", "anchor_sizes", "anchor_ratios")
     fresh = {name: getattr(usual, name) for name in (*names, "steps", "shorter_side")}
     # It knows its own classes at the size at which it saw them. torchvision's size is too large to train at.
