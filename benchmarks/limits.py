@@ -176,7 +176,8 @@ _COMPILE = """if True:
     seconds = [time.perf_counter() - started]
     with event.install_timer("numba:compiler_lock", seconds.append):
         shapes, _ = preparing.open_data(None)
-        model = preparing.new_model(dataclasses.replace(RECIPES["small"], steps=5), shapes.class_names, 0, None)
+        recipe = dataclasses.replace(RECIPES["small"], steps=5)
+        model = preparing.new_model(recipe, shapes.class_names, 0, None)
         list(training.train(model, shapes, 0))
         inference.detect(model, shapes[0].image)
     print(sum(seconds))

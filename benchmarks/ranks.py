@@ -30,7 +30,7 @@ THREADS = ("MINIGRAD_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "N
 
 def work(args: argparse.Namespace) -> None:
     """One rank's part in a job. The first prints the job's images a second."""
-    ranks = Ranks.launched()
+    ranks = Ranks.from_environment()
     if ranks.size != args.ranks:
         raise UserError(f"mpiexec must start a job of {args.ranks} ranks, got {ranks.size}")
     options = Options(
@@ -38,21 +38,21 @@ def work(args: argparse.Namespace) -> None:
         data=args.data,
         recipe=args.recipe,
         seed=0,
-        chosen={},
+        overrides={},
         backbone_weights=args.backbone_weights,
         checkpoint_every=None,
         skip_bad=False,
         resume=False,
         overwrite=False,
     )
-    with ranks.together():
+    with ranks.shared_errors():
         trainer, _, _ = preparing.prepare(options, None, minigrad.get_device("cpu"), ranks)
     for _ in range(WARMUP):
         trainer.step()
     started = time.perf_counter()
     for _ in range(args.steps):
         trainer.step()
-    seconds = max(ranks.share(time.perf_counter() - started))
+    seconds = max(ranks.all_gather(time.perf_counter() - started))
     if ranks.rank == 0:
         print(args.steps * ranks.size * trainer.model.recipe.batch_size / seconds)
 

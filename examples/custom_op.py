@@ -3,7 +3,7 @@
     python -m examples.custom_op [--device cuda]
 
 The op is the snake activation, `x + sin(a * x)**2 / a`. Its backward is written once, with ops, and that
-gives every order on every device. A twin whose backward uses arrays shows what the checks catch.
+gives every order on every device. A variant whose backward uses arrays shows what the checks catch.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from minigrad import Variable, cuda, gradient_check, testing
 
 
 class Snake(minigrad.FunctionNode):
-    """`x` and `a` have one shape and dtype."""
+    """The snake activation, for `x` and `a` of one shape and dtype."""
 
     def forward_cpu(self, inputs: tuple[Any, ...]) -> tuple[Any]:
         self.retain_inputs((0, 1))
@@ -40,19 +40,19 @@ def snake_kernel() -> Any:
     return cuda.elementwise("T x, T a", "T y", "T s = sin(a * x); y = x + s * s / a;", "snake")
 
 
-class ForgetfulSnake(Snake):
-    """The usual mistake. The gradients have the right values, but no longer know where those came from."""
+class DetachedSnake(Snake):
+    """The usual mistake. The gradients have the right values, but are detached from the graph."""
 
     def backward(self, indexes: tuple[int, ...], grads: tuple[Variable, ...]) -> list[Variable]:
         return [Variable(gradient.array) for gradient in super().backward(indexes, grads)]
 
 
 def snake(x: Variable, a: Variable, node: type[Snake] = Snake) -> Variable:
-    """`a` broadcasts to the shape of `x`. That is an op too, so its gradient is summed back."""
+    """The snake activation. `a` is broadcast by an op, so its gradient is summed back."""
     return node().apply((x, F.broadcast_to(a, x.shape)))[0]
 
 
-def verdict(check: Callable[..., None], *arguments: Any, **options: Any) -> str:
+def outcome(check: Callable[..., None], *arguments: Any, **options: Any) -> str:
     try:
         check(*arguments, **options)
     except AssertionError:
@@ -66,11 +66,11 @@ def main(argv: list[str] | None = None) -> None:
     device = minigrad.get_device(parser.parse_args(argv).device)
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=(5, 3)), rng.uniform(0.5, 2, 3)]
-    ops = [snake, functools.partial(snake, node=ForgetfulSnake)]
+    ops = [snake, functools.partial(snake, node=DetachedSnake)]
 
     rows = {
         f"finite differences, order {order}": [
-            verdict(gradient_check.check_gradients, op, device.send(inputs), order) for op in ops
+            outcome(gradient_check.check_gradients, op, device.send(inputs), order) for op in ops
         ]
         for order in (1, 2, 3)
     }
@@ -79,10 +79,10 @@ def main(argv: list[str] | None = None) -> None:
         rows[f"CPU equals GPU, {dtype}"] = [
             "needs a GPU"
             if device.xp is np
-            else verdict(testing.assert_cpu_gpu_equal, op, arrays, device=device)
+            else outcome(testing.assert_cpu_gpu_equal, op, arrays, device=device)
             for op in ops
         ]
-    for name, (right, wrong) in {f"Check on {device}": ["Snake", "ForgetfulSnake"], **rows}.items():
+    for name, (right, wrong) in {f"Check on {device}": ["Snake", "DetachedSnake"], **rows}.items():
         print(f"{name:30}{right:14}{wrong}")
 
 

@@ -2,8 +2,8 @@
 
     python -m examples.fpn_heads [--device cuda]
 
-They learn to name, locate and outline generated shapes from rough boxes. No object is large enough for the
-top level, and every tenth batch has no boxes at all. Neither needs a special case.
+They learn to classify, locate and segment generated shapes from rough boxes. No object is large enough for
+the top level, and every tenth batch has no boxes at all. Neither needs a special case.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from minigrad import Variable
 
 SIZE, CHANNELS, STRIDES = 64, 16, (4, 8, 16)
 CLASSES = ("ellipse", "triangle", "cross")
-# A box's `loc` is how far its corners are from the object's, in these shares of its sides.
+# A box's `loc` is how far its corners are from the object's, in this fraction of its sides.
 LOC_UNIT = 0.1
 
 
@@ -41,7 +41,7 @@ class Pyramid(minigrad.Chain):
 
 
 def pool(hs: list[Variable], rois: list[Any], roi_indices: list[Any], outsize: int) -> Variable:
-    """`rois` and `roi_indices` have an array for each level. See also `F.roi_pyramid_align_2d`."""
+    """The features of all boxes, from `rois` and `roi_indices` by level. See `F.roi_pyramid_align_2d`."""
     pooled = [
         F.roi_average_align_2d(h, boxes, indices, outsize, 1 / stride, 2, aligned=True)
         for h, boxes, indices, stride in zip(hs, rois, roi_indices, STRIDES)
@@ -85,7 +85,7 @@ class MaskHead(minigrad.Chain):
 
 
 class Batch(NamedTuple):
-    """The targets have a row for each box, level by level."""
+    """Images, boxes by level, and targets, which have a row for each box, level by level."""
 
     images: Any
     rois: list[Any]
@@ -106,8 +106,8 @@ class Heads(minigrad.Chain):
         hs = self.pyramid(batch.images)
         locs, confs = self.box_head(hs, batch.rois, batch.roi_indices)
         segs = self.mask_head(hs, batch.rois, batch.roi_indices)
-        own = np.arange(len(confs)), batch.labels
-        return confs, locs[own], segs[own]
+        true_class = np.arange(len(confs)), batch.labels
+        return confs, locs[true_class], segs[true_class]
 
     def loss(self, batch: Batch) -> Variable:
         confs, locs, segs = self(batch)
@@ -139,17 +139,19 @@ def make_batch(rng: np.random.Generator, count: int, boxes_each: int, device: An
     images = inside(labels, objects, pixels, pixels)[:, None] * rng.uniform(0.5, 1.5, (count, 3, 1, 1))
     images += rng.normal(0, 0.3, images.shape)
 
-    owners = np.repeat(np.arange(count), boxes_each)
-    rois = objects[owners] + rng.uniform(-0.15, 0.15, (len(owners), 4)) * sides(objects[owners])
+    image_indices = np.repeat(np.arange(count), boxes_each)
+    rois = objects[image_indices] + rng.uniform(-0.15, 0.15, (len(image_indices), 4)) * sides(
+        objects[image_indices]
+    )
     levels = np.digitize(np.sqrt(sides(rois)[:, :2].prod(axis=1)), [24, 48])
     order = np.argsort(levels)
-    owners, rois, levels = owners[order], rois[order], levels[order]
+    image_indices, rois, levels = image_indices[order], rois[order], levels[order]
 
     grid = rois[:, :2, None] + sides(rois)[:, :2, None] * (np.arange(28) + 0.5) / 28
-    masks = inside(labels[owners], objects[owners], grid[:, 0], grid[:, 1])
-    locs = (objects[owners] - rois) / sides(rois) / LOC_UNIT
-    by_level = [[rows[levels == level] for level in range(len(STRIDES))] for rows in (rois, owners)]
-    targets = labels[owners], locs.astype(np.float32), masks.astype(np.int32)
+    masks = inside(labels[image_indices], objects[image_indices], grid[:, 0], grid[:, 1])
+    locs = (objects[image_indices] - rois) / sides(rois) / LOC_UNIT
+    by_level = [[rows[levels == level] for level in range(len(STRIDES))] for rows in (rois, image_indices)]
+    targets = labels[image_indices], locs.astype(np.float32), masks.astype(np.int32)
     return Batch(*device.send([images.astype(np.float32), *by_level, *targets]))
 
 

@@ -2,8 +2,8 @@
 
     python -m examples.maml_mask_head [--device cuda] [--out runs/maml.png]
 
-Each task calls another half of all colours the foreground. A mask head sees the masks of four boxes, takes
-one step, and must then outline the foreground in four others. Learning where to start needs second
+In each task, another half of all colours is the foreground. A mask head sees the masks of four boxes, takes
+one step, and must then segment the foreground in four others. Learning where to start needs second
 derivatives of RoIAlign, both norms and the transposed convolution. First-order MAML leaves them out.
 """
 
@@ -25,7 +25,7 @@ METHODS = {"second order": True, "first order": False}
 
 
 class MaskHead(minigrad.Chain):
-    """With tanh, as the kinks of ReLU would make the adapted loss jump, and finite differences useless."""
+    """A small mask head. It uses tanh, as the kinks of ReLU would spoil the finite differences."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Shots(NamedTuple):
     masks: Any
 
 
-Task = tuple[Shots, Shots]  # To adapt on, and to be judged on.
+Task = tuple[Shots, Shots]  # The support set and the query set.
 
 
 def crop(maps: Any, rois: Any, bins: int) -> Variable:

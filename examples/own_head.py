@@ -20,7 +20,7 @@ SIZE, CHANNELS = 32, 8
 
 
 class Measurer(minigrad.Chain):
-    """For each box: whether its shape is an ellipse (1) or a ring (2), and how much of the box it fills."""
+    """A model that classifies each box as an ellipse (1) or a ring (2), and predicts how full it is."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,13 +39,13 @@ class Measurer(minigrad.Chain):
 
 
 def batch(count: int, rng: np.random.Generator) -> tuple[Any, list[Any], Any, Any]:
-    """Images of one shape each, their boxes, their classes, and the shares of the boxes that they fill."""
+    """Images of one shape each, their boxes, their classes, and the fractions of the boxes that they fill."""
     radii, centres = rng.uniform(8, 13, (count, 2)), rng.uniform(13, SIZE - 13, (count, 2))
     labels = rng.integers(1, 3, count)
     holes = np.where(labels == 2, rng.uniform(0.4, 0.8, count), 0)
     cells = np.moveaxis(np.indices((SIZE, SIZE)), 0, 2) + 0.5
-    reach = np.linalg.norm((cells - centres[:, None, None]) / radii[:, None, None], axis=3)
-    masks = (reach >= holes[:, None, None]) & (reach <= 1)
+    distances = np.linalg.norm((cells - centres[:, None, None]) / radii[:, None, None], axis=3)
+    masks = (distances >= holes[:, None, None]) & (distances <= 1)
     images = (masks[:, None] + rng.normal(0, 0.2, (count, 1, SIZE, SIZE))).astype(np.float32)
     boxes = list(np.hstack([centres - radii, centres + radii]).astype(np.float32)[:, None])
     return images, boxes, labels, (masks.sum(axis=(1, 2)) / (4 * radii.prod(axis=1))).astype(np.float32)
@@ -53,9 +53,9 @@ def batch(count: int, rng: np.random.Generator) -> tuple[Any, list[Any], Any, An
 
 def loss_of(model: Measurer, rng: np.random.Generator) -> Variable:
     images, boxes, labels, fills = batch(16, rng)
-    logits, guesses = model(model.device.send(images), boxes)
+    logits, predicted = model(model.device.send(images), boxes)
     labels, fills = model.device.send([labels, fills])
-    return F.softmax_cross_entropy(logits, labels) + F.mean_absolute_error(guesses, fills)
+    return F.softmax_cross_entropy(logits, labels) + F.mean_absolute_error(predicted, fills)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -72,9 +72,9 @@ def main(argv: list[str] | None = None) -> None:
 
     images, boxes, labels, fills = batch(200, rng)
     with minigrad.no_backprop_mode():
-        logits, guesses = (minigrad.cuda.to_cpu(y.array) for y in model(model.device.send(images), boxes))
-    print(f"Named rightly: {np.mean(logits.argmax(axis=1) == labels):.2f}")
-    print(f"Mean error of the area: {100 * np.mean(abs(guesses / fills - 1)):.1f} %")
+        logits, predicted = (minigrad.cuda.to_cpu(y.array) for y in model(model.device.send(images), boxes))
+    print(f"Accuracy: {np.mean(logits.argmax(axis=1) == labels):.2f}")
+    print(f"Mean error of the area: {100 * np.mean(abs(predicted / fills - 1)):.1f} %")
 
 
 if __name__ == "__main__":

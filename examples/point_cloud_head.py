@@ -1,4 +1,4 @@
-"""A small head on RoI-aware pooling, which learns to name generated 3-D objects in cluttered point clouds.
+"""A small head on RoI-aware pooling, which classifies generated 3-D objects in cluttered point clouds.
 
     python -m examples.point_cloud_head [--device cuda]
 
@@ -17,7 +17,7 @@ import minigrad.links as L
 from minigrad import Variable
 
 CLASSES = ("crate", "ball", "cone", "ramp up", "ramp down")
-OBJECTS, POINTS, CLUTTER = 4, 60, 600  # in a cloud, on an object, and strewn over a cloud
+OBJECTS, POINTS, CLUTTER = 4, 60, 600  # in a cloud, on an object, and scattered over a cloud
 GRID = 6
 
 
@@ -61,7 +61,7 @@ def surfaces(rng: np.random.Generator, labels: Any) -> Any:
 
 
 def make_clouds(rng: np.random.Generator, count: int, device: Any) -> Clouds:
-    """Objects of any size and heading stand in a row, 5 metres apart."""
+    """`count` point clouds, in which objects of any size and heading stand in a row, 5 metres apart."""
     total = count * OBJECTS
     labels, sizes = rng.integers(len(CLASSES), size=total), rng.uniform(1, 3, (total, 3))
     places, yaws = 5 * (np.arange(total) % OBJECTS), rng.uniform(-np.pi, np.pi, total)
@@ -94,12 +94,12 @@ def print_table(model: Head) -> None:
     clouds = make_clouds(np.random.default_rng(1), 125, model.device)
     with minigrad.no_backprop_mode():
         logits, labels = minigrad.cuda.to_cpu([model(clouds).array, clouds.labels])
-    answers = logits.argmax(axis=1)
-    print("true \\ named" + "".join(f"{name:>11}" for name in CLASSES))
+    predicted = logits.argmax(axis=1)
+    print("true \\ found" + "".join(f"{name:>11}" for name in CLASSES))
     for label, name in enumerate(CLASSES):
-        counts = np.bincount(answers[labels == label], minlength=len(CLASSES))
+        counts = np.bincount(predicted[labels == label], minlength=len(CLASSES))
         print(f"{name:12}" + "".join(f"{count:11}" for count in counts))
-    print(f"Accuracy on {len(labels)} new objects: {np.mean(answers == labels):.3f}")
+    print(f"Accuracy on {len(labels)} new objects: {np.mean(predicted == labels):.3f}")
 
 
 def main(argv: list[str] | None = None) -> None:

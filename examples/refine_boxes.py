@@ -35,7 +35,7 @@ def make_scenes(count: int) -> tuple[Any, Any, Any]:
 
 
 def score(maps: Any, boxes: Variable) -> Variable:
-    """The log of the squared cosine between each map and its box's indicator, but for a constant."""
+    """The log of the squared cosine between each map and its box's indicator, up to a constant."""
     mean = F.roi_precise_pooling_2d(maps, boxes, boxes.device.send(np.arange(len(boxes))), 1, 1.0)
     area = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
     # A step may turn a box inside out, where it pools to 0.
@@ -43,7 +43,7 @@ def score(maps: Any, boxes: Variable) -> Variable:
 
 
 def derivatives(maps: Any, corners: Any, order: int, device: Any) -> list[Any]:
-    """Up to `order`, on the host: the scores, (R,), gradients, (R, 4), and Hessians, (R, 4, 4)."""
+    """The scores, (R,), gradients, (R, 4), and Hessians, (R, 4, 4), up to `order`, on the host."""
     boxes = Variable(device.send(corners))
     found = [score(maps, boxes)]
     if order >= 1:
@@ -63,11 +63,11 @@ def ascend(maps: Any, boxes: Any, steps: int, rate: float, device: Any) -> Any:
 
 
 def newton(maps: Any, boxes: Any, steps: int, device: Any) -> Any:
-    """As `ascend`. A box refuses a step that lowers its score, and is then damped more."""
+    """The boxes after each damped Newton step. A step that lowers a score is rejected, and damping grows."""
     path, damping = [boxes], np.full((len(boxes), 1), 0.01)
     for _ in range(steps):
         scores, gradients, hessians = derivatives(maps, path[-1], 2, device)
-        # Far from the top the score is not concave. Absolute curvatures still lead uphill.
+        # Far from the maximum the score is not concave. Absolute curvatures still lead uphill.
         curvatures, axes = np.linalg.eigh(hessians)
         trial = path[-1] + np.einsum(
             "rik,rk,rjk,rj->ri", axes, 1 / (abs(curvatures) + damping), axes, gradients

@@ -23,7 +23,7 @@ RATES = (0.1, 0.2, 0.4, 0.8, 1.6)
 
 
 def brightness(down: Any, across: Any) -> Any:
-    """Of a rectangle that reaches from -1 to 1 on both axes."""
+    """The brightness of a soft-edged rectangle that reaches from -1 to 1 on both axes."""
     return (1 + np.tanh(4 - 4 * abs(down))) * (1 + np.tanh(4 - 4 * abs(across))) / 4
 
 
@@ -51,7 +51,7 @@ def loss(maps: Any, boxes: Variable) -> Variable:
 
 
 def derivatives(maps: Any, guesses: Any, order: int, device: Any) -> list[Any]:
-    """Up to `order`, on the host: the losses, (R,), gradients, (R, 5), and Hessians, (R, 5, 5)."""
+    """The losses, (R,), gradients, (R, 5), and Hessians, (R, 5, 5), up to `order`, on the host."""
     boxes = Variable(device.send(guesses))
     found = [loss(maps, boxes)]
     if order >= 1:
@@ -65,7 +65,7 @@ def derivatives(maps: Any, guesses: Any, order: int, device: Any) -> list[Any]:
 def descend(maps: Any, boxes: Any, steps: int, rate: float, device: Any) -> Any:
     """The boxes after each step, (steps + 1, R, 5). The angle gets a hundredth of the rate.
 
-    That is a fair one, since a tenth of a radian moves the end of a box by about a cell.
+    That is fair, since a tenth of a radian moves the end of a box by about a cell.
     """
     path = [boxes]
     for _ in range(steps):
@@ -74,11 +74,11 @@ def descend(maps: Any, boxes: Any, steps: int, rate: float, device: Any) -> Any:
 
 
 def newton(maps: Any, boxes: Any, steps: int, device: Any) -> Any:
-    """As `descend`. A box refuses a step that raises its loss, and is then damped more."""
+    """The boxes after each damped Newton step. A step that raises a loss is rejected, and damping grows."""
     path, damping = [boxes], np.full((len(boxes), 1), 0.1)
     for _ in range(steps):
         losses, gradients, hessians = derivatives(maps, path[-1], 2, device)
-        # Far from the bottom the loss is not convex. Absolute curvatures still lead downhill.
+        # Far from the minimum the loss is not convex. Absolute curvatures still lead downhill.
         curvatures, axes = np.linalg.eigh(hessians)
         trial = (
             path[-1] - (axes / (abs(curvatures) + damping)[:, None] @ axes.mT @ gradients[..., None])[..., 0]

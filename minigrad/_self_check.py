@@ -63,11 +63,9 @@ def other_kernels() -> dict[str, tuple[Callable[..., Any], list[Any]]]:
         return link.W.array
 
     values = np.random.default_rng(0).random((2, 100, 2))
+    nms_inputs = [np.hstack([*values.cumsum(0)]), values[0, :, 0]]
     return {
-        "NMS": (
-            lambda boxes, scores: F.nms(boxes, scores, 0.3),
-            [np.hstack([*values.cumsum(0)]), values[0, :, 0]],
-        ),
+        "NMS": (lambda boxes, scores: F.nms(boxes, scores, 0.3), nms_inputs),
         "optimizers": (step, list(values)),
     }
 
@@ -106,7 +104,6 @@ def check_install() -> bool:
         results.append(passes(f"{name}: second derivatives on the CPU", check_gradients, func, inputs))
     for gpu in gpus:
         for name, (func, inputs) in (differentiable_ops() | other_kernels()).items():
-            results.append(
-                passes(f"{name}: {gpu} equals the CPU", assert_cpu_gpu_equal, func, inputs, device=gpu)
-            )
+            title = f"{name}: {gpu} equals the CPU"
+            results.append(passes(title, assert_cpu_gpu_equal, func, inputs, device=gpu))
     return all(results)

@@ -1,4 +1,4 @@
-"""Other libraries' calls, with their argument names, order, defaults and box order, on minigrad's ops."""
+"""Ops with other libraries' argument names, order, defaults and box order."""
 
 from minigrad.compat import mmcv, mx_driving, paddle, torchvision
 

@@ -1,4 +1,4 @@
-"""The calls of `mmcv.ops`."""
+"""Functions and links with the signatures of `mmcv.ops`."""
 
 from typing import Any
 
@@ -73,9 +73,8 @@ def roi_align(
     op = "roi_align"
     check_flags(op, aligned=aligned)
     boxes = with_batch_column(op, roi_map(op, "input", input), "rois", rois)
-    regions = boxes.regions(
-        peer_sampling(op, sampling_ratio, aligned), output_size, spatial_scale, "output_size"
-    )
+    rule = peer_sampling(op, sampling_ratio, aligned)
+    regions = boxes.regions(rule, output_size, spatial_scale, "output_size")
     if one_of(op, "pool_mode", pool_mode, ("avg", "max")) == "max":
         return zero_padded_maximum(boxes, regions)
     return boxes.pool(regions)
@@ -119,16 +118,14 @@ def deform_roi_pool(
 def box_iou_rotated(
     bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, clockwise: bool = True
 ) -> Variable:
-    """`F.rotated_box_iou` for boxes of (cx, cy, w, h, angle), which by default turn against the align's.
+    """`F.rotated_box_iou` for boxes of (cx, cy, w, h, angle), whose angle is clockwise by default.
 
     `aligned` pairs the rows. A `mode` of "iof" divides by the area of the box from `bboxes1`.
     """
     op = "box_iou_rotated"
     check_flags(op, aligned=aligned, clockwise=clockwise)
-    a, b = (
-        box_variable(op, "bboxes1", bboxes1, 5, _ROTATED),
-        box_variable(op, "bboxes2", bboxes2, 5, _ROTATED),
-    )
+    a = box_variable(op, "bboxes1", bboxes1, 5, _ROTATED)
+    b = box_variable(op, "bboxes2", bboxes2, 5, _ROTATED)
     check_pairs(op, "bboxes2", a, b, aligned)
     first, second = (_y_first(in_float64(op, *pair), clockwise) for pair in (("bboxes1", a), ("bboxes2", b)))
     over_first = one_of(op, "mode", mode, ("iou", "iof")) == "iof"
@@ -142,15 +139,12 @@ def nms_rotated(
     """`F.rotated_nms` for boxes as in `box_iou_rotated`: the kept ones with their scores, and their rows."""
     op = "nms_rotated"
     check_flags(op, clockwise=clockwise)
-    boxes, threshold = (
-        box_variable(op, "dets", dets, 5, _ROTATED),
-        real(op, "iou_threshold", iou_threshold, 0, 1),
-    )
+    boxes = box_variable(op, "dets", dets, 5, _ROTATED)
+    threshold = real(op, "iou_threshold", iou_threshold, 0, 1)
     rows = _y_first(in_float64(op, "dets", boxes), clockwise).array
     kept = suppress_rotated(op, rows, scores, threshold, labels, "labels")
-    return boxes.xp.concatenate(
-        [boxes.array[kept], variable(op, "scores", scores).array[kept][:, None]], 1
-    ), kept
+    kept_scores = variable(op, "scores", scores).array[kept]
+    return boxes.xp.concatenate([boxes.array[kept], kept_scores[:, None]], 1), kept
 
 
 def _y_first(boxes: Variable, clockwise: bool) -> Variable:
@@ -163,11 +157,10 @@ def _roi_align_rotated(
     op = "roi_align_rotated"
     x = roi_map(op, "input", input)
     columns = box_variable(op, "rois", rois, 6, "(R, 6) as (batch, cx, cy, w, h, angle)")
-    images = row_indices(
-        op, "the first column of rois", finite_rows(op, "rois", columns)[:, 0], len(columns), len(x)
-    )
-    turned = _y_first(cast(columns, np.float64)[:, 1:], clockwise)
-    boxes, bins = Boxes(op, [x], turned, turned.array, images), grid_size(op, "output_size", size, 2)
+    batch_column = finite_rows(op, "rois", columns)[:, 0]
+    images = row_indices(op, "the first column of rois", batch_column, len(columns), len(x))
+    y_first = _y_first(cast(columns, np.float64)[:, 1:], clockwise)
+    boxes, bins = Boxes(op, [x], y_first, y_first.array, images), grid_size(op, "output_size", size, 2)
     return rotated_align(boxes, bins, scale, peer_sampling(op, ratio, aligned), box_grad)
 
 
@@ -177,10 +170,9 @@ def _deform_roi_pool(
     op = "deform_roi_pool"
     boxes = with_batch_column(op, roi_map(op, "input", input), "rois", rois)
     bins, rule = grid_size(op, "output_size", size, 2), peer_sampling(op, ratio, True)
-    moves = bin_offsets(boxes, offset, bins)
-    return deformable_align(
-        boxes, None if moves is None else moves[:, ::-1], bins, scale, rule, gamma, box_grad
-    )
+    offsets = bin_offsets(boxes, offset, bins)
+    y_first = None if offsets is None else offsets[:, ::-1]
+    return deformable_align(boxes, y_first, bins, scale, rule, gamma, box_grad)
 
 
 class PrRoIPool(Link):

@@ -24,11 +24,11 @@ def roiaware_pool3d(
     A voxel keeps one point fewer than `max_pts_per_voxel`.
     """
     op = "roiaware_pool3d"
-    grid, cap = (
-        grid_size(op, "out_size", out_size, 3),
-        integer(op, "max_pts_per_voxel", max_pts_per_voxel, 1) - 1,
+    grid = grid_size(op, "out_size", out_size, 3)
+    max_points = integer(op, "max_pts_per_voxel", max_pts_per_voxel, 1) - 1
+    return pool_points(
+        op, ("pts_feature", "pts"), pts_feature, pts, rois, grid, _mode(op, "mode", mode), max_points
     )
-    return pool_points(op, ("pts_feature", "pts"), pts_feature, pts, rois, grid, _mode(op, "mode", mode), cap)
 
 
 @on_device("pts_idx_of_voxels", "argmax", "grad_out")
@@ -49,8 +49,8 @@ def roiaware_pool3d_grad(
     shapes = (points, gy.shape[4]), rows.shape
 
     if _mode(op, "pool_method", pool_method) == "max":
-        winners = _within(op, "argmax", index_array(op, "argmax", argmax, gy.shape), -1, points)
-        cells = winners.astype(np.int32, order="C").reshape(rows.shape)
+        indices = _within(op, "argmax", index_array(op, "argmax", argmax, gy.shape), -1, points)
+        cells = indices.astype(np.int32, order="C").reshape(rows.shape)
         pattern = Winners(shapes, xp.zeros(len(rows), np.int64), cells)
         return SparseMap(pattern.transposed).forward((rows,))[0]
 
@@ -72,7 +72,7 @@ def _mode(op: str, name: str, number: Any) -> str:
 
 
 def _within(op: str, name: str, indices: Array, low: int, end: int, used: Array | bool = True) -> Array:
-    """Checked even with `check_values` off, as the kernels would write wherever these point."""
+    """The indices, checked even with `check_values` off, as the kernels would write wherever they point."""
     wide = indices.astype(np.int64, copy=False) if indices.dtype != np.uint64 else indices.astype(np.float64)
     bad = ((wide < low) | (wide >= end)) & used
     if bad.any():

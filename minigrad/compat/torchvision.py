@@ -1,4 +1,4 @@
-"""The calls of `torchvision.ops`. Boxes are x-first."""
+"""Functions with the signatures of `torchvision.ops`. Boxes are x-first."""
 
 import math
 from typing import Any
@@ -31,7 +31,7 @@ __all__ = [
     "roi_pool",
 ]
 
-_FOUR = "(L, 4) as (x1, y1, x2, y2)"
+_CORNERS = "(L, 4) as (x1, y1, x2, y2)"
 _COLUMNS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywhr": 5, "xywhr": 5, "xyxyxyxy": 8}
 
 
@@ -46,7 +46,7 @@ def roi_align(
 ) -> Variable:
     """`F.roi_average_align_2d`. A `sampling_ratio` of 0 or less is automatic.
 
-    `boxes` is (K, 5) as (batch, x1, y1, x2, y2), or a list of one (L, 4) an image. They get no gradient.
+    `boxes` is (K, 5) as (batch, x1, y1, x2, y2), or a list of an (L, 4) for each image. They get no gradient.
     """
     op = "roi_align"
     check_flags(op, aligned=aligned)
@@ -56,7 +56,7 @@ def roi_align(
 
 @on_device("input", "boxes")
 def roi_pool(input: Tensor, boxes: Any, output_size: Any, spatial_scale: float = 1.0) -> Variable:
-    """`F.roi_pooling_2d`, with `boxes` as in `roi_align`. Bin edges are float32, but for float64 input."""
+    """`F.roi_pooling_2d`, with `roi_align`'s boxes. Bin edges are float32 unless `input` is float64."""
     op = "roi_pool"
     checked, scale = _boxes(op, input, boxes), positive(op, "spatial_scale", spatial_scale)
     (x,) = checked.maps
@@ -108,8 +108,11 @@ def deform_conv2d(
 ) -> Variable:
     """`F.deformable_convolution_2d`, with `groups` read from the shapes."""
     op, names = "deform_conv2d", ("input", "weight", "bias")
-    channels, each = variable(op, "input", input, 4).shape[1], variable(op, "weight", weight, 4).shape[1]
-    groups = max(channels // max(each, 1), 1)
+    channels, group_channels = (
+        variable(op, "input", input, 4).shape[1],
+        variable(op, "weight", weight, 4).shape[1],
+    )
+    groups = max(channels // max(group_channels, 1), 1)
     padding, dilation = integers(op, "padding", padding, 2, 0), integers(op, "dilation", dilation, 2, 1)
     return deform(op, names, input, offset, weight, bias, stride, padding, dilation, groups, mask)
 
@@ -127,10 +130,8 @@ def ps_roi_pool(input: Tensor, boxes: Any, output_size: Any, spatial_scale: floa
     """`F.roi_average_pooling_2d` with the channels of `ps_roi_align`. It reads no last row or column."""
     op = "ps_roi_pool"
     checked, scale = _boxes(op, input, boxes), positive(op, "spatial_scale", spatial_scale)
-    rule, bins = (
-        Rounding(False, checked.maps[0].dtype != np.float64),
-        grid_size(op, "output_size", output_size, 2),
-    )
+    rule = Rounding(False, checked.maps[0].dtype != np.float64)
+    bins = grid_size(op, "output_size", output_size, 2)
     return ps_rounded_pooling(checked, "input", bins, np.float32(scale) if rule.single else scale, rule)
 
 
@@ -143,12 +144,11 @@ def _ps_roi_align(
 
 
 def _from_format(name: str, boxes: Variable, fmt: str) -> Variable:
-    """As two corners, or as (cy, cx, h, w, angle)."""
+    """The boxes as two corners, or as (cy, cx, h, w, angle) if they are rotated."""
     count = _COLUMNS[fmt]
     rows = boxes.reshape(-1, count) if boxes.ndim > 2 and boxes.shape[-1] == count == 4 else boxes
-    rows = in_float64(
-        "box_iou", name, box_variable("box_iou", name, rows, count, f"(N, {count}) for {fmt!r}")
-    )
+    rows = box_variable("box_iou", name, rows, count, f"(N, {count}) for {fmt!r}")
+    rows = in_float64("box_iou", name, rows)
     x, y, w, h, *rest = separate(rows.reshape(boxes.shape), -1)
     if fmt == "xyxy":
         return stack([x, y, w, h], -1)
@@ -172,19 +172,13 @@ def _boxes(op: str, input: Any, boxes: Any) -> Boxes:
     x = roi_map(op, "input", input)
     if isinstance(boxes, list | tuple):
         if len(boxes) > len(x):
-            raise bad_value(
-                op, "boxes", f"have at most one {_FOUR} for each of the {len(x)} images", len(boxes)
-            )
+            rule = f"have at most one {_CORNERS} for each of the {len(x)} images"
+            raise bad_value(op, "boxes", rule, len(boxes))
         xp, rows = array_module(x.array), [x.xp.zeros((0, 5))]
         for i, part in enumerate(boxes):
-            corners = box_variable(op, f"boxes[{i}]", part, 4, _FOUR).array
-            rows.append(
-                xp.concatenate([xp.full((len(corners), 1), i, np.float64), corners.astype(np.float64)], 1)
-            )
+            corners = box_variable(op, f"boxes[{i}]", part, 4, _CORNERS).array
+            batch_column = xp.full((len(corners), 1), i, np.float64)
+            rows.append(xp.concatenate([batch_column, corners.astype(np.float64)], 1))
         boxes = xp.concatenate(rows)
-    return with_batch_column(
-        op,
-        x,
-        "boxes",
-        box_variable(op, "boxes", boxes, 5, f"(K, 5) as (batch, x1, y1, x2, y2), or a list of {_FOUR}"),
-    )
+    layout = f"(K, 5) as (batch, x1, y1, x2, y2), or a list of {_CORNERS}"
+    return with_batch_column(op, x, "boxes", box_variable(op, "boxes", boxes, 5, layout))

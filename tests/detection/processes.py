@@ -1,4 +1,4 @@
-"""The example in processes of its own, which can be made to wait at a step so that no test races them."""
+"""The command in child processes, which can be made to wait at a step so that no test races them."""
 
 import contextlib
 import os
@@ -11,12 +11,12 @@ import numpy as np
 
 ROOT = Path(__file__).parents[2]
 TINY = {"widths": (8, 8, 16, 16), "channels": 8, "box_hidden": 16, "crop": 64, "warmup": 3, "steps": 2}
-PATIENCE = 600
+TIMEOUT = 600
 
 # At the step given, the process leaves its id in the folder given, and waits for a file named "go".
 _PROGRAM = f"""
 import dataclasses, os, pathlib, sys, time
-from minigrad.detection.command import main as __main__
+from minigrad.detection.command import main
 from minigrad.detection.model import recipes
 from minigrad.detection.training import trainer as training
 
@@ -33,13 +33,13 @@ def learning_rate(recipe, step):
     return rate(recipe, step)
 
 training.learning_rate = learning_rate
-__main__.main(sys.argv[3:])
+main.main(sys.argv[3:])
 """
 
 
 @contextlib.contextmanager
-def started(words, folder, pause=0, launcher=()):
-    program = [*launcher, sys.executable, "-c", _PROGRAM, folder, pause, *words]
+def started(args, folder, pause=0, launcher=()):
+    program = [*launcher, sys.executable, "-c", _PROGRAM, folder, pause, *args]
     environment = os.environ | {"MINIGRAD_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     with subprocess.Popen(
         list(map(str, program)), env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -53,7 +53,7 @@ def started(words, folder, pause=0, launcher=()):
 
 def waiting(child, folder, count=1):
     """The process ids, once `count` of them have reached the pause."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while len(files := list(folder.glob("*.pid"))) < count:
         assert child.poll() is None, child.stdout.read()
         assert time.monotonic() < deadline
@@ -63,7 +63,7 @@ def waiting(child, folder, count=1):
 
 def ended(child):
     """The exit status and the output."""
-    output, _ = child.communicate(timeout=PATIENCE)
+    output, _ = child.communicate(timeout=TIMEOUT)
     return child.returncode, output
 
 

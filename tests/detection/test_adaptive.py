@@ -21,7 +21,7 @@ from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.training.fitting import fit
 from minigrad.detection.training.muon import orthogonalized
 from minigrad.detection.training.ranks import Ranks
-from minigrad.detection.training.symmetry import allowed_moves
+from minigrad.detection.training.symmetry import allowed_augmentations
 from minigrad.detection.training.trainer import Trainer
 
 from .folders import save
@@ -33,11 +33,11 @@ NARROW = dataclasses.replace(
     ADAPTIVE, **TINY, pretrained=False, blocks=1, mask_groups=2, test_proposals=50, detections_per_image=20
 )
 # No flip or turn leaves it as it was.
-HOOK = np.kron([[1, 1, 1], [1, 0, 0]], np.ones((6, 6))).astype(bool)
+L_SHAPE = np.kron([[1, 1, 1], [1, 0, 0]], np.ones((6, 6))).astype(bool)
 
 
-def hook_crops(rng, count, **fields):
-    mask = np.pad(HOOK, [(8, 12), (9, 5)])
+def l_shape_crops(rng, count, **fields):
+    mask = np.pad(L_SHAPE, [(8, 12), (9, 5)])
     crowd = Patch(0, 0, np.ones((4, 8), bool))
     image = np.uint8(255) * np.dstack([mask, crowd.window(0, 0, 32, 32), mask])
     recipe = dataclasses.replace(ADAPTIVE, crop=64, **fields)
@@ -48,36 +48,36 @@ def hook_crops(rng, count, **fields):
 @pytest.mark.parametrize(
     ("flips", "turns", "expected"),
     [
-        ("none", False, [HOOK]),
-        ("horizontal", False, [HOOK, HOOK[:, ::-1]]),
-        ("vertical", False, [HOOK, HOOK[::-1]]),
-        ("both", False, [HOOK, HOOK[::-1], HOOK[:, ::-1], HOOK[::-1, ::-1]]),
-        ("none", True, [HOOK, HOOK[::-1, ::-1], HOOK.T[::-1], HOOK.T[:, ::-1]]),
-        ("both", True, [h[::y, ::x] for h in (HOOK, HOOK.T) for y in (1, -1) for x in (1, -1)]),
+        ("none", False, [L_SHAPE]),
+        ("horizontal", False, [L_SHAPE, L_SHAPE[:, ::-1]]),
+        ("vertical", False, [L_SHAPE, L_SHAPE[::-1]]),
+        ("both", False, [L_SHAPE, L_SHAPE[::-1], L_SHAPE[:, ::-1], L_SHAPE[::-1, ::-1]]),
+        ("none", True, [L_SHAPE, L_SHAPE[::-1, ::-1], L_SHAPE.T[::-1], L_SHAPE.T[:, ::-1]]),
+        ("both", True, [h[::y, ::x] for h in (L_SHAPE, L_SHAPE.T) for y in (1, -1) for x in (1, -1)]),
     ],
 )
-def test_crops_show_the_moves_that_are_allowed_and_no_other(flips, turns, expected, rng):
-    crops = hook_crops(rng, 60, flips=flips, turns=turns, scale_jitter=1)
+def test_crops_show_the_augmentations_that_are_allowed_and_no_other(flips, turns, expected, rng):
+    crops = l_shape_crops(rng, 60, flips=flips, turns=turns, scale_jitter=1)
     assert {Patch.of(crop.masks[0]).pixels.tobytes() for crop in crops} == {h.tobytes() for h in expected}
     for crop in crops:
         np.testing.assert_array_equal(crop.image[..., :2] > 0, np.dstack([crop.masks[0], crop.crowd]))
 
 
 def test_an_enlarged_crop_agrees_with_its_boxes_masks_and_crowd(rng):
-    crops = hook_crops(rng, 30, scale=1.5)
+    crops = l_shape_crops(rng, 30, scale=1.5)
     scales = [crop.scale for crop in crops]
     assert 1.15 <= min(scales) < 1.3 and 1.7 < max(scales) <= 1.96
     for crop in crops:
         assert crop.image.shape == (64, 64, 3)
-        hook, crowd = (crop.image > 127).transpose(2, 0, 1)[:2]
-        np.testing.assert_allclose(crop.boxes, boxes.around(hook[None]), atol=0.75)
-        (wide,) = boxes.widen(crop.boxes, 1 / 8)
+        shape, crowd = (crop.image > 127).transpose(2, 0, 1)[:2]
+        np.testing.assert_allclose(crop.boxes, boxes.from_masks(shape[None]), atol=0.75)
+        (wide,) = boxes.expand(crop.boxes, 1 / 8)
         (target,) = targets.mask_targets(crop.masks, np.array([0]), wide[None] / crop.scale, 32, True)
-        assert (inference.paste(target, wide, (64, 64), True).window(0, 0, 64, 64) != hook).mean() < 0.008
-        assert targets.sample_proposals(boxes.around(crowd[None]), crop, 8, rng).negatives.size == 0
+        assert (inference.paste(target, wide, (64, 64), True).window(0, 0, 64, 64) != shape).mean() < 0.008
+        assert targets.sample_proposals(boxes.from_masks(crowd[None]), crop, 8, rng).negatives.size == 0
 
 
-def test_every_object_has_a_turn_at_a_box_that_nearly_fits(rng):
+def test_every_object_gets_equally_many_jittered_boxes(rng):
     truth = targets.Example(None, None, np.float32([[0, 0, 10, 40], [50, 5, 90, 9], [7, 7, 9, 9]]), None)
     rois, objects = targets.jitter_boxes(truth, 300, rng)
     assert np.bincount(objects).tolist() == [100] * 3
@@ -85,7 +85,7 @@ def test_every_object_has_a_turn_at_a_box_that_nearly_fits(rng):
     assert targets.jitter_boxes(dataclasses.replace(truth, boxes=rois[:0]), 16, rng)[0].shape == (0, 4)
 
 
-def test_a_mask_may_leave_its_box_and_its_doubt_lowers_its_score(monkeypatch):
+def test_a_mask_may_leave_its_box_and_its_uncertainty_lowers_its_score(monkeypatch):
     half = np.zeros((32, 32))
     half[:, :16] = 0.6
     found = [(np.float32([8, 8, 32, 56]), 1, 0.9, half), (np.float32([40, 8, 88, 32]), 1, 0.5, half * 0 + 1)]
@@ -137,7 +137,7 @@ def test_a_step_moves_hidden_layers_by_muon_and_spares_a_frozen_stage():
 
 
 @pytest.mark.parametrize(("image_size", "expected"), [(0, [3, 1, 1, 2]), (64, [3, 1, 1, 1])])
-def test_crowded_and_large_images_come_up_more_often(image_size, expected, folder):
+def test_crowded_and_large_images_are_sampled_more_often(image_size, expected, folder):
     dataset = for_training(folder)[0]
     dataset.image_size, first = image_size, dataset.entries[0]
     dataset.entries = [
@@ -149,7 +149,7 @@ def test_crowded_and_large_images_come_up_more_often(image_size, expected, folde
 
 @pytest.mark.parametrize(("empty_crops", "share"), [(True, 0.5), (False, 0)])
 def test_up_to_half_the_crops_lie_between_the_objects(empty_crops, share, rng):
-    scenes = [Scene(np.zeros((900, 900, 3), np.uint8), [Patch(400, 400, HOOK)], [1])]
+    scenes = [Scene(np.zeros((900, 900, 3), np.uint8), [Patch(400, 400, L_SHAPE)], [1])]
     recipe = dataclasses.replace(ADAPTIVE, crop=32, scale_jitter=1, empty_crops=empty_crops)
     empty = [not len(training_crop(scenes, recipe, rng, [0]).labels) for _ in range(400)]
     assert np.mean(empty) == pytest.approx(share, rel=0.15)
@@ -165,7 +165,7 @@ def test_a_weighted_sample_of_boxes_has_the_class_loss_of_them_all():
     # Every box gets the same scores, so that only the share of positives matters.
     first = MaskRCNN(NARROW, ["a"])
     first.box_head.conf.W.array[...], first.box_head.conf.b.array[...] = 0, [2, 0]
-    batch = hook_crops(np.random.default_rng(0), 2)
+    batch = l_shape_crops(np.random.default_rng(0), 2)
     whole = class_loss(weigh_boxes=False, boxes_per_image=10_000)
     assert class_loss(boxes_per_image=4) == pytest.approx(whole, rel=1e-5)
     assert class_loss(weigh_boxes=False, boxes_per_image=4) > 1.5 * whole
@@ -176,23 +176,24 @@ def patches(*masks):
 
 
 def test_flips_and_turns_follow_the_outlines(rng):
-    def moves(*classes):
-        return tuple(allowed_moves(classes).values())
+    def allowed(*classes):
+        return tuple(allowed_augmentations(classes).values())
 
-    scenes = list(map(Shapes(60, stream=0, awkward=True).__getitem__, range(60)))
-    discs, squares, triangles, rods = (
+    scenes = list(map(Shapes(60, stream=0).__getitem__, range(60)))
+    rods = patches(*(np.ones((5 * n, n), bool) for n in rng.integers(6, 14, 50)))
+    discs, squares, triangles = (
         [mask for scene in scenes for mask, own in zip(scene.masks, scene.labels) if own == label]
-        for label in (1, 2, 3, 4)
+        for label in (1, 2, 3)
     )
-    assert moves(discs, squares, triangles) == ("both", True)
-    assert moves(discs, rods) == ("horizontal", False)
-    assert moves(patches(*[np.tri(9, dtype=bool).T] * 20)) == ("horizontal", False)
-    assert moves(patches(*[HOOK] * 20), patches(*[HOOK[:, ::-1]] * 20), discs) == ("none", False)
-    assert moves(patches(*[HOOK] * 20), discs) == ("horizontal", False)
-    assert moves(*(rods[i : i + 5] for i in range(0, 50, 5))) == ("horizontal", False)
-    # Too few to tell, and hooks that lie every way.
-    assert moves(patches(HOOK, HOOK)) == ("both", True)
-    assert moves(patches(*(np.rot90(HOOK, n) for n in rng.integers(4, size=200)))) == ("both", True)
+    assert allowed(discs, squares, triangles) == ("both", True)
+    assert allowed(discs, rods) == ("horizontal", False)
+    assert allowed(patches(*[np.tri(9, dtype=bool).T] * 20)) == ("horizontal", False)
+    assert allowed(patches(*[L_SHAPE] * 20), patches(*[L_SHAPE[:, ::-1]] * 20), discs) == ("none", False)
+    assert allowed(patches(*[L_SHAPE] * 20), discs) == ("horizontal", False)
+    assert allowed(*(rods[i : i + 5] for i in range(0, 50, 5))) == ("horizontal", False)
+    # Too few to tell, and shapes in every orientation.
+    assert allowed(patches(L_SHAPE, L_SHAPE)) == ("both", True)
+    assert allowed(patches(*(np.rot90(L_SHAPE, n) for n in rng.integers(4, size=200)))) == ("both", True)
 
 
 @pytest.mark.parametrize(
@@ -208,9 +209,9 @@ def test_flips_and_turns_follow_the_outlines(rng):
         ((400, 900, 4000), {"scale": 0.25}, (0, 0.25, 352, 32, True)),
     ],
 )
-def test_the_scale_follows_the_objects(objects, chosen, expected):
+def test_the_scale_follows_the_objects(objects, overrides, expected):
     sizes = np.geomspace(*objects[:2], 101)
-    recipe = fit(ADAPTIVE, chosen, np.stack([sizes, sizes, np.full(101, objects[2])], axis=1), 90)
+    recipe = fit(ADAPTIVE, overrides, np.stack([sizes, sizes, np.full(101, objects[2])], axis=1), 90)
     fitted = recipe.image_size, recipe.scale, recipe.crop, recipe.anchor_sizes[0], recipe.train_last_stage
     assert fitted == expected
 
@@ -222,7 +223,7 @@ def test_the_steps_follow_the_images():
 
 def test_it_is_the_default_and_resumes_bit_equal(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(RECIPES, "adaptive", NARROW)
-    words = [
+    args = [
         "train",
         "--data",
         folder,
@@ -234,7 +235,7 @@ def test_it_is_the_default_and_resumes_bit_equal(folder, tmp_path, monkeypatch, 
         "horizontal",
         "--out",
     ]
-    command(*words, tmp_path / "whole")
+    command(*args, tmp_path / "whole")
     assert "--flips horizontal --turns no" in capsys.readouterr().err
     write = checkpoint.save
 
@@ -245,10 +246,10 @@ def test_it_is_the_default_and_resumes_bit_equal(folder, tmp_path, monkeypatch, 
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="of step 1"):
         patch.setattr(checkpoint, "save", stop_at_second)
-        command(*words, tmp_path / "broken")
+        command(*args, tmp_path / "broken")
     with pytest.raises(SystemExit, match="--turns no, not yes"):
-        command(*words, tmp_path / "broken", "--resume", "--turns")
-    command(*words, tmp_path / "broken", "--resume")
+        command(*args, tmp_path / "broken", "--resume", "--turns")
+    command(*args, tmp_path / "broken", "--resume")
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
     command("train", "--data", folder, "--init", tmp_path / "whole", "--steps", 1, "--out", tmp_path / "more")
@@ -259,11 +260,11 @@ def test_it_is_the_default_and_resumes_bit_equal(folder, tmp_path, monkeypatch, 
 def test_inspect_gives_the_settings_that_train_takes(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(RECIPES, "adaptive", NARROW)
     command("inspect", "--data", folder)
-    foretold = capsys.readouterr().out.partition("would be: ")[2].splitlines()[0]
+    predicted = capsys.readouterr().out.partition("would be: ")[2].splitlines()[0]
     monkeypatch.setattr(Trainer, "step", lambda trainer: sys.exit())
     with pytest.raises(SystemExit):
         command("train", "--data", folder, "--out", tmp_path / "run")
-    assert "--turns yes" in foretold and f"Settings: {foretold}\n" in capsys.readouterr().err
+    assert "--turns yes" in predicted and f"Settings: {predicted}\n" in capsys.readouterr().err
 
 
 def test_an_enlarged_speck_is_an_object_and_a_cut_corner_is_not(rng):
@@ -309,17 +310,17 @@ def test_an_image_size_means_in_predict_what_it_meant_in_train(tmp_path):
     save(tmp_path / "a.png", SCENE[:32, :64])
 
     def found(*options):
-        words = ["--model", tmp_path / "model.npz", tmp_path / "a.png", "--out", tmp_path / "out"]
-        command("predict", *words, "--overwrite", *options)
+        args = ["--model", tmp_path / "model.npz", tmp_path / "a.png", "--out", tmp_path / "out"]
+        command("predict", *args, "--overwrite", *options)
         return (tmp_path / "out" / "detections.json").read_text()
 
     assert found() == found("--image-size", 0) == found("--image-size", 64) != found("--scale", 1)
     assert found("--image-size", 32) == found("--scale", 1)
 
 
-def test_long_masks_tell_their_moves_in_little_memory():
+def test_long_masks_give_their_augmentations_in_little_memory():
     tracemalloc.start()
-    moves = allowed_moves([patches(*[np.ones((3000, 40), bool)] * 12)])
+    moves = allowed_augmentations([patches(*[np.ones((3000, 40), bool)] * 12)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert moves == {"flips": "horizontal", "turns": False} and peak < 2**23

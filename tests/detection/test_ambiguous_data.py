@@ -1,4 +1,4 @@
-"""What could be misread without a word gets a note or an error."""
+"""Data that could be misread gets a note or an error."""
 
 import json
 import tracemalloc
@@ -11,48 +11,48 @@ from PIL import Image
 
 from minigrad.detection import read_image
 from minigrad.detection.data import images, label_images, listing
-from minigrad.detection.data.listing import Reading
+from minigrad.detection.data.listing import DataOptions
 from minigrad.detection.data.splits import for_training
 from minigrad.detection.model.pixels import BY_PERCENTILES
 
 from .folders import HEIGHT, WIDTH, coco, pixels, rectangle, save
 from .test_commands import command
-from .test_images import GREY, RGB, deep
+from .test_images import GREY, RGB, with_depth
 from .test_yolo_and_labelme import PLAIN, write_yolo
 
 TWO = np.uint8(rectangle(1, 1, 5, 5) + 2 * rectangle(9, 9, 15, 15))
 
 
 def remarks(image):
-    return set(images.remarks(images.decode(image, BY_PERCENTILES), BY_PERCENTILES)) & set(images.LOSSES)
+    return set(images.remarks(images.decode(image, BY_PERCENTILES), BY_PERCENTILES)) & set(images.WARNINGS)
 
 
 def read_labels(root, name, **options):
     save(root / "a.png", pixels(0))
-    return label_images.read_pairs([(root / "a.png", root / name)], "masks", Reading(**options))
+    return label_images.read_pairs([(root / "a.png", root / name)], "masks", DataOptions(**options))
 
 
 @pytest.mark.parametrize(("name", "write"), [("a.tif", tifffile.imwrite), ("a.png", imagecodecs.imwrite)])
 def test_a_fourth_channel_that_is_stored_as_transparency(name, write, tmp_path):
-    file, values = tmp_path / name, deep(np.dstack([RGB, ~GREY]), 0, 4000, np.uint16)
+    file, values = tmp_path / name, with_depth(np.dstack([RGB, ~GREY]), 0, 4000, np.uint16)
     write(file, values)
     np.testing.assert_array_equal(read_image(file), RGB)
     np.testing.assert_array_equal(read_image(file, channels=[4])[:, :, 0], ~GREY)
-    assert remarks(file) == {images.FOURTH}
+    assert remarks(file) == {images.FOURTH_CHANNEL}
     values[:, :, 3] = 65535
     write(file, values)
     assert not remarks(file)
 
 
 def test_colour_that_pillow_cuts_to_bytes(tmp_path):
-    values = deep(RGB, 0, 4000, np.uint16)
+    values = with_depth(RGB, 0, 4000, np.uint16)
     (tmp_path / "b.ppm").write_bytes(f"P6 {WIDTH} {HEIGHT} 65535 ".encode() + values.astype(">u2").tobytes())
-    assert remarks(tmp_path / "b.ppm") == {images.CUT}
+    assert remarks(tmp_path / "b.ppm") == {images.TRUNCATED}
     assert "16-bit colours cannot be read whole" in read_labels(tmp_path, "b.ppm").problems[0]
     for name, write in (("b.png", imagecodecs.imwrite), ("b.tif", tifffile.imwrite)):
         write(tmp_path / name, values)
         with Image.open(tmp_path / name) as image:
-            assert (remarks(image), remarks(tmp_path / name)) == ({images.CUT}, set())
+            assert (remarks(image), remarks(tmp_path / name)) == ({images.TRUNCATED}, set())
     for name in ("c.ppm", "c.png", "c.bmp", "c.jpg", "c.webp"):
         save(tmp_path / name, RGB)
         assert not remarks(tmp_path / name)
@@ -75,14 +75,14 @@ def test_a_value_that_no_pixel_has(tmp_path, capsys):
 
 
 def test_a_photograph_is_refused_as_labels_before_its_runs_are_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(label_images, "SAMPLE", 1000)
+    monkeypatch.setattr(label_images, "SAMPLED_PIXELS", 1000)
     for module in (label_images, listing):
         monkeypatch.setattr(module, "MAX_OBJECTS", 100)
     file = tmp_path / "a.bmp"
     save(file, np.random.default_rng(0).integers(256, size=(500, 500, 3), dtype=np.uint8))
     tracemalloc.start()
     try:
-        (problem,) = label_images.read_pairs([(file, file)], "masks", Reading()).problems
+        (problem,) = label_images.read_pairs([(file, file)], "masks", DataOptions()).problems
         assert "at most 100 objects" in problem and tracemalloc.get_traced_memory()[1] < 6e6
     finally:
         tracemalloc.stop()
@@ -112,7 +112,7 @@ def test_images_whose_names_sound_like_labels(image, mask, tmp_path):
     for i in range(2):
         save(tmp_path / f"{image.format(i)}.png", pixels(i))
         save(tmp_path / f"{mask.format(i)}.png", TWO)
-    training, _ = for_training(tmp_path, reading=Reading(validation=0))
+    training, _ = for_training(tmp_path, options=DataOptions(validation=0))
     assert [(e.file, len(e.objects)) for e in training.entries] == [
         (tmp_path / f"{image.format(i)}.png", 2) for i in range(2)
     ]
@@ -131,5 +131,5 @@ def test_labels_that_their_file_has_spoilt(tmp_path, capsys):
 
 def test_a_deep_tiff_with_a_palette(tmp_path):
     palette = np.tile(np.arange(2**16, dtype=np.uint16), (3, 1))
-    tifffile.imwrite(tmp_path / "b.tif", deep(GREY, 0, 4000, np.uint16), colormap=palette)
+    tifffile.imwrite(tmp_path / "b.tif", with_depth(GREY, 0, 4000, np.uint16), colormap=palette)
     np.testing.assert_array_equal(read_image(tmp_path / "b.tif")[:, :, 0], GREY)

@@ -12,10 +12,10 @@ from pycocotools.coco import COCO
 
 from minigrad.detection.command import pictures, run
 from minigrad.detection.command.main import main
-from minigrad.detection.data.scenes import Patch
 from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.model.inference import Detection, detect
 from minigrad.detection.model.network import FORMAT_VERSION, load_model
+from minigrad.detection.model.patches import Patch
 from minigrad.detection.model.recipes import RECIPES
 
 from .folders import pixels, rectangle, save
@@ -24,8 +24,8 @@ MODELS = Path(__file__).parent / "models"
 SCENE = Shapes(1, stream=1)[0].image
 
 
-def command(*words):
-    main(list(map(str, words)))
+def command(*args):
+    main(list(map(str, args)))
 
 
 def test_train_then_evaluate_and_predict(coco_folder, tmp_path, capsys):
@@ -49,7 +49,7 @@ def test_train_then_evaluate_and_predict(coco_folder, tmp_path, capsys):
     assert {path.name for path in out.iterdir()} - {".lock"} == set(run.OUTPUTS)
     metrics = json.loads((out / "metrics.json").read_text())
     assert metrics.keys() >= {"mask_ap", "mask_ap50", "box_ap", "final_loss", "seconds_per_step", "f1"}
-    assert list(metrics["classes"]) == ["disc", "square", "triangle"] and "flatter" in metrics["note"]
+    assert list(metrics["classes"]) == ["disc", "square", "triangle"] and "optimistic" in metrics["note"]
     assert metrics["min_score"] == load_model(out / "model.npz").min_score
     for name in ("loss.png", "predictions.png"):
         with Image.open(out / name) as picture:
@@ -136,9 +136,9 @@ def test_predict_on_a_folder(tmp_path):
         save(photos / name, SCENE[:48])
     (photos / "broken.jpg").write_text("not a picture")
     (photos / "notes.txt").write_text("not a picture")
-    words = ["predict", "--model", MODELS / "format2.npz", photos, "--out", out]
+    args = ["predict", "--model", MODELS / "format2.npz", photos, "--out", out]
     with pytest.raises(SystemExit, match=r"1 of 4 images were left out:\n.*broken\.jpg cannot be read"):
-        command(*words)
+        command(*args)
     results = json.loads((out / "detections.json").read_text())
     assert {(row["image_id"], row["file_name"]) for row in results} == {
         (1, "a.JPG"),
@@ -149,8 +149,8 @@ def test_predict_on_a_folder(tmp_path):
 
     (photos / "broken.jpg").unlink()
     with pytest.raises(SystemExit, match=r"already holds detections\.json.*--overwrite"):
-        command(*words)
-    command(*words, "--overwrite")
+        command(*args)
+    command(*args, "--overwrite")
     overlays = {path.relative_to(out).as_posix() for path in out.rglob("*_overlay.png")}
     assert overlays == {"a.png_overlay.png", "a.JPG_overlay.png", "été/b c_overlay.png"}
     assert len(list(out.rglob("*.png"))) == 6 and len((out / "counts.csv").read_bytes().splitlines()) == 4
@@ -218,7 +218,7 @@ def test_every_format_still_opens(version):
         ("predict --model model.npz nowhere --out run", "nowhere must be an image, or a folder"),
     ],
 )
-def test_bad_input_ends_with_one_line(words, pattern, tmp_path, monkeypatch):
+def test_bad_input_ends_with_one_line(args, pattern, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("file").touch()
     Path("stopped").mkdir()
@@ -227,7 +227,7 @@ def test_bad_input_ends_with_one_line(words, pattern, tmp_path, monkeypatch):
     np.savez("later.npz", settings=json.dumps({"format": 99}))
     shutil.copy(MODELS / "format2.npz", "model.npz")
     with pytest.raises(SystemExit, match=f"^error: {pattern}"):
-        main(words.split())
+        main(args.split())
     assert not Path("run").exists()
 
 

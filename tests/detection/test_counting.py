@@ -44,19 +44,24 @@ def test_a_mask_mostly_inside_better_ones_is_dropped(found, areas):
 
 
 def test_slivers_go_and_nested_objects_stay_among_generated_shapes(rng):
-    shapes, kinds = Shapes(20, stream=0, awkward=True), []
+    shapes, kinds = Shapes(20, stream=0), []
     for scene in map(shapes.__getitem__, range(20)):
         masks = [patch.window(0, 0, SIZE, SIZE) for patch in scene.masks]
+        for outer in list(masks):  # A spot lies inside it, as a nucleus does in its cell.
+            offsets = np.indices((SIZE, SIZE)) - np.argwhere(outer).mean(axis=0)[:, None, None]
+            if outer[np.hypot(*offsets) <= 7].all():
+                masks.append(np.hypot(*offsets) <= 5)
+                scene.labels.append(4)
         found = [detection(mask, label, rng.uniform(0.8, 1)) for mask, label in zip(masks, scene.labels)]
         for mask, label in zip(masks, scene.labels):
             column = int(np.median(mask.nonzero()[1]))
             found.append(detection(mask & (abs(np.arange(SIZE) - column) < 2), label, 0.7))
         found.sort(key=lambda d: -d.score)
-        objects = counting.count(found, (SIZE, SIZE), shapes.class_names, 0.5)
-        assert list(objects.counts.values()) == np.bincount(scene.labels, minlength=6)[1:].tolist()
+        objects = counting.count(found, (SIZE, SIZE), [*shapes.class_names, "spot"], 0.5)
+        assert list(objects.counts.values()) == np.bincount(scene.labels, minlength=5)[1:].tolist()
         assert sorted(objects.masks.sum(axis=(1, 2))) == sorted(mask.sum() for mask in masks)
         kinds += objects.classes
-    assert kinds.count("rod") > 20 and kinds.count("spot") > 5
+    assert kinds.count("spot") > 5
 
 
 def row(label, *box, **more):

@@ -72,7 +72,7 @@ def test_scores(coco_folder):
     def scores(keep=lambda label: True, stretch=0):
         detections = [
             [
-                Detection(boxes.around(whole(mask)[None])[0] + [0, 0, 0, stretch], label, 0.9, mask)
+                Detection(boxes.from_masks(whole(mask)[None])[0] + [0, 0, 0, stretch], label, 0.9, mask)
                 for mask, label in zip(dataset[i].masks, dataset[i].labels)
                 if keep(label)
             ]
@@ -80,7 +80,7 @@ def test_scores(coco_folder):
         ]
         pairs = zip(detections, truth["images"])
         results = [row for pair in pairs for row in coco_metrics.as_results(*pair, truth["categories"])]
-        return list(coco_metrics.score(results, truth).values())
+        return list(coco_metrics.score(results, truth)[0].values())
 
     assert scores() == pytest.approx([100, 100, 100])
     assert scores(stretch=500) == pytest.approx([100, 100, 0])
@@ -96,7 +96,7 @@ def test_scores_by_class(coco_folder):
         found = [Detection(mask.box, label, 0.9, mask) for mask, label in pairs if label != 1]
         results += coco_metrics.as_results(found, image, truth["categories"])
     truth["annotations"] = [row for row in truth["annotations"] if row["category_id"] != 21]
-    overall, by_class = coco_metrics.score_by_class(results, truth)
+    overall, by_class = coco_metrics.score(results, truth)
     assert by_class.pop("triangle") is None and overall["mask_ap"] == pytest.approx(50)
     assert {name: round(own["box_ap"]) for name, own in by_class.items()} == {"disc": 0, "square": 100}
 

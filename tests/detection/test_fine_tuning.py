@@ -24,7 +24,7 @@ NARROW = {"widths": (8, 16, 24, 32), "blocks": (1, 2, 1, 1)}
 def test_known_classes_keep_their_outputs_in_any_order(tiny, capsys):
     old, new = MaskRCNN(tiny, ["a", "b", "c"]), MaskRCNN(tiny, ["c", "x", "a", "y"])
     old.resnet.stem.bn.avg_mean[:] = 0.3
-    fine_tuning.inherit(new, old)
+    fine_tuning.copy_weights(new, old)
     assert capsys.readouterr().err.endswith(
         "new to the model: x, y.\nClasses of the model that the data lacks are dropped: b.\n"
     )
@@ -47,8 +47,8 @@ def test_init(same_classes, folder, tmp_path, capsys):
     old.class_names = [*NAMES, "milk"] if same_classes else old.class_names
     old.record()
     minigrad.serializers.save_npz(file, old)
-    words = ["train", "--data", folder, "--init", file, "--steps", 1, "--lr", 1e-9, "--out", out]
-    command(*words)
+    args = ["train", "--data", folder, "--init", file, "--steps", 1, "--lr", 1e-9, "--out", out]
+    command(*args)
     new = load_model(out / "model.npz")
     assert (new.class_names, new.pixel_rule.channels, len(new.trained_on)) == (NAMES, (3, 1), 6)
     assert (new.recipe.anchor_ratios == old.recipe.anchor_ratios) == same_classes
@@ -56,7 +56,7 @@ def test_init(same_classes, folder, tmp_path, capsys):
     assert np.allclose(new.mask_head.seg.W.array, old.mask_head.seg.W.array[:3], atol=1e-7) == same_classes
     if same_classes:
         file.unlink()
-        command(*words, "--resume")
+        command(*args, "--resume")
         assert "Resuming after step 1" in capsys.readouterr().err
         for more, pattern in [
             (["--resume", "--init", "other"], "--init .*old.npz, not .*other"),
@@ -64,7 +64,7 @@ def test_init(same_classes, folder, tmp_path, capsys):
             (["--overwrite", "--recipe", "small"], "--recipe cannot go with --init"),
         ]:
             with pytest.raises(SystemExit, match=pattern):
-                command(*words, *more)
+                command(*args, *more)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -96,13 +96,13 @@ def test_the_backbone_option_fetches_and_trains_its_own_weights(tiny, folder, tm
     save_file(stored, tmp_path / "weights")
     hub = {"timm/resnet50.a1_in1k": tmp_path / "weights"}
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, _: hub[name])
-    words = ["train", "--data", folder, "--recipe", "small", "--steps", 1, "--out", tmp_path / "run"]
-    command(*words, "--backbone", "resnet50")
+    args = ["train", "--data", folder, "--recipe", "small", "--steps", 1, "--out", tmp_path / "run"]
+    command(*args, "--backbone", "resnet50")
     trained = dict(pretrained.named_arrays(load_model(tmp_path / "run" / "model.npz").resnet))
     np.testing.assert_array_equal(trained["conv1.weight"], stored["conv1.weight"])
     assert 0 < abs(trained["layer2.1.conv3.weight"] - stored["layer2.1.conv3.weight"]).max() < 0.01
     with pytest.raises(SystemExit, match="--backbone resnet50, not resnet18"):
-        command(*words, "--resume", "--backbone", "resnet18")
+        command(*args, "--resume", "--backbone", "resnet18")
 
 
 @pytest.fixture
@@ -120,13 +120,13 @@ def weights(monkeypatch):
 def test_safetensors_convert_without_torch_and_then_predict_and_train(weights, folder, tmp_path):
     save_file(weights, tmp_path / "w.safetensors")
     file = tmp_path / "new" / "coco.npz"
-    words = ["convert", tmp_path / "w.safetensors", "--out", file, "--min-size", 64, "--classes", "tea, café"]
-    command(*words)
+    args = ["convert", tmp_path / "w.safetensors", "--out", file, "--min-size", 64, "--classes", "tea, café"]
+    command(*args)
     np.testing.assert_equal(converting.state_dict(load_model(file)), weights)
     found = Detector.load(file).predict(SCENE, min_score=0.1)
     assert list(found.counts) == ["tea", "café"] and found.label_image.shape == (96, 96) and len(found)
     with pytest.raises(SystemExit, match=r"already holds coco\.npz"):
-        command(*words)
+        command(*args)
     command(
         "train", "--data", folder, "--init", file, "--steps", 1, "--crop-size", 64, "--out", tmp_path / "run"
     )
@@ -148,12 +148,12 @@ KEY = "rpn.head.cls_logits.bias"
         ({}, ["--classes", "a,a"], "--classes must be 2 different names"),
     ],
 )
-def test_weights_that_do_not_fit(change, words, pattern, weights, tmp_path):
+def test_weights_that_do_not_fit(change, args, pattern, weights, tmp_path):
     save_file(
         {name: a for name, a in (weights | change).items() if a is not None}, tmp_path / "w.safetensors"
     )
     with pytest.raises(SystemExit, match=pattern):
-        command("convert", tmp_path / "w.safetensors", "--out", tmp_path, *words)
+        command("convert", tmp_path / "w.safetensors", "--out", tmp_path, *args)
 
 
 def test_a_pth_needs_torch(weights, tmp_path):

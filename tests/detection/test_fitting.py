@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 from minigrad.detection.data.dataset import LabelledImages
-from minigrad.detection.data.scenes import Patch
 from minigrad.detection.data.shapes import Shapes
 from minigrad.detection.data.splits import for_training
 from minigrad.detection.errors import UserError
 from minigrad.detection.model import inference, resizing
 from minigrad.detection.model.network import MaskRCNN
+from minigrad.detection.model.patches import Patch
 from minigrad.detection.model.recipes import RECIPES
 from minigrad.detection.training.fitting import fit
 from minigrad.testing import assert_allclose
@@ -24,9 +24,9 @@ from .folders import pixels, rectangle
 REFERENCE = RECIPES["reference"]
 
 
-def fitted(smallest, largest, side, count=90, **chosen):
+def fitted(smallest, largest, side, count=90, **overrides):
     sizes = np.geomspace(smallest, largest, 101)
-    return fit(REFERENCE, chosen, np.stack([sizes, sizes, np.full(101, side)], axis=1), count)
+    return fit(REFERENCE, overrides, np.stack([sizes, sizes, np.full(101, side)], axis=1), count)
 
 
 def test_objects_like_nuclei_get_the_reference_recipe():
@@ -142,8 +142,8 @@ def test_a_field_of_several_training_images_has_room_for_their_objects(tiny):
 def test_hints(resized, sides, size, scale, found, hint, tiny):
     model = MaskRCNN(dataclasses.replace(tiny, image_size=resized), ["a"])
     model.record(trained_sides=sides)
-    said = inference.hints(model, size, scale, found)
-    assert [bool(re.search(hint, text)) for text in said] == ([True] if hint else [])
+    hints = inference.hints(model, size, scale, found)
+    assert [bool(re.search(hint, text)) for text in hints] == ([True] if hint else [])
 
 
 def test_tiles_find_each_object_once_and_whole(tiny, monkeypatch):

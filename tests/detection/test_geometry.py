@@ -31,7 +31,7 @@ def test_anchors_run_by_row_column_and_ratio():
     assert coarse[4].tolist() == [-32, 0, 32, 64]
 
 
-def test_proposals_are_clipped_and_thinned_within_each_level():
+def test_proposals_are_clipped_and_suppressed_within_each_level():
     level = np.array(
         [[0, 0, 10, 10], [0, 0, 10, 11], [20, 20, 50, 50], [60, 60, 70, 70], [0, 20, 5, 25]], "f"
     )
@@ -71,7 +71,7 @@ def test_at_most_a_quarter_of_the_boxes_are_positive(rng):
 def test_an_aligned_target_pastes_back_to_its_mask():
     y, x = np.indices((40, 50))
     mask = (y >= 5) & (x >= 9) & (2 * y + x < 45)
-    (box,) = boxes.around(mask[None])
+    (box,) = boxes.from_masks(mask[None])
     assert box.tolist() == [5, 9, 18, 35]
     (target,) = targets.mask_targets(np.stack([~mask, mask]), np.array([1]), box[None], 28, aligned=True)
     np.testing.assert_array_equal(paste(target, box, (40, 50), aligned=True).window(0, 0, 40, 50), mask)

@@ -23,7 +23,7 @@ GREY = RGB[:, :, 0]
 PLANES = np.moveaxis(RGB, 2, 0)
 
 
-def deep(values, low, high, dtype):
+def with_depth(values, low, high, dtype):
     scaled = low + values / 255 * (high - low)
     return (scaled if np.dtype(dtype).kind == "f" else scaled.round()).astype(dtype)
 
@@ -38,7 +38,7 @@ def test_the_scale_runs_between_two_percentiles():
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 @pytest.mark.parametrize("hot", [4096, 65535])
 def test_a_hot_pixel_does_not_darken_the_rest(name, hot, tmp_path):
-    values = deep(GREY, 100, 1120, np.uint16)
+    values = with_depth(GREY, 100, 1120, np.uint16)
     values[1, 0] = hot
     Image.fromarray(values).save(tmp_path / name)
     np.testing.assert_array_equal(read_image(tmp_path / name), np.dstack([GREY] * 3))
@@ -56,7 +56,7 @@ def test_a_hot_pixel_does_not_darken_the_rest(name, hot, tmp_path):
 @pytest.mark.parametrize("alpha", [[], [np.full(GREY.shape, 65535, np.uint16)]], ids=["rgb", "rgba"])
 def test_deep_colour_keeps_its_hues(name, write, alpha, tmp_path):
     dim_blue = RGB // np.uint8([1, 1, 4])
-    write(tmp_path / name, np.dstack([deep(dim_blue, 0, 4000, np.uint16), *alpha]))
+    write(tmp_path / name, np.dstack([with_depth(dim_blue, 0, 4000, np.uint16), *alpha]))
     np.testing.assert_array_equal(read_image(tmp_path / name), dim_blue)
 
 
@@ -73,7 +73,7 @@ def test_deep_colour_keeps_its_hues(name, write, alpha, tmp_path):
 )
 @pytest.mark.parametrize("source", [GREY, RGB], ids=["grey", "rgb"])
 def test_any_dtype_as_a_file_or_an_array(dtype, low, high, source, tmp_path):
-    values = deep(source, low, high, dtype)
+    values = with_depth(source, low, high, dtype)
     tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb" if source is RGB else "minisblack")
     before = values.copy()
     for image in (tmp_path / "a.tif", str(tmp_path / "a.tif"), values):
@@ -126,7 +126,7 @@ WRITERS = {
 def test_channels_are_scaled_apart_and_can_be_chosen(writer, tmp_path):
     red, green, blue = PLANES
     planes = np.stack(
-        [deep(p, 50, top, np.uint16) for p, top in zip([*PLANES, ~red], (60_000, 560, 9000, 305))]
+        [with_depth(p, 50, top, np.uint16) for p, top in zip([*PLANES, ~red], (60_000, 560, 9000, 305))]
     )
     for count in (2, 3, 4):
         WRITERS[writer](tmp_path / f"{count}.tif", planes[:count])
@@ -210,7 +210,7 @@ def test_a_tiff_beyond_the_limits_is_refused_unread(pages, side, pattern, tmp_pa
 
 
 def test_an_old_model_keeps_its_rule(tmp_path):
-    old, values = Detector.load(MODELS / "format2.npz"), deep(RGB, 0, 4000, np.uint16)
+    old, values = Detector.load(MODELS / "format2.npz"), with_depth(RGB, 0, 4000, np.uint16)
     imagecodecs.imwrite(tmp_path / "rgb.png", values)
     with Image.open(tmp_path / "rgb.png") as image:
         np.testing.assert_array_equal(old.read_image(tmp_path / "rgb.png"), image)
@@ -279,7 +279,7 @@ def test_a_phones_jpeg_is_its_first_frame(tmp_path):
 
 
 def test_the_depth_is_known_without_pillows_plan_for_decoding(tmp_path):
-    values = deep(RGB, 0, 4000, np.uint16)
+    values = with_depth(RGB, 0, 4000, np.uint16)
     imagecodecs.imwrite(tmp_path / "a.png", values)
     tifffile.imwrite(tmp_path / "a.tif", values)
     header = f"P6 # 1 2 3\n{WIDTH} {HEIGHT} 4000\n".encode()
@@ -287,4 +287,4 @@ def test_the_depth_is_known_without_pillows_plan_for_decoding(tmp_path):
     for file in tmp_path.iterdir():
         with Image.open(file) as image, Image.open(io.BytesIO(file.read_bytes())) as unnamed:
             image.load()  # That empties `tile`.
-            assert decoding.from_pillow(image).cut and decoding.from_pillow(unnamed).cut
+            assert decoding.from_pillow(image).truncated and decoding.from_pillow(unnamed).truncated

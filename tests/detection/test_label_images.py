@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from minigrad.detection.data import masks
-from minigrad.detection.data.listing import Reading
+from minigrad.detection.data.listing import DataOptions
 from minigrad.detection.data.regions import Regions
 from minigrad.detection.data.splits import for_scoring, for_training
 from minigrad.detection.errors import UserError
@@ -25,7 +25,7 @@ def labels(i):
     return np.uint8(rectangle(*OBJECTS[i][0][1:]) + 2 * rectangle(*OBJECTS[i][1][1:]))
 
 
-def lay_out(root, image, label, paint=labels):
+def write_pairs(root, image, label, paint=labels):
     for i in range(7):
         names = {"i": i, "split": "train" if i < 5 else "val"}
         save(root / image.format(**names), pixels(i))
@@ -34,7 +34,7 @@ def lay_out(root, image, label, paint=labels):
 
 
 def everything(root, **options):
-    return for_training(root, reading=Reading(validation=0, **options))[0]
+    return for_training(root, options=DataOptions(validation=0, **options))[0]
 
 
 @pytest.mark.parametrize(
@@ -56,18 +56,18 @@ def everything(root, **options):
     ],
 )
 def test_any_two_folders_or_side_by_side(image, label, tmp_path, capsys):
-    assert_holds(everything(lay_out(tmp_path / "all", image, label)), range(7), TWO)
-    assert_clean(lay_out(tmp_path / "split", "{split}/" + image, "{split}/" + label), TWO)
+    assert_holds(everything(write_pairs(tmp_path / "all", image, label)), range(7), TWO)
+    assert_clean(write_pairs(tmp_path / "split", "{split}/" + image, "{split}/" + label), TWO)
     assert capsys.readouterr().err == ""
 
 
-def test_doubt_is_settled_by_naming_the_folders(tmp_path, capsys):
-    lay_out(tmp_path, "photos/{i}.png", "labels ann/{i}.png")
-    lay_out(tmp_path, "photos/{i}.png", "labels bob/{i}.png", lambda i: labels(0))
+def test_an_unclear_pairing_is_settled_by_naming_the_folders(tmp_path, capsys):
+    write_pairs(tmp_path, "photos/{i}.png", "labels ann/{i}.png")
+    write_pairs(tmp_path, "photos/{i}.png", "labels bob/{i}.png", lambda i: labels(0))
     with pytest.raises(UserError, match=r"labels ann.*labels bob\. Name the two .* --images and --labels"):
         for_training(tmp_path)
     assert_holds(everything(tmp_path, labels=tmp_path / "labels ann"), range(7), TWO)
-    lay_out(tmp_path, "photos2/{i}.png", "labels ann/{i}.png")
+    write_pairs(tmp_path, "photos2/{i}.png", "labels ann/{i}.png")
     with pytest.raises(UserError, match=r"the images of .*labels ann could be in any of"):
         everything(tmp_path, labels=tmp_path / "labels ann")
     assert_holds(
@@ -77,13 +77,13 @@ def test_doubt_is_settled_by_naming_the_folders(tmp_path, capsys):
 
 def test_two_folders_of_photographs_are_not_guessed_at(tmp_path):
     with pytest.raises(UserError, match="pair up, but which holds labels is unclear"):
-        for_training(lay_out(tmp_path, "a/{i}.png", "b/{i}.png", pixels))
+        for_training(write_pairs(tmp_path, "a/{i}.png", "b/{i}.png", pixels))
 
 
 def test_objects_come_before_classes_and_predictions_are_no_labels(tmp_path, capsys):
-    lay_out(tmp_path, "JPEGImages/{i}.png", "SegmentationObject/{i}.png")
-    lay_out(tmp_path, "JPEGImages/{i}.png", "SegmentationClass/{i}.png", lambda i: labels(0))
-    lay_out(tmp_path, "found/{i}_overlay.png", "found/{i}_labels.png", lambda i: labels(0))
+    write_pairs(tmp_path, "JPEGImages/{i}.png", "SegmentationObject/{i}.png")
+    write_pairs(tmp_path, "JPEGImages/{i}.png", "SegmentationClass/{i}.png", lambda i: labels(0))
+    write_pairs(tmp_path, "found/{i}_overlay.png", "found/{i}_labels.png", lambda i: labels(0))
     (tmp_path / "found" / "objects.csv").touch()
     assert_holds(everything(tmp_path), range(7), TWO)
     assert re.fullmatch(r"The pictures in \S*SegmentationClass are not used\.\n", capsys.readouterr().err)
@@ -119,18 +119,18 @@ def test_values_of_any_type_stay_apart(suffix, values, tmp_path):
     "paint", [lambda i: labels(i) > 0, lambda i: np.uint8(255) * np.dstack([labels(i) > 0] * 3)]
 )
 def test_black_and_white_masks(paint, tmp_path, capsys):
-    lay_out(tmp_path, "images/{i}.png", "masks/{i}.tif", paint)
+    write_pairs(tmp_path, "images/{i}.png", "masks/{i}.tif", paint)
     assert len(everything(tmp_path)[0].masks) == 1
     assert re.search("black and white.* 14 blobs.*--split-blobs", capsys.readouterr().err)
     assert_holds(everything(tmp_path, split_blobs=True), range(7), TWO)
     assert_holds(
-        for_scoring(tmp_path, ["cell"], [], False, Reading(split_blobs=True)), range(7), ["cell"] * 2
+        for_scoring(tmp_path, ["cell"], [], False, DataOptions(split_blobs=True)), range(7), ["cell"] * 2
     )
     assert capsys.readouterr().err == ""
 
 
 def test_black_objects_on_white(tmp_path, capsys):
-    lay_out(tmp_path, "images/{i}.png", "masks/{i}.png", lambda i: np.uint8(255) * (labels(i) == 0))
+    write_pairs(tmp_path, "images/{i}.png", "masks/{i}.png", lambda i: np.uint8(255) * (labels(i) == 0))
     everything(tmp_path)
     assert "--background-value 255" in capsys.readouterr().err
     assert_holds(everything(tmp_path, split_blobs=True, background_value=[[255]]), range(7), TWO)
@@ -138,7 +138,7 @@ def test_black_objects_on_white(tmp_path, capsys):
 
 def test_masks_of_classes(tmp_path, capsys):
     corner = rectangle(0, 28, 4, 32)
-    lay_out(tmp_path, "images/{i}.png", "masks/{i}.png", lambda i: 10 * (labels(i) + corner))
+    write_pairs(tmp_path, "images/{i}.png", "masks/{i}.png", lambda i: 10 * (labels(i) + corner))
     assert len(everything(tmp_path)[0].masks) == 2
     assert re.search(r"14 objects .* 21 separate blobs.*\(10, 20\).*--split-blobs", capsys.readouterr().err)
     dataset = everything(tmp_path, split_blobs=True)
@@ -159,7 +159,7 @@ def test_masks_of_classes(tmp_path, capsys):
 )
 def test_a_value_for_unsure(values, unsure, noted, tmp_path, capsys):
     band = rectangle(9, 0, 11, WIDTH)
-    lay_out(tmp_path, "images/{i}.png", "masks/{i}.tif", lambda i: values[labels(i) + 3 * band])
+    write_pairs(tmp_path, "images/{i}.png", "masks/{i}.tif", lambda i: values[labels(i) + 3 * band])
     assert len(everything(tmp_path)[0].masks) == 3
     assert (f"--ignore-value {','.join(map(str, unsure))}." in capsys.readouterr().err) == noted
     dataset = everything(tmp_path, ignore_value=[unsure])

@@ -104,7 +104,7 @@ def test_a_bad_table(change, pattern, folder):
     ],
     ids=["cut short", "too deep", "latin-1"],
 )
-def test_a_damaged_validation_file_is_not_passed_over(content, pattern, folder):
+def test_a_damaged_validation_file_is_not_skipped(content, pattern, folder):
     (folder / "annotations" / "instances_val.json").write_bytes(content)
     with pytest.raises(UserError, match=rf"instances_val\.json must be {pattern}"):
         for_training(folder)

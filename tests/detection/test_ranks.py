@@ -21,15 +21,15 @@ from .folders import write_standard
 from .processes import ROOT, assert_same_run, ended, started, waiting
 
 MPIEXEC = [shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec", "-n", "2"]
-WORDS = ["train", "--data", "data", "--recipe", "small", "--steps", "6", "--checkpoint-every", "2", "--out"]
+ARGS = ["train", "--data", "data", "--recipe", "small", "--steps", "6", "--checkpoint-every", "2", "--out"]
 
 
 def machines(tmp_path):
     return [write_standard(tmp_path / f"rank{rank}" / "data").parent for rank in range(2)]
 
 
-def job(tmp_path, *words):
-    with started([*WORDS, *words], tmp_path, launcher=MPIEXEC) as child:
+def job(tmp_path, *args):
+    with started([*ARGS, *args], tmp_path, launcher=MPIEXEC) as child:
         return ended(child)
 
 
@@ -63,12 +63,12 @@ def test_two_ranks_equal_one_process_on_both_shards(tmp_path):
 def test_ranks_stop_together_and_resume_bit_for_bit(tmp_path):
     first, _ = machines(tmp_path)
     # One rank alone gets the signal, each time. The kill loses step 5.
-    for number, pause, words in ((signal.SIGTERM, 3, []), (signal.SIGKILL, 6, ["--resume"])):
-        with started([*WORDS, "broken", *words], tmp_path, pause, MPIEXEC) as child:
+    for number, pause, args in ((signal.SIGTERM, 3, []), (signal.SIGKILL, 6, ["--resume"])):
+        with started([*ARGS, "broken", *args], tmp_path, pause, MPIEXEC) as child:
             os.kill(waiting(child, tmp_path, 2)[1], number)
             (tmp_path / "go").touch()
             code, output = ended(child)
-        assert code != 0 and ("Resuming after step 3" if words else "Stopped after step 3") in output
+        assert code != 0 and ("Resuming after step 3" if args else "Stopped after step 3") in output
         for file in [*tmp_path.glob("*.pid"), tmp_path / "go"]:
             file.unlink()
     code, output = job(tmp_path, "broken", "--resume")
@@ -87,7 +87,7 @@ def test_one_ranks_problem_is_told_once_and_ends_both(tmp_path):
 
 def test_a_launcher_of_another_mpi_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
-    with started([*WORDS, tmp_path / "run"], tmp_path) as child:
+    with started([*ARGS, tmp_path / "run"], tmp_path) as child:
         code, output = ended(child)
     assert code == 1 and "2 processes were started, but MPI sees this one alone" in output
 

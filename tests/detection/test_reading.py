@@ -17,11 +17,11 @@ from pycocotools import mask as rle
 
 from minigrad.detection import read_image
 from minigrad.detection.data import images, masks
-from minigrad.detection.data.listing import Reading
+from minigrad.detection.data.listing import DataOptions
 from minigrad.detection.data.regions import Regions
-from minigrad.detection.data.scenes import Patch
 from minigrad.detection.data.splits import for_scoring, for_training
 from minigrad.detection.model.inference import Detection
+from minigrad.detection.model.patches import Patch
 from minigrad.detection.training import coco_metrics
 
 from .folders import (
@@ -134,7 +134,7 @@ def test_label_images(name, paint, tmp_path):
 @given(arrays(np.uint8, st.tuples(st.integers(1, 60), st.integers(1, 60)), elements=st.integers(0, 3)))
 def test_run_lengths_agree_with_pycocotools(labels):
     regions = Regions.of(labels[:, :, None])
-    for value, (_, ours) in zip(np.unique(labels), regions.masks(regions.kinds), strict=True):
+    for value, (_, ours) in zip(np.unique(labels), regions.masks(regions.value_index), strict=True):
         assert ours == rle.encode(np.asfortranarray(labels == value, np.uint8))
         assert masks.from_segmentation(ours | {"counts": ours["counts"].decode()}, labels.shape)[0] == ours
         patch = masks.decode(ours)
@@ -264,7 +264,7 @@ def test_a_quirk_changes_nothing(quirk, folder, capsys):
     assert_clean(folder)
     notes = capsys.readouterr().err
     assert ("taken as single objects" in notes) == (quirk == "all crowds")
-    assert ("passed over in 0.png, 1.png" in notes) == (quirk == "slivers")
+    assert ("skipped in 0.png, 1.png" in notes) == (quirk == "slivers")
 
     # The clean objects, offered as detections, are also a perfect answer.
     dataset = for_training(folder)[1]
@@ -275,7 +275,7 @@ def test_a_quirk_changes_nothing(quirk, folder, capsys):
             for (kind, *box), mask in zip(OBJECTS[5 + index], dataset[index].masks)
         ]
         results += coco_metrics.as_results(found, image, truth["categories"])
-    assert list(coco_metrics.score(results, truth).values()) == pytest.approx([100] * 3)
+    assert list(coco_metrics.score(results, truth)[0].values()) == pytest.approx([100] * 3)
 
 
 def test_two_files_may_number_their_classes_differently(folder):
@@ -428,7 +428,7 @@ def test_scoring_does_not_read_the_training_images(folder, monkeypatch):
         (lambda root: save(root / "eval.json", coco([6])), r"instances_val\.json, and not .*eval\.json"),
         (
             lambda root: save(root / "annotations" / "instances_val.json", coco([4, 5])),
-            r"also training images flatter the scores: 4\.png\.",
+            r"too high, as these are also training images: 4\.png\.",
         ),
         (
             lambda root: edit(root, each("annotations", iscrowd=lambda row: row["category_id"] - 1)),
@@ -440,7 +440,7 @@ def test_scoring_does_not_read_the_training_images(folder, monkeypatch):
         ),
     ],
 )
-def test_what_is_left_out_or_misleading_is_said(change, pattern, folder, capsys):
+def test_what_is_left_out_or_misleading_gets_a_note(change, pattern, folder, capsys):
     change(folder)
     for_training(folder)
     assert re.search(pattern, capsys.readouterr().err)
@@ -460,8 +460,8 @@ def test_doubtful_label_images_get_a_note(spoil, text, tmp_path, capsys):
         save(tmp_path / "images" / f"{i}.png", pixels(i))
         save(tmp_path / "masks" / f"{i}.png", spoil(labels))
     for_training(tmp_path)
-    *doubts, _ = capsys.readouterr().err.splitlines()
-    assert [text in doubt for doubt in doubts] == ([True] if text else [])
+    *notes, _ = capsys.readouterr().err.splitlines()
+    assert [text in line for line in notes] == ([True] if text else [])
 
 
 def test_a_coco_file_deep_down_and_unrelated_files_beside_it(tmp_path, capsys):
@@ -481,8 +481,8 @@ def test_a_coco_file_deep_down_and_unrelated_files_beside_it(tmp_path, capsys):
 def test_the_labels_and_the_images_may_be_named(tmp_path):
     write(tmp_path, range(7), "a/first.json", "elsewhere/photos")
     write(tmp_path, [0], "a/second.json", "a")
-    reading = Reading(tmp_path / "elsewhere", tmp_path / "a" / "first.json", validation=0)
-    training, validation = for_training(tmp_path, reading=reading)
+    reading = DataOptions(tmp_path / "elsewhere", tmp_path / "a" / "first.json", validation=0)
+    training, validation = for_training(tmp_path, options=reading)
     assert_holds(training, range(7))
     assert {entry.file.parent.name for entry in training.entries} == {"photos"} and not len(validation)
 
@@ -505,11 +505,11 @@ def test_a_classs_last_image_is_never_held_out(tmp_path, capsys):
 @pytest.mark.parametrize(("share", "held"), [(0, 0), (0.01, 1), (0.4, 3), (0.99, 6)])
 def test_a_chosen_share_of_all_images_is_held_out(share, held, folder):
     edit(folder, categories([(1, TEA), (5, CAFE)], [5], [1]), ["val"])
-    training, validation = for_training(folder, reading=Reading(validation=share))
+    training, validation = for_training(folder, options=DataOptions(validation=share))
     assert len(validation) == held
-    chosen = [int(entry.file.stem) for entry in validation.entries]
-    assert_holds(validation, chosen)
-    assert_holds(training, [i for i in range(7) if i not in chosen])
+    held_out = [int(entry.file.stem) for entry in validation.entries]
+    assert_holds(validation, held_out)
+    assert_holds(training, [i for i in range(7) if i not in held_out])
 
 
 def _turn(folder, i, orientation, stored):
@@ -533,7 +533,7 @@ def test_one_file_has_one_convention_for_rotations(ignored, folder, capsys):
 def test_a_rotation_in_doubt_is_named(folder, capsys):
     _turn(folder, 0, 3, 2)
     assert_clean(folder)
-    assert re.search(r"No size tells.*labelled upright: 0\.png", capsys.readouterr().err)
+    assert re.search(r"No size shows it.*labelled upright: 0\.png", capsys.readouterr().err)
     _turn(folder, 1, 6, 1)
     _turn(folder, 2, 6, 0)
     assert_clean(folder)

@@ -60,7 +60,7 @@ def test_the_tables_and_the_label_image(model, tmp_path, monkeypatch, capsys):
         assert labels.mode == "I;16"
         np.testing.assert_array_equal(labels, rectangle(2, 4, 8, 14) + 2 * rectangle(8, 4, 12, 14))
     notes = capsys.readouterr().err
-    assert "passed over: é_masks.png" in notes and "pass --scale 0.67: =a.png, b/é.png." in notes
+    assert "skipped: é_masks.png" in notes and "pass --scale 0.67: =a.png, b/é.png." in notes
     command("predict", "--model", model, tmp_path / "in", "--out", out, "--overwrite", "--min-score", 0.5)
     assert table(out / "counts.csv")[1][1:] == ["1", "0", "1", "0"]
 
@@ -129,8 +129,8 @@ def test_inspect_counts_every_split(folder, capsys):
     assert (summary["images"], summary["objects"], log) == (8, {"café": 7, "tea": 7}, "")
     command("inspect", "--data", folder)
     text = capsys.readouterr().out
-    (said,) = summary["notes"]
-    for part in ("Layout: COCO", "val: 2 images, 4 objects", "test: 1 images", "Images: 8", "  tea: 7", said):
+    (note,) = summary["notes"]
+    for part in ("Layout: COCO", "val: 2 images, 4 objects", "test: 1 images", "Images: 8", "  tea: 7", note):
         assert part in text
 
 
@@ -150,12 +150,12 @@ def test_inspect_draws_the_labels_on_what_the_model_sees(tmp_path):
     labels = np.pad(np.ones((60, 60), np.uint8), [(100, 160), (300, 280)])
     labels[10:70, 400:460] = 9
     save(tmp_path / "data" / "a_masks.tif", labels)
-    words = ["inspect", "--data", tmp_path / "data", "--ignore-value", 9, "--out", tmp_path / "out"]
-    command(*words)
+    args = ["inspect", "--data", tmp_path / "data", "--ignore-value", 9, "--out", tmp_path / "out"]
+    command(*args)
     with Image.open(tmp_path / "out" / "01_a_overlay.png") as picture:
         drawn = np.asarray(picture.convert("RGB"))
     assert [drawn[250, x].tolist() for x in (50, 200, 600)] == [[0] * 3, [51] * 3, [255] * 3]
     assert (np.ptp(drawn[125:155, 305:355], axis=2) > 30).all() and not np.ptp(drawn[170:], axis=2).any()
     assert (np.ptp(drawn[35:65, 405:455], axis=2) > 30).all()
     with pytest.raises(SystemExit, match="already holds"):
-        command(*words)
+        command(*args)

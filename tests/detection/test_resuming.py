@@ -18,7 +18,7 @@ from .processes import assert_same_run, ended, started, waiting
 
 
 @pytest.fixture
-def words(folder, tiny, monkeypatch):
+def args(folder, tiny, monkeypatch):
     """A command of six steps, without its --out's value."""
     monkeypatch.setitem(RECIPES, "small", tiny)
     return [
@@ -42,12 +42,12 @@ def saved(out):
         (signal.SIGINT, 5, 5, 130),
     ],
 )
-def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(number, pause, kept, status, words, tmp_path):
+def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(number, pause, kept, status, args, tmp_path):
     out = tmp_path / "broken"
-    with started([*words, out], tmp_path, pause) as child:
+    with started([*args, out], tmp_path, pause) as child:
         waiting(child, tmp_path)
         with pytest.raises(SystemExit, match="in use by a command that is still running"):
-            main([*words, str(out), "--resume"])
+            main([*args, str(out), "--resume"])
         child.send_signal(number)
         (tmp_path / "go").touch()
         code, output = ended(child)
@@ -57,27 +57,27 @@ def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(number, pause, kept, stat
     # What a kill in the middle of a write leaves. The options come from the checkpoint.
     (leftover := out / f".checkpoint.npz.{'0' * 32}.partial").write_bytes(b"PK")
     main(["train", "--resume", "--out", str(out)])
-    main([*words, str(tmp_path / "unbroken")])
+    main([*args, str(tmp_path / "unbroken")])
     assert_same_run(out, tmp_path / "unbroken")
     assert not leftover.exists()
 
 
-def test_another_run_is_never_replaced_unasked(words, folder, tmp_path, capsys):
+def test_another_run_is_never_replaced_unasked(args, folder, tmp_path, capsys):
     out = tmp_path / "run"
-    words = [*words, str(out)]
-    main([*words, "--resume"])
+    args = [*args, str(out)]
+    main([*args, "--resume"])
     assert "starts from the beginning" in capsys.readouterr().err
     before = {file: file.read_bytes() for file in out.iterdir()}
 
     def refused(pattern, *more):
         with pytest.raises(SystemExit, match=pattern):
-            main([*words, *more])
+            main([*args, *more])
         assert all(file.read_bytes() == content for file, content in before.items())
 
     refused(r"already holds model\.npz.*--resume or --overwrite")
     refused("--lr 0.002, not 0.1; --seed 0, not 1", "--resume", "--seed", "1", "--lr", "0.1")
     # A finished run has nothing left to do, wherever its data has gone.
-    main([*words, "--resume", "--data", str(folder.rename(tmp_path / "moved"))])
+    main([*args, "--resume", "--data", str(folder.rename(tmp_path / "moved"))])
     assert all(file.read_bytes() == content for file, content in before.items())
     edit((tmp_path / "moved").rename(folder), lambda content: content["annotations"].pop(), ["train"])
     refused("needs the images and labels", "--resume")
@@ -86,11 +86,11 @@ def test_another_run_is_never_replaced_unasked(words, folder, tmp_path, capsys):
     (out / "checkpoint.npz").unlink()
     refused("no checkpoint to resume", "--resume")
 
-    main([*words, "--overwrite"])
+    main([*args, "--overwrite"])
     assert (out / "model.npz").read_bytes() != before[out / "model.npz"]
 
 
-def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(words, tmp_path, monkeypatch):
+def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(args, tmp_path, monkeypatch):
     real, steps = training.training_losses, iter(range(1, 7))
 
     def losses(*arguments):
@@ -99,18 +99,18 @@ def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(words, tmp_path, mo
 
     monkeypatch.setattr(training, "training_losses", losses)
     with pytest.raises(SystemExit, match=r"at step 4, these losses are not finite: box\n.*of step 2"):
-        main([*words, str(tmp_path / "run")])
+        main([*args, str(tmp_path / "run")])
     assert len(saved(tmp_path / "run").state["history"]) == 2
 
 
 @pytest.mark.parametrize("rate", ["1e30", "1e45"])
-def test_a_real_divergence(rate, words, tmp_path):
+def test_a_real_divergence(rate, args, tmp_path):
     with pytest.raises(SystemExit, match=r"training diverged.* not finite: .+\n.*last good checkpoint"):
-        main([*words, str(tmp_path / "run"), "--lr", rate, "--checkpoint-every", "1"])
+        main([*args, str(tmp_path / "run"), "--lr", rate, "--checkpoint-every", "1"])
     assert all(np.isfinite(param.array).all() for param in saved(tmp_path / "run").model.params())
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(words, tmp_path, monkeypatch):
+def test_a_full_disk_keeps_the_last_checkpoint(args, tmp_path, monkeypatch):
     writes = iter(range(9))
 
     def fsync(descriptor):
@@ -119,11 +119,11 @@ def test_a_full_disk_keeps_the_last_checkpoint(words, tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(SystemExit, match=r"cannot be written: No space left on device\n.*of step 2"):
-        main([*words, str(tmp_path / "run")])
+        main([*args, str(tmp_path / "run")])
     assert len(saved(tmp_path / "run").state["history"]) == 2
 
 
-def test_a_mistyped_folder_is_not_resumed_on_generated_shapes(words, tmp_path):
+def test_a_mistyped_folder_is_not_resumed_on_generated_shapes(args, tmp_path):
     with pytest.raises(SystemExit, match=r"--resume needs a checkpoint, but .*typo holds none"):
         main(["train", "--resume", "--out", str(tmp_path / "typo")])
     assert not (tmp_path / "typo").exists()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from minigrad.detection.data.listing import Reading
+from minigrad.detection.data.listing import DataOptions
 from minigrad.detection.data.splits import for_scoring, for_training
 from minigrad.detection.errors import UserError
 
@@ -84,7 +84,7 @@ def test_yolo_labels_in_a_folder_of_another_name(tmp_path):
     write_yolo(tmp_path, PLAIN, labels="polygons/{split}")
     with pytest.raises(UserError, match=r"no image in .* has a label file, such as .*labels.train.0\.txt"):
         for_training(tmp_path)
-    assert_holds(for_training(tmp_path, reading=Reading(labels=tmp_path / "polygons"))[1], [5, 6])
+    assert_holds(for_training(tmp_path, options=DataOptions(labels=tmp_path / "polygons"))[1], [5, 6])
 
 
 @pytest.mark.parametrize(("val", "text"), [("images/train", "same images"), ("val/images", "not there")])
@@ -240,7 +240,7 @@ def test_a_bad_labelme_shape(bad, pattern, tmp_path):
         first_scene(tmp_path, [bad])
 
 
-def test_a_damaged_labelme_file_is_not_passed_over(tmp_path):
+def test_a_damaged_labelme_file_is_not_skipped(tmp_path):
     (write_labelme(tmp_path) / "val" / "5.json").write_text('{"version": ')
     with pytest.raises(UserError, match=r"5\.json must be valid JSON"):
         for_training(tmp_path)

@@ -146,7 +146,7 @@ def test_the_hessians_of_rotated_boxes_are_the_numerical_ones(device):
         assert_allclose(hessians[:, i], (above - below) / 2e-7, 1e-5, 1e-5)
 
 
-def test_the_point_cloud_head_names_every_class(run):
+def test_the_point_cloud_head_learns_every_class(run):
     _, *rows, (count, accuracy) = map(numbers, run(point_cloud_head, "--steps", 120))
     assert np.sum(rows) == count and np.trace(rows) / count == pytest.approx(accuracy)
     assert (np.diag(rows) > 0.85 * np.sum(rows, axis=1)).all()
@@ -160,9 +160,9 @@ def test_a_step_of_the_point_cloud_head(device):
     assert_same_step(device, point_cloud_head.Head, loss_of)
 
 
-def test_the_checks_tell_the_custom_op_from_its_twin(run, device):
-    verdicts = [re.split(r"  +", line)[1:] for line in run(custom_op, "--device", device)[1:]]
-    assert verdicts[:3] == [["passes", "passes"], ["passes", "FAILS"], ["passes", "FAILS"]]
-    assert verdicts[3:] == [["needs a GPU" if device.xp is np else "passes"] * 2] * 3
+def test_the_checks_tell_the_custom_op_from_its_detached_variant(run, device):
+    outcomes = [re.split(r"  +", line)[1:] for line in run(custom_op, "--device", device)[1:]]
+    assert outcomes[:3] == [["passes", "passes"], ["passes", "FAILS"], ["passes", "FAILS"]]
+    assert outcomes[3:] == [["needs a GPU" if device.xp is np else "passes"] * 2] * 3
     x, a = device.send([np.array([[np.pi / 4, 0]]), np.array([2.0, 1])])
     assert_allclose(custom_op.snake(x, a), np.array([[np.pi / 4 + 0.5, 0]]))

@@ -21,7 +21,7 @@ def main() -> None:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:
         install()
-        if not sys.flags.safe_path:  # Python puts a script's folder where it has now put the current one.
+        if not sys.flags.safe_path:  # Python puts a script's folder in this place.
             sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
         runpy.run_path(sys.argv[0], run_name="__main__")
 

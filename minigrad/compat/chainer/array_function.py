@@ -24,7 +24,7 @@ class Function:
     All inputs are kept for the backward, unless `forward` calls `retain_inputs`.
     """
 
-    # The application whose forward or backward runs now. That holds this object, so this is weak.
+    # The node whose forward or backward is running. It holds this object, so this reference is weak.
     _node: weakref.ref[_Adapter]
 
     def __call__(self, *inputs: Tensor) -> Any:
@@ -77,21 +77,21 @@ class Function:
         return (None,) * len(inputs)
 
     def retain_inputs(self, indexes: Iterable[int]) -> None:
-        """Call in `forward`, to keep only these inputs."""
+        """Keep only these inputs for the backward. Call it in `forward`."""
         self._running().retain_inputs(indexes)
 
     def retain_outputs(self, indexes: Iterable[int]) -> None:
-        """Call in `forward`, to keep these outputs for `output_data`."""
+        """Keep these outputs for `output_data`. Call it in `forward`."""
         self._running().retain_outputs(indexes)
 
     @property
     def output_data(self) -> tuple[Any, ...]:
-        """In `backward`: each output's array, or None where it was not retained."""
+        """Each output's array, or None where it was not retained. Read it in `backward`."""
         return self._running().output_data
 
     @property
     def inputs(self) -> tuple[VariableNode, ...]:
-        """In `backward`: the `shape` and `dtype` of each input."""
+        """The `shape` and `dtype` of each input. Read it in `backward`."""
         return self._running().inputs
 
     def _running(self) -> _Adapter:
@@ -137,12 +137,12 @@ class _Adapter(FunctionNode):
         inputs = tuple(kept.get(i) for i in range(len(self.inputs)))
         # A later call of the same object may have replaced what this one's forward stored on it.
         state = vars(self.function)
-        later = {name: state[name] for name, v in self.stored.items() if state.get(name, v) is not v}
+        replaced = {name: state[name] for name, v in self.stored.items() if state.get(name, v) is not v}
         state.update(self.stored)
         try:
             arrays = self.function.backward(inputs, tuple(None if g is None else g.array for g in grads))
         finally:
-            state.update(later)
+            state.update(replaced)
         if not isinstance(arrays, tuple | list):
             raise bad_type(self.label, "backward", "return a tuple or list", type(arrays).__name__)
         if len(arrays) != len(inputs):
@@ -155,12 +155,14 @@ class _Adapter(FunctionNode):
         sources = [g for g in grads if g is not None]
         sources += [stand_in(node, sources[0].array) for node in self.inputs]
         given = [i for i in indexes if arrays[i] is not None]
-        found = dict(zip(given, _Last(self.label, tuple(arrays[i] for i in given)).apply(sources)))
+        found = dict(
+            zip(given, _ComputedGradients(self.label, tuple(arrays[i] for i in given)).apply(sources))
+        )
         return [found.get(i) for i in indexes]
 
 
-class _Last(FunctionNode):
-    """Gives gradients that are computed already, and refuses to be differentiated."""
+class _ComputedGradients(FunctionNode):
+    """A node that returns gradients which are already computed, and cannot be differentiated."""
 
     _is_audited = False
 

@@ -1,4 +1,4 @@
-"""Devices and the arrays on them, whichever kind they are."""
+"""Chainer's `backend` module: devices, and copies between them."""
 
 from typing import Any
 

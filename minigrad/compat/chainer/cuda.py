@@ -31,13 +31,13 @@ __all__ = [
 ]
 
 available: bool
-"""Whether CuPy, a driver and a card are all there. It is found out when it is read."""
+"""Whether CuPy, a driver and a GPU are all present. Reading it runs the check."""
 
 cupy: Any
-"""The CuPy module, or without it a stand-in, so that `xp is cuda.cupy` is false."""
+"""The CuPy module, or without CuPy a placeholder, so that `xp is cuda.cupy` is false."""
 
 ndarray: Any
-"""CuPy's array class, or without it a stand-in that nothing is an instance of."""
+"""CuPy's array class, or without CuPy a placeholder that nothing is an instance of."""
 
 
 class _NoCuPy:
@@ -52,7 +52,7 @@ _NO_CUPY = _NoCuPy()
 
 
 class _NoGPU:
-    """Stands for the CPU where a CuPy Device is expected."""
+    """A replacement for CuPy's Device that does nothing, for the CPU."""
 
     id = -1
 
@@ -100,12 +100,12 @@ def get_device_from_id(device_id: int | None) -> Any:
 
 
 def get_device_from_array(*arrays: Any) -> Any:
-    """As `get_device_from_id`, for the first of these arrays that is on a GPU."""
+    """CuPy's Device of the first of these arrays that is on a GPU, as in `get_device_from_id`."""
     return next((array.device for array in arrays if is_cuda(array)), _NoGPU())
 
 
 def get_device(*args: Any) -> Any:
-    """As `get_device_from_id`, for the first argument that is a number or a GPU array."""
+    """CuPy's Device of the first argument that is a number or a GPU array, as in `get_device_from_id`."""
     for arg in args:
         if is_cuda(arg):
             return arg.device

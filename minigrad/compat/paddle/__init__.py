@@ -1,4 +1,4 @@
-"""The calls of `paddle.nn.functional` and `paddle.nn`. `name` is accepted, and does nothing."""
+"""Functions and links with the signatures of `paddle.nn`. `name` is accepted, and does nothing."""
 
 from minigrad.compat.paddle.convolution import conv2d_transpose
 from minigrad.compat.paddle.normalization import (

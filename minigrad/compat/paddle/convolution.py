@@ -39,12 +39,8 @@ def conv2d_transpose(
         rule = f"have {len(weight)} channels in {data_format}, as weight is {weight.shape}"
         raise bad_value(_OP, "x", rule, f"shape {x.shape}")
     if bias is not None:
-        shaped(
-            _OP,
-            "bias",
-            floats(_OP, "bias", bias),
-            (weight.shape[1] * integer(_OP, "groups", groups, least=1),),
-        )
+        channels = weight.shape[1] * integer(_OP, "groups", groups, least=1)
+        shaped(_OP, "bias", floats(_OP, "bias", bias), (channels,))
     if channels_last:
         x = x.transpose(0, 3, 1, 2)
     strides, dilations = integers(_OP, "stride", stride, 2, 1), integers(_OP, "dilation", dilation, 2, 1)

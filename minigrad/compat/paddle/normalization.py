@@ -32,25 +32,22 @@ def batch_norm(
 ) -> Variable:
     """Normalize each channel by the running statistics if `use_global_stats`, and else by the batch's.
 
-    None for that means `not training`. The batch's statistics move the running ones in place, to
+    None for that means `not training`. The batch's statistics update the running ones in place, to
     `momentum * running + (1 - momentum) * batch`. `data_format` says whether channels are second or last.
     """
     op = "batch_norm"
     check_flags(op, training=training, use_global_stats=use_global_stats is not None and use_global_stats)
-    x, eps, decay = (
-        floats(op, "x", x),
-        real(op, "epsilon", epsilon, low=0),
-        real(op, "momentum", momentum, 0, 1),
-    )
+    x = floats(op, "x", x)
+    eps = real(op, "epsilon", epsilon, low=0)
+    decay = real(op, "momentum", momentum, 0, 1)
     channel = _channel_axis(op, x, data_format, 2)
     vectors = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
     weight, bias, mean, var = _vectors(op, x.shape[channel], vectors, optional=2)
     axes = tuple(a for a in range(x.ndim) if a != channel)
     if (not training) if use_global_stats is None else use_global_stats:
         return norms.fixed_batch_normalization(x, weight, bias, mean.array, var.array, eps, axes)
-    return norms.by_batch(
-        op, x, weight, bias, eps, axes, Running(mean.array, var.array, decay, unbiased=False)
-    )
+    running = Running(mean.array, var.array, decay, unbiased=False)
+    return norms.by_batch(op, x, weight, bias, eps, axes, running)
 
 
 @on_device("x", "running_mean", "running_var", "weight", "bias")
@@ -68,7 +65,7 @@ def instance_norm(
 ) -> Variable:
     """Normalize each channel of each sample.
 
-    Paddle ignores `data_format`, `use_input_stats` and the running statistics. Here they hold: running
+    Paddle ignores `data_format`, `use_input_stats` and the running statistics. Here they apply: running
     statistics move toward the batch's mean of each, or are used if `use_input_stats` is false.
     """
     op = "instance_norm"
@@ -94,7 +91,7 @@ def _channel_axis(op: str, x: Variable, data_format: str, least: int) -> int:
 
 
 def _vectors(op: str, channels: int, named: dict[str, Any], optional: int) -> list[Any]:
-    """One value a channel each. The first `optional` may be None."""
+    """The arguments, checked to have one value for each channel. The first `optional` may be None."""
     return [
         None if value is None and i < optional else shaped(op, name, floats(op, name, value), (channels,))
         for i, (name, value) in enumerate(named.items())
@@ -102,11 +99,9 @@ def _vectors(op: str, channels: int, named: dict[str, Any], optional: int) -> li
 
 
 def _parameter(attribute: Any, default: float, size: int) -> Parameter | None:
-    return (
-        None
-        if attribute is False
-        else Parameter(default if attribute is None or attribute is True else attribute, size)
-    )
+    if attribute is False:
+        return None
+    return Parameter(default if attribute is None or attribute is True else attribute, size)
 
 
 class BatchNorm2D(Link):
@@ -165,7 +160,6 @@ class BatchNorm3D(BatchNorm2D):
         use_global_stats: bool | None = None,
         name: str | None = None,
     ) -> None:
-        check_flags(type(self).__name__, use_global_stats=use_global_stats is not None and use_global_stats)
         super().__init__(
             num_features, momentum, epsilon, weight_attr, bias_attr, data_format, use_global_stats
         )

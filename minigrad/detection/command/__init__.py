@@ -1,1 +1,1 @@
-"""The words of the `minigrad` command, and all that they print and write."""
+"""The subcommands of `minigrad`, and what they print and write."""

@@ -1,4 +1,4 @@
-"""The words of the command line."""
+"""The parser of the command line."""
 
 import argparse
 import contextlib
@@ -38,11 +38,11 @@ def image_size(text: str) -> int:
     return 0 if text == "0" else whole_number(32, MAX_IMAGE_SIZE)(text)
 
 
-def share(text: str) -> float:
+def fraction(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < 1:
             return float(text)
-    raise argparse.ArgumentTypeError(f"must be a share from 0 to under 1, such as 0.2, got {text!r}")
+    raise argparse.ArgumentTypeError(f"must be a fraction from 0 to under 1, such as 0.2, got {text!r}")
 
 
 def channels(text: str) -> tuple[int, ...]:
@@ -101,7 +101,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose, groups in [
-        ("inspect", "say what a folder of labelled images holds", [_inspecting, _data, _channels]),
+        ("inspect", "describe a folder of labelled images", [_inspecting, _data, _channels]),
         ("train", "train a model, score it and draw its predictions", [_training, _data, _channels, _device]),
         ("evaluate", "score a model on labelled images", [_evaluating, _model, _data, _channels, _device]),
         (
@@ -125,15 +125,15 @@ def _data(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="in the layout of COCO, YOLO or labelme, or with label images",
     )
-    add("--images", type=Path, metavar="DIR", help="where the images are, if that is in doubt")
-    add("--labels", type=Path, metavar="PATH", help="the folder or file of labels, if that is in doubt")
+    add("--images", type=Path, metavar="DIR", help="where the images are, if that is unclear")
+    add("--labels", type=Path, metavar="PATH", help="the folder or file of labels, if that is unclear")
     add("--skip-bad", action="store_true", help="leave out images with problems, and list them")
     add("--one-class", action="store_true", help="take all objects as one class")
     add(
         "--split-blobs", action="store_true", help="in label images: a blob is an object, and a value a class"
     )
     for flag, what in (
-        ("--ignore-value", "marks unsure pixels"),
+        ("--ignore-value", "marks pixels to ignore"),
         ("--background-value", "is background, not 0"),
     ):
         add(
@@ -159,7 +159,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add("--recipe", choices=RECIPES, help="default: adaptive with --data, else small, on generated shapes")
     add("--backbone", choices=BACKBONES, help="a pretrained one (default: the recipe's)")
     add("--init", type=Path, metavar="M", help="train further from this model, with the same or new classes")
-    add("--validation", type=share, metavar="SHARE", help="of all images to hold out. 0 trains on all")
+    add("--validation", type=fraction, metavar="SHARE", help="of all images to hold out. 0 trains on all")
     add("--steps", type=whole_number(1, 10**9), metavar="N", help=f"training steps {_FITTED}")
     add(
         "--batch-size", type=whole_number(1, 1024), metavar="N", help="crops a step on each rank (default: 2)"
@@ -168,7 +168,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add("--image-size", type=image_size, metavar="N", help=f"longer side, or 0 not to resize {_FITTED}")
     add("--scale", type=number(0.1, 8), metavar="S", help=f"resize images by this factor {_FITTED}")
     add("--flips", choices=FLIPS, help=f"how crops may be mirrored {_FITTED}")
-    add("--turns", type=yes_or_no, nargs="?", const=True, metavar="yes|no", help=f"by quarters {_FITTED}")
+    add("--turns", type=yes_or_no, nargs="?", const=True, metavar="yes|no", help=f"by 90 degrees {_FITTED}")
     add(
         "--crop-size", type=whole_number(64, 2048), dest="crop", metavar="N", help=f"side of a crop {_FITTED}"
     )
@@ -178,7 +178,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add("--backbone-weights", type=Path, metavar="FILE", help="the ResNet as safetensors (default: download)")
     add("--checkpoint-every", type=whole_number(1, 10**9), metavar="N", help="default: 50 steps")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--resume", action="store_true", help="go on from the checkpoint in --out")
+    add("--resume", action="store_true", help="continue from the checkpoint in --out")
     add("--overwrite", action="store_true", help="replace a run that --out already holds")
 
 

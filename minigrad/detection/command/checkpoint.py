@@ -1,4 +1,4 @@
-"""A run's whole state: a model file that also holds the optimizer, the random streams and the options."""
+"""The checkpoint file: a model file that also holds the optimizer, the random streams and the options."""
 
 import io
 import json
@@ -10,13 +10,15 @@ import numpy as np
 
 from minigrad import cuda, serializers
 
-from ..errors import UserError, some
+from ..errors import UserError, short_list
 from ..model.network import MaskRCNN, load_model
 from ..training.trainer import Trainer
 from .outputs import writing
 
-# A run of format 1 divided its data by other rules, and has no "said". It resumes under those.
+# A run of format 1 split its data by other rules, and resumes under those. It stored no data options.
 FORMAT_VERSION = 2
+# The key under which the file holds `Options.data_flags`.
+DATA_FLAGS_KEY = "said"
 
 
 class Checkpoint(NamedTuple):
@@ -25,7 +27,7 @@ class Checkpoint(NamedTuple):
     state: dict[str, Any]
 
     def restore(self, trainer: Trainer) -> None:
-        """Bring a new trainer of `self.model` to where the run was."""
+        """Load the saved state into a new trainer of `self.model`."""
         serializers.load_npz(io.BytesIO(self.optimizer), trainer.optimizer)
         for stream, state in zip(trainer.streams, self.state["streams"][trainer.ranks.rank]):
             stream.bit_generator.state = state
@@ -33,10 +35,10 @@ class Checkpoint(NamedTuple):
 
 
 def save(file: Path, trainer: Trainer, run: dict[str, Any]) -> None:
-    """Every rank calls this, and the first writes. `run` is what a resumed run must agree with."""
+    """Write a checkpoint. Every rank calls this, and rank 0 writes. `run` holds the run's options."""
     ranks = trainer.ranks
-    streams = ranks.share([stream.bit_generator.state for stream in trainer.streams])
-    with ranks.together():
+    streams = ranks.all_gather([stream.bit_generator.state for stream in trainer.streams])
+    with ranks.shared_errors():
         if ranks.rank == 0:
             _check_finite(trainer)
             state = {"format": FORMAT_VERSION, "run": run, "streams": streams}
@@ -50,7 +52,7 @@ def save(file: Path, trainer: Trainer, run: dict[str, Any]) -> None:
 
 
 def load(file: Path, content: bytes) -> Checkpoint:
-    """`content` is the file's, which only the first rank may be able to read."""
+    """The checkpoint in `content`, the bytes of `file`. Only rank 0 may be able to read the file itself."""
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             state, optimizer = json.loads(archive.read("state.json")), archive.read("optimizer.npz")
@@ -60,15 +62,15 @@ def load(file: Path, content: bytes) -> Checkpoint:
         raise UserError(
             f"{file} must be a checkpoint of a format up to {FORMAT_VERSION}, got {state['format']}"
         )
-    state["run"] = {"said": {}, "first_format": True} | state["run"]
+    state["run"] = {DATA_FLAGS_KEY: {}, "first_format": True} | state["run"]
     return Checkpoint(load_model(file, content), optimizer, state)
 
 
 def _check_finite(trainer: Trainer) -> None:
-    """A finite loss can have an infinite gradient, and the result must not replace a good checkpoint."""
+    """Refuse weights that are not finite, so that they do not replace a good checkpoint."""
     params = trainer.model.namedparams()
     if bad := [path for path, param in params if not np.isfinite(cuda.to_cpu(param.array)).all()]:
         raise UserError(
             f"training diverged, which a lower --lr may prevent: after step {len(trainer.history)}, "
-            f"these weights are not finite: {some(bad, 3)}"
+            f"these weights are not finite: {short_list(bad, 3)}"
         )

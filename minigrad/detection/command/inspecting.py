@@ -1,4 +1,4 @@
-"""`inspect`: what training would make of a folder, with nothing trained."""
+"""`inspect`: a report on a folder of labelled images, and the settings that `train` would choose."""
 
 import collections
 import json
@@ -9,8 +9,8 @@ import numpy as np
 
 from ..data import files, layout, splits
 from ..data.dataset import LabelledImages
-from ..data.listing import Entry, Listing, Part, Reading
-from ..errors import UserError, gathered_notes
+from ..data.listing import DataOptions, Entry, Listing, Part
+from ..errors import UserError, captured_notes
 from ..model.inference import Detection
 from ..model.recipes import RECIPES, Recipe
 from ..training.fitting import fitted
@@ -21,23 +21,21 @@ DRAWN_IMAGES = 12
 
 
 def inspect(
-    data: Path, reading: Reading, out: Path | None, as_json: bool, skip_bad: bool, overwrite: bool
+    data: Path, data_options: DataOptions, out: Path | None, as_json: bool, skip_bad: bool, overwrite: bool
 ) -> None:
-    """The report is printed in any case. What would stop `train` then ends this command with an error."""
-    with gathered_notes() as notes:
-        found = layout.find(data, reading)
+    """Print the report. Then raise a UserError if `train` would refuse the data."""
+    with captured_notes() as notes:
+        found = layout.find(data, data_options)
         parts = found.used + [part._replace(read=partial(_read_test, part)) for part in found.tests]
-        listings = layout.read_parts(parts, reading)
-        splits.name_single_value(listings)
+        listings = layout.read_parts(parts, data_options)
+        splits.name_binary_masks(listings)
         notes += [problem for listing in listings for problem in listing.problems]
         used, recipe, lines = listings[: len(found.used)], None, []
-        refusal = None
+        failure = None
         if not skip_bad and (count := sum(len(listing.problems) for listing in used)):
-            refusal = (
-                f"{data} has problems ({count:,}). Put them right, or pass --skip-bad to leave those out"
-            )
+            failure = f"{data} has problems ({count:,}). Fix them, or pass --skip-bad to leave those out"
         try:
-            training, validation = splits.divide(data, used, reading)
+            training, validation = splits.divide(data, used, data_options)
             recipe = fitted(RECIPES["adaptive"], {}, training)
             lines = [
                 f"train would take {len(training):,} images, and validate on {len(validation):,}.",
@@ -45,7 +43,7 @@ def inspect(
             ]
         except UserError as error:
             notes.append(str(error))
-            refusal = refusal or str(error)
+            failure = failure or str(error)
 
     entries = list({entry.file: entry for listing in listings for entry in listing.entries}.values())
     objects = _by_class(entries, listings)
@@ -62,15 +60,15 @@ def inspect(
         print(*(f"  {name}: {number:,}" for name, number in objects.items()), *lines, sep="\n")
         print("Notes:" if notes else "No notes.", *(f"  {text}" for text in notes), sep="\n")
     if out and entries:
-        _draw(entries, list(objects), recipe, reading, out, overwrite)
+        _draw(entries, list(objects), recipe, data_options, out, overwrite)
         if not as_json:
             print(f"Pictures of the labels are in {out}")
-    if refusal:
-        raise UserError(refusal)
+    if failure:
+        raise UserError(failure)
 
 
 def _read_test(part: Part) -> Listing:
-    """A test set is often published with no labels, and training does not need it."""
+    """A test split's listing. An error is only listed, as test sets often have no labels."""
     try:
         return part.read()
     except UserError as error:
@@ -86,17 +84,18 @@ def _draw(
     entries: list[Entry],
     names: list[str],
     recipe: Recipe | None,
-    reading: Reading,
+    data_options: DataOptions,
     out: Path,
     overwrite: bool,
 ) -> None:
-    # Images whose rotation is in doubt come first, and the rest are spread over the whole set.
-    doubtful = [entry for entry in entries if entry.turn == "assumed"][: DRAWN_IMAGES // 2]
-    spread = [entries[i] for i in np.linspace(0, len(entries) - 1, DRAWN_IMAGES - len(doubtful)).astype(int)]
-    chosen = list({entry.file: entry for entry in doubtful + spread}.values())
-    dataset = LabelledImages(chosen, dict.fromkeys(names), recipe.image_size if recipe else 0, reading.rule)
-    drawn = [f"{number:02}_{entry.file.stem}{files.OVERLAY}" for number, entry in enumerate(chosen, 1)]
-    with outputs.claimed(out):
+    # Images whose rotation is uncertain come first, and the rest are spread over the whole set.
+    uncertain = [entry for entry in entries if entry.rotation == "assumed"][: DRAWN_IMAGES // 2]
+    spread = [entries[i] for i in np.linspace(0, len(entries) - 1, DRAWN_IMAGES - len(uncertain)).astype(int)]
+    selected = list({entry.file: entry for entry in uncertain + spread}.values())
+    image_size = recipe.image_size if recipe else 0
+    dataset = LabelledImages(selected, dict.fromkeys(names), image_size, data_options.rule)
+    drawn = [f"{number:02}_{entry.file.stem}{files.OVERLAY}" for number, entry in enumerate(selected, 1)]
+    with outputs.locked(out):
         if not overwrite:
             outputs.refuse_existing(out, drawn, "--overwrite")
         for index, name in enumerate(drawn):
@@ -104,6 +103,5 @@ def _draw(
             pairs = [*zip(scene.masks, scene.labels), *((crowd, len(names) + 1) for crowd in scene.crowds)]
             truth = [Detection(mask.box, label, 1.0, mask) for mask, label in pairs]
             panel = pictures.panel(scene.image, truth, pictures.OVERLAY_SIDES[1])
-            pictures.draw_overlay(
-                out / name, panel, [*names, "(ignored)"][: len(names) + bool(scene.crowds)], False
-            )
+            captions = [*names, "(ignored)"] if scene.crowds else names
+            pictures.draw_overlay(out / name, panel, captions, scores=False)

@@ -1,4 +1,4 @@
-"""The commands. Each imports its own modules, so that `--help` and the check of an install need no extra."""
+"""The entry point of each subcommand. They import their modules late, so that `--help` needs no extra."""
 
 import argparse
 import contextlib
@@ -15,12 +15,12 @@ from typing import Any
 
 import minigrad
 
-from ..errors import UserError, some
+from ..errors import UserError, short_list
 from ..model.network import MODEL, MaskRCNN, load_model, model_file
 from ..model.pixels import BY_PERCENTILES
-from ..training.ranks import ALONE, Ranks
+from ..training.ranks import SINGLE_PROCESS, Ranks
 from .arguments import make_parser
-from .options import DATA_FLAGS, FLAGS, Options
+from .options import DATA_FLAGS, RECIPE_FLAGS, Options
 
 SCORES = "mask AP {mask_ap:.1f}, mask AP50 {mask_ap50:.1f}, box AP {box_ap:.1f}"
 COUNTS = (
@@ -30,18 +30,18 @@ COUNTS = (
 
 
 def inspect(args: argparse.Namespace) -> None:
-    from ..data.listing import Reading
+    from ..data.listing import DataOptions
     from . import inspecting
 
-    reading = Reading.of(_said(args), BY_PERCENTILES)
-    inspecting.inspect(_data(args), reading, args.out, args.json, args.skip_bad, args.overwrite)
+    data_options = DataOptions.of(_data_flags(args), BY_PERCENTILES)
+    inspecting.inspect(_data(args), data_options, args.out, args.json, args.skip_bad, args.overwrite)
 
 
 def train(args: argparse.Namespace, device: Any, ranks: Ranks) -> None:
     from .run import Stopped, run
 
-    args.chosen = {name: getattr(args, name) for name in FLAGS if getattr(args, name) is not None}
-    args.said = _said(args)
+    args.overrides = {name: getattr(args, name) for name in RECIPE_FLAGS if getattr(args, name) is not None}
+    args.data_flags = _data_flags(args)
     args.data = _data(args) if args.data or args.images or args.labels else None
     options = Options(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Options)})
     try:
@@ -58,20 +58,21 @@ def train(args: argparse.Namespace, device: Any, ranks: Ranks) -> None:
 
 
 def evaluate(args: argparse.Namespace, device: Any) -> None:
-    from ..data.listing import Reading
+    from ..data.listing import DataOptions
     from ..data.splits import for_scoring
-    from .evaluating import FLATTERY, validate
+    from .evaluating import OPTIMISM_NOTE, validate
 
     data, model = _data(args), _model(args, device)
-    reading = Reading.of(_said(args), model.pixel_rule)
-    dataset = for_scoring(data, model.class_names, model.trained_on, args.skip_bad, reading, args.test)
+    data_options = DataOptions.of(_data_flags(args), model.pixel_rule)
+    dataset = for_scoring(data, model.class_names, model.trained_on, args.skip_bad, data_options, args.test)
     scores = validate(model, dataset, scale=args.scale)
     print(f"{SCORES}, on {len(dataset):,} images".format(**scores))
-    for name, own in scores["classes"].items():
-        print(f"  {name}: " + ("no labelled object" if own is None else SCORES.format(**own)))
+    for name, class_scores in scores["classes"].items():
+        text = "no labelled object" if class_scores is None else SCORES.format(**class_scores)
+        print(f"  {name}: {text}")
     print(COUNTS.format(**scores))
     if args.min_score is None and set(model.validated_on) & {entry.digest for entry in dataset.entries}:
-        print(FLATTERY)
+        print(OPTIMISM_NOTE)
 
 
 def predict(args: argparse.Namespace, device: Any) -> None:
@@ -93,13 +94,13 @@ def convert(args: argparse.Namespace) -> None:
         outputs.refuse_existing(file.parent, [file.name], "--overwrite")
     model = converting.convert(args.weights, args.classes, args.min_size, args.max_size, args.eps)
     outputs.write_model(file, model)
-    print(f"The model is {file}, with the classes {some(model.class_names)}")
+    print(f"The model is {file}, with the classes {short_list(model.class_names)}")
 
 
 def _model(args: argparse.Namespace, device: Any) -> MaskRCNN:
     model = load_model(model_file(args.model))
     if args.image_size is not None:
-        # The user has seen to the size, and needs no hint on it.
+        # The user chose the size, and needs no hint about it.
         model.trained_sides = ()
         model.recipe = dataclasses.replace(model.recipe, image_size=args.image_size, shorter_side=0)
     model.min_score = args.min_score or model.min_score
@@ -113,23 +114,22 @@ def _data(args: argparse.Namespace) -> Path:
     return args.data or args.labels
 
 
-def _said(args: argparse.Namespace) -> dict[str, Any]:
-    """The options about the data that were given."""
-    said = {name: getattr(args, name, None) for name in DATA_FLAGS}
+def _data_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The values of those DATA_FLAGS that the user gave."""
+    flags = {name: getattr(args, name, None) for name in DATA_FLAGS}
     for name in ("images", "labels"):
-        # A folder may be named from here, or from --data.
-        if (path := said[name]) and args.data and not path.exists() and (args.data / path).exists():
-            said[name] = args.data / path
-    return {name: value for name, value in said.items() if value or (name == "validation" and value == 0)}
+        # A path may be relative to the current folder, or to --data.
+        if (path := flags[name]) and args.data and not path.exists() and (args.data / path).exists():
+            flags[name] = args.data / path
+    return {name: value for name, value in flags.items() if value or (name == "validation" and value == 0)}
 
 
 def _device(name: str, ranks: Ranks) -> Any:
-    with ranks.together():
+    with ranks.shared_errors():
         try:
             # The ranks of one machine take a GPU each.
-            device = minigrad.get_device(
-                f"cuda:{ranks.intra_rank}" if name == "cuda" and ranks.size > 1 else name
-            )
+            one_each = name == "cuda" and ranks.size > 1
+            device = minigrad.get_device(f"cuda:{ranks.intra_rank}" if one_each else name)
         except (ValueError, RuntimeError) as error:
             raise UserError(f"--device {name}: {error}") from None
     return device
@@ -150,14 +150,14 @@ def _dispatch(args: argparse.Namespace, ranks: Ranks) -> None:
         ) from None
 
 
-class _Silence(io.StringIO):
+class _NullStream(io.StringIO):
     def write(self, text: str) -> int:
         return len(text)
 
 
 @contextlib.contextmanager
 def _quiet_readers() -> Iterator[None]:
-    """Cameras write damaged EXIF blocks around sound pictures, and microscopes damaged tags."""
+    """Hide the readers' warnings about damaged EXIF blocks and TIFF tags, which are common and harmless."""
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.filterwarnings("ignore", ".*EXIF", UserWarning, "PIL")
         for logger in map(logging.getLogger, ("imagecodecs", "tifffile")):
@@ -170,11 +170,11 @@ def main(argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Names of files and classes may hold letters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    args, ranks = make_parser().parse_args(argv), ALONE
+    args, ranks = make_parser().parse_args(argv), SINGLE_PROCESS
     try:
-        ranks = Ranks.launched()
-        # The first rank speaks for all. A traceback is printed after this block, and so is still seen.
-        with contextlib.redirect_stderr(_Silence() if ranks.rank else sys.stderr), _quiet_readers():
+        ranks = Ranks.from_environment()
+        # Only rank 0 prints. A traceback is printed after this block, and so is still seen.
+        with contextlib.redirect_stderr(_NullStream() if ranks.rank else sys.stderr), _quiet_readers():
             _dispatch(args, ranks)
     except UserError as error:
         sys.exit(1 if ranks.rank else f"error: {error}")

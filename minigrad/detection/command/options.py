@@ -1,4 +1,4 @@
-"""What the user asks of a training run."""
+"""The options of a training run."""
 
 import dataclasses
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from ..model.recipes import Recipe
 
 # The fields of a recipe that have an option.
-FLAGS = {
+RECIPE_FLAGS = {
     "steps": "--steps",
     "batch_size": "--batch-size",
     "learning_rate": "--lr",
@@ -28,33 +28,35 @@ DATA_FLAGS = (
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """None is an option that was not given, and so takes its default or the resumed run's value."""
+    """The options of `train`. None stands for the default, or for the value of the resumed run."""
 
     out: Path
     data: Path | None
     recipe: str | None
     seed: int | None
-    chosen: dict[str, Any]  # those of FLAGS that were given
+    overrides: dict[str, Any]  # those of RECIPE_FLAGS that were given
     backbone_weights: Path | None
     checkpoint_every: int | None
     skip_bad: bool
     resume: bool
     overwrite: bool
-    said: dict[str, Any] = dataclasses.field(default_factory=dict)  # those of DATA_FLAGS that were given
+    data_flags: dict[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # those of DATA_FLAGS that were given
     backbone: str | None = None
     init: Path | None = None
 
 
 def settings(recipe: Recipe) -> str:
-    """The options that would give this recipe."""
-    return " ".join(f"{flag} {spelt(getattr(recipe, name))}" for name, flag in FLAGS.items())
+    """The command-line options that would give this recipe."""
+    return " ".join(f"{flag} {format_value(getattr(recipe, name))}" for name, flag in RECIPE_FLAGS.items())
 
 
-def spelt(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, tuple | list):
-        return ",".join(map(spelt, value))
+        return ",".join(map(format_value, value))
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 

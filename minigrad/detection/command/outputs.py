@@ -13,7 +13,7 @@ import filelock
 from minigrad import Link, serializers
 from minigrad.serializers.replacing import replacing
 
-from ..errors import UserError, some
+from ..errors import UserError, short_list
 from ..model.network import CHECKPOINT, MODEL
 
 DETECTIONS = "detections.json"
@@ -22,8 +22,8 @@ OUTPUTS = (MODEL, "loss.png", DETECTIONS, "predictions.png", "metrics.json", CHE
 
 
 @contextlib.contextmanager
-def claimed(out: Path) -> Iterator[None]:
-    """Make the folder, and keep other commands out of it. The lock dies with the process, even on kill -9."""
+def locked(out: Path) -> Iterator[None]:
+    """Create the folder and lock it against other commands. The lock ends with the process."""
     lock = filelock.FileLock(out / ".lock")
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -40,11 +40,11 @@ def claimed(out: Path) -> Iterator[None]:
 
 def refuse_existing(out: Path, names: Iterable[str | Path], remedy: str) -> None:
     if taken := [name for name in names if os.path.exists(out / name)]:
-        raise UserError(f"{out} already holds {some(taken)}. Choose another --out, or pass {remedy}")
+        raise UserError(f"{out} already holds {short_list(taken)}. Choose another --out, or pass {remedy}")
 
 
 def stems(files: list[Path], source: Path) -> dict[Path, Path]:
-    """For each image under `source`, how the paths of its pictures start within --out."""
+    """For each image under `source`, the start of its pictures' paths, relative to --out."""
     # a.jpg and a.png keep their extensions, so that each has pictures of its own.
     uses = collections.Counter((file.parent, file.stem.casefold()) for file in files)
     return {

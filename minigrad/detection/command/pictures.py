@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..errors import some
+from ..errors import short_list
 from ..model.boxes import Array
 from ..model.inference import Detection
 from ..model.network import MIN_SCORE
@@ -24,7 +24,7 @@ OVERLAY_SIDES = (640, 2048)
 
 
 class Panel(NamedTuple):
-    """What is drawn of one image."""
+    """One image and the detections to draw on it."""
 
     image: Array
     size: tuple[int, ...]  # before any shrinking, as the detections have it
@@ -36,14 +36,13 @@ class Panel(NamedTuple):
 
 def panel(image: Array, found: list[Detection], longer_side: int, min_score: float = MIN_SCORE) -> Panel:
     size = image.shape[:2]
-    return Panel(resize(image, longer_side) if max(size) > longer_side else image, size, found).above(
-        min_score
-    )
+    shrunk = resize(image, longer_side) if max(size) > longer_side else image
+    return Panel(shrunk, size, found).above(min_score)
 
 
-def tally(panel: Panel, names: list[str]) -> str:
+def count_text(panel: Panel, names: list[str]) -> str:
     counts = collections.Counter(names[detection.label - 1] for detection in panel.shown)
-    return some(f"{count} {name}" for name, count in counts.most_common()) or "nothing found"
+    return short_list(f"{count} {name}" for name, count in counts.most_common()) or "nothing found"
 
 
 def draw_predictions(file: Path, panels: list[Panel], names: list[str], title: str = "") -> None:
@@ -53,7 +52,7 @@ def draw_predictions(file: Path, panels: list[Panel], names: list[str], title: s
     figure.suptitle(title)
     for i, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, i)
-        axes.set_title(tally(panel, names), fontsize=10, parse_math=False)
+        axes.set_title(count_text(panel, names), fontsize=10, parse_math=False)
         _draw_panel(axes, panel, names, MAX_CAPTIONS // 2)
     _save(figure, file, 90)
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..data import splits
 from ..data.dataset import LabelledImages
-from ..data.listing import AS_FOUND, Reading
+from ..data.listing import DEFAULT_OPTIONS, DataOptions
 from ..data.scenes import Dataset
 from ..data.shapes import Shapes
-from ..errors import UserError, note, some
+from ..errors import UserError, note, short_list
 from ..model import pretrained
 from ..model.inference import checked_factor
 from ..model.network import MaskRCNN, load_model, model_file
@@ -27,11 +27,14 @@ from .resuming import resumed_options
 
 
 def open_data(
-    data: Path | None, skip_bad: bool = False, reading: Reading = AS_FOUND, first_format: bool = False
+    data: Path | None,
+    skip_bad: bool = False,
+    data_options: DataOptions = DEFAULT_OPTIONS,
+    is_format_1: bool = False,
 ) -> tuple[Dataset, Dataset]:
     if data is None:
         return Shapes(10**6, stream=0), Shapes(100, stream=1)
-    return splits.for_training(data, skip_bad, reading, first_format)
+    return splits.for_training(data, skip_bad, data_options, is_format_1)
 
 
 def new_model(recipe: Recipe, class_names: list[str], seed: int, backbone_weights: Path | None) -> MaskRCNN:
@@ -45,57 +48,59 @@ def new_model(recipe: Recipe, class_names: list[str], seed: int, backbone_weight
 def prepare(
     options: Options, saved: checkpoint.Checkpoint | None, device: Any, ranks: Ranks
 ) -> tuple[Trainer, Dataset, dict[str, Any]]:
-    """The trainer, the validation set, and what a checkpoint must know of this run."""
+    """The trainer, the validation set, and the run's options as a checkpoint stores them."""
     if saved:
         options = resumed_options(options, saved, ranks)
-    if options.said and not options.data:
-        raise UserError(f"{flag_of(next(iter(options.said)))} needs --data")
-    first_format = bool(saved and saved.state["run"]["first_format"])
+    if options.data_flags and not options.data:
+        raise UserError(f"{flag_of(next(iter(options.data_flags)))} needs --data")
+    is_format_1 = bool(saved and saved.state["run"]["first_format"])
     old = None if saved else _initial_model(options)
     rule = BY_PERCENTILES._replace(channels=old.pixel_rule.channels if old else ())
-    reading = Reading.of(options.said, saved.model.pixel_rule if saved else rule)
-    training_set, validation_set = open_data(options.data, options.skip_bad, reading, first_format)
+    data_options = DataOptions.of(options.data_flags, saved.model.pixel_rule if saved else rule)
+    training_set, validation_set = open_data(options.data, options.skip_bad, data_options, is_format_1)
     if len(training_set) < ranks.size:
         raise UserError(f"{ranks.size} ranks need a training image each, got {len(training_set)}")
-    identity: dict[str, Any] = {
+    run_info: dict[str, Any] = {
         "data": options.data and str(options.data.resolve()),
         "fingerprint": training_set.fingerprint() if isinstance(training_set, LabelledImages) else None,
         "recipe": options.recipe or ("adaptive" if options.data else "small"),
         "seed": options.seed or 0,
         "skip_bad": options.skip_bad,
         "checkpoint_every": options.checkpoint_every or 50,
-        "said": {name: str(v.resolve()) if isinstance(v, Path) else v for name, v in options.said.items()},
-        "first_format": first_format,
+        checkpoint.DATA_FLAGS_KEY: {
+            name: str(v.resolve()) if isinstance(v, Path) else v for name, v in options.data_flags.items()
+        },
+        "first_format": is_format_1,
         "init": options.init and str(options.init.resolve()),
     }
-    if saved and identity["fingerprint"] != saved.state["run"]["fingerprint"]:
+    if saved and run_info["fingerprint"] != saved.state["run"]["fingerprint"]:
         raise UserError(
             f"--resume needs the images and labels that {options.out} was started with, "
             f"but those in {options.data} are different"
         )
-    model = saved.model if saved else _fitted_model(options, identity, training_set, old, ranks)
+    model = saved.model if saved else _fitted_model(options, run_info, training_set, old, ranks)
     if isinstance(training_set, LabelledImages):
         # Images shrink before they are cropped, or each mask would be as large as the crop's whole field.
         size, shrinking = model.recipe.image_size, min(model.recipe.scale, 1)
         training_set = LabelledImages(
             training_set.entries, training_set.category_ids, size, training_set.rule, shrinking
         )
-        # Scoring or drawing them would otherwise fail, once training is over.
+        # Refuse an image that is too large now, and not when it is scored after training.
         for entry in training_set.entries + getattr(validation_set, "entries", []):
             checked_factor(model.recipe, entry.size)
         note(
             f"{len(training_set):,} images to train on and {len(validation_set):,} to validate on. "
-            f"Classes: {some(model.class_names, 10)}.\nSettings: {settings(model.recipe)}"
+            f"Classes: {short_list(model.class_names, 10)}.\nSettings: {settings(model.recipe)}"
         )
     if old and isinstance(validation_set, LabelledImages):
         seen = set(old.trained_on)
         if shared := [entry.file.name for entry in validation_set.entries if entry.digest in seen]:
-            note(f"Validation images that --init's model was trained on flatter the scores: {some(shared)}.")
-    trainer = Trainer(model.to_device(device), training_set, identity["seed"], ranks)
+            note(f"Scores are too high, as --init's model was trained on {short_list(shared)}.")
+    trainer = Trainer(model.to_device(device), training_set, run_info["seed"], ranks)
     if saved:
         saved.restore(trainer)
         note(f"Resuming after step {len(trainer.history):,} of {model.recipe.steps:,}.")
-    return trainer, validation_set, identity
+    return trainer, validation_set, run_info
 
 
 def _initial_model(options: Options) -> MaskRCNN | None:
@@ -111,31 +116,31 @@ def _initial_model(options: Options) -> MaskRCNN | None:
 
 
 def _fitted_model(
-    options: Options, identity: dict[str, Any], dataset: Dataset, old: MaskRCNN | None, ranks: Ranks
+    options: Options, run_info: dict[str, Any], dataset: Dataset, old: MaskRCNN | None, ranks: Ranks
 ) -> MaskRCNN:
-    recipe, chosen = RECIPES[identity["recipe"]], options.chosen
-    if chosen.get("flips", "both") != "both":
-        chosen = {"turns": False} | chosen  # They would undo the user's choice.
+    recipe, overrides = RECIPES[run_info["recipe"]], options.overrides
+    if overrides.get("flips", "both") != "both":
+        overrides = {"turns": False} | overrides  # Rotations would undo the user's choice of flips.
     if old:
-        recipe, kept = fine_tuning.recipe_after(old, dataset.class_names)
-        # The others follow a size that the user chooses.
-        if chosen.keys() & {"image_size", "scale"}:
+        recipe, kept = fine_tuning.recipe_for(old, dataset.class_names)
+        # If the user chooses a size, the crop and the anchors are fitted to it.
+        if overrides.keys() & {"image_size", "scale"}:
             kept = {name: kept[name] for name in ("flips", "turns") if name in kept}
-        chosen = kept | chosen
+        overrides = kept | overrides
     elif options.backbone:
         recipe = dataclasses.replace(recipe, **BACKBONES[options.backbone])
     if isinstance(dataset, LabelledImages):
-        recipe = fitting.fitted(recipe, chosen, dataset, ranks.size)
-    elif options.chosen.get("image_size"):
+        recipe = fitting.fitted(recipe, overrides, dataset, ranks.size)
+    elif options.overrides.get("image_size"):
         raise UserError("--image-size needs --data: the generated shapes have one size")
     else:
-        recipe = dataclasses.replace(dataclasses.replace(recipe, **chosen), image_size=0)
+        recipe = dataclasses.replace(dataclasses.replace(recipe, **overrides), image_size=0)
     if old:
-        np.random.seed(identity["seed"])
+        np.random.seed(run_info["seed"])
         model = MaskRCNN(recipe, dataset.class_names)
-        fine_tuning.inherit(model, old)
+        fine_tuning.copy_weights(model, old)
     else:
-        model = new_model(recipe, dataset.class_names, identity["seed"], options.backbone_weights)
+        model = new_model(recipe, dataset.class_names, run_info["seed"], options.backbone_weights)
     if isinstance(dataset, LabelledImages):
         digests = [entry.digest for entry in dataset.entries]
         model.record(

@@ -8,12 +8,12 @@ from ..model.network import CHECKPOINT
 from ..model.recipes import BACKBONES, Recipe
 from ..training.ranks import Ranks
 from . import checkpoint, outputs
-from .options import FLAGS, Options, flag_of, spelt
+from .options import RECIPE_FLAGS, Options, flag_of, format_value
 from .outputs import OUTPUTS
 
 
 def read_checkpoint(options: Options) -> bytes | None:
-    """The checkpoint to go on from, if there is one."""
+    """The bytes of the checkpoint to resume, or None for a new run. An --out that is taken is refused."""
     file = options.out / CHECKPOINT
     if options.resume and file.exists():
         try:
@@ -35,45 +35,40 @@ def read_checkpoint(options: Options) -> bytes | None:
 
 
 def resumed_options(options: Options, saved: checkpoint.Checkpoint, ranks: Ranks) -> Options:
-    """The run's own options. One that is given again must agree, but the data may have moved."""
-    was = saved.state["run"]
-    pairs = {FLAGS[name]: (getattr(saved.model.recipe, name), now) for name, now in options.chosen.items()}
-    pairs |= {"--recipe": (was["recipe"], options.recipe), "--seed": (was["seed"], options.seed)}
-    pairs["--backbone"] = _backbone(saved.model.recipe), options.backbone
-    pairs["--init"] = was.get("init"), options.init and options.init.resolve()
+    """The options that the run began with. Any that are given again must agree, but the data may move."""
+    stored = saved.state["run"]
+    recipe = saved.model.recipe
+    pairs = {RECIPE_FLAGS[name]: (getattr(recipe, name), given) for name, given in options.overrides.items()}
+    pairs |= {"--recipe": (stored["recipe"], options.recipe), "--seed": (stored["seed"], options.seed)}
+    pairs["--backbone"] = _backbone(recipe), options.backbone
+    pairs["--init"] = stored.get("init"), options.init and options.init.resolve()
     pairs["mpiexec -n"] = len(saved.state["streams"]), ranks.size
-    places = ("images", "labels")
-    pairs |= {
-        flag_of(name): (was["said"].get(name), now)
-        for name, now in options.said.items()
-        if name not in places
-    }
+    paths = ("images", "labels")
+    flags = stored[checkpoint.DATA_FLAGS_KEY]
+    pairs |= {flag_of(n): (flags.get(n), given) for n, given in options.data_flags.items() if n not in paths}
+    flags = {n: _moved(v, stored["data"], options.data) if n in paths else v for n, v in flags.items()}
     if changed := [
-        f"{flag} {spelt(old)}, not {spelt(new)}"
+        f"{flag} {format_value(old)}, not {format_value(new)}"
         for flag, (old, new) in pairs.items()
-        if new is not None and spelt(new) != spelt(old)
+        if new is not None and format_value(new) != format_value(old)
     ]:
         raise UserError(
             f"--resume needs the options that {options.out} was started with: {'; '.join(changed)}"
         )
     return dataclasses.replace(
         options,
-        data=options.data or (was["data"] and Path(was["data"])),
-        said={
-            name: _moved(value, was["data"], options.data) if name in places else value
-            for name, value in was["said"].items()
-        }
-        | options.said,
-        init=was.get("init") and Path(was["init"]),
-        recipe=was["recipe"],
-        seed=was["seed"],
-        checkpoint_every=options.checkpoint_every or was["checkpoint_every"],
-        skip_bad=options.skip_bad or was["skip_bad"],
+        data=options.data or (stored["data"] and Path(stored["data"])),
+        data_flags=flags | options.data_flags,
+        init=stored.get("init") and Path(stored["init"]),
+        recipe=stored["recipe"],
+        seed=stored["seed"],
+        checkpoint_every=options.checkpoint_every or stored["checkpoint_every"],
+        skip_bad=options.skip_bad or stored["skip_bad"],
     )
 
 
 def _moved(path: str, old_data: str, data: Path | None) -> Path:
-    """A folder within --data has moved with it."""
+    """The new path of a folder: one inside --data moves with it."""
     is_inside = Path(path).is_relative_to(old_data)
     return data / Path(path).relative_to(old_data) if data and is_inside else Path(path)
 

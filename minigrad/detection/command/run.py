@@ -1,4 +1,4 @@
-"""One whole training run: data, steps, checkpoints, scoring, and the files that it leaves."""
+"""`train`: the loop over steps, with its checkpoints and signals, and the files that it leaves."""
 
 import contextlib
 import signal
@@ -24,41 +24,43 @@ from .resuming import read_checkpoint
 
 
 class Stopped(Exception):
-    """A signal ended the run, after a checkpoint. The argument is its number."""
+    """Raised after a signal has stopped the run and a checkpoint is saved. It holds the signal's number."""
 
 
 def run(options: Options, device: Any, ranks: Ranks) -> dict[str, Any]:
-    """Every rank trains. The first alone reads and writes --out, and gets the scores."""
-    out, first = options.out, ranks.rank == 0
+    """Train on every rank. Rank 0 alone reads and writes --out, and returns the scores."""
+    out, is_root = options.out, ranks.rank == 0
     with contextlib.ExitStack() as stack:
-        with ranks.together():
-            content = read_checkpoint(options) if first else None
-        content = ranks.from_first(content)
-        with ranks.together():
+        with ranks.shared_errors():
+            content = read_checkpoint(options) if is_root else None
+        content = ranks.broadcast(content)
+        with ranks.shared_errors():
             saved = None if content is None else checkpoint.load(out / CHECKPOINT, content)
-            trainer, validation_set, identity = prepare(options, saved, device, ranks)
-            if first:
-                stack.enter_context(outputs.claimed(out))
-                # Again, as checking the data can take minutes, in which another run may have come and gone.
+            trainer, validation_set, run_info = prepare(options, saved, device, ranks)
+            if is_root:
+                stack.enter_context(outputs.locked(out))
+                # Check again: another run may have finished here while the data was being read.
                 if saved is None and not options.overwrite:
                     outputs.refuse_existing(out, OUTPUTS, "--overwrite")
         del content, saved
-        if len(set(ranks.share(identity["fingerprint"]))) > 1:
+        if len(set(ranks.all_gather(run_info["fingerprint"]))) > 1:
             raise UserError("--data must hold the same images and labels on every machine")
-        _train(trainer, options, identity)
-        return _finish(trainer, validation_set, out) if first else {}
+        _train(trainer, options, run_info)
+        return _finish(trainer, validation_set, out) if is_root else {}
 
 
-def _train(trainer: Trainer, options: Options, identity: dict[str, Any]) -> None:
-    file, steps, kept = options.out / CHECKPOINT, trainer.model.recipe.steps, len(trainer.history)
+def _train(trainer: Trainer, options: Options, run_info: dict[str, Any]) -> None:
+    file, steps, saved_step = options.out / CHECKPOINT, trainer.model.recipe.steps, len(trainer.history)
     with _deferred_signals() as received:
-        if kept == 0:
-            # An earlier run's results go, or they would pass for this one's. Then the folder is this run's.
+        if saved_step == 0:
+            # Delete an earlier run's results, which could be mistaken for this run's.
             for name in OUTPUTS if trainer.ranks.rank == 0 else ():
                 if name != CHECKPOINT:
                     (options.out / name).unlink(missing_ok=True)
-            checkpoint.save(file, trainer, identity)
-        bar = tqdm(range(kept + 1, steps + 1), "training", steps, unit="step", initial=kept, disable=None)
+            checkpoint.save(file, trainer, run_info)
+        bar = tqdm(
+            range(saved_step + 1, steps + 1), "training", steps, unit="step", initial=saved_step, disable=None
+        )
         try:
             for step in bar:
                 started = time.perf_counter()
@@ -67,23 +69,23 @@ def _train(trainer: Trainer, options: Options, identity: dict[str, Any]) -> None
                 bar.set_postfix(loss=f"{_recent_loss(trainer.history):.3f}", refresh=False)
                 if bar.disable and step % max(steps // 10, 50) == 0:
                     note(f"Step {step:,} of {steps:,}: loss {_recent_loss(trainer.history):.3f}")
-                # Ranks may hear of a signal at different steps, and must stop at the same one.
-                number = max(trainer.ranks.share(max(received, default=0)))
-                if number or step % identity["checkpoint_every"] == 0 or step == steps:
-                    checkpoint.save(file, trainer, identity)
-                    kept = step
+                # Ranks may receive a signal at different steps, and must stop at the same one.
+                number = max(trainer.ranks.all_gather(max(received, default=0)))
+                if number or step % run_info["checkpoint_every"] == 0 or step == steps:
+                    checkpoint.save(file, trainer, run_info)
+                    saved_step = step
                 if number:
                     bar.close()
-                    note(f"Stopped after step {step:,} of {steps:,}. To go on, pass --resume.")
+                    note(f"Stopped after step {step:,} of {steps:,}. To continue, pass --resume.")
                     raise Stopped(number)
         except UserError as error:
             bar.close()
-            raise UserError(f"{error}\nThe last good checkpoint, of step {kept:,}, is {file}") from None
+            raise UserError(f"{error}\nThe last good checkpoint, of step {saved_step:,}, is {file}") from None
 
 
 @contextlib.contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM, since only the state between two steps is worth saving."""
+    """A list that records Ctrl-C and SIGTERM, so that the run can stop between two steps."""
     received: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM)
     before = [signal.signal(number, lambda number, frame: received.append(number)) for number in numbers]
@@ -100,7 +102,7 @@ def _finish(trainer: Trainer, validation_set: Dataset, out: Path) -> dict[str, A
     pictures.draw_losses(out / "loss.png", trainer.history)
     if len(validation_set):
         scores = evaluating.validate(model, validation_set, out, choose_min_score=True)
-        scores["note"] = evaluating.FLATTERY
+        scores["note"] = evaluating.OPTIMISM_NOTE
         if isinstance(validation_set, LabelledImages):
             model.record(validated_on=[entry.digest for entry in validation_set.entries])
         outputs.write_model(out / MODEL, model)
@@ -116,5 +118,5 @@ def _finish(trainer: Trainer, validation_set: Dataset, out: Path) -> dict[str, A
 
 
 def _recent_loss(history: list[dict[str, float]]) -> float:
-    """One step's loss depends mostly on its crops, so the last 20 are averaged."""
+    """The mean loss of the last 20 steps. One step's loss depends mostly on its crops."""
     return statistics.fmean(losses["total"] for losses in history[-20:])

@@ -27,8 +27,8 @@ class Tables:
         self.counts.append([name, len(objects), *objects.counts.values()])
         for i, (box, _, score, mask) in enumerate(kept):
             (y, x), (top, left, bottom, right) = objects.centroids[i].tolist(), box.tolist()
-            places = [round(value, 2) for value in (x, y, left, top, right, bottom)]
-            row = [name, i + 1, objects.classes[i], round(score, 4), objects.areas[i], *places]
+            coordinates = [round(value, 2) for value in (x, y, left, top, right, bottom)]
+            row = [name, i + 1, objects.classes[i], round(score, 4), objects.areas[i], *coordinates]
             self.objects.append([*row, mask.pixels.sum()])
 
     def write(self, out: Path) -> None:
@@ -45,5 +45,5 @@ def _write(file: Path, rows: Iterable[Sequence[object]]) -> None:
 
 
 def _as_text(cell: object) -> object:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    """The cell, with an apostrophe before a name that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,17 +1,17 @@
-"""COCO instances files, as labelling tools really write them."""
+"""COCO instances files, with the deviations that labelling tools make."""
 
 import collections
 import dataclasses
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, note, some
+from ..errors import UserError, note, short_list
 from ..model.pixels import BY_PERCENTILES, PixelRule
 from . import masks
-from .files import composed
+from .files import nfc
 from .finder import Finder
-from .listing import BACKGROUND, Entry, Labelled, Listing, check_alike, check_count, new_entry
-from .masks import whole
+from .listing import BACKGROUND, Entry, Labelled, Listing, check_count, check_with_one_rotation, new_entry
+from .masks import as_integer
 
 TABLES = ("images", "annotations", "categories")
 
@@ -23,7 +23,7 @@ class _Image:
     row: Row
     file: Path
     annotations: list[Row]
-    has_slivers: bool = False
+    has_degenerate_polygons: bool = False
 
 
 def is_coco(content: Any) -> bool:
@@ -35,13 +35,13 @@ def is_coco(content: Any) -> bool:
 
 
 def read(file: Path, content: Any, finder: Finder, rule: PixelRule = BY_PERCENTILES) -> Listing:
-    """Check every image and mask. An image that has a problem is left out, and the problem is listed."""
+    """The listing of a COCO file. An image that has a problem is left out, and the problem is listed."""
     image_rows, annotations, categories = (_table(file, content, name) for name in TABLES)
     names, category_ids = _classes(file, categories, annotations)
     by_id, problems = _find_images(file, image_rows, finder)
     for number, row in enumerate(annotations, 1):
         row["id"] = f"number {number}" if row.get("id") is None else row["id"]
-        if (key := whole(row.get("image_id"))) not in by_id:
+        if (key := as_integer(row.get("image_id"))) not in by_id:
             problems.append(
                 f"{file}: annotation {row['id']} has image_id {row.get('image_id')!r}, "
                 "which is not among the images"
@@ -50,11 +50,11 @@ def read(file: Path, content: Any, finder: Finder, rule: PixelRule = BY_PERCENTI
             image.annotations.append(row)
 
     found = list({image.file: image for image in by_id.values() if image}.values())
-    entries, more = check_alike(lambda image, upright: _entry(image, names, rule, upright), found)
-    if slivers := [image.file.name for image in found if image.has_slivers]:
-        note(f"Degenerate polygons beside an object's sound ones are passed over in {some(slivers, 20)}.")
+    entries, more = check_with_one_rotation(lambda image, upright: _entry(image, names, rule, upright), found)
+    if degenerate := [image.file.name for image in found if image.has_degenerate_polygons]:
+        note(f"Degenerate polygons beside valid ones are skipped in {short_list(degenerate, 20)}.")
     if count := sum(
-        bool(BACKGROUND.fullmatch(names.get(whole(row.get("category_id")), ""))) for row in annotations
+        bool(BACKGROUND.fullmatch(names.get(as_integer(row.get("category_id")), ""))) for row in annotations
     ):
         note(f"Annotations of the background class ({count:,}) in {file} are left out.")
     objects = [labelled for entry in entries for labelled in entry.objects]
@@ -76,12 +76,12 @@ def _classes(
     file: Path, categories: list[Row], annotations: list[Row]
 ) -> tuple[dict[int | str, str], dict[str, Any]]:
     """The name of each id, and the id of each name. Ids with one name are one class."""
-    used = {whole(row.get("category_id")) for row in annotations}
+    used = {as_integer(row.get("category_id")) for row in annotations}
     names: dict[int | str, str] = {}
     ids = {}
     for row in categories:
-        key = whole(row.get("id"))
-        name = composed(str(key if row.get("name") in (None, "") else row["name"])).strip()
+        key = as_integer(row.get("id"))
+        name = nfc(str(key if row.get("name") in (None, "") else row["name"])).strip()
         if key not in names or BACKGROUND.fullmatch(names[key]):
             names[key], ids[key] = name, row.get("id")
         elif name != names[key] and key in used and not BACKGROUND.fullmatch(name):
@@ -101,17 +101,19 @@ def _find_images(
     """The image of each id, or None if it has a problem. An image that is listed twice is one image."""
     names = collections.defaultdict(set)
     for row in rows:
-        names[whole(row.get("id"))].add(str(row.get("file_name")))
+        names[as_integer(row.get("id"))].add(str(row.get("file_name")))
     by_id: dict[int | str, _Image | None] = dict.fromkeys(names)
     by_file: dict[Path, _Image] = {}
     problems = []
     for row in rows:
-        key, name = whole(row.get("id")), row.get("file_name")
+        key, name = as_integer(row.get("id")), row.get("file_name")
         try:
             if not isinstance(name, str) or row.get("id") is None:
                 raise UserError(f"{file}: an image must have an id and a file_name, got {row!r:.80}")
             if len(names[key]) > 1:
-                raise UserError(f"{file}: image id {key} is given to each of {some(sorted(names[key]))}")
+                raise UserError(
+                    f"{file}: image id {key} is given to each of {short_list(sorted(names[key]))}"
+                )
             path = finder.find(name, file)
             image = by_file.setdefault(path, _Image(row, path, []))
             if image.row["file_name"] != name:
@@ -130,13 +132,15 @@ def _entry(image: _Image, names: dict[int | str, str], rule: PixelRule, upright:
     problems = []
     for row in image.annotations:
         try:
-            if (name := names.get(whole(row.get("category_id")))) is None:
-                raise ValueError(f"has category_id {row.get('category_id')!r}, not one of {some(names)}")
+            if (name := names.get(as_integer(row.get("category_id")))) is None:
+                raise ValueError(
+                    f"has category_id {row.get('category_id')!r}, not one of {short_list(names)}"
+                )
             if not BACKGROUND.fullmatch(name):
-                crowd = whole(row.get("iscrowd")) in (1, "True", "true")
+                crowd = as_integer(row.get("iscrowd")) in (1, "True", "true")
                 mask, dropped = masks.from_segmentation(row.get("segmentation"), entry.size)
                 entry.objects.append(Labelled(name, mask, crowd))
-                image.has_slivers |= dropped
+                image.has_degenerate_polygons |= dropped
         except ValueError as error:
             problems.append(f"{image.file}: annotation {row['id']} {error}")
     if problems:
@@ -145,4 +149,4 @@ def _entry(image: _Image, names: dict[int | str, str], rule: PixelRule, upright:
 
 
 def _stated_size(image: _Image) -> list[int | str]:
-    return [whole(image.row.get(side) or 0) for side in ("height", "width")]
+    return [as_integer(image.row.get(side) or 0) for side in ("height", "width")]

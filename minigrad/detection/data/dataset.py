@@ -13,7 +13,7 @@ from ..model.patches import Patch
 from ..model.pixels import BY_PERCENTILES, PixelRule
 from ..model.resizing import resize, resize_patch
 from . import images, masks
-from .listing import UNSURE, Entry
+from .listing import IGNORE_CLASS, Entry
 from .scenes import Scene
 
 # The decoded images and masks that are kept for later crops.
@@ -21,9 +21,9 @@ CACHE_BYTES = 256 * 2**20
 
 
 class LabelledImages:
-    """The classes are the keys of `category_ids`. Scenes have a longer side of `image_size`, if not 0.
+    """A data set of labelled image files, whose classes are the keys of `category_ids`.
 
-    They are then resized by `scale`.
+    Images are resized to a longer side of `image_size`, if that is not 0, and then by `scale`.
     """
 
     scale: float = 1  # for a data set that was pickled without it
@@ -77,8 +77,8 @@ class LabelledImages:
                     "iscrowd": int(crowd),
                 }
                 for entry in self.entries
-                for own, mask, crowd in entry.objects
-                for name in (self.class_names if own == UNSURE else [own])
+                for class_name, mask, crowd in entry.objects
+                for name in (self.class_names if class_name == IGNORE_CLASS else [class_name])
                 if name in self.category_ids
             ],
         }
@@ -86,35 +86,35 @@ class LabelledImages:
     def object_sizes(self) -> Array:
         """For each object: its box's width and height, and the longer side of its image."""
         return np.array(
-            [[*masks.sides(o.mask), max(e.size)] for e in self.entries for o in e.objects if not o.crowd]
+            [[*masks.box_size(o.mask), max(e.size)] for e in self.entries for o in e.objects if not o.crowd]
         )
 
     def object_counts(self) -> list[int]:
         return [sum(not o.crowd for o in entry.objects) for entry in self.entries]
 
     def frequencies(self) -> list[int]:
-        """How often each image should be cropped: the more objects and the more room, the more to learn."""
+        """How often to sample each image. Larger images, and those with more objects, come more often."""
         sizes = np.array([entry.size for entry in self.entries])
         lengths = np.sqrt(sizes.prod(axis=1)) / (sizes.max(axis=1) if self.image_size else 1)
         roots = np.sqrt(self.object_counts() * lengths / np.median(lengths))
         return np.maximum(roots.round(), 1).astype(int).tolist()
 
-    def outlines(self, most: int) -> Iterator[Iterator[Patch]]:
-        """For each class, up to `most` of its masks, from all over the data, decoded one at a time."""
+    def outlines(self, limit: int) -> Iterator[Iterator[Patch]]:
+        """For each class, up to `limit` of its masks, from all over the data, decoded one at a time."""
         by_class = collections.defaultdict(list)
         for name, mask, crowd in (o for entry in self.entries for o in entry.objects):
             if not crowd:
                 by_class[name].append(mask)
-        for own in by_class.values():
-            yield map(masks.decode, own[:: -(-len(own) // most)])
+        for class_masks in by_class.values():
+            yield map(masks.decode, class_masks[:: -(-len(class_masks) // limit)])
 
     def sides(self) -> tuple[int, ...]:
-        """The least, the median and the greatest of the images' longer sides."""
+        """The minimum, median and maximum of the images' longer sides."""
         sides = sorted(max(entry.size) for entry in self.entries)
         return sides[0], sides[len(sides) // 2], sides[-1]
 
     def fingerprint(self) -> str:
-        """Changes with anything that training would see."""
+        """A hash of all the images, labels and classes."""
         total = hashlib.sha256()
         for entry in self.entries:
             objects = [(name, mask["counts"], crowd) for name, mask, crowd in entry.objects]

@@ -40,7 +40,7 @@ _FORMATS = (
 _HEADER = 1 << 14
 _STACKS = {"Z": "slices", "T": "time points", "C": "channels", "S": "samples"}
 
-# Is given the number of channels and whether they are colour, and may refuse them.
+# A callback that gets the number of channels and whether they are colour, and may raise.
 Check = Callable[[int, bool], None]
 
 
@@ -48,21 +48,21 @@ class Decoded(NamedTuple):
     values: Array  # (H, W, C), as stored
     colour: bool  # RGB or RGBA, and not grey or separate channels
     orientation: int = 1  # EXIF's
-    cut: bool = False  # to 8 bits, by Pillow
+    truncated: bool = False  # to 8 bits, by Pillow
 
     def upright(self) -> Array:
-        turned = self.values.swapaxes(0, 1) if self.orientation in (5, 6, 7, 8) else self.values
+        transposed = self.values.swapaxes(0, 1) if self.orientation in (5, 6, 7, 8) else self.values
         down, across = self.orientation in (3, 4, 7, 8), self.orientation in (2, 3, 6, 7)
-        return turned[:: -1 if down else 1, :: -1 if across else 1]
+        return transposed[:: -1 if down else 1, :: -1 if across else 1]
 
 
 def decode(file: Path, check: Check, *, labels: bool = False, planar_colour: bool = False) -> Decoded:
-    """With `labels`, the values are those stored and not those shown, and what is transparent is 0.
+    """The file's pixel values. With `labels`, a palette gives its indices and transparent pixels are 0.
 
     RGB that a TIFF stores plane by plane is taken as channels, which tifffile saves in that way, unless
     `planar_colour` is set.
     """
-    with _explained(file):
+    with _as_user_error(file):
         with file.open("rb") as stream:
             is_tiff = imagecodecs.tiff_check(stream.read(16).ljust(16, b"\0"))
         if is_tiff:
@@ -74,13 +74,13 @@ def decode(file: Path, check: Check, *, labels: bool = False, planar_colour: boo
                 raise UserError(
                     f"{file} must be one picture, got an animation of {frames:,}. Save its frames"
                 )
-            if image.format == "PNG" and _is_cut(image):
+            if image.format == "PNG" and _is_truncated(image):
                 decoded = _grey_or_rgb(imagecodecs.png_decode(file.read_bytes()), image, labels)
             elif image.format == "JPEG2000" and image.mode.startswith("RGB"):
                 decoded = _grey_or_rgb(imagecodecs.jpeg2k_decode(file.read_bytes()), image, labels)
             else:
                 decoded = from_pillow(image, labels)
-    if labels and decoded.cut:
+    if labels and decoded.truncated:
         raise UserError(f"{file} must be saved as PNG or TIFF: its 16-bit colours cannot be read whole")
     check(decoded.values.shape[2], decoded.colour)
     return decoded
@@ -88,8 +88,8 @@ def decode(file: Path, check: Check, *, labels: bool = False, planar_colour: boo
 
 @contextlib.contextmanager
 def opened(file: Path) -> Iterator[ImageFile.ImageFile]:
-    """An image whose header is within the limit. A failure to decode it inside the block names the file."""
-    with _explained(file), _open(file) as image:
+    """The opened image, once its size is checked. A failure to decode it inside the block names the file."""
+    with _as_user_error(file), _open(file) as image:
         check_size(file, image.height, image.width)
         yield image
 
@@ -102,17 +102,17 @@ def _open(file: Path) -> ImageFile.ImageFile:
 
 
 def from_pillow(image: Image.Image, labels: bool = False) -> Decoded:
-    cut = _is_cut(image)
+    truncated = _is_truncated(image)
     image.load()
     if image.mode == "LA" or (len(image.getbands()) == 1 and (labels or image.mode != "P")):
         values = np.atleast_3d(np.asarray(image))
     else:
         values = np.asarray(image.convert("RGBA") if image.has_transparency_data else image.convert("RGB"))
     # After loading, as Pillow turns a TIFF upright by itself and then drops the tag.
-    return _grey_or_rgb(values, image, labels)._replace(cut=cut)
+    return _grey_or_rgb(values, image, labels)._replace(truncated=truncated)
 
 
-def _is_cut(image: Image.Image) -> bool:
+def _is_truncated(image: Image.Image) -> bool:
     """Whether it has only 8 bits of its file's deeper colour. Pillow has no public name for that."""
     if not image.mode.startswith("RGB"):
         return False
@@ -134,10 +134,10 @@ def _header(image: Image.Image) -> bytes:
         if (stream := getattr(image, "fp", None)) is None:
             with open(getattr(image, "filename", ""), "rb") as file:
                 return file.read(_HEADER)
-        place = stream.tell()
+        position = stream.tell()
         stream.seek(0)
         header = stream.read(_HEADER)
-        stream.seek(place)
+        stream.seek(position)
         return header
     return b""
 
@@ -158,7 +158,7 @@ def check_size(name: object, height: int, width: int, channels: int = 1) -> None
 
 
 @contextlib.contextmanager
-def _explained(file: Path) -> Iterator[None]:
+def _as_user_error(file: Path) -> Iterator[None]:
     try:
         yield
     except UserError:
@@ -210,7 +210,7 @@ def _tiff(file: Path, check: Check, labels: bool, planar_colour: bool) -> Decode
         inverted = page.photometric == kinds.MINISWHITE and page.bitspersample <= 8 and not labels
         plain = (grey or page.photometric == kinds.RGB) and not inverted and page.bitspersample not in (2, 4)
         if not plain and (colour or channels == 1):
-            # Palettes, inks and other colour spaces are Pillow's to convert.
+            # Pillow converts palettes, CMYK and other colour spaces.
             with opened(file) as image:
                 return from_pillow(image, labels)
         values = np.stack([each.asarray() for each in series]).reshape(shape)
@@ -224,11 +224,11 @@ def _tiff(file: Path, check: Check, labels: bool, planar_colour: bool) -> Decode
 
 def _series(file: Path, tiff: Any) -> list[Any]:
     """The pictures, without thumbnails. Pages that were written one by one are a series each."""
-    # tifffile gives what it can of a damaged file, and a first channel would pass for the whole.
-    if whole := len(tiff.pages) > 0:
+    # tifffile gives what it can of a damaged file, and a first channel could be mistaken for the image.
+    if complete := len(tiff.pages) > 0:
         tiff.filehandle.seek(tiff.pages.next_page_offset)
-        whole = not any(tiff.filehandle.read(tiff.tiff.offsetsize))  # The last page points to no other.
-    if not whole or any(page is None for page in tiff.series[0]):
+        complete = not any(tiff.filehandle.read(tiff.tiff.offsetsize))  # The last page points to no other.
+    if not complete or any(page is None for page in tiff.series[0]):
         raise UserError(f"{file} cannot be read: some of its pages are missing. It may have been cut short")
     first, *others = tiff.series
     return [first, *(each for each in others if not (each.keyframe.is_reduced or each.keyframe.is_mask))]

@@ -1,4 +1,4 @@
-"""The files of a folder, and what their names say."""
+"""Listing and reading a folder's files, and the splits that their names show."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import UserError
 
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-# Pillow may not read these. A phone's photographs are then reported, rather than passed over.
+# Pillow may not read these. A phone's photographs are then reported, and not skipped.
 SUFFIXES |= {".avif", ".heic", ".heif", ".jp2"}
 # The endings of the pictures that `predict` writes.
 OVERLAY, LABELS = "_overlay.png", "_labels.png"
@@ -41,14 +41,14 @@ def split_of(relative: Path) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def composed(text: str) -> str:
-    """macOS spells an accented letter as two characters, and other systems as one."""
+def nfc(text: str) -> str:
+    """The text in Unicode form NFC. macOS stores an accented letter as two characters."""
     return unicodedata.normalize("NFC", text)
 
 
 def stem_of(file: Path) -> str:
-    """What the names of an image and of its labels have in common."""
-    return composed(file.stem).casefold().strip()
+    """The normalized stem, which an image and its label file have in common."""
+    return nfc(file.stem).casefold().strip()
 
 
 def read_bytes(file: Path, limit: int = MAX_FILE_BYTES) -> bytes:

@@ -6,8 +6,8 @@ import re
 import urllib.parse
 from pathlib import Path
 
-from ..errors import UserError, some
-from .files import composed, files_under, split_of
+from ..errors import UserError, short_list
+from .files import files_under, nfc, split_of
 
 # Folders of pictures that are named after the images, but are not them.
 _DERIVED = re.compile(
@@ -16,7 +16,7 @@ _DERIVED = re.compile(
 
 
 class Finder:
-    """Looks under `root`, for annotation files that are under `label_root`."""
+    """An index of the images under `root`, for annotation files that are under `label_root`."""
 
     def __init__(self, root: Path, label_root: Path | None = None) -> None:
         self.root, self.label_root, self.files = root, label_root or root, files_under(root)
@@ -32,7 +32,7 @@ class Finder:
         self.with_folders = set(self.splits.values())
 
     def find(self, name: str, listed_in: Path) -> Path:
-        """The image whose path ends most like `name`, but for letter case and the kind of slash."""
+        """The image whose path ends most like `name`, ignoring letter case and the kind of slash."""
         direct = listed_in.parent / name.replace("\\", "/")
         if self.root == self.label_root and not os.path.isabs(name) and os.path.isfile(direct):
             return direct
@@ -49,37 +49,39 @@ class Finder:
         raise UserError(f"{name} is missing: {listed_in} lists it, but it is not under {self.root}")
 
     def _likely(self, files: list[Path], split: str | None, listed_in: Path) -> list[Path]:
-        """With only the last part of a name to go by, a mask or another split's 1.jpg must not stand in."""
+        """The files that may match by file name alone: no masks, and no images of another split."""
         if split is None:
             allowed = self.with_folders
         else:
             allowed = {split, None} if split in self.with_folders else {"train", "val", None}
         # The folders that lead to the annotation file may be called anything.
-        own = set(_parts(str(listed_in.parent.relative_to(self.label_root))))
-        return [
-            file
-            for file in files
-            if self.splits[file.parent] in allowed
-            and not any(map(_DERIVED.fullmatch, set(_parts(str(file.parent.relative_to(self.root)))) - own))
-        ]
+        label_folders = set(_parts(str(listed_in.parent.relative_to(self.label_root))))
+
+        def is_derived(file: Path) -> bool:
+            folders = set(_parts(str(file.parent.relative_to(self.root)))) - label_folders
+            return any(map(_DERIVED.fullmatch, folders))
+
+        return [file for file in files if self.splits[file.parent] in allowed and not is_derived(file)]
 
     def _choose(self, files: list[Path], name: str, listed_in: Path, split: str | None) -> Path:
-        def merit(file: Path) -> tuple[bool, ...]:
+        def priority(file: Path) -> tuple[bool, ...]:
             return (
                 self.splits[file.parent] == split,
                 self.splits[file.parent] is None,
                 file.is_relative_to(listed_in.parent),
                 file.parent.name.lower() == "images",
-                composed(name).endswith(composed(file.name)),
+                nfc(name).endswith(nfc(file.name)),
             )
 
-        most = max(map(merit, files))
-        best = [file for file in files if merit(file) == most]
+        highest = max(map(priority, files))
+        best = [file for file in files if priority(file) == highest]
         if len(best) > 1:
-            raise UserError(f"{name} in {listed_in} needs its folder, as it could be any of {some(best)}")
+            raise UserError(
+                f"{name} in {listed_in} needs its folder, as it could be any of {short_list(best)}"
+            )
         return best[0]
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    parts = (part.strip() for part in re.split(r"[\\/]", composed(path).casefold()))
+    parts = (part.strip() for part in re.split(r"[\\/]", nfc(path).casefold()))
     return tuple(part for part in parts if part not in ("", "."))

@@ -15,20 +15,20 @@ from . import decoding
 from .decoding import Decoded
 
 FIRST_PAGE = "This model was trained on first pages, so it sees only those, unless --channels chooses others"
-CUT = "Pillow keeps only 8 bits of 16-bit colour, so a dim image stays dim. Give the path of a PNG or a TIFF"
-FOURTH = "A fourth channel is taken as transparency and is not seen, unless --channels chooses it"
-# The remarks that say that some of an image was left out unasked.
-LOSSES = (FIRST_PAGE, CUT, FOURTH)
+TRUNCATED = "Pillow keeps only 8 bits of 16-bit colour, so a dim image stays dim. Give a PNG's or TIFF's path"
+FOURTH_CHANNEL = "A fourth channel is taken as transparency and is not seen, unless --channels chooses it"
+# The remarks that say that a part of the image was dropped.
+WARNINGS = (FIRST_PAGE, TRUNCATED, FOURTH_CHANNEL)
 
 
-class Facts(NamedTuple):
+class ImageInfo(NamedTuple):
     size: tuple[int, int]  # height and width, upright
     orientation: int  # EXIF's
     remarks: tuple[str, ...] = ()  # on how it is read. Each is a note that lacks only the files' names.
 
 
-def check(file: Path, rule: PixelRule) -> Facts:
-    """Decode a file, to be sure that it is whole."""
+def check(file: Path, rule: PixelRule) -> ImageInfo:
+    """The size, orientation and remarks of a file. It is decoded, to be sure that it is complete."""
     if file.suffix.lower() in (".jpg", ".jpeg"):
         with decoding.opened(file) as image:
             if image.format == "JPEG":
@@ -36,20 +36,20 @@ def check(file: Path, rule: PixelRule) -> Facts:
                 size, orientation = (image.height, image.width), decoding.orientation_of(image)
                 image.draft(None, (1, 1))  # It is read to its end just the same, several times faster.
                 image.load()
-                return Facts(size[::-1] if orientation > 4 else size, orientation)
+                return ImageInfo(size[::-1] if orientation > 4 else size, orientation)
     decoded = decode(file, rule)
     height, width, _ = decoded.upright().shape
-    return Facts((height, width), decoded.orientation, remarks(decoded, rule))
+    return ImageInfo((height, width), decoded.orientation, remarks(decoded, rule))
 
 
 def read(image: Any, rule: PixelRule, upright: bool = True) -> Array:
-    """`upright` applies the EXIF rotation, as viewers do. Transparency is dropped."""
+    """The RGB bytes, without transparency. `upright` applies the EXIF rotation, as viewers do."""
     decoded = decode(image, rule)
     return rule.apply(decoded.upright() if upright else decoded.values, decoded.colour)
 
 
 def decode(image: Any, rule: PixelRule) -> Decoded:
-    """`image` is a path, a Pillow image or an array."""
+    """The pixel values of a path, a Pillow image or an array."""
     if isinstance(image, str | os.PathLike):
         file = Path(image)
         return decoding.decode(file, partial(rule.check, file), planar_colour=rule.scaling == "levels")
@@ -63,23 +63,22 @@ def decode(image: Any, rule: PixelRule) -> Decoded:
 
 
 def remarks(decoded: Decoded, rule: PixelRule) -> tuple[str, ...]:
-    said, channels = [], decoded.values.shape[2]
+    messages, channels = [], decoded.values.shape[2]
     if decoded.values.dtype not in (bool, np.uint8) and rule.scaling == "percentiles":
         low, high = PERCENTILES
-        said.append(f"Images that are not 8-bit are each scaled from their percentile {low} to their {high}")
-    if channels > 1 and not decoded.colour and not rule.channels:
-        said.append(
-            FIRST_PAGE
-            if rule == BY_LEVELS
-            else f"Images of {channels} pages or channels are seen in colour, unless --channels chooses"
+        messages.append(
+            f"Images that are not 8-bit are each scaled from their percentile {low} to their {high}"
         )
-    if decoded.cut and rule.scaling == "percentiles":
-        said.append(CUT)
-    # In bytes it is nearly always what it claims to be.
+    if channels > 1 and not decoded.colour and not rule.channels:
+        in_colour = f"Images of {channels} pages or channels are seen in colour, unless --channels chooses"
+        messages.append(FIRST_PAGE if rule == BY_LEVELS else in_colour)
+    if decoded.truncated and rule.scaling == "percentiles":
+        messages.append(TRUNCATED)
+    # In an 8-bit image, a fourth channel is nearly always transparency.
     deep = decoded.values.dtype.itemsize > 1
     if deep and decoded.colour and channels > 3 and not rule.channels and np.ptp(decoded.values[:, :, 3]):
-        said.append(FOURTH)
-    return tuple(said)
+        messages.append(FOURTH_CHANNEL)
+    return tuple(messages)
 
 
 def _from_array(image: Any, rule: PixelRule) -> Decoded:

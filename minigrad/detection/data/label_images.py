@@ -8,59 +8,47 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import UserError, note, some
+from ..errors import UserError, note, short_list
 from ..model.boxes import Array
-from . import decoding, masks
-from .listing import (
-    CLASS_NAME,
-    MAX_OBJECTS,
-    UNSURE,
-    Entry,
-    Labelled,
-    Listing,
-    Reading,
-    check_alike,
-    check_count,
-    new_entry,
-    numbered,
-)
+from . import decoding, listing, masks
+from .listing import DEFAULT_CLASS, IGNORE_CLASS, MAX_OBJECTS, DataOptions, Entry, Labelled, Listing
 from .regions import Regions
 
 Value = tuple[float, ...]
 
-# A smaller blob is a speck, and no sign that its value stands for a class.
-SPECK = 9
+# A smaller blob is noise, and no sign that its value stands for a class.
+MIN_BLOB_AREA = 9
 VOC_VOID = (224, 224, 192)
-SAMPLE = 10**6  # pixels
+SAMPLED_PIXELS = 10**6
 
 
-class _Seen(NamedTuple):
-    """What the notes need to know of one label image."""
+class _Summary(NamedTuple):
+    """The facts about one label image that the notes need."""
 
     values: list[Value]
     blobs: int
-    named: set[Value]  # those that the user has given, and that it holds
+    given_values: set[Value]  # those that the user has given, and that it holds
 
 
-def read_pairs(pairs: list[tuple[Path, Path]], source: str, reading: Reading) -> Listing:
-    """`pairs` has each image with its label image."""
-    seen: dict[Path, _Seen] = {}
+def read_pairs(pairs: list[tuple[Path, Path]], source: str, options: DataOptions) -> Listing:
+    """The listing of `pairs`, each of which is an image and its label image."""
+    summaries: dict[Path, _Summary] = {}
 
     def check(item: tuple[int, tuple[Path, Path]], upright: bool) -> Entry:
         number, (file, label_file) = item
         labels = read_labels(label_file)
-        entry = new_entry(number, file, reading.rule, labels.shape[:2], f"{label_file} is", upright)
+        entry = listing.new_entry(number, file, options.rule, labels.shape[:2], f"{label_file} is", upright)
         _check_sample(label_file, labels)
-        objects, seen[file] = _objects(label_file, Regions.of(labels), reading)
+        objects, summaries[file] = _objects(label_file, Regions.of(labels), options)
         entry.objects.extend(objects)
         return entry
 
-    entries, problems = check_alike(check, list(enumerate(pairs, 1)))
-    _note_values(list(seen.values()), source, reading)
+    entries, problems = listing.check_with_one_rotation(check, list(enumerate(pairs, 1)))
+    _note_values(list(summaries.values()), source, options)
     _note_shapes(entries, source)
-    values = sorted({value for each in seen.values() for value in each.values})
-    names = map(_class_name, values) if reading.split_blobs else [CLASS_NAME]
-    return Listing(entries, numbered(names), problems, reading.split_blobs)
+    values = sorted({value for each in summaries.values() for value in each.values})
+    names = map(_class_name, values) if options.split_blobs else [DEFAULT_CLASS]
+    return Listing(entries, listing.numbered(names), problems, options.split_blobs)
 
 
 def read_labels(file: Path) -> Array:
@@ -75,56 +63,58 @@ def read_labels(file: Path) -> Array:
 
 
 def _check_sample(file: Path, labels: Array) -> None:
-    """A photograph that is taken for labels has a run for each pixel, and those would take gigabytes."""
-    step = math.ceil(math.sqrt(labels.shape[0] * labels.shape[1] / SAMPLE))
+    """Refuse a photograph early, from a sample of its pixels. Its run lengths would take gigabytes."""
+    step = math.ceil(math.sqrt(labels.shape[0] * labels.shape[1] / SAMPLED_PIXELS))
     if step > 1 and len(Regions.of(labels[::step, ::step]).values) > MAX_OBJECTS + 1:
         raise UserError(f"{file} must have at most {MAX_OBJECTS:,} objects, got more values than that")
 
 
-def _objects(file: Path, regions: Regions, reading: Reading) -> tuple[list[Labelled], _Seen]:
+def _objects(file: Path, regions: Regions, options: DataOptions) -> tuple[list[Labelled], _Summary]:
     def among(values: Sequence[Sequence[float]]) -> Array:
         # In the file's own type, as 0.1 is another number in each width of float.
         dtype = regions.values.dtype if regions.values.dtype.kind == "f" else None
         matches = [(regions.values == np.array(value, dtype)).all(axis=1) for value in values]
         return np.any([np.zeros(len(regions.values), bool), *matches], axis=0)
 
-    unsure = among(reading.ignore_value)
-    real = ~unsure & ~among(reading.background_value or [[0]])
-    check_count(file, int(real.sum()))
-    runs = regions.where(real)
+    is_ignored = among(options.ignore_value)
+    is_object = ~is_ignored & ~among(options.background_value or [[0]])
+    listing.check_count(file, int(is_object.sum()))
+    runs = regions.where(is_object)
     blobs = runs.blobs()
     areas = np.bincount(blobs, runs.stops - runs.starts)
-    if reading.split_blobs:
-        check_count(file, int(np.count_nonzero(areas)))
+    if options.split_blobs:
+        listing.check_count(file, int(np.count_nonzero(areas)))
     # Grey that was saved as a colour is still one number.
     values = [tuple(row[:1] if len(set(row)) == 1 else row) for row in (regions.values + 0).tolist()]
     objects = [
-        Labelled(_class_name(values[kind]) if reading.split_blobs else CLASS_NAME, mask)
-        for kind, mask in runs.masks(blobs if reading.split_blobs else runs.kinds)
+        Labelled(_class_name(values[kind]) if options.split_blobs else DEFAULT_CLASS, mask)
+        for kind, mask in runs.masks(blobs if options.split_blobs else runs.value_index)
     ]
-    ignored = regions.where(unsure)
-    objects += [Labelled(UNSURE, mask, True) for _, mask in ignored.masks(np.zeros_like(ignored.kinds))]
-    named = {tuple(v) for v in (*reading.ignore_value, *reading.background_value) if among([v]).any()}
-    return objects, _Seen([values[i] for i in np.flatnonzero(real)], int((areas >= SPECK).sum()), named)
+    ignored = regions.where(is_ignored)
+    crowds = ignored.masks(np.zeros_like(ignored.value_index))
+    objects += [Labelled(IGNORE_CLASS, mask, True) for _, mask in crowds]
+    given_values = {tuple(v) for v in (*options.ignore_value, *options.background_value) if among([v]).any()}
+    object_values = [values[i] for i in np.flatnonzero(is_object)]
+    return objects, _Summary(object_values, int((areas >= MIN_BLOB_AREA).sum()), given_values)
 
 
-def _spelt(value: Value) -> str:
+def _format_value(value: Value) -> str:
     return ",".join(str(int(number)) if number % 1 == 0 else f"{number:.9g}" for number in value)
 
 
 def _class_name(value: Value) -> str:
-    return f"class {_spelt(value)}"
+    return f"class {_format_value(value)}"
 
 
-def _note_values(seen: list[_Seen], source: str, reading: Reading) -> None:
-    """Any picture is a valid label image, so the usual mistakes can only be pointed out."""
-    uses = collections.Counter(value for each in seen for value in each.values)
-    objects, blobs, values = uses.total(), sum(each.blobs for each in seen), sorted(uses)
+def _note_values(summaries: list[_Summary], source: str, options: DataOptions) -> None:
+    """Note the usual mistakes in the values. They cannot be errors, as any picture is a valid label image."""
+    uses = collections.Counter(value for each in summaries for value in each.values)
+    objects, blobs, values = uses.total(), sum(each.blobs for each in summaries), sorted(uses)
     split = "pass --split-blobs, which makes each blob an object"
-    if reading.split_blobs:
-        if len(values) > 20 and not reading.one_class:
+    if options.split_blobs:
+        if len(values) > 20 and not options.one_class:
             note(f"Each of the {len(values):,} values in {source} is a class. If none is, pass --one-class.")
-    elif max((len(each.values) for each in seen), default=0) == 1:
+    elif max((len(each.values) for each in summaries), default=0) == 1:
         note(
             f"The masks in {source} are black and white, so each is one object, though they have {blobs:,} "
             f"blobs in all. If they show several objects, {split}."
@@ -132,21 +122,22 @@ def _note_values(seen: list[_Seen], source: str, reading: Reading) -> None:
     elif blobs > 1.25 * objects:
         note(
             f"The {objects:,} objects in {source} lie in {blobs:,} separate blobs. If the values "
-            f"({some(map(_spelt, values))}) stand for classes and not for objects, {split}. "
+            f"({short_list(map(_format_value, values))}) stand for classes and not for objects, {split}. "
             "--ignore-value leaves out one that marks borders or unsure pixels."
         )
-    given = {tuple(value) for value in (*reading.ignore_value, *reading.background_value)}
-    for value in sorted(given.difference(*(each.named for each in seen))) if seen else ():
-        note(f"No pixel in {source} has the value {_spelt(value)}. They have {some(map(_spelt, values))}.")
-    if len(odd := _odd_values(values)) in (1, 2):
+    given = {tuple(value) for value in (*options.ignore_value, *options.background_value)}
+    for value in sorted(given.difference(*(each.given_values for each in summaries))) if summaries else ():
+        present = short_list(map(_format_value, values))
+        note(f"No pixel in {source} has the value {_format_value(value)}. They have {present}.")
+    if len(void := _void_values(values)) in (1, 2):
         note(
-            f"The value {_spelt(odd[0])} in {source} stands apart, and is taken as an object. "
-            f"If it marks borders or unsure pixels, pass --ignore-value {_spelt(odd[0])}."
+            f"The value {_format_value(void[0])} in {source} stands apart, and is taken as an object. "
+            f"If it marks borders or unsure pixels, pass --ignore-value {_format_value(void[0])}."
         )
 
 
-def _odd_values(values: list[Value]) -> list[Value]:
-    """By custom these mark what was not judged: negatives, white, and grey between black and white."""
+def _void_values(values: list[Value]) -> list[Value]:
+    """The values that usually mark unlabelled pixels: negatives, white, and grey between black and white."""
     if values in ([(127,), (255,)], [(128,), (255,)]):
         return values[:1]
     white = [(n,) for n in (255, 65535) if not {(n - 1,), (n + 1,)}.intersection(values)]
@@ -159,25 +150,25 @@ def _note_shapes(entries: list[Entry], source: str) -> None:
         e.file.name for e in entries if sum(masks.area(o.mask) for o in e.objects) == math.prod(e.size)
     ]:
         note(
-            f"The background must be 0, black or transparent, but no pixel is in the labels of {some(full)}. "
-            "Name another with --background-value."
+            f"The background must be 0, black or transparent, but no pixel is in the labels of "
+            f"{short_list(full)}. Name another with --background-value."
         )
     objects = [o.mask for entry in entries for o in entry.objects if not o.crowd]
-    stray = sum(masks.area(mask) < max(SPECK, masks.sides(mask).prod() / 10) for mask in objects)
+    stray = sum(masks.area(mask) < max(MIN_BLOB_AREA, masks.box_size(mask).prod() / 10) for mask in objects)
     if len(objects) > 4 * len(entries) and stray > len(objects) / 2:
         note(
             f"Most of the {len(objects):,} objects in {source} fill under a tenth of their boxes, or are "
             "specks. If the label images were resized, compressed or have soft edges, each shade has become "
             "an object."
         )
-    spanning = [e.file.name for e in entries if any(_is_backdrop(o, e.size) for o in e.objects)]
+    spanning = [e.file.name for e in entries if any(_covers_image(o, e.size) for o in e.objects)]
     if spanning and not full:
         note(
-            f"One object fills most of the image, up to every edge, in {some(spanning)}. If it is the "
+            f"One object fills most of the image, up to every edge, in {short_list(spanning)}. If it is the "
             "background, name its value, as in --background-value 255."
         )
 
 
-def _is_backdrop(labelled: Labelled, size: tuple[int, int]) -> bool:
+def _covers_image(labelled: Labelled, size: tuple[int, int]) -> bool:
     large = not labelled.crowd and masks.area(labelled.mask) > math.prod(size) / 2
-    return large and tuple(masks.sides(labelled.mask)) == size[::-1]
+    return large and tuple(masks.box_size(labelled.mask)) == size[::-1]

@@ -11,102 +11,92 @@ from typing import Any
 import numpy as np
 from PIL.PngImagePlugin import PngImageFile
 
-from ..errors import UserError, note, some
+from ..errors import UserError, note, short_list
 from ..model.boxes import Array
 from ..model.patches import Patch
-from . import masks
-from .files import OVERLAY, composed, stem_of
+from . import listing, masks
+from .files import OVERLAY, nfc, stem_of
 from .finder import Finder
-from .listing import (
-    BACKGROUND,
-    UNSURE,
-    Entry,
-    Labelled,
-    Listing,
-    Reading,
-    check_alike,
-    check_count,
-    new_entry,
-    numbered,
-)
-from .masks import Runs
+from .listing import BACKGROUND, IGNORE_CLASS, DataOptions, Entry, Labelled, Listing
+from .masks import RLE
 
-# How far a point or a line reaches, as labelme's own exports draw them.
-REACH = 5
+# Half the width of a point or a line, as labelme's own exports draw them.
+RADIUS = 5
 IGNORE = "__ignore__"
 _OUTLINES = ("polygon", "oriented_rectangle", "rotation", "quadrilateral")
 _THIN = ("point", "points", "line", "linestrip")
 
 
-def read(contents: dict[Path, Any], broken: dict[Path, str], finder: Finder, reading: Reading) -> Listing:
-    """`broken` has the errors of the JSON files that could not be parsed, in the same folders."""
+def read(contents: dict[Path, Any], broken: dict[Path, str], finder: Finder, options: DataOptions) -> Listing:
+    """The listing of parsed labelme files. `broken` has the errors of those that could not be parsed."""
     beside = collections.defaultdict(list)
     for file in finder.files:
         beside[file.parent, stem_of(file)].append(file)
 
     def check(item: tuple[int, Path], upright: bool) -> Entry:
         number, file = item
-        content, own = contents[file], beside.get((file.parent, stem_of(file)), [])
+        content, same_name = contents[file], beside.get((file.parent, stem_of(file)), [])
         # Files that are renamed together keep their old imagePath.
-        image = own[0] if len(own) == 1 else finder.find(str(content.get("imagePath")), file)
-        stated = [masks.whole(content.get(side) or 0) for side in ("imageHeight", "imageWidth")]
-        entry = new_entry(number, image, reading.rule, stated, f"{file} has", upright)
+        image = same_name[0] if len(same_name) == 1 else finder.find(str(content.get("imagePath")), file)
+        stated = [masks.as_integer(content.get(side) or 0) for side in ("imageHeight", "imageWidth")]
+        entry = listing.new_entry(number, image, options.rule, stated, f"{file} has", upright)
         entry.objects.extend(_objects(file, content["shapes"], entry.size))
         if any(shape.get("shape_type") in _THIN for shape in content["shapes"]):
-            remark = f"Points and lines are objects {2 * REACH} pixels wide, as labelme draws them"
+            remark = f"Points and lines are objects {2 * RADIUS} pixels wide, as labelme draws them"
             return dataclasses.replace(entry, remarks=(*entry.remarks, remark))
         return entry
 
-    entries, problems = check_alike(check, list(enumerate(contents, 1)))
+    entries, problems = listing.check_with_one_rotation(check, list(enumerate(contents, 1)))
     uses = collections.Counter(entry.file for entry in entries)
     problems += [f"{file} must have one labelme file, got {n}" for file, n in uses.items() if n > 1]
     problems += broken.values()
     folders, stems = {file.parent for file in uses}, {stem_of(file) for file in (*contents, *broken)}
     rest = [file for file in finder.files if file.parent in folders and file not in uses]
-    if bare := [file.name for file in rest if stem_of(file) not in stems and not file.name.endswith(OVERLAY)]:
-        note(
-            f"Images with no labelme file are not used: {some(bare)}. One with no shapes marks a background."
-        )
+    if unlabelled := [
+        file.name for file in rest if stem_of(file) not in stems and not file.name.endswith(OVERLAY)
+    ]:
+        names = short_list(unlabelled)
+        note(f"Images with no labelme file are not used: {names}. One with no shapes marks a background.")
     entries = [entry for entry in entries if uses[entry.file] == 1]
-    return Listing(entries, numbered(sorted({o.class_name for e in entries for o in e.objects})), problems)
+    return Listing(
+        entries, listing.numbered(sorted({o.class_name for e in entries for o in e.objects})), problems
+    )
 
 
 def _objects(file: Path, shapes: list[Any], size: tuple[int, int]) -> list[Labelled]:
-    """Shapes with one label and one group are one object. A background shape cuts a hole in earlier ones."""
-    check_count(file, len(shapes))
-    groups: dict[tuple[str, object], list[Runs]] = {}
+    """The objects of a file. Shapes with one label and group are one object. Background shapes cut holes."""
+    listing.check_count(file, len(shapes))
+    groups: dict[tuple[str, object], list[RLE]] = {}
     problems = []
     for number, shape in enumerate(shapes, 1):
         try:
             label = shape.get("label") if isinstance(shape, dict) else None
-            if label is None or not (name := composed(str(label)).strip()):
+            if label is None or not (name := nfc(str(label)).strip()):
                 raise ValueError("has no label")
             mask, group = _mask(shape, size), shape.get("group_id")
         except ValueError as error:
             problems.append(f"{file}: shape {number} {error}")
             continue
         if BACKGROUND.fullmatch(name):
-            groups = {key: [masks.without(masks.union(parts), mask)] for key, parts in groups.items()}
+            groups = {key: [masks.subtract(masks.union(parts), mask)] for key, parts in groups.items()}
         else:
-            groups.setdefault((name, (number,) if group in (None, "") else masks.whole(group)), []).append(
-                mask
-            )
+            key = (number,) if group in (None, "") else masks.as_integer(group)
+            groups.setdefault((name, key), []).append(mask)
     if problems:
         raise UserError("\n".join(problems))
-    whole = [(name, masks.union(parts)) for (name, _), parts in groups.items()]
-    return [
-        Labelled(UNSURE if n == IGNORE else n, mask, n == IGNORE) for n, mask in whole if masks.area(mask)
-    ]
+    merged = [(name, masks.union(parts)) for (name, _), parts in groups.items()]
+    merged = [(IGNORE_CLASS if name == IGNORE else name, mask) for name, mask in merged if masks.area(mask)]
+    return [Labelled(name, mask, crowd=name == IGNORE_CLASS) for name, mask in merged]
 
 
-def _mask(shape: dict[str, Any], size: tuple[int, int]) -> Runs:
+def _mask(shape: dict[str, Any], size: tuple[int, int]) -> RLE:
     kind, points = shape.get("shape_type") or "polygon", masks.numbers(shape.get("points"))
     if points.ndim != 2 or points.shape[1] != 2:
         raise ValueError(f"must have a list of x, y points, got {shape.get('points')!r:.40}")
     if kind in ("circle", "mask") and len(points) != 2:
         raise ValueError(f"must have 2 points, as a {kind}, got {len(points)}")
     if kind == "mask":
-        return _painted(shape.get("mask"), points.min(axis=0), size)
+        return _decode_mask(shape.get("mask"), points.min(axis=0), size)
     if kind in _OUTLINES:
         polygons = [points]
     elif kind == "rectangle":
@@ -115,10 +105,10 @@ def _mask(shape: dict[str, Any], size: tuple[int, int]) -> Runs:
     elif kind == "circle":
         polygons = [_disc(points[0], np.hypot(*(points[1] - points[0])))]
     elif kind in ("point", "points"):
-        polygons = [_disc(point, REACH) for point in points]
+        polygons = [_disc(point, RADIUS) for point in points]
     elif kind in _THIN:
         polygons = [_band(a, b) for a, b in itertools.pairwise(points) if (a != b).any()]
-        polygons += [_disc(point, REACH) for point in points[1:-1]]
+        polygons += [_disc(point, RADIUS) for point in points[1:-1]]
     else:
         raise ValueError(f"has the shape_type {kind!r:.40}, which is not one of labelme's")
     return masks.from_segmentation([polygon.ravel().tolist() for polygon in polygons] or [[0, 0]], size)[0]
@@ -130,12 +120,12 @@ def _disc(centre: Array, radius: float) -> Array:
 
 
 def _band(start: Array, stop: Array) -> Array:
-    across = (stop - start)[::-1] * [REACH, -REACH] / np.hypot(*(stop - start))
+    across = (stop - start)[::-1] * [RADIUS, -RADIUS] / np.hypot(*(stop - start))
     return np.array([start + across, stop + across, stop - across, start - across])
 
 
-def _painted(encoded: Any, corner: Array, size: tuple[int, int]) -> Runs:
-    """A mask is a PNG of its box, in base 64."""
+def _decode_mask(encoded: Any, corner: Array, size: tuple[int, int]) -> RLE:
+    """The run lengths of a "mask" shape, which is a PNG of its box in base 64."""
     try:
         with PngImageFile(io.BytesIO(base64.b64decode(encoded))) as image:
             fits = image.height <= size[0] + 1 and image.width <= size[1] + 1

@@ -1,4 +1,4 @@
-"""What every reader of annotations takes and gives, and the checks that they share."""
+"""The input and output types of the annotation readers, and the checks that they share."""
 
 import collections
 import dataclasses
@@ -11,23 +11,23 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from ..errors import UserError, note, some
+from ..errors import UserError, note, short_list
 from ..model.pixels import BY_PERCENTILES, PixelRule
 from . import images
-from .masks import Runs
+from .masks import RLE
 
 T = TypeVar("T")
 
 MAX_OBJECTS = 100_000  # in one image
 MAX_CLASSES = 5000
 BACKGROUND = re.compile("_+background_+", re.IGNORECASE)
-# The class of objects whose labels name none, and that of a region where no class can be judged.
-CLASS_NAME, UNSURE = "object", ""
+# The class of objects whose labels name none, and that of a region to ignore for every class.
+DEFAULT_CLASS, IGNORE_CLASS = "object", ""
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
-    """What the user has said about the data. A label image's value is a number, or three for a colour."""
+class DataOptions:
+    """The user's options for reading the data. A label image's value is a number, or three for a colour."""
 
     images: Path | None = None
     labels: Path | None = None
@@ -36,24 +36,24 @@ class Reading:
     one_class: bool = False
     ignore_value: Sequence[Sequence[float]] = ()
     background_value: Sequence[Sequence[float]] = ()
-    validation: float | None = None  # the share of all images to hold out
+    validation: float | None = None  # the fraction of all images to hold out
 
     @classmethod
-    def of(cls, said: dict[str, Any], rule: PixelRule) -> "Reading":
-        """From options by name. Their "channels" take the place of the rule's."""
+    def of(cls, values: dict[str, Any], rule: PixelRule) -> "DataOptions":
+        """The options from a dict by name. Its "channels" replace those of `rule`."""
         fields: dict[str, Any] = {
-            name: Path(value) if name in ("images", "labels") else value for name, value in said.items()
+            name: Path(value) if name in ("images", "labels") else value for name, value in values.items()
         }
         rule = rule._replace(channels=tuple(fields.pop("channels", rule.channels)))
         return cls(**fields, rule=rule)
 
 
-AS_FOUND = Reading()
+DEFAULT_OPTIONS = DataOptions()
 
 
 class Labelled(NamedTuple):
     class_name: str
-    mask: Runs
+    mask: RLE
     crowd: bool = False
 
 
@@ -67,7 +67,7 @@ class Entry:
     upright: bool  # false if it was labelled without its EXIF rotation
     digest: str
     objects: list[Labelled]
-    turn: str = ""  # With such a rotation: "shown" if the labels' size says how it was taken, else "assumed".
+    rotation: str = ""  # With an EXIF rotation: "known" if the labels' size shows its use, else "assumed".
     remarks: tuple[str, ...] = ()
 
 
@@ -96,27 +96,29 @@ def new_entry(
     """
     size, orientation, remarks = images.check(file, rule)
     sizes = {True: size, False: size[::-1] if orientation > 4 else size}
-    fitting = [way for way, each in sizes.items() if all(a in (0, b) for a, b in zip(stated, each))]
-    if not fitting:
+    matching = [way for way, each in sizes.items() if all(a in (0, b) for a, b in zip(stated, each))]
+    if not matching:
         raise UserError(f"{file} is {size[1]}x{size[0]}, but {stated_by} {stated[1]}x{stated[0]}")
-    turn = "" if orientation == 1 else "shown" if len(fitting) == 1 else "assumed"
-    upright = fitting[0] if turn == "shown" else upright or not turn
-    return Entry(id, file, sizes[upright], upright, digest(file), [], turn, remarks)
+    rotation = "" if orientation == 1 else "known" if len(matching) == 1 else "assumed"
+    upright = matching[0] if rotation == "known" else upright or not rotation
+    return Entry(id, file, sizes[upright], upright, digest(file), [], rotation, remarks)
 
 
-def check_alike(check: Callable[[T, bool], Entry], items: Sequence[T]) -> tuple[list[Entry], list[str]]:
-    """`check_all` for images that one tool has labelled, and so either all upright or all as stored."""
+def check_with_one_rotation(
+    check: Callable[[T, bool], Entry], items: Sequence[T]
+) -> tuple[list[Entry], list[str]]:
+    """`check_all`, assuming that one tool labelled all images: either all upright, or all as stored."""
     entries, problems = check_all(lambda item: check(item, True), items)
-    shown = {entry.upright: entry.file.name for entry in entries if entry.turn == "shown"}
-    assumed = some(entry.file.name for entry in entries if entry.turn == "assumed")
-    if list(shown) == [False]:
-        note(f"The size of {shown[False]} in its labels shows that EXIF rotations were ignored, so all are.")
+    known = {entry.upright: entry.file.name for entry in entries if entry.rotation == "known"}
+    assumed = short_list(entry.file.name for entry in entries if entry.rotation == "assumed")
+    if list(known) == [False]:
+        note(f"The size of {known[False]} in its labels shows that EXIF rotations were ignored, so all are.")
         if assumed or problems:
             return check_all(lambda item: check(item, False), items)
-    elif assumed and list(shown) != [True]:
-        cause = (
-            f"{shown[True]} was labelled upright and {shown[False]} as stored" if shown else "No size tells"
-        )
+    elif assumed and list(known) != [True]:
+        cause = "No size shows it"
+        if known:
+            cause = f"{known[True]} was labelled upright and {known[False]} as stored"
         note(
             f"{cause}, so it is only assumed that images with an EXIF rotation were labelled upright: "
             f"{assumed}. See them with: minigrad inspect --out"
@@ -142,13 +144,13 @@ def check_all(check: Callable[[T], Entry], items: Sequence[T]) -> tuple[list[Ent
 
 
 def note_remarks(remarks: Iterable[tuple[object, Iterable[str]]]) -> None:
-    """Say each remark once, with the names of the images that it is about."""
+    """Print each remark once, with the names of the images that it is about."""
     names = collections.defaultdict(list)
-    for name, said in remarks:
-        for remark in said:
+    for name, values in remarks:
+        for remark in values:
             names[remark].append(name)
     for remark, about in names.items():
-        note(f"{remark}: {some(about)}.")
+        note(f"{remark}: {short_list(about)}.")
 
 
 def check_count(file: Path, objects: int) -> None:
@@ -157,11 +159,12 @@ def check_count(file: Path, objects: int) -> None:
 
 
 def digest(file: Path) -> str:
-    """Tells an image from others wherever it is moved, and whatever it is called."""
+    """A hash of the file's content, which identifies an image whatever its path."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
 
 
 def numbered(names: Iterable[str]) -> dict[str, Any]:
     """Category ids for classes that have none."""
-    return {name: number for number, name in enumerate(dict.fromkeys(n for n in names if n != UNSURE), 1)}
+    classes = dict.fromkeys(name for name in names if name != IGNORE_CLASS)
+    return {name: number for number, name in enumerate(classes, 1)}

@@ -1,4 +1,4 @@
-"""Masks as COCO's compressed run lengths, in which form a whole data set's fit in memory."""
+"""Masks in COCO's compressed run-length encoding (RLE), so that a whole data set's masks fit in memory."""
 
 import re
 from typing import Any
@@ -9,13 +9,13 @@ from pycocotools import mask as rle
 from ..model.boxes import Array
 from ..model.patches import Patch
 
-Runs = dict[str, Any]
+RLE = dict[str, Any]
 
 # pycocotools walks every pixel of an outline, and takes memory for each.
 MAX_OUTLINE = 2_000_000
 
 
-def encode(mask: Patch, size: tuple[int, ...]) -> Runs:
+def encode(mask: Patch, size: tuple[int, ...]) -> RLE:
     """The run lengths of a mask in an image of `size`, ready for JSON."""
     # Only the mask's own columns, here and in `decode`. A whole photograph for each object takes seconds.
     columns = mask.window(0, mask.left, size[0], mask.pixels.shape[1]).ravel(order="F")
@@ -23,7 +23,7 @@ def encode(mask: Patch, size: tuple[int, ...]) -> Runs:
     return {"size": list(size), "counts": from_edges(edges, size)["counts"].decode()}
 
 
-def decode(mask: Runs) -> Patch:
+def decode(mask: RLE) -> Patch:
     left, top, width, height = map(int, rle.toBbox(mask))
     rows, counts = mask["size"][0], mask["counts"]
     ends = _lengths(counts if isinstance(counts, str) else counts.decode()).cumsum() - left * rows
@@ -32,19 +32,19 @@ def decode(mask: Runs) -> Patch:
     return Patch(top, left, columns.T[top : top + height].copy())
 
 
-def sides(mask: Runs) -> Array:
+def box_size(mask: RLE) -> Array:
     """The width and height of the mask's box."""
     return rle.toBbox(mask)[2:]
 
 
-def area(mask: Runs) -> int:
+def area(mask: RLE) -> int:
     return int(rle.area(mask))
 
 
-def from_segmentation(segmentation: Any, size: tuple[int, int]) -> tuple[Runs, bool]:
-    """Read an annotation's polygons or run lengths. A ValueError says what is wrong with them.
+def from_segmentation(segmentation: Any, size: tuple[int, int]) -> tuple[RLE, bool]:
+    """The RLE of an annotation's polygons or run lengths. A ValueError says what is wrong with them.
 
-    Also gives whether a point or a line was dropped from beside sound polygons. Outline tracers leave those.
+    Also returns whether a point or a line was dropped beside valid polygons. Outline tracers leave those.
     """
     if not segmentation:
         raise ValueError("has no segmentation: a box alone cannot train a mask")
@@ -54,39 +54,39 @@ def from_segmentation(segmentation: Any, size: tuple[int, int]) -> tuple[Runs, b
         mask, dropped = _from_runs(segmentation, size), False
     else:
         polygons = _polygons(segmentation)
-        sound = [polygon.tolist() for polygon in polygons if _has_area(polygon, size)]
-        if not sound:
+        valid = [polygon.tolist() for polygon in polygons if _has_area(polygon, size)]
+        if not valid:
             raise ValueError("has a degenerate polygon: it needs three points that are not on one line")
-        mask, dropped = rle.merge(rle.frPyObjects(sound, *size)), len(sound) < len(polygons)
+        mask, dropped = rle.merge(rle.frPyObjects(valid, *size)), len(valid) < len(polygons)
     if not rle.area(mask):
         raise ValueError("has a degenerate mask, which covers no pixel of the image")
     return mask, dropped
 
 
-def union(parts: list[Runs]) -> Runs:
+def union(parts: list[RLE]) -> RLE:
     return rle.merge(parts)
 
 
-def without(mask: Runs, hole: Runs) -> Runs:
+def subtract(mask: RLE, hole: RLE) -> RLE:
     patch = decode(mask)
     rest = patch.pixels & ~decode(hole).window(patch.top, patch.left, *patch.pixels.shape)
     return encode(patch._replace(pixels=rest), mask["size"])
 
 
-def whole(value: Any) -> int | str:
-    """One key for 7, 7.0 and "7". Anything else is left as text."""
+def as_integer(value: Any) -> int | str:
+    """The integer for 7, 7.0 or "7". Anything else is returned as text."""
     text = str(value).strip()
     number = re.fullmatch(r"(-?\d{1,30})(\.0*)?", text)
     return int(number[1]) if number else text
 
 
-def from_edges(edges: Array, size: tuple[int, ...]) -> Runs:
-    """`edges` are where a mask starts and stops in turn, counted in pixels down one column after another."""
+def from_edges(edges: Array, size: tuple[int, ...]) -> RLE:
+    """The RLE of a mask that starts and stops in turn at `edges`, which are column-major pixel indices."""
     counts = np.diff(edges, prepend=0, append=size[0] * size[1])
     return rle.frPyObjects({"size": size, "counts": np.trim_zeros(counts, "b").tolist()}, *size)
 
 
-def _from_runs(segmentation: Runs, size: tuple[int, int]) -> Runs:
+def _from_runs(segmentation: RLE, size: tuple[int, int]) -> RLE:
     counts, stated = segmentation.get("counts"), segmentation.get("size") or size
     if numbers(stated).tolist() != list(size):
         raise ValueError(f"has a mask of size {stated} in an image of height and width {list(size)}")

@@ -10,12 +10,12 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..errors import UserError, note, some
+from ..errors import UserError, note, short_list
 from . import label_images
 from .files import OVERLAY, files_under, split_of, stem_of
-from .listing import Listing, Part, Reading
+from .listing import DataOptions, Listing, Part
 
-# Every folder is held against every other.
+# Every folder is compared with every other.
 MAX_FOLDERS = 2000
 _LABEL = (
     "masks?|labels?|seg(?:mentations?)?|gt|(?:ground_?)?truths?|annotations?|instances?|targets?|trimaps?"
@@ -37,16 +37,14 @@ class _Folder:
     path: Path
     files: list[Path]
     split: str | None
-    role: str | None  # "images" or "labels", if the user has said
+    role: str | None  # "images" or "labels", if the user has named it
 
     @functools.cached_property
     def keys(self) -> list[dict[Path, str]]:
-        """Ever looser names to pair by: the stem, without words like `_mask`, and without what all share."""
+        """The keys to pair by, strictest first: stems, then without affixes, then without shared ends."""
         stems = {file: stem_of(file) for file in self.files}
-        start, end = (
-            _shared_start(list(stems.values())),
-            _shared_start([stem[::-1] for stem in stems.values()]),
-        )
+        start = _shared_start(list(stems.values()))
+        end = _shared_start([stem[::-1] for stem in stems.values()])
         cores = {file: stem[start : len(stem) - end] or stem for file, stem in stems.items()}
         return [stems, {file: _ANY_AFFIX.sub("", stem) for file, stem in stems.items()}, cores]
 
@@ -60,7 +58,7 @@ class _Folder:
 
     @functools.cached_property
     def is_flat(self) -> bool:
-        """In a label image nearly every pixel equals its neighbour, which noise prevents in a photograph."""
+        """Whether most pixels equal their neighbours, as in a label image and not in a noisy photograph."""
         with contextlib.suppress(UserError):
             samples = map(label_images.read_labels, self.files[:: -(-len(self.files) // 3)])
             return all((labels[1:] == labels[:-1]).mean() > 0.8 for labels in samples if len(labels) > 1)
@@ -85,7 +83,7 @@ def labels_beside(files: Iterable[Path]) -> set[Path]:
 
 
 def _marked(files: list[Path]) -> set[Path]:
-    """Those with such a word. `target_1` is an image all the same, if `target_1_mask` is beside it."""
+    """The files whose names have a word like `mask`, except `target_1` if `target_1_mask` is beside it."""
     ending = {file for file in files if _LABEL_ENDING.search(stem_of(file))}
     bases = {(file.parent, _LABEL_ENDING.sub("", stem_of(file))) for file in ending}
     return ending | {
@@ -93,14 +91,14 @@ def _marked(files: list[Path]) -> set[Path]:
     }
 
 
-def find(root: Path, reading: Reading) -> list[Part]:
+def find(root: Path, options: DataOptions) -> list[Part]:
     """The label images under `root`, or in the folders that the user has named: one part for each split."""
-    folders, pairs = _folders(root, reading), []
+    folders, pairs = _folders(root, options), []
     if len(folders) > MAX_FOLDERS:
         raise UserError(f"{root} must have at most {MAX_FOLDERS:,} folders of pictures, got {len(folders):,}")
-    apart = reading.images != reading.labels and reading.images and reading.labels
-    for folder in [] if apart else list(folders):
-        if folder.role != "images" or not reading.labels:
+    are_separate = options.images != options.labels and options.images and options.labels
+    for folder in [] if are_separate else list(folders):
+        if folder.role != "images" or not options.labels:
             marked = sorted(_marked(folder.files))
             if labels_beside(folder.files):
                 rest = sorted(set(folder.files).difference(marked))
@@ -109,17 +107,17 @@ def find(root: Path, reading: Reading) -> list[Part]:
     pairs += _pair_folders(folders)
     used = {folder.path for pair in pairs for folder in pair}
     if pairs and (left := [f.path for f in folders if f.path not in used and f.split != "test"]):
-        note(f"The pictures in {some(left)} are not used.")
+        note(f"The pictures in {short_list(left)} are not used.")
     by_split = collections.defaultdict(list)
     for pair in pairs:
         by_split[pair[0].split or pair[1].split].append(pair)
-    return [_part(split, each, reading) for split, each in by_split.items()]
+    return [_part(split, each, options) for split, each in by_split.items()]
 
 
-def _folders(root: Path, reading: Reading) -> list[_Folder]:
-    roots = {"images": reading.images, "labels": reading.labels}
+def _folders(root: Path, options: DataOptions) -> list[_Folder]:
+    roots = {"images": options.images, "labels": options.labels}
     found: dict[str, _Folder] = {}
-    # Of two folders that the user has named, the inner one has the last word.
+    # Of two folders that the user has named, the inner one takes precedence.
     named = sorted(
         ((path, role) for role, path in roots.items() if path), key=lambda p: len(p[0].resolve().parts)
     )
@@ -129,7 +127,7 @@ def _folders(root: Path, reading: Reading) -> list[_Folder]:
             if not file.name.endswith(OVERLAY):
                 grouped[file.parent].append(file)
         for path, files in grouped.items():
-            # What `predict` has found is no truth, unless the user says so.
+            # The output of `predict` is not ground truth, unless the user names it.
             if role or path == root or not (path / "objects.csv").exists():
                 split = split_of(path.relative_to(top))
                 other = next((name for name, given in roots.items() if not given), None) if named else None
@@ -139,7 +137,7 @@ def _folders(root: Path, reading: Reading) -> list[_Folder]:
 
 def _pair_folders(folders: list[_Folder]) -> list[tuple[_Folder, ...]]:
     partners: dict[_Folder, list[_Folder]] = collections.defaultdict(list)
-    doubts = []
+    unclear = []
     for i, a in enumerate(folders):
         for b in folders[:i]:
             if (a.role and a.role == b.role) or (a.split and b.split and a.split != b.split):
@@ -150,46 +148,40 @@ def _pair_folders(folders: list[_Folder]) -> list[tuple[_Folder, ...]]:
             if labels := _named_labels(a, b) or (most and _only(a, b, lambda folder: folder.is_flat)):
                 partners[labels].append(b if labels is a else a)
             elif most:
-                doubts.append((b.path, a.path))
-    if doubts and not partners:
+                unclear.append((b.path, a.path))
+    if unclear and not partners:
         raise UserError(
-            f"{doubts[0][0]} and {doubts[0][1]} pair up, but which holds labels is unclear. {_REMEDY}"
+            f"{unclear[0][0]} and {unclear[0][1]} pair up, but which holds labels is unclear. {_REMEDY}"
         )
-    chosen = collections.defaultdict(list)
-    for labels, rivals in partners.items():
-        if rivals := [folder for folder in rivals if folder not in partners]:
-            merit = functools.partial(_merit, labels, words=_IMAGE)
-            rivals = [folder for folder in rivals if not _says(folder, labels, _LABEL)] or rivals
-            chosen[_best(rivals, merit, f"the images of {labels.path}")].append(labels)
-    return [
-        (
-            images,
-            _best(
-                rivals,
-                functools.partial(_merit, images, words="instances?|objects?"),
-                f"the labels of {images.path}",
-            ),
-        )
-        for images, rivals in chosen.items()
-    ]
+    by_images = collections.defaultdict(list)
+    pairs: list[tuple[_Folder, ...]] = []
+    for labels, candidates in partners.items():
+        if candidates := [folder for folder in candidates if folder not in partners]:
+            priority = functools.partial(_priority, labels, words=_IMAGE)
+            candidates = [f for f in candidates if not _path_has_word(f, labels, _LABEL)] or candidates
+            by_images[_best(candidates, priority, f"the images of {labels.path}")].append(labels)
+    for images, candidates in by_images.items():
+        priority = functools.partial(_priority, images, words="instances?|objects?")
+        pairs.append((images, _best(candidates, priority, f"the labels of {images.path}")))
+    return pairs
 
 
 def _shared(a: _Folder, b: _Folder) -> tuple[int, int]:
     """How many names pair up, by the strictest kind of key that pairs most, and that kind."""
-    counts = [len(ours & theirs) for ours, theirs in zip(a.key_sets, b.key_sets)]
+    counts = [len(first & second) for first, second in zip(a.key_sets, b.key_sets)]
     return max(counts), counts.index(max(counts))
 
 
 def _named_labels(a: _Folder, b: _Folder) -> _Folder | None:
-    def plainly(folder: _Folder) -> bool:
+    def is_named_so(folder: _Folder) -> bool:
         other = b if folder is a else a
-        return _says(folder, other, _LABEL) and _says(other, folder, _IMAGE)
+        return _path_has_word(folder, other, _LABEL) and _path_has_word(other, folder, _IMAGE)
 
     return (
         _only(a, b, lambda folder: folder.role == "labels")
-        or _only(a, b, plainly)
+        or _only(a, b, is_named_so)
         or _only(a, b, lambda folder: folder.has_label_names)
-        or _only(a, b, lambda folder: _says(folder, b if folder is a else a, _LABEL))
+        or _only(a, b, lambda folder: _path_has_word(folder, b if folder is a else a, _LABEL))
     )
 
 
@@ -198,50 +190,51 @@ def _only(a: _Folder, b: _Folder, test: Callable[[_Folder], bool]) -> _Folder | 
     return passed[0] if len(passed) == 1 else None
 
 
-def _says(folder: _Folder, other: _Folder, words: str) -> bool:
+def _path_has_word(folder: _Folder, other: _Folder, words: str) -> bool:
     """Whether one of the words is in the part of the folder's path that the other's lacks."""
     own = " ".join(part for part in folder.path.parts if part not in other.path.parts)
     return any(re.fullmatch(words, word.lower()) for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", own))
 
 
-def _merit(partner: _Folder, folder: _Folder, words: str) -> tuple[int, ...]:
+def _priority(partner: _Folder, folder: _Folder, words: str) -> tuple[int, ...]:
     standard = {partner.path.name.lower(), folder.path.name.lower()} == {"images", "masks"}
     distance = len(set(partner.path.parts) ^ set(folder.path.parts))
-    return folder.split == partner.split, -distance, standard, _says(folder, partner, words)
+    return folder.split == partner.split, -distance, standard, _path_has_word(folder, partner, words)
 
 
-def _best(rivals: list[_Folder], merit: Callable[[_Folder], tuple[int, ...]], what: str) -> _Folder:
-    most = max(map(merit, rivals))
-    best = [folder for folder in rivals if merit(folder) == most]
+def _best(candidates: list[_Folder], priority: Callable[[_Folder], tuple[int, ...]], what: str) -> _Folder:
+    most = max(map(priority, candidates))
+    best = [folder for folder in candidates if priority(folder) == most]
     if len(best) > 1:
-        raise UserError(f"{what} could be in any of {some(folder.path for folder in best)}. {_REMEDY}")
+        raise UserError(f"{what} could be in any of {short_list(folder.path for folder in best)}. {_REMEDY}")
     return best[0]
 
 
-def _part(split: str | None, folders: list[tuple[_Folder, ...]], reading: Reading) -> Part:
+def _part(split: str | None, folders: list[tuple[_Folder, ...]], options: DataOptions) -> Part:
     def read() -> Listing:
         pairs: list[tuple[Path, Path]] = []
-        lacking: list[str] = []
-        spare: list[str] = []
+        missing: list[str] = []
+        unused: list[str] = []
         for images, labels in folders:
             kind = _shared(images, labels)[1]
-            ours, theirs = collections.Counter(images.keys[kind].values()), collections.defaultdict(list)
+            image_keys = collections.Counter(images.keys[kind].values())
+            label_keys = collections.defaultdict(list)
             for file, key in labels.keys[kind].items():
-                theirs[key].append(file)
-                if key not in ours:
-                    spare.append(f"{file} has no image of its name in {images.path}")
+                label_keys[key].append(file)
+                if key not in image_keys:
+                    unused.append(f"{file} has no image of its name in {images.path}")
             for file, key in images.keys[kind].items():
-                if ours[key] > 1:
-                    lacking.append(f"{file} must differ from the other images by more than its extension")
-                elif len(found := theirs[key]) != 1:
-                    lacking.append(
-                        f"{file} must have one label image in {labels.path}, got {some(found) or 'none'}"
-                    )
+                if image_keys[key] > 1:
+                    missing.append(f"{file} must differ from the other images by more than its extension")
+                elif len(found := label_keys[key]) != 1:
+                    got = short_list(found) or "none"
+                    missing.append(f"{file} must have one label image in {labels.path}, got {got}")
                 else:
                     pairs.append((file, found[0]))
-        listing = label_images.read_pairs(sorted(pairs), source, reading)
-        listing.problems = lacking + listing.problems + spare
+        listing = label_images.read_pairs(sorted(pairs), source, options)
+        listing.problems = missing + listing.problems + unused
         return listing
 
-    source = some(labels.path for _, labels in folders)
-    return Part(split, f"{source}, for the images in {some(images.path for images, _ in folders)}", read)
+    source = short_list(labels.path for _, labels in folders)
+    image_folders = short_list(images.path for images, _ in folders)
+    return Part(split, f"{source}, for the images in {image_folders}", read)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..model.boxes import Array
 from . import masks
-from .masks import Runs
+from .masks import RLE
 
 
 class Regions(NamedTuple):
@@ -15,12 +15,12 @@ class Regions(NamedTuple):
     size: tuple[int, int]
     starts: Array
     stops: Array
-    kinds: Array  # for each run, its row of `values`
+    value_index: Array  # for each run, its row of `values`
     values: Array  # the different ones, in order, as (K, channels)
 
     @classmethod
     def of(cls, labels: Array) -> "Regions":
-        """`labels` is (H, W, channels), with no NaN."""
+        """The runs of `labels`, which is (H, W, channels) with no NaN."""
         height, width, channels = labels.shape
         flat = labels.swapaxes(0, 1).reshape(-1, channels)
         changes = np.concatenate([[True], (flat[1:] != flat[:-1]).any(axis=1)])
@@ -34,13 +34,15 @@ class Regions(NamedTuple):
             _, examples, keys = np.unique(keys * len(levels) + ranks, return_index=True, return_inverse=True)
         return cls((height, width), starts, np.append(starts[1:], len(flat)), keys, firsts[examples])
 
-    def where(self, chosen: Array) -> "Regions":
-        """Only the runs of the values that are chosen."""
-        kept = chosen[self.kinds]
-        return self._replace(starts=self.starts[kept], stops=self.stops[kept], kinds=self.kinds[kept])
+    def where(self, selected: Array) -> "Regions":
+        """The runs of the values for which `selected` is true."""
+        kept = selected[self.value_index]
+        return self._replace(
+            starts=self.starts[kept], stops=self.stops[kept], value_index=self.value_index[kept]
+        )
 
     def blobs(self) -> Array:
-        """For each run, the first run of its blob: pixels of one value that touch at sides or corners."""
+        """For each run, the first run of its blob: an 8-connected component of one value."""
         height = self.size[0]
         next_column = (self.starts // height + 1) * height
         low = np.maximum(self.starts + height - 1, next_column)
@@ -49,7 +51,7 @@ class Regions(NamedTuple):
         counts = np.searchsorted(self.starts, high) - first
         left = np.repeat(np.arange(len(counts)), counts)
         right = np.arange(len(left)) + np.repeat(first - (counts.cumsum() - counts), counts)
-        pairs = np.stack([left, right])[:, self.kinds[left] == self.kinds[right]]
+        pairs = np.stack([left, right])[:, self.value_index[left] == self.value_index[right]]
         roots = np.arange(len(counts))
         while pairs.size:
             np.minimum.at(roots, pairs.max(axis=0), pairs.min(axis=0))
@@ -59,7 +61,7 @@ class Regions(NamedTuple):
             pairs = pairs[:, pairs[0] != pairs[1]]
         return roots
 
-    def masks(self, groups: Array) -> list[tuple[int, Runs]]:
+    def masks(self, groups: Array) -> list[tuple[int, RLE]]:
         """For each group of runs, in order: its row of `values`, and its mask."""
         order = np.argsort(groups, kind="stable")
         found = []
@@ -67,5 +69,5 @@ class Regions(NamedTuple):
             edges = np.stack([self.starts[runs], self.stops[runs]], axis=1).ravel()
             # Runs that meet, as at the end of a column, are one.
             edges, times = np.unique(edges, return_counts=True)
-            found.append((int(self.kinds[runs[0]]), masks.from_edges(edges[times == 1], self.size)))
+            found.append((int(self.value_index[runs[0]]), masks.from_edges(edges[times == 1], self.size)))
         return found

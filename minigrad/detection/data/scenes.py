@@ -16,8 +16,8 @@ from ..model.targets import Example
 # An object with fewer pixels than this in a crop is left out of it.
 MIN_PIXELS = 4
 # After this many crops with no object, the next ones are placed over an object.
-BLIND_CROPS = 10
-# A crop with no object is used this often when it comes up, so that many of them cannot crowd the rest out.
+UNIFORM_ATTEMPTS = 10
+# The probability of keeping a crop with no object. It stops such crops from filling the batches.
 BACKGROUND_CHANCE = 0.5
 
 
@@ -39,17 +39,19 @@ class Dataset(Protocol):
         """The image at the size of its annotations."""
 
     def annotations(self) -> dict[str, Any]:
-        """The truth in COCO's format, with images in index order and categories in label order."""
+        """The ground truth in COCO's format, with images in index order and categories in label order."""
 
 
 def training_crop(
     dataset: Dataset, recipe: Recipe, rng: np.random.Generator, shard: Sequence[int]
 ) -> Example:
-    """A `random_crop` of the recipe's size, enlarged, flipped and turned as that says."""
-    usual = recipe.scale / getattr(dataset, "scale", 1)  # what the data set has left to do
-    scale = usual * (recipe.scale_jitter ** rng.uniform(-1, 1) if recipe.scale_jitter != 1 else 1)
+    """A `random_crop` with the recipe's size, scale, flips and rotations."""
+    remaining_scale = recipe.scale / getattr(dataset, "scale", 1)  # The data set may have resized already.
+    scale = remaining_scale * (recipe.scale_jitter ** rng.uniform(-1, 1) if recipe.scale_jitter != 1 else 1)
     side = max(round(recipe.crop / scale), 2)
-    example = random_crop(dataset, side, rng, shard, recipe.flips, recipe.turns, usual, recipe.empty_crops)
+    example = random_crop(
+        dataset, side, rng, shard, recipe.flips, recipe.turns, remaining_scale, recipe.empty_crops
+    )
     if side == recipe.crop:
         return example
     from ..model.resizing import resize  # A recipe that does not resize needs no Pillow.
@@ -79,37 +81,37 @@ def random_crop(
     for attempt in range(1000):
         image, patches, labels, crowds = dataset[shard[int(rng.integers(len(shard)))]]
         top, left = (int(rng.integers(max(n - size, 0) + 1)) for n in image.shape[:2])
-        if attempt >= BLIND_CROPS and patches:
+        if attempt >= UNIFORM_ATTEMPTS and patches:
             patch = patches[int(rng.integers(len(patches)))]
             corner = np.add(patch[:2], np.array(patch.pixels.shape) // 2) - rng.integers(size, size=2)
             top, left = np.minimum(corner, np.subtract(image.shape[:2], size)).clip(0).tolist()
-        place = top, left, size, size
-        windows = {i: patch.window(*place) for i, patch in enumerate(patches) if patch.touches(*place)}
-        kept = [i for i, window in windows.items() if _counts(window, patches[i], scale)]
+        region = top, left, size, size
+        windows = {i: patch.window(*region) for i, patch in enumerate(patches) if patch.touches(*region)}
+        kept = [i for i, window in windows.items() if _is_large_enough(window, patches[i], scale)]
         background = (empty or not patches) and attempt == 0 and rng.random() < BACKGROUND_CHANCE
         if not kept and not background:
             continue
         image = image[top : top + size, left : left + size]
         image = np.pad(image, [(0, size - image.shape[0]), (0, size - image.shape[1]), (0, 0)])
         masks = np.array([windows[i] for i in kept], bool).reshape(-1, size, size)
-        crowd = np.any([patch.window(*place) for patch in crowds], axis=0) if crowds else None
-        move = _random_move(rng, flips, turns)
-        image, masks = move(image.transpose(2, 0, 1)).transpose(1, 2, 0), move(masks).copy()
-        crowd = None if crowd is None else move(crowd)
-        return Example(image, masks, boxes.around(masks), np.array(labels, int)[kept], crowd)
+        crowd = np.any([patch.window(*region) for patch in crowds], axis=0) if crowds else None
+        transform = _random_transform(rng, flips, turns)
+        image, masks = transform(image.transpose(2, 0, 1)).transpose(1, 2, 0), transform(masks).copy()
+        crowd = None if crowd is None else transform(crowd)
+        return Example(image, masks, boxes.from_masks(masks), np.array(labels, int)[kept], crowd)
     raise UserError(
         f"no object of {MIN_PIXELS} pixels or more was found in 1,000 crops. Try a larger --image-size"
     )
 
 
-def _counts(window: Array, patch: Patch, scale: float) -> bool:
-    """A few pixels cut from an object do not count, but a whole speck does if it is enlarged enough."""
-    seen = int(np.count_nonzero(window))
-    return seen >= MIN_PIXELS or (seen * scale**2 >= MIN_PIXELS and seen == int(patch.pixels.sum()))
+def _is_large_enough(window: Array, patch: Patch, scale: float) -> bool:
+    """Whether the crop holds enough of the object. A tiny one counts if it is whole and is enlarged."""
+    area = int(np.count_nonzero(window))
+    return area >= MIN_PIXELS or (area * scale**2 >= MIN_PIXELS and area == int(patch.pixels.sum()))
 
 
-def _random_move(rng: np.random.Generator, flips: str, turns: bool) -> Callable[[Array], Array]:
-    """It flips and turns the last two axes."""
+def _random_transform(rng: np.random.Generator, flips: str, turns: bool) -> Callable[[Array], Array]:
+    """A function that applies one random flip and rotation to the last two axes."""
     down, across = np.where(FLIPS[flips], rng.choice([1, -1], 2), 1).tolist()
     quarters = int(rng.integers(4)) if turns else 0
     return lambda planes: np.rot90(planes[..., ::down, ::across], quarters, (-2, -1))

@@ -31,11 +31,11 @@ class ConvNorm(minigrad.Chain):
         if minigrad.config.train and not self.frozen_norm:
             y = bn(conv(x)) if residual is None else bn(conv(x)) + residual
             return F.relu(y) if relu else y
-        # With fixed statistics, the norm is a scale and a bias, which the convolution applies as it goes.
+        # With fixed statistics, the norm is a scale and a bias, fused into the convolution.
         scale = bn.gamma * (minigrad.as_variable(bn.avg_var) + bn.eps) ** -0.5
-        finish = {"scale": scale, "residual": residual, "slope": 0 if relu else None}
+        epilogue = {"scale": scale, "residual": residual, "slope": 0 if relu else None}
         return F.fused_convolution_2d(
-            x, conv.W, bn.beta - scale * bn.avg_mean, conv.stride, conv.pad, **finish
+            x, conv.W, bn.beta - scale * bn.avg_mean, conv.stride, conv.pad, **epilogue
         )
 
 
@@ -67,7 +67,7 @@ class Bottleneck(minigrad.Chain):
 
 
 class ResNet(minigrad.Chain):
-    """Gives one map a stage, at strides 4, 8, 16 and 32."""
+    """A ResNet that returns each stage's feature map, at strides 4, 8, 16 and 32."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
@@ -96,7 +96,7 @@ class ResNet(minigrad.Chain):
 
 
 class FeaturePyramid(minigrad.Chain):
-    """Mixes each of a backbone's maps with the coarser ones.
+    """A feature pyramid network (FPN), which adds to each of a backbone's maps the coarser ones.
 
     It is called on a list of maps at strides 4, 8, 16 and so on, which have `in_channels` channels. It gives
     the levels: a map of `channels` channels for each, and then a subsampled one for the proposal network.
@@ -118,8 +118,8 @@ class FeaturePyramid(minigrad.Chain):
             raise ValueError(
                 f"FeaturePyramid: maps must be {len(self.inner)}, as in_channels are, got {len(maps)}"
             )
-        mixed = [inner(x) for inner, x in zip(self.inner, maps)]
-        for i in reversed(range(len(mixed) - 1)):
-            mixed[i] = mixed[i] + F.unpooling_2d(mixed[i + 1], 2, outsize=mixed[i].shape[2:])
-        levels = [outer(x) for outer, x in zip(self.outer, mixed)]
+        merged = [inner(x) for inner, x in zip(self.inner, maps)]
+        for i in reversed(range(len(merged) - 1)):
+            merged[i] = merged[i] + F.unpooling_2d(merged[i + 1], 2, outsize=merged[i].shape[2:])
+        levels = [outer(x) for outer, x in zip(self.outer, merged)]
         return [*levels, levels[-1][:, :, ::2, ::2]]

@@ -20,14 +20,14 @@ def iou(a: Array, b: Array) -> Array:
     """Intersection over union, as (len(a), len(b))."""
     height = np.minimum(a[:, 2:3], b[:, 2]) - np.maximum(a[:, 0:1], b[:, 0])
     width = np.minimum(a[:, 3:4], b[:, 3]) - np.maximum(a[:, 1:2], b[:, 1])
-    shared = np.maximum(height, 0) * np.maximum(width, 0)
-    return shared / (sizes(a).prod(axis=1)[:, None] + sizes(b).prod(axis=1) - shared)
+    intersection = np.maximum(height, 0) * np.maximum(width, 0)
+    return intersection / (sizes(a).prod(axis=1)[:, None] + sizes(b).prod(axis=1) - intersection)
 
 
 def encode(sources: Array, targets: Array) -> Array:
-    """The move of the centre, in units of the source's size, and the logarithm of the growth."""
-    move = (targets[:, :2] + targets[:, 2:] - sources[:, :2] - sources[:, 2:]) / 2
-    return np.concatenate([move / sizes(sources), np.log(sizes(targets) / sizes(sources))], axis=1)
+    """The box codes: the centre's shift, in units of the source's size, and the log of the size ratio."""
+    shift = (targets[:, :2] + targets[:, 2:] - sources[:, :2] - sources[:, 2:]) / 2
+    return np.concatenate([shift / sizes(sources), np.log(sizes(targets) / sizes(sources))], axis=1)
 
 
 def decode(sources: Array, codes: Array) -> Array:
@@ -40,13 +40,13 @@ def clip(boxes: Array, image_size: tuple[int, ...]) -> Array:
     return np.clip(boxes, 0, np.array(image_size * 2, boxes.dtype))
 
 
-def widen(boxes: Array, share: float) -> Array:
-    """Each edge moves out by `share` of the box's side."""
-    margins = sizes(boxes) * share
+def expand(boxes: Array, fraction: float) -> Array:
+    """The boxes with each edge moved out by `fraction` of the side."""
+    margins = sizes(boxes) * fraction
     return np.concatenate([boxes[:, :2] - margins, boxes[:, 2:] + margins], axis=1)
 
 
-def around(masks: Array) -> Array:
+def from_masks(masks: Array) -> Array:
     """The tightest box of each mask of (K, H, W), none of which is empty."""
     lines: list[Any] = [masks.any(axis=2), masks.any(axis=1)]
     starts = [line.argmax(axis=1) for line in lines]
@@ -55,5 +55,5 @@ def around(masks: Array) -> Array:
 
 
 def image_indices(per_image: list[Array]) -> Array:
-    """For the rows of all images joined, the image that each came from."""
+    """The image index of each row, once the rows of all images are concatenated."""
     return np.repeat(np.arange(len(per_image)), [len(rows) for rows in per_image])

@@ -50,7 +50,7 @@ _RENAMINGS: list[tuple[str, Any]] = [
 
 
 def convert(file: Path, class_names: list[str] | None, min_size: int, max_size: int, eps: float) -> MaskRCNN:
-    """The last three are what a state dict does not hold: the model's resizing, and its batch norms' eps."""
+    """The model in `file`. A state dict lacks the image sizes and the batch norms' eps, so pass those."""
     stored = {}
     for name, array in _read(file).items():
         for pattern, replacement in _RENAMINGS:
@@ -65,19 +65,18 @@ def convert(file: Path, class_names: list[str] | None, min_size: int, max_size: 
     model = MaskRCNN(recipe, _class_names(file, class_names, len(stored[_SCORES]) - 1))
     if eps == NORM_EPS and len(model.class_names) == len(COCO_CLASSES.split(",")):
         note("If these are torchvision's COCO_V1 weights, pass --eps 0, as it runs them with that.")
-    ours = {name: array for name, array, _ in _arrays(model)}
-    pretrained.check_fit(file, stored, ours, "maskrcnn_resnet50_fpn")
-    if surplus := [name for name in stored if name not in ours]:
+    arrays = {name: array for name, array, _ in _arrays(model)}
+    pretrained.check_fit(file, stored, arrays, "maskrcnn_resnet50_fpn")
+    if surplus := [name for name in stored if name not in arrays]:
         raise UserError(f"{file} does not fit maskrcnn_resnet50_fpn, which has no {surplus[0]}")
     for name, array, index in _arrays(model):
         array[index] = stored[name]
-    for name, variance in ours.items():
+    for name, variance in arrays.items():
         if name.endswith("running_var") and eps != NORM_EPS:
             with np.errstate(all="ignore"):
-                ours[name.replace("running_var", "weight")] *= np.sqrt(
-                    (variance + NORM_EPS) / (variance + eps)
-                )
-    if bad := [name for name, array in ours.items() if not np.isfinite(array).all()]:
+                correction = np.sqrt((variance + NORM_EPS) / (variance + eps))
+                arrays[name.replace("running_var", "weight")] *= correction
+    if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise UserError(f"{file} must give finite weights, but {bad[0]} is not")
     return model
 
@@ -91,13 +90,13 @@ def _arrays(model: MaskRCNN) -> Iterator[tuple[str, Array, Any]]:
     """torchvision's name for each of the model's arrays, and the index that puts it in that order."""
     for name, array in pretrained.named_arrays(model.resnet):
         yield f"backbone.body.{name}", array, ...
-    first, box, mask = model.proposal_head, model.box_head, model.mask_head
+    rpn, box, mask = model.proposal_head, model.box_head, model.mask_head
     links = {
         **{f"backbone.fpn.inner_blocks.{i}.0": link for i, link in enumerate(model.pyramid.inner)},
         **{f"backbone.fpn.layer_blocks.{i}.0": link for i, link in enumerate(model.pyramid.outer)},
-        "rpn.head.conv.0.0": first.conv,
-        "rpn.head.cls_logits": first.conf,
-        "rpn.head.bbox_pred": first.loc,
+        "rpn.head.conv.0.0": rpn.conv,
+        "rpn.head.cls_logits": rpn.conf,
+        "rpn.head.bbox_pred": rpn.loc,
         "roi_heads.box_head.fc6": box.fc1,
         "roi_heads.box_head.fc7": box.fc2,
         "roi_heads.box_predictor.cls_score": box.conf,

@@ -1,4 +1,4 @@
-"""From detections, of which several may be on one object, to the objects that are counted and measured."""
+"""Counting and measuring objects, after duplicate detections are removed."""
 
 import dataclasses
 import functools
@@ -12,13 +12,13 @@ from .inference import Detection
 from .patches import Patch
 
 MAX_OBJECTS = 65_535  # A label image has 16 bits.
-# Masks of two classes are one object, rather than one inside another, if their areas are at least this alike.
-ALIKE = 0.7
+# Masks of two classes are one object, and not one inside another, if their areas have at least this ratio.
+SIMILAR_AREA = 0.7
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Objects:
-    """What `Detector.predict` found, best first, in the pixels of the upright image. `len` counts them."""
+    """The objects that `Detector.predict` found, best first, in the pixels of the upright image."""
 
     boxes: Array
     """(N, 4), as (y1, x1, y2, x2). Pixel k covers k to k + 1."""
@@ -44,19 +44,19 @@ class Objects:
         """(N, H, W) of bool. They are whole and may overlap. They take memory only once this is read."""
         masks = np.zeros((len(self), *self.label_image.shape), bool)
         for mask, patch in zip(masks, self._patches):
-            mask[patch.place] = patch.pixels
+            mask[patch.slices] = patch.pixels
         return masks
 
 
 def count(
     found: Iterable[Detection], size: tuple[int, ...], class_names: list[str], min_score: float
 ) -> Objects:
-    """`found` is best first."""
-    return measure(*distinct([d for d in found if d.score >= min_score], size), class_names)
+    """The objects among `found`, which is sorted by falling score."""
+    return measure(*remove_duplicates([d for d in found if d.score >= min_score], size), class_names)
 
 
-def distinct(found: list[Detection], size: tuple[int, ...]) -> tuple[list[Detection], Array]:
-    """Drop each mask that is more than half inside better ones. Gives the rest, and their label image.
+def remove_duplicates(found: list[Detection], size: tuple[int, ...]) -> tuple[list[Detection], Array]:
+    """The detections that are at most half inside better ones, and their label image.
 
     A better mask of another class and another size does not count, as one object may hold another. A pixel
     goes to the better object, or to the inner one.
@@ -66,38 +66,39 @@ def distinct(found: list[Detection], size: tuple[int, ...]) -> tuple[list[Detect
     # By object number: its area, and the objects that share a pixel with it.
     areas, neighbours = np.zeros(len(found) + 1, int), [set[int]()]
     for detection in found:
-        (top, left, pixels), window = detection.mask, owners[detection.mask.place]
-        under, rivalled, touched = window[pixels], np.zeros_like(pixels), set()
-        area = len(under)
-        for number in set().union(*(neighbours[owner] for owner in np.unique(under))):
+        (top, left, pixels), window = detection.mask, owners[detection.mask.slices]
+        covered_by, duplicated, touched = window[pixels], np.zeros_like(pixels), set()
+        area = len(covered_by)
+        for number in set().union(*(neighbours[owner] for owner in np.unique(covered_by))):
             other = kept[number - 1]
             if (shared := pixels & other.mask.window(top, left, *pixels.shape)).any():
                 touched.add(number)
-                alike = min(area, areas[number]) >= ALIKE * max(area, areas[number])
-                rivalled |= shared & (alike or other.label == detection.label)
-        around = (areas[under] > area) & ~rivalled[pixels]
-        own = (under == 0) | (around & (2 * around.sum() > area))
-        if 2 * rivalled.sum() > area or not own.any():
+                similar = min(area, areas[number]) >= SIMILAR_AREA * max(area, areas[number])
+                duplicated |= shared & (similar or other.label == detection.label)
+        inside_larger = (areas[covered_by] > area) & ~duplicated[pixels]
+        taken = (covered_by == 0) | (inside_larger & (2 * inside_larger.sum() > area))
+        if 2 * duplicated.sum() > area or not taken.any():
             continue
         if len(kept) == MAX_OBJECTS:
             raise UserError(f"an image must have at most {MAX_OBJECTS:,} objects, got more. Cut it up")
         kept.append(detection)
-        areas[len(kept)], window[pixels] = area, np.where(own, len(kept), under)
+        areas[len(kept)], window[pixels] = area, np.where(taken, len(kept), covered_by)
         neighbours.append(touched | {len(kept)})
         for number in touched:
             neighbours[number].add(len(kept))
     # Inner objects may have taken all of an outer one's pixels.
-    seen = np.array([True, *((owners[d.mask.place] == number).any() for number, d in enumerate(kept, 1))])
-    if not seen.all():
-        return [d for d, shown in zip(kept, seen[1:]) if shown], (seen.cumsum() - 1).astype(np.uint16)[owners]
+    visible = np.array([True, *((owners[d.mask.slices] == number).any() for number, d in enumerate(kept, 1))])
+    if not visible.all():
+        kept = [detection for detection, is_visible in zip(kept, visible[1:]) if is_visible]
+        owners = (visible.cumsum() - 1).astype(np.uint16)[owners]
     return kept, owners
 
 
 def measure(kept: list[Detection], label_image: Array, class_names: list[str]) -> Objects:
-    """The arguments are what `distinct` gives."""
+    """The areas, centroids and counts of the objects that `remove_duplicates` returned."""
     areas, centroids = np.zeros(len(kept), int), np.zeros((len(kept), 2))
     for i, detection in enumerate(kept):
-        cells = np.argwhere(label_image[detection.mask.place] == i + 1)
+        cells = np.argwhere(label_image[detection.mask.slices] == i + 1)
         areas[i], centroids[i] = len(cells), cells.mean(axis=0) + detection.mask[:2]
     classes = [class_names[detection.label - 1] for detection in kept]
     return Objects(

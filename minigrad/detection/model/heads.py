@@ -1,6 +1,7 @@
 """The three heads. Their targets and losses are elsewhere."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,11 +32,11 @@ class FirstStage(NamedTuple):
 
 
 class ProposalHead(minigrad.Chain):
-    """The proposal network, with anchors at every cell whose height over width is each of `ratios`.
+    """The region proposal network, with an anchor for each of `ratios` (height over width) at every cell.
 
     Called on a pyramid's levels, it gives a logit, (N, anchors), and a box code, (N, anchors, 4), ordered by
-    level, row, column and ratio. A code is the centre's move in y and x, in units of the anchor's sides, and
-    the logarithms of the sides' growth.
+    level, row, column and ratio. A code is the centre's shift in y and x, in units of the anchor's sides, and
+    the logarithms of the ratios of the sides.
     """
 
     _ratios: tuple[float, ...] = ANCHOR_RATIOS  # for a head that was pickled without them
@@ -90,7 +91,7 @@ class ProposalHead(minigrad.Chain):
 
 
 class BoxHead(minigrad.Chain):
-    """Names and refines boxes. `classes` counts the background too.
+    """The box head, which classifies and refines boxes. `classes` counts the background too.
 
     Called on levels and boxes, as `pool_boxes` is, it gives logits, (R, classes), and a box code for each
     class, (R, classes, 4). The codes are those of `ProposalHead`, multiplied by 10, 10, 5 and 5.
@@ -115,7 +116,7 @@ class BoxHead(minigrad.Chain):
 
 
 class MaskHead(minigrad.Chain):
-    """Outlines what is in boxes, by convolutions with group norm and then a transposed one.
+    """The mask head: convolutions with group norm, and then a transposed convolution.
 
     Called on levels and boxes, as `pool_boxes` is, and on each box's class, (R,), it gives the logits of
     that class's mask over the box, (R, 28, 28). `groups=0` leaves the norms out.
@@ -130,12 +131,8 @@ class MaskHead(minigrad.Chain):
         layers = range(convolutions)
         weights = initializers.HeNormal(fan_option="fan_out")
         with self.init_scope():
-            self.convs = minigrad.ChainList(
-                *(
-                    L.Convolution2D(channels, channels, 3, pad=1, nobias=groups > 0, initialW=weights)
-                    for _ in layers
-                )
-            )
+            conv = partial(L.Convolution2D, channels, channels, 3, pad=1, nobias=groups > 0, initialW=weights)
+            self.convs = minigrad.ChainList(*(conv() for _ in layers))
             self.norms = minigrad.ChainList(
                 *(L.GroupNormalization(groups, channels) for _ in layers if groups)
             )
@@ -154,19 +151,15 @@ class MaskHead(minigrad.Chain):
 
 
 class FineMaskHead(minigrad.Chain):
-    """A `MaskHead` that gives (R, 32, 32), and narrows to afford one more convolution at that size."""
+    """A `MaskHead` that returns (R, 32, 32). It has one more convolution, with few channels, at that size."""
 
     def __init__(self, channels: int, classes: int, *, convolutions: int, groups: int) -> None:
         super().__init__()
         layers, weights = range(convolutions), initializers.HeNormal()
         half, quarter = channels // 2, channels // 4
         with self.init_scope():
-            self.convs = minigrad.ChainList(
-                *(
-                    L.Convolution2D(channels, channels, 3, pad=1, nobias=True, initialW=weights)
-                    for _ in layers
-                )
-            )
+            conv = partial(L.Convolution2D, channels, channels, 3, pad=1, nobias=True, initialW=weights)
+            self.convs = minigrad.ChainList(*(conv() for _ in layers))
             self.norms = minigrad.ChainList(*(L.GroupNormalization(groups, channels) for _ in layers))
             self.up = L.Deconvolution2D(channels, half, 2, 2, initialW=initializers.Normal(channels**-0.5))
             self.fine = L.Convolution2D(half, quarter, 3, pad=1, initialW=weights)
@@ -181,7 +174,7 @@ class FineMaskHead(minigrad.Chain):
 
 
 def pool_boxes(levels: list[Variable], boxes: list[Array], bins: int, *, aligned: bool = True) -> Variable:
-    """What a head starts from: each box's features, (R, channels, bins, bins), from the level that suits it.
+    """Each box's features, (R, channels, bins, bins), by RoIAlign on the pyramid level for its size.
 
     `levels` are a `FeaturePyramid`'s. `boxes` has a host array of (y1, x1, y2, x2) for each image, in pixels.
     `aligned=False` is half a cell off, as in torchvision's Mask R-CNN.

@@ -27,7 +27,7 @@ TILE = 1536
 # A tile that is larger than any training image may hold more objects, up to this many proposals.
 MAX_PROPOSALS = 8000
 # An image gets a hint if it is this many times as long, or as short, as every training image.
-FAR = 1.5
+HINT_RATIO = 1.5
 
 
 class Detection(NamedTuple):
@@ -45,21 +45,20 @@ def detect(model: MaskRCNN, image: Array, scale: float | None = None) -> list[De
     recipe, size, detections = model.recipe, image.shape[:2], []
     factor = checked_factor(recipe, size, scale)
     if recipe.shorter_side and scale is None:
-        image = _resized_as_torchvision(
-            image, min(recipe.shorter_side / min(size), recipe.image_size / max(size))
-        )
+        factor = min(recipe.shorter_side / min(size), recipe.image_size / max(size))
+        image = _resized_as_torchvision(image, factor)
     elif factor != 1:
         from .resizing import resize  # A model that does not resize needs no Pillow.
 
         image = resize(image, max(round(factor * max(size)), 1))
-    back = np.tile(np.divide(size, image.shape[:2]), 2).astype(np.float32)
+    to_original = np.tile(np.divide(size, image.shape[:2]), 2).astype(np.float32)
     tiles = list(itertools.product(*(_spans(n, recipe.crop) for n in image.shape[:2])))
     for down, across in tiles:
         corner = np.array([down.start, across.start] * 2, np.float32)
         for box, label, score, mask in _detect_tile(model, image[down.pixels, across.pixels]):
             y, x = (box[:2] + box[2:]) / 2 + corner[:2]
             if down.owns(y) and across.owns(x):
-                box = boxes.clip((box + corner) * back, size)
+                box = boxes.clip((box + corner) * to_original, size)
                 detections.append(_detection(recipe, box, int(label), float(score), mask, size))
     if len(tiles) == 1 or not detections:
         return sorted(detections, key=lambda detection: -detection.score)
@@ -69,7 +68,7 @@ def detect(model: MaskRCNN, image: Array, scale: float | None = None) -> list[De
 
 
 def checked_factor(recipe: Recipe, size: Sequence[int], scale: float | None = None) -> float:
-    """By how much `detect` enlarges an image of `size`, which must then fit in memory."""
+    """The factor by which `detect` resizes an image of `size`. A result that is too large is refused."""
     factor = scale or _factor(recipe, size)
     if factor * math.sqrt(size[0] * size[1]) > math.sqrt(MAX_PIXELS) and (scale or recipe.scale > 1):
         raise UserError(
@@ -80,31 +79,31 @@ def checked_factor(recipe: Recipe, size: Sequence[int], scale: float | None = No
 
 
 def _factor(recipe: Recipe, size: Sequence[int]) -> float:
-    """By how much the model enlarges an image of `size`."""
+    """The factor by which the model resizes an image of `size`."""
     return recipe.scale * (recipe.image_size / max(size) or 1)
 
 
 def _detection(
     recipe: Recipe, box: Array, label: int, score: float, mask: Array, size: tuple[int, ...]
 ) -> Detection:
-    patch = paste(mask, boxes.widen(box[None], recipe.mask_margin)[0], size, recipe.aligned)
+    patch = paste(mask, boxes.expand(box[None], recipe.mask_margin)[0], size, recipe.aligned)
     if recipe.mask_margin and patch.pixels.any():
-        # The mask may leave its box, and knows the object's extent better.
-        box = boxes.around(patch.pixels[None])[0] + np.array(patch[:2] * 2, np.float32)
+        # The mask may leave its box, and shows the object's extent better.
+        box = boxes.from_masks(patch.pixels[None])[0] + np.array(patch[:2] * 2, np.float32)
     if recipe.score_masks:
-        # The root makes up for the second factor, which would else lower every score.
-        score = math.sqrt(score) * _sureness(mask) if patch.pixels.any() else 0.0
+        # The square root offsets the second factor, which would otherwise lower every score.
+        score = math.sqrt(score) * _expected_iou(mask) if patch.pixels.any() else 0.0
     return Detection(box, label, score, patch)
 
 
-def _sureness(mask: Array) -> float:
+def _expected_iou(mask: Array) -> float:
     """The IoU that a mask can expect, if its probabilities are right."""
     inside = mask > 0.5
     return float(mask[inside].sum() / max(np.maximum(mask, inside).sum(), 1))
 
 
 def _resized_as_torchvision(image: Array, factor: float) -> Array:
-    """With no smoothing and no rounding to bytes."""
+    """The image resized bilinearly, with no antialiasing and no rounding to bytes."""
     size = [max(math.floor(n * factor), 1) for n in image.shape[:2]]
     planes = image[None].astype(np.float32).transpose(0, 3, 1, 2)
     return F.resize_images(planes, size, align_corners=False).array[0].transpose(1, 2, 0)
@@ -113,41 +112,41 @@ def _resized_as_torchvision(image: Array, factor: float) -> Array:
 def hints(
     model: MaskRCNN, size: tuple[int, ...], scale: float | None, found: int, option: str = "--scale "
 ) -> list[str]:
-    """Why the count may be wrong in an image of `size`, in which `found` objects were counted."""
-    said, side, resized = [], max(size), model.recipe.image_size
+    """Messages on why the count may be wrong in an image of `size`, in which `found` objects were counted."""
+    messages, side, resized = [], max(size), model.recipe.image_size
     if scale is None and model.trained_sides:
-        least, usual, most = model.trained_sides
-        if not least / FAR < side < most * FAR:
+        shortest, median, longest = model.trained_sides
+        if not shortest / HINT_RATIO < side < longest * HINT_RATIO:
             if resized:
-                case, factor = "as many pixels across as they were there", resized / usual
+                case, factor = "as many pixels across as they were there", resized / median
             else:
-                case, factor = f"{'larger' if side > usual else 'smaller'} in proportion", usual / side
-            said.append(
-                f"The training images were about {usual:,} pixels long, and this size is far from that. "
+                case, factor = f"{'larger' if side > median else 'smaller'} in proportion", median / side
+            messages.append(
+                f"The training images were about {median:,} pixels long, and this size is far from that. "
                 f"If the objects are {case}, pass {option}{factor * model.recipe.scale:.2g}"
             )
     elif scale is None and resized and not found and side > 2 * resized and not model.recipe.shorter_side:
-        said.append(
+        messages.append(
             f"This model shrinks each image to {resized:,} pixels. For a wider field than it was trained on, "
             f"pass {option}S, where S is {resized:,} over the training images' longer side"
         )
     factor = scale or _factor(model.recipe, size)
-    seen = [min(round(n * factor), TILE) for n in size]
+    tile_size = [min(round(n * factor), TILE) for n in size]
     tiles = math.prod(len(_spans(round(n * factor), model.recipe.crop)) for n in size)
-    if found >= 0.8 * tiles * model.recipe.detections_per_image * _room(model, seen):
-        said.append("There are nearly as many objects as the model can report, so some may be missed")
-    return said
+    if found >= 0.8 * tiles * model.recipe.detections_per_image * _capacity(model, tile_size):
+        messages.append("There are nearly as many objects as the model can report, so some may be missed")
+    return messages
 
 
-def _room(model: MaskRCNN, size: Sequence[int]) -> int:
-    """How many of the largest training image, as the model saw it, would fit in a tile of `size`."""
+def _capacity(model: MaskRCNN, size: Sequence[int]) -> int:
+    """How many of the largest training images, after resizing, would fit in a tile of `size`."""
     side = model.recipe.scale * (model.recipe.image_size or max(model.trained_sides, default=TILE))
     fitting = math.prod(size) // max(round(side), model.recipe.crop) ** 2
     return max(min(fitting, MAX_PROPOSALS // model.recipe.test_proposals), 1)
 
 
 class _Span(NamedTuple):
-    """A tile along one axis. It answers for the objects whose centres are from `first` to `last`."""
+    """A tile along one axis. It keeps the objects whose centres are from `first` to `last`."""
 
     start: int
     stop: int
@@ -163,11 +162,11 @@ class _Span(NamedTuple):
 
 
 def _spans(length: int, crop: int) -> list[_Span]:
-    """Tiles overlap by a crop, which is the largest object that the model knows."""
+    """The tiles along one axis. They overlap by a crop, the largest object that the model has seen."""
     if length <= TILE:
         return [_Span(0, length, -math.inf, math.inf)]
     edges = np.linspace(0, length, math.ceil(length / max(TILE - crop, crop)) + 1).astype(int).tolist()
-    # Two tiles may put one object's centre a little apart, so their shares overlap a little too.
+    # Two tiles may put one object's centre a little apart, so the ranges that they keep overlap a little too.
     margin, slack = crop // 2, crop / 16
     return [
         _Span(max(a - margin, 0), min(b + margin, length), a - slack, b + slack)
@@ -176,17 +175,16 @@ def _spans(length: int, crop: int) -> list[_Span]:
 
 
 def _detect_tile(model: MaskRCNN, image: Array) -> Iterator[tuple[Array, int, float, Array]]:
-    """Each object's box, label, score and square of probabilities."""
+    """Each object's box, label, score and mask probabilities."""
     masks: list[Array] = []
     with minigrad.no_backprop_mode(), minigrad.using_config("train", False):
-        found = model.propose(image[None], _room(model, image.shape[:2]))
+        found = model.propose(image[None], _capacity(model, image.shape[:2]))
         rois, labels, scores = _best_boxes(model, found.levels, found.proposals[0], image.shape[:2])
-        wide = boxes.widen(rois, model.recipe.mask_margin)
+        expanded = boxes.expand(rois, model.recipe.mask_margin)
         for start in range(0, len(rois), MASK_BATCH):
             rows = slice(start, start + MASK_BATCH)
-            masks.extend(
-                cuda.to_cpu(F.sigmoid(model.mask_head(found.levels, [wide[rows]], labels[rows])).array)
-            )
+            logits = model.mask_head(found.levels, [expanded[rows]], labels[rows])
+            masks.extend(cuda.to_cpu(F.sigmoid(logits).array))
     return zip(rois, labels, scores, masks)
 
 
@@ -194,18 +192,19 @@ def _best_boxes(
     model: MaskRCNN, levels: list[Variable], proposals: Array, size: tuple[int, ...]
 ) -> tuple[Array, Array, Array]:
     logits, codes = model.box_head(levels, [proposals])
-    chances, moves = cuda.to_cpu([F.softmax(logits).array, codes.array])
-    rows, labels = np.nonzero(chances[:, 1:] > 0.05)
+    probabilities, deltas = cuda.to_cpu([F.softmax(logits).array, codes.array])
+    rows, labels = np.nonzero(probabilities[:, 1:] > 0.05)
     labels += 1
-    rois = boxes.clip(boxes.decode(proposals[rows], moves[rows, labels] / BOX_CODE_WEIGHTS), size)
-    real = (boxes.sizes(rois) >= 1e-2).all(axis=1)
-    rois, labels, scores = rois[real], labels[real], chances[rows, labels][real]
-    kept = F.nms(rois, scores, 0.5, groups=labels)[: model.recipe.detections_per_image * _room(model, size)]
+    rois = boxes.clip(boxes.decode(proposals[rows], deltas[rows, labels] / BOX_CODE_WEIGHTS), size)
+    nonempty = (boxes.sizes(rois) >= 1e-2).all(axis=1)
+    rois, labels, scores = rois[nonempty], labels[nonempty], probabilities[rows, labels][nonempty]
+    limit = model.recipe.detections_per_image * _capacity(model, size)
+    kept = F.nms(rois, scores, 0.5, groups=labels)[:limit]
     return rois[kept], labels[kept], scores[kept]
 
 
 def paste(mask: Array, box: Array, size: tuple[int, ...], aligned: bool) -> Patch:
-    """Stretch a box's square of probabilities over the image's pixels, and cut it at one half."""
+    """The mask in image pixels: the box's probabilities, resized to the box and thresholded at 0.5."""
     # A border of zeros lets the mask fade out at the box's edge. The box grows with it.
     padded = np.pad(mask, 1)
     margin = (box[2:] - box[:2]) / len(mask)

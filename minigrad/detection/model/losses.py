@@ -15,7 +15,7 @@ Losses = dict[str, Variable]
 
 
 def training_losses(model: MaskRCNN, batch: list[Example], rng: np.random.Generator) -> Losses:
-    """The losses on images of one size. One with no object teaches the background alone."""
+    """The losses on a batch of images of one size. An image with no object trains only the background."""
     found = model.propose(np.stack([example.image for example in batch]))
     losses = _proposal_losses(np.concatenate(found.anchors), found.logits, found.codes, batch, rng)
 
@@ -27,10 +27,10 @@ def training_losses(model: MaskRCNN, batch: list[Example], rng: np.random.Genera
     samples = [targets.sample_proposals(rois, truth, count, rng) for rois, truth in zip(candidates, batch)]
     losses |= _box_losses(model, found.levels, candidates, samples, batch)
     if count := model.recipe.jittered_boxes:
-        chosen = [targets.jitter_boxes(truth, count, rng) for truth in batch]
+        mask_boxes = [targets.jitter_boxes(truth, count, rng) for truth in batch]
     else:
-        chosen = [(rows[s.positives], s.objects) for rows, s in zip(candidates, samples)]
-    losses["mask"] = _mask_loss(model, found.levels, chosen, batch)
+        mask_boxes = [(rows[s.positives], s.objects) for rows, s in zip(candidates, samples)]
+    losses["mask"] = _mask_loss(model, found.levels, mask_boxes, batch)
     return losses
 
 
@@ -42,12 +42,11 @@ def _proposal_losses(
     is_object = np.concatenate(
         [np.arange(len(r)) < len(sample.positives) for r, sample in zip(rows, samples)]
     )
-    images, chosen = boxes.image_indices(rows), np.concatenate(rows)
-    wanted = _wanted_codes([anchors] * len(batch), samples, batch)
-    return {
-        "proposal_class": F.sigmoid_cross_entropy(logits[images, chosen], logits.device.send(is_object)),
-        "proposal_box": _smooth_l1(codes[images[is_object], chosen[is_object]], wanted) / max(len(chosen), 1),
-    }
+    images, indices = boxes.image_indices(rows), np.concatenate(rows)
+    target = _target_codes([anchors] * len(batch), samples, batch)
+    class_loss = F.sigmoid_cross_entropy(logits[images, indices], logits.device.send(is_object))
+    box_loss = _smooth_l1(codes[images[is_object], indices[is_object]], target) / max(len(indices), 1)
+    return {"proposal_class": class_loss, "proposal_box": box_loss}
 
 
 def _box_losses(
@@ -63,41 +62,39 @@ def _box_losses(
     )
     logits, codes = model.box_head(levels, rois)
     positives = np.flatnonzero(labels)
-    wanted = _wanted_codes(candidates, samples, batch) * BOX_CODE_WEIGHTS
+    target = _target_codes(candidates, samples, batch) * BOX_CODE_WEIGHTS
     if model.recipe.weigh_boxes:
         # A sample has a quarter of positives at most, so unweighted scores are too low among many objects.
-        weights = np.concatenate([targets.represented(*own) for own in zip(candidates, batch, samples)])
+        weights = np.concatenate(list(map(targets.sample_weights, candidates, batch, samples)))
         each = F.softmax_cross_entropy(logits, logits.device.send(labels), reduce="no")
         class_loss = F.sum(each * logits.device.send((weights / weights.sum()).astype(logits.dtype)))
     else:
         class_loss = F.softmax_cross_entropy(logits, logits.device.send(labels))
-    return {
-        "class": class_loss,
-        "box": _smooth_l1(codes[positives, labels[positives]], wanted) / max(len(labels), 1),
-    }
+    box_loss = _smooth_l1(codes[positives, labels[positives]], target) / max(len(labels), 1)
+    return {"class": class_loss, "box": box_loss}
 
 
 def _mask_loss(
-    model: MaskRCNN, levels: list[Variable], chosen: list[tuple[Array, Array]], batch: list[Example]
+    model: MaskRCNN, levels: list[Variable], mask_boxes: list[tuple[Array, Array]], batch: list[Example]
 ) -> Variable:
-    """`chosen` has each image's boxes, and the object of each box."""
-    recipe, objects = model.recipe, [own for _, own in chosen]
-    rois = [boxes.widen(rows, recipe.mask_margin) for rows, _ in chosen]
-    labels = np.concatenate([truth.labels[own] for truth, own in zip(batch, objects)])
+    """The mask loss. `mask_boxes` has each image's boxes, and the object index of each box."""
+    recipe, objects = model.recipe, [matched for _, matched in mask_boxes]
+    rois = [boxes.expand(rows, recipe.mask_margin) for rows, _ in mask_boxes]
+    labels = np.concatenate([truth.labels[matched] for truth, matched in zip(batch, objects)])
     logits = model.mask_head(levels, rois, labels)
-    wanted = [
-        targets.mask_targets(truth.masks, own, rows / truth.scale, logits.shape[1], recipe.aligned)
-        for truth, own, rows in zip(batch, objects, rois)
+    target = [
+        targets.mask_targets(truth.masks, matched, rows / truth.scale, logits.shape[1], recipe.aligned)
+        for truth, matched, rows in zip(batch, objects, rois)
     ]
-    return recipe.mask_weight * F.sigmoid_cross_entropy(logits, logits.device.send(np.concatenate(wanted)))
+    return recipe.mask_weight * F.sigmoid_cross_entropy(logits, logits.device.send(np.concatenate(target)))
 
 
-def _wanted_codes(candidates: list[Array], samples: list[targets.Sampled], batch: list[Example]) -> Array:
+def _target_codes(candidates: list[Array], samples: list[targets.Sampled], batch: list[Example]) -> Array:
     pairs = zip(candidates, samples, batch)
     return np.concatenate(
         [boxes.encode(rows[s.positives], truth.boxes[s.objects]) for rows, s, truth in pairs]
     )
 
 
-def _smooth_l1(codes: Variable, wanted: Array, beta: float = 1 / 9) -> Variable:
-    return F.sum(F.huber_loss(codes, codes.device.send(wanted), beta)) / beta
+def _smooth_l1(codes: Variable, target: Array, beta: float = 1 / 9) -> Variable:
+    return F.sum(F.huber_loss(codes, codes.device.send(target), beta)) / beta

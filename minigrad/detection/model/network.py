@@ -22,11 +22,11 @@ from .heads import BoxHead, FineMaskHead, FirstStage, MaskHead, ProposalHead
 from .pixels import BY_LEVELS, BY_PERCENTILES, PixelRule
 from .recipes import Recipe
 
-# Earlier formats lack some of `FACTS`, or fields of the recipe. Every format must go on opening.
+# Earlier formats lack some of `METADATA`, or fields of the recipe. Every format must stay readable.
 FORMAT_VERSION = 4
 # In a run's folder.
 MODEL, CHECKPOINT = "model.npz", "checkpoint.npz"
-FACTS = ("category_ids", "trained_on", "validated_on", "trained_sides", "pixel_rule", "min_score")
+METADATA = ("category_ids", "trained_on", "validated_on", "trained_sides", "pixel_rule", "min_score")
 MIN_SCORE = 0.5
 
 # ImageNet's, for pixels from 0 to 255.
@@ -35,16 +35,16 @@ DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32)
 
 
 class MaskRCNN(minigrad.Chain):
-    """Label 0 is the background, and label i is `class_names[i - 1]`.
+    """A Mask R-CNN. Label 0 is the background, and label i is `class_names[i - 1]`.
 
     Images, boxes and labels are given and returned on the host, whichever device the weights are on.
     """
 
-    # What training has recorded. These values serve the files and pickles that lack one.
+    # What training has recorded. These defaults are for files and pickles that lack a value.
     category_ids: Sequence[Any]  # each class's id in the annotations
     trained_on: Sequence[str] = ()  # the images' digests
-    validated_on: Sequence[str] = ()  # those that chose `min_score`
-    trained_sides: Sequence[int] = ()  # the least, the median and the greatest of the images' longer sides
+    validated_on: Sequence[str] = ()  # those on which `min_score` was chosen
+    trained_sides: Sequence[int] = ()  # the minimum, median and maximum of the images' longer sides
     pixel_rule = BY_LEVELS
     min_score = MIN_SCORE
 
@@ -67,16 +67,16 @@ class MaskRCNN(minigrad.Chain):
         self.add_persistent("settings", "")
         self.record(category_ids=list(range(1, classes)), pixel_rule=BY_PERCENTILES)
 
-    def record(self, **facts: Any) -> None:
-        """Set some of `FACTS`, and keep them for the file."""
-        for name, value in facts.items():
+    def record(self, **metadata: Any) -> None:
+        """Set some of `METADATA`, and keep them for the file."""
+        for name, value in metadata.items():
             setattr(self, name, value)
         settings = {"format": FORMAT_VERSION, "recipe": dataclasses.asdict(self.recipe)}
-        settings |= {name: getattr(self, name) for name in ("class_names", *FACTS)}
+        settings |= {name: getattr(self, name) for name in ("class_names", *METADATA)}
         self.settings = json.dumps(settings | {"pixel_rule": self.pixel_rule._asdict()})
 
-    def propose(self, images: Array, room: int = 1) -> FirstStage:
-        """Features and proposals for RGB bytes of (N, H, W, 3). `room` multiplies their number."""
+    def propose(self, images: Array, capacity: int = 1) -> FirstStage:
+        """Features and proposals for RGB bytes of (N, H, W, 3). `capacity` multiplies their number."""
         recipe, size = self.recipe, images.shape[1:3]
         padded = np.pad((images - MEAN) / DEVIATION, [(0, 0), *((0, -n % 32) for n in size), (0, 0)])
         pixels = self.device.send(padded.astype(self.resnet.stem.conv.W.dtype, copy=False))
@@ -85,12 +85,12 @@ class MaskRCNN(minigrad.Chain):
         if not minigrad.config.train:
             per_level, total = recipe.test_proposals_per_level or per_level, recipe.test_proposals
         return self.proposal_head.propose(
-            levels, size, recipe.anchor_sizes, per_level=room * per_level, total=room * total
+            levels, size, recipe.anchor_sizes, per_level=capacity * per_level, total=capacity * total
         )
 
 
 def model_file(path: Path) -> Path:
-    """The file that a path to a model, or to the folder of its run, stands for."""
+    """The model file for `path`, which is that file or the folder of its run."""
     file = path / MODEL if os.path.isdir(path) else path
     if file.name == MODEL and not os.path.exists(file) and os.path.exists(file.with_name(CHECKPOINT)):
         raise UserError(
@@ -121,7 +121,7 @@ def load_model(file: Path, content: bytes | None = None) -> MaskRCNN:
         raise UserError(f"{file} cannot be read: {error.strerror}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{file} must be a Mask R-CNN that `train` wrote, got: {error}") from None
-    model.record(**{name: settings[name] for name in FACTS if name in settings} | {"pixel_rule": rule})
+    model.record(**{name: settings[name] for name in METADATA if name in settings} | {"pixel_rule": rule})
     return model
 
 

@@ -1,4 +1,4 @@
-"""Masks that cost their own size, and not their image's."""
+"""Masks that are cropped to their boxes."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from .boxes import Array
 
 
 class Patch(NamedTuple):
-    """A mask kept as the part of the image that holds it. Hundreds of whole ones would not fit in memory."""
+    """A mask cropped to its box, with its position. Hundreds of full-size masks would not fit in memory."""
 
     top: int
     left: int
@@ -17,11 +17,11 @@ class Patch(NamedTuple):
 
     @classmethod
     def of(cls, mask: Array) -> "Patch":
-        top, left, bottom, right = map(int, boxes.around(mask[None])[0])
+        top, left, bottom, right = map(int, boxes.from_masks(mask[None])[0])
         return cls(top, left, mask[top:bottom, left:right].astype(bool))
 
     @property
-    def place(self) -> tuple[slice, slice]:
+    def slices(self) -> tuple[slice, slice]:
         rows, columns = self.pixels.shape
         return slice(self.top, self.top + rows), slice(self.left, self.left + columns)
 
@@ -37,6 +37,6 @@ class Patch(NamedTuple):
         """The mask within a window of the image."""
         out = np.zeros((height, width), bool)
         y, x = self.top - top, self.left - left
-        seen = self.pixels[max(-y, 0) : max(height - y, 0), max(-x, 0) : max(width - x, 0)]
-        out[max(y, 0) : max(y, 0) + seen.shape[0], max(x, 0) : max(x, 0) + seen.shape[1]] = seen
+        overlap = self.pixels[max(-y, 0) : max(height - y, 0), max(-x, 0) : max(width - x, 0)]
+        out[max(y, 0) : max(y, 0) + overlap.shape[0], max(x, 0) : max(x, 0) + overlap.shape[1]] = overlap
         return out

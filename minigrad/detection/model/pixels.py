@@ -8,12 +8,12 @@ from ..errors import UserError
 from .boxes import Array
 
 MAX_PIXELS = 250_000_000
-# The values that become black and white. They are far enough in to pass over hot and dead pixels.
+# The values that become black and white. They leave out hot and dead pixels.
 PERCENTILES = (0.1, 99.9)
 
 
 class PixelRule(NamedTuple):
-    """A model must see new images as it saw its training images, so its file records this."""
+    """How pixel values become RGB bytes. A model file records it, so new images are read as in training."""
 
     scaling: str = "percentiles"  # or "levels"
     channels: tuple[int, ...] = ()  # counted from 1. None are chosen by default.
@@ -33,12 +33,12 @@ class PixelRule(NamedTuple):
             )
 
     def apply(self, pixels: Array, colour: bool) -> Array:
-        """`pixels` is (H, W, C). `colour` says that it is RGB, perhaps with alpha, not separate channels."""
+        """The RGB bytes of `pixels`, (H, W, C). `colour` marks RGB or RGBA, not separate channels."""
         if colour and not self.channels:
             # The three are scaled as one, which keeps the hues.
             return np.ascontiguousarray(self._bytes(pixels[:, :, :3]))
-        chosen = self.channels or range(1, 2 if self.scaling == "levels" else pixels.shape[2] + 1)
-        planes = [self._bytes(pixels[:, :, channel - 1]) for channel in chosen]
+        selected = self.channels or range(1, 2 if self.scaling == "levels" else pixels.shape[2] + 1)
+        planes = [self._bytes(pixels[:, :, channel - 1]) for channel in selected]
         if len(planes) == 2:
             planes.append(np.zeros_like(planes[0]))
         return np.dstack(planes * 3 if len(planes) == 1 else planes)
@@ -60,11 +60,11 @@ def _by_percentiles(values: Array) -> Array:
     finite = values[np.isfinite(values)]
     if not finite.size:
         return np.zeros(values.shape, np.uint8)
-    # Rounded inwards, so that one stray pixel is passed over in a small image too.
+    # Rounded inwards, so that one stray pixel is ignored in a small image too.
     low = float(np.percentile(finite, PERCENTILES[0], method="higher", overwrite_input=True))
     high = float(np.percentile(finite, PERCENTILES[1], method="lower", overwrite_input=True))
     if high <= low:
-        # A flat field: what stands out of it is all that there is to see.
+        # Nearly all pixels are equal, so the few others set the range.
         low, high = float(finite.min()), float(finite.max())
     scaled = np.nan_to_num(values.astype(np.result_type(values, np.float32)), False, low).clip(low, high)
     scaled -= low
@@ -73,7 +73,7 @@ def _by_percentiles(values: Array) -> Array:
 
 
 def _by_levels(values: Array) -> Array:
-    """White is the first usual level that no pixel exceeds. Of 16-bit colour, the high byte is kept."""
+    """Bytes in which white is the first usual maximum that no pixel exceeds, or 16-bit colour's high byte."""
     if values.ndim == 3 and values.dtype == np.uint16:
         return (values >> 8).astype(np.uint8)
     values = np.nan_to_num(values.astype(np.float32), posinf=0).clip(0)

@@ -13,7 +13,7 @@ from . import boxes
 from .boxes import Array
 from .recipes import ANCHOR_RATIOS
 
-# The host thins out this many with no trip to a GPU, which would take two dozen launches and three waits.
+# NMS of up to this many boxes runs on the host. On a GPU it would take two dozen launches and three waits.
 FEW_BOXES = 1024
 
 
@@ -30,9 +30,8 @@ def make_anchors(
         halves = np.round(np.hstack([size * stretch, size / stretch]) / 2).clip(1)
         strides = np.floor_divide(image_size, map_size)
         centres = np.indices(map_size).reshape(2, -1).T[:, None] * strides
-        anchors.append(
-            np.concatenate([centres - halves, centres + halves], axis=2, dtype=np.float32).reshape(-1, 4)
-        )
+        corners = np.concatenate([centres - halves, centres + halves], axis=2, dtype=np.float32)
+        anchors.append(corners.reshape(-1, 4))
     return anchors
 
 
@@ -45,13 +44,13 @@ def propose(
     total: int,
     device: Any = "cpu",
 ) -> Array:
-    """One image's best boxes: the top of each level, thinned within that level, on `device` if many."""
+    """One image's best boxes: the top of each level, after NMS within that level."""
     edges = np.cumsum([0] + [len(level) for level in anchors])
     best = [a + np.argsort(-logits[a:b], kind="stable")[:per_level] for a, b in itertools.pairwise(edges)]
     rows, levels = np.concatenate(best), boxes.image_indices(best)
     found = boxes.clip(boxes.decode(np.concatenate(anchors)[rows], codes[rows]), image_size)
-    real = (boxes.sizes(found) >= 1e-3).all(axis=1)
-    found = found[real]
-    place = minigrad.get_device(device if len(found) > FEW_BOXES else "cpu")
-    corners, scores, groups = place.send([found, logits[rows[real]], levels[real]])
+    nonempty = (boxes.sizes(found) >= 1e-3).all(axis=1)
+    found = found[nonempty]
+    nms_device = minigrad.get_device(device if len(found) > FEW_BOXES else "cpu")
+    corners, scores, groups = nms_device.send([found, logits[rows[nonempty]], levels[nonempty]])
     return found[minigrad.cuda.to_cpu(F.nms(corners, scores, 0.7, groups=groups)[:total])]

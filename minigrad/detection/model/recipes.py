@@ -1,4 +1,4 @@
-"""Every setting of a model and of its training."""
+"""The settings of a model and of its training. All others are fixed at torchvision's defaults."""
 
 import dataclasses
 from typing import Any
@@ -10,7 +10,7 @@ FLIPS = {"both": (True, True), "horizontal": (False, True), "vertical": (True, F
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The defaults are the reference recipe. What is not here is fixed at torchvision's default."""
+    """A model's architecture and training settings. The defaults are the reference recipe."""
 
     # Backbone: a ResNet. A pretrained one has its first layer and its batch norms frozen.
     widths: tuple[int, ...] = (64, 128, 256, 512)
@@ -46,11 +46,11 @@ class Recipe:
     scale: float = 1  # Images are enlarged by this, after any other resizing.
     scale_jitter: float = 1  # A crop is enlarged or shrunk at random, by up to this factor.
     flips: str = "both"  # one of FLIPS
-    turns: bool = False  # by quarters
-    favour_crowded: bool = False  # An image comes up as often as the root of its objects times its length.
+    turns: bool = False  # rotations by multiples of 90 degrees
+    favour_crowded: bool = False  # Large and crowded images are sampled more often.
     empty_crops: bool = False  # Crops between an image's objects are trained on too.
-    weigh_boxes: bool = False  # In the class loss, a sampled box counts for all that it was drawn from.
-    # The scale, the flips, the turns and the last stage follow the data too, and training is longer.
+    weigh_boxes: bool = False  # The class loss weights each box by the inverse of its sampling rate.
+    # The scale, the flips, the turns and the last stage are fitted to the data too, and training is longer.
     adaptive: bool = False
     train_last_stage: bool = True  # of the backbone
     # If not 0, the hidden layers above the backbone learn by Muon, at this multiple of Adam's rate.
@@ -59,11 +59,11 @@ class Recipe:
     test_proposals_per_level: int = 0  # 0 is as many as in training.
 
     fine_masks: bool = False  # by a `FineMaskHead`
-    mask_margin: float = 0  # A mask reaches past its box by this share of each side.
+    mask_margin: float = 0  # A mask reaches past its box by this fraction of each side.
     mask_weight: float = 1  # of its loss
     # If not 0, masks are learnt on this many true boxes an image, moved at random, and not on proposals.
     jittered_boxes: int = 0
-    score_masks: bool = False  # A detection's score falls with the doubt in its mask.
+    score_masks: bool = False  # A detection's score falls with its mask's uncertainty.
 
 
 BACKBONES: dict[str, dict[str, Any]] = {

@@ -10,7 +10,7 @@ import minigrad.functions as F
 from . import boxes
 from .boxes import Array
 
-# The deviations of a box code: the move in y and x, and the growth.
+# The standard deviations of a box code, which are about the box head's errors.
 JITTER = (0.08, 0.08, 0.13, 0.13)
 
 
@@ -26,7 +26,7 @@ class Example:
 
 
 class Sampled(NamedTuple):
-    """A random choice among one image's candidate boxes."""
+    """A random sample of one image's candidate boxes."""
 
     positives: Array  # rows of the candidates
     negatives: Array
@@ -41,8 +41,8 @@ def sample_anchors(anchors: Array, truth: Example, rng: np.random.Generator) -> 
     overlaps = boxes.iou(truth.boxes, anchors)
     best = overlaps.max(axis=0, initial=0)
     # An object's best anchors count even when they are poor, so that every object is learnt.
-    favourite = ((overlaps == overlaps.max(axis=1, keepdims=True)) & (overlaps > 0)).any(axis=0)
-    positive = (best >= 0.7) | favourite
+    best_for_object = ((overlaps == overlaps.max(axis=1, keepdims=True)) & (overlaps > 0)).any(axis=0)
+    positive = (best >= 0.7) | best_for_object
     negative = _outside_crowds((best < 0.3) & ~positive, anchors, truth)
     return _sample(overlaps, positive, negative, 256, 0.5, rng)
 
@@ -51,15 +51,15 @@ def sample_proposals(proposals: Array, truth: Example, count: int, rng: np.rando
     return _sample(*_match_proposals(proposals, truth), count, 0.25, rng)
 
 
-def represented(proposals: Array, truth: Example, sample: Sampled) -> Array:
-    """For each of the sample's rows, how many proposals of its kind it stands for."""
+def sample_weights(proposals: Array, truth: Example, sample: Sampled) -> Array:
+    """For each sampled box, the number of positive or negative proposals that it stands for."""
     _, positive, negative = _match_proposals(proposals, truth)
     drawn = [len(sample.positives), len(sample.negatives)]
     return np.repeat([positive.sum(), negative.sum()] / np.maximum(drawn, 1), drawn)
 
 
 def jitter_boxes(truth: Example, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Boxes that miss their objects about as the box head's do, and those objects. All have a turn."""
+    """Randomly shifted true boxes, and the object of each. The objects are used equally often."""
     objects = np.resize(rng.permutation(len(truth.boxes)), count if len(truth.boxes) else 0)
     codes = rng.normal(0, JITTER, (len(objects), 4)).astype(np.float32)
     return boxes.decode(truth.boxes[objects], codes), objects
@@ -79,7 +79,7 @@ def _match_proposals(proposals: Array, truth: Example) -> tuple[Array, Array, Ar
 
 
 def _outside_crowds(negative: Array, candidates: Array, truth: Example) -> Array:
-    """A box that is half in a crowd may well be on an object, and so is no example of the background."""
+    """The negatives that are less than half inside a crowd region. The others may be on an object."""
     if truth.crowd is None:
         return negative
     sums = np.pad(truth.crowd.cumsum(axis=0).cumsum(axis=1), (1, 0))

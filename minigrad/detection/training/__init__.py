@@ -1,1 +1,1 @@
-"""Fitting a model to a data set, in one process or several, and scoring it."""
+"""Training a model on a data set, in one process or several, and its metrics."""

@@ -34,25 +34,21 @@ def as_results(found: list[Detection], image: dict[str, Any], categories: list[d
     return results
 
 
-def score(results: Results, truth: dict[str, Any]) -> dict[str, float]:
-    """Mask AP, mask AP50 and box AP, from 0 to 100."""
-    return score_by_class(results, truth)[0]
-
-
-def score_by_class(results: Results, truth: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`score` over all classes, and for each by name. A class with no object to find has None."""
+def score(results: Results, truth: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Mask AP, mask AP50 and box AP in percent: overall, and by class. A class with no object has None."""
     present = {str(row["category_id"]) for row in truth["annotations"] if not row.get("iscrowd")}
     masks, boxes = (
         _precision(results, truth, kind) if results else np.zeros((1, 1, len(truth["categories"])))
         for kind in ("segm", "bbox")
     )
 
-    def of(classes: int | slice) -> dict[str, float]:
+    def average(classes: int | slice) -> dict[str, float]:
         tables = {"mask_ap": masks, "mask_ap50": masks[0], "box_ap": boxes}
         return {name: _percent(table[..., classes]) for name, table in tables.items()}
 
     rows = enumerate(truth["categories"])
-    return of(slice(None)), {row["name"]: of(i) if str(row["id"]) in present else None for i, row in rows}
+    by_class = {row["name"]: average(i) if str(row["id"]) in present else None for i, row in rows}
+    return average(slice(None)), by_class
 
 
 def _precision(results: Results, truth: dict[str, Any], kind: str) -> Any:

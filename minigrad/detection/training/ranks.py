@@ -16,7 +16,7 @@ _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class Ranks:
-    """With no communicator this is a single process, which needs no MPI."""
+    """The MPI processes of a run. With no communicator it is a single process, which needs no MPI."""
 
     def __init__(self, comm: distributed.Communicator | None = None) -> None:
         self.comm = comm
@@ -25,7 +25,7 @@ class Ranks:
         self.intra_rank: int = comm.intra_rank if comm else 0
 
     @classmethod
-    def launched(cls) -> "Ranks":
+    def from_environment(cls) -> "Ranks":
         size = next((os.environ[name] for name in _SIZES if name in os.environ), "1")
         if size == "1":
             return cls()
@@ -40,26 +40,26 @@ class Ranks:
             )
         return cls(comm)
 
-    def share(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return [value] if self.comm is None else self.comm.allreduce_obj([value])
 
-    def from_first(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         return value if self.comm is None else self.comm.bcast_obj(value)
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """A UserError on any rank is raised on all, so none waits for it. The block must not communicate."""
+    def shared_errors(self) -> Iterator[None]:
+        """Raise any rank's UserError on all ranks, so that none waits. The block must not communicate."""
         message = None
         try:
             yield
         except UserError as error:
             message = f"on rank {self.rank}: {error}" if self.rank else str(error)
-        if first := next(filter(None, self.share(message)), None):
+        if first := next(filter(None, self.all_gather(message)), None):
             raise UserError(first)
 
-    def averaging(self, optimizer: Any) -> Any:
+    def multi_node_optimizer(self, optimizer: Any) -> Any:
         return distributed.create_multi_node_optimizer(optimizer, self.comm) if self.comm else optimizer
 
 
-ALONE = Ranks()
+SINGLE_PROCESS = Ranks()

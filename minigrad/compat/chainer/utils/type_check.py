@@ -10,7 +10,7 @@ __all__ = ["InvalidType", "eval", "expect", "expect_broadcast_shapes", "make_var
 
 
 class InvalidType(ValueError):
-    """An op's inputs are not what it expects. The op's name and the inputs' types are added on the way."""
+    """The error for inputs that an op does not expect. Its message names the op and the inputs' types."""
 
     def __init__(self, expect: str, actual: str, msg: str | None = None) -> None:
         super().__init__(expect, actual, msg)
@@ -21,7 +21,7 @@ class InvalidType(ValueError):
 
 
 class InTypes(tuple[Any, ...]):
-    """What `check_type_forward` gets: the input arrays."""
+    """The tuple of input arrays that `check_type_forward` gets."""
 
     def size(self) -> int:
         return len(self)
