@@ -25,7 +25,8 @@ from minigrad.backends.settings import (
     set_debug,
     using_config,
 )
-from minigrad.compat.chainer import absent, backend, cuda, members, optimizer, paths, utils
+from minigrad.compat.chainer import backend, cuda, optimizer, utils
+from minigrad.compat.chainer import paths as _paths
 from minigrad.compat.chainer.array_function import Function
 from minigrad.compat.chainer.optimizer import GradientMethod, Optimizer, UpdateRule
 from minigrad.engine import FunctionNode, Variable, as_array, as_variable, grad
@@ -95,7 +96,4 @@ __all__ = [
     "utils",
 ]
 
-members.add_members()
-paths.add_paths()
-absent.add_errors()
-del absent, members, paths
+_paths.enable()

@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -11,6 +11,7 @@ import numpy as np
 MOST_CELLS = 2**30
 # The most values that copies or padding may add up to.
 MOST_VALUES = 2**36
+CHAINERX = "ChainerX is", " Arrays are NumPy's or CuPy's."
 
 
 def bad_value(op: str, name: str, rule: str, got: object) -> ValueError:
@@ -19,6 +20,16 @@ def bad_value(op: str, name: str, rule: str, got: object) -> ValueError:
 
 def bad_type(op: str, name: str, rule: str, got: object) -> TypeError:
     return TypeError(f"{op}: {name} must {rule}, got {got}")
+
+
+def out_of_scope(name: str, reason: tuple[str, str]) -> str:
+    """The message for a part of Chainer that minigrad lacks. `reason` is a subject and a remedy."""
+    subject, remedy = reason
+    return f'{name}: {subject} out of minigrad\'s scope.{remedy} See "Coming from Chainer" (docs/chainer.md)'
+
+
+def no_chainerx(owner: object) -> NoReturn:
+    raise NotImplementedError(out_of_scope(type(owner).__name__, CHAINERX))
 
 
 def integer(op: str, name: str, value: Any, least: int | None = None) -> int:

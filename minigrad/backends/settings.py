@@ -24,7 +24,7 @@ __all__ = [
 
 _CPU_KERNELS = ("auto", "numpy", "numba")
 # Other names of settings.
-ALIASES: dict[str, str] = {}
+ALIASES = {"cudnn_deterministic": "deterministic"}
 
 
 class Settings:
@@ -44,6 +44,10 @@ class Settings:
     keep_graph_on_report: bool = False
     # True while `F.forget` runs its function for the second time.
     in_recomputing: bool = False
+    type_check = True
+    # Chainer's programs set these, and they do nothing.
+    autotune = cudnn_fast_batch_normalization = lazy_grad_sum = warn_nondeterministic = False
+    use_cudnn_tensor_core, use_ideep = "auto", "never"
 
     if TYPE_CHECKING:  # Programs declare keys of their own.
 

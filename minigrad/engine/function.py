@@ -14,6 +14,7 @@ from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.memory import pooled
 from minigrad.backends.placement import common_scope, device_scope, one_device
 from minigrad.backends.settings import current
+from minigrad.engine.type_check import check_types
 from minigrad.engine.variable import Tensor, Variable, VariableNode, as_variable, ops, result, stand_in
 
 Arrays: TypeAlias = tuple[Array, ...]
@@ -44,13 +45,18 @@ class FunctionNode:
 
     _applied = False
     _is_audited = True  # Whether a derivative of its backward is checked.
-    _check_inputs: Callable[[list[Array]], None] | None = None
+    _has_type_check = False
     _train = True
     _deterministic = False
     _input_indexes: Indexes = ()
     _output_indexes: Indexes = ()
     _input_arrays: Sequence[Array] = ()
     _output_arrays: Sequence[Array] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # So that the ops which have no check do not pay for a call.
+        cls._has_type_check = cls.check_type_forward is not FunctionNode.check_type_forward
 
     @property
     def label(self) -> str:
@@ -76,8 +82,8 @@ class FunctionNode:
             nodes.append(node)
             arrays.append(array)
 
-        if self._check_inputs is not None:
-            self._check_inputs(arrays)
+        if self._has_type_check:
+            check_types(self, arrays)
         traced = ops.trace(self) if self._is_audited or observer.get() else None
         if on_host:
             results = pooled(self.forward, tuple(arrays))
@@ -108,6 +114,9 @@ class FunctionNode:
         node = output._node
         node.creator, node.rank = self, self.rank + 1
         return weakref.ref(node)
+
+    def check_type_forward(self, in_types: Any) -> None:
+        """Override this to check the input arrays before `forward`, as in `Function.check_type_forward`."""
 
     def forward(self, inputs: Arrays) -> tuple[Any, ...]:
         """Compute the outputs. Override this, or `forward_cpu` and `forward_gpu`."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, check_flags
+from minigrad._errors import bad_type, bad_value, check_flags, no_chainerx
 from minigrad.backends.devices import Array, PartialShape, Shape, array_module, is_array, is_cuda
 from minigrad.backends.placement import (
     CPU,
@@ -221,6 +221,8 @@ class Variable:
     def to_gpu(self, device: Any = None) -> None:
         """`to_device`, to the current GPU unless `device` names another."""
         self.to_device(get_gpu("to_gpu", device))
+
+    to_chx = from_chx = no_chainerx
 
     def _known_shape(self) -> PartialShape | None:
         return None if self._array is None else self.shape

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad._errors import bad_type, bad_value, check_flags, integer, is_sequence, one_of
+from minigrad._errors import bad_type, bad_value, check_flags, integer, is_sequence, no_chainerx, one_of
 from minigrad.backends.devices import is_array, is_writable
 from minigrad.backends.placement import CPU, Device, device_scope, fill, get_device, get_gpu
 from minigrad.engine import Tensor, Variable, as_variable
@@ -243,6 +243,8 @@ class Link(Stateful):
     def to_gpu(self, device: Any = None) -> Self:
         """`to_device`, to the current GPU unless `device` names another."""
         return self.to_device(get_gpu("to_gpu", device))
+
+    to_chx = from_chx = no_chainerx
 
     def copy(self, mode: str = "share") -> Self:
         """A copy whose parameters share these arrays ("share"), copy them ("copy") or start anew ("init").

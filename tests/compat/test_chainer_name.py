@@ -52,6 +52,8 @@ from chainer.training.updaters.standard_updater import StandardUpdater
 assert chainer is minigrad and chainer.functions.activation.relu is minigrad.functions.relu and PIL.Image
 assert StandardUpdater is minigrad.training.StandardUpdater is chainer.training.updater.StandardUpdater
 assert trigger.IntervalTrigger and tuple_dataset.TupleDataset is minigrad.datasets.TupleDataset
+from chainer.training.triggers import interval_trigger
+assert interval_trigger.IntervalTrigger and chainer.training.extensions.log_report.LogReport
 import chainer.training.workers as late
 assert late is sys.modules["minigrad.training.workers"] and late.__name__ == late.__spec__.name
 minigrad.compat.chainer.install()

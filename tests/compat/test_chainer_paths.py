@@ -1,6 +1,7 @@
 """Chainer's ways to import a name, and the errors for the names that are out of scope."""
 
 import importlib
+import pickle
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import minigrad
 import minigrad.functions as F
 import minigrad.links as L
-from minigrad.compat.chainer import absent
+from minigrad.compat.chainer import absent, paths
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,13 @@ def test_an_import_form(statement, expected):
     namespace = {"minigrad": minigrad}
     exec(statement, namespace)
     assert namespace["x"] is expected
+
+
+def test_every_alias_is_its_target_and_replaces_no_function():
+    for path, target in paths._TARGETS.items():
+        if not path.startswith("minigrad.training."):  # Those need `install()`.
+            assert importlib.import_module(path) is importlib.import_module(f"minigrad.{target}"), path
+    assert pickle.loads(pickle.dumps([F.relu, F.huber_loss])) == [F.relu, F.huber_loss]
 
 
 @pytest.mark.parametrize("path", absent._REASONS)

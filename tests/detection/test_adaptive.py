@@ -197,7 +197,7 @@ def test_flips_and_turns_follow_the_outlines(rng):
 
 
 @pytest.mark.parametrize(
-    ("objects", "chosen", "expected"),
+    ("objects", "overrides", "expected"),
     [
         ((8, 60, 512), {}, (0, 2, 256, 16, False)),
         ((4, 9, 500), {}, (0, 4, 256, 16, False)),

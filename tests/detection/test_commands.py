@@ -197,7 +197,7 @@ def test_every_format_still_opens(version):
 
 
 @pytest.mark.parametrize(
-    ("words", "pattern"),
+    ("args", "pattern"),
     [
         ("train --out run --device tpu", "--device tpu: .*must be 'cpu', 'cuda'"),
         ("train --out run --device cuda:999", "--device cuda:999: (CUDA needs|.*one that is visible)"),

@@ -138,7 +138,7 @@ KEY = "rpn.head.cls_logits.bias"
 
 
 @pytest.mark.parametrize(
-    ("change", "words", "pattern"),
+    ("change", "args", "pattern"),
     [
         ({KEY: np.zeros(9)}, [], rf"{KEY} must have the shape \(3,\), got \(9,\)"),
         ({KEY: None}, [], rf"{KEY} must have the shape \(3,\), got no such key"),

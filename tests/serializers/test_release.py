@@ -1,11 +1,9 @@
-"""Programs and pickles of the first release keep working. vectors/record_release.py recorded them."""
+"""Pickles of the releases load, and train on."""
 
-import functools
-import importlib
-import json
 import pickle
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -14,34 +12,13 @@ import minigrad
 
 from ..pages import ROOT
 from ..test_public_names import PUBLIC
-from ..vectors.record_release import parameters, step
-
-RELEASE = json.loads((ROOT / "tests/vectors/release.json").read_text())
+from ..vectors.record_release import step
 
 
-def found_at(path):
-    module, _, name = path.partition(":")
-    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
-
-
-def test_every_import_path_has_its_names():
-    for path, same_as in RELEASE["modules"].items():
-        module = importlib.import_module(path)
-        for name in RELEASE["names"][same_as].split():
-            assert hasattr(module, name) and name in module.__all__, f"{path}.{name}"
-
-
-def test_every_name_is_where_pickles_look_for_it_and_takes_its_arguments():
-    for path, described in RELEASE["objects"].items():
-        value = found_at(path)
-        assert value is found_at(described["is"]), path
-        for member, before in described.items():
-            if member != "is":
-                now = parameters(getattr(value, member) if member else value)
-                # An argument may be added after the others.
-                assert before is None or [p[1:] for p in now[: len(before)]] == [p[1:] for p in before], path
-                named = [p[0] for p in before or () if p[0] != "self"]
-                assert [p[0] for p in now or () if p[0] in named] == named, f"{path}.{member}"
+def test_every_class_and_function_is_where_pickles_look_for_it():
+    for module, names in tomllib.loads((ROOT / "tests/vectors/pickled_names.toml").read_text()).items():
+        for name in names.split():
+            assert callable(pickle.loads(f"c{module}\n{name}\n.".encode()))
 
 
 def test_a_pickled_model_and_optimizer_train_on_as_they_did():

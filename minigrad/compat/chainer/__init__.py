@@ -9,6 +9,6 @@ def install() -> None:
     Call it before anything imports Chainer. `python -m minigrad.compat.chainer script.py` calls it and then
     runs the script.
     """
-    from minigrad.compat.chainer.installing import take_name
+    from minigrad.compat.chainer.installing import install_as_chainer
 
-    take_name()
+    install_as_chainer()

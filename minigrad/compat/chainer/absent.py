@@ -1,8 +1,8 @@
 """Errors for the parts of Chainer that minigrad leaves out."""
 
-import functools
-import sys
 from typing import NoReturn
+
+from minigrad._errors import CHAINERX, out_of_scope
 
 # A subject, and a remedy.
 Reason = tuple[str, str]
@@ -13,7 +13,6 @@ _TABLES = "Chainer's tabular data sets are", " Use datasets.DictDataset."
 _TRANSFER = "Chainer's asynchronous transfers and DALI are", " Use iterators.MultiprocessIterator."
 _RECURRENT = "Chainer's recurrent links and functions are", " Build a cell from links.Linear."
 _ZOO = "Chainer's model zoo is", " Define the model, and open its weights with serializers.load_npz."
-CHAINERX = "ChainerX is", " Arrays are NumPy's or CuPy's."
 _HOOKS = "Chainer's link and function hooks are", " Override the link's forward."
 
 DATA_SETS = (
@@ -53,40 +52,16 @@ _REASONS = {
     for reason, names in groups.items()
     for name in names.split()
 }
-# A package is searched under the name of its file, which may not be the one in the table.
-_PUBLIC_NAMES: dict[str, str] = {}
-
-
-def message(name: str, reason: Reason) -> str:
-    subject, remedy = reason
-    return f'{name}: {subject} out of minigrad\'s scope.{remedy} See "Coming from Chainer" (docs/chainer.md)'
+MODULES = set(_TABLE)
 
 
 def no_attribute(module: str, name: str) -> NoReturn:
-    """The end of a module's `__getattr__`."""
+    """Raise the AttributeError of a module's `__getattr__`, with the reason if the name is out of scope."""
     if reason := _REASONS.get(f"{module}.{name}"):
-        raise AttributeError(message(f"{module}.{name}", reason))
+        raise AttributeError(out_of_scope(f"{module}.{name}", reason))
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
-def no_chainerx(owner: object) -> NoReturn:
-    """The methods `to_chx` and `from_chx`."""
-    raise NotImplementedError(message(type(owner).__name__, CHAINERX))
-
-
-class _Finder:
-    """`from package import name` discards an AttributeError, but then looks for a submodule of that name."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        package, _, member = name.rpartition(".")
-        if (path := f"{_PUBLIC_NAMES.get(package, package)}.{member}") in _REASONS:
-            raise ImportError(message(path, _REASONS[path]), name=name)
-
-
-def add_errors() -> None:
-    sys.meta_path.append(_Finder())
-    for name in _TABLE.keys() & sys.modules.keys():
-        namespace = vars(sys.modules[name])
-        _PUBLIC_NAMES[namespace["__name__"]] = name
-        namespace.setdefault("__getattr__", functools.partial(no_attribute, name))
-        namespace.setdefault("__path__", [])  # Only a package is searched for submodules.
+def check_import(path: str) -> None:
+    if path in _REASONS:
+        raise ImportError(out_of_scope(path, _REASONS[path]), name=path)

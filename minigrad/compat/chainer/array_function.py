@@ -10,7 +10,6 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import is_array, is_cuda
-from minigrad.compat.chainer.members import check_types
 from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Tensor, VariableNode, Variables
 from minigrad.engine.variable import stand_in
 
@@ -113,8 +112,6 @@ class _Adapter(FunctionNode):
     @property
     def label(self) -> str:
         return self.function.label
-
-    _check_inputs = check_types
 
     def retain_inputs(self, indexes: Iterable[int]) -> None:
         self.kept = tuple(indexes)

@@ -161,5 +161,5 @@ def get_max_workspace_size() -> int:
 
 
 def set_max_workspace_size(size: int) -> None:
-    """Set that limit for all threads. Larger work is done in chunks."""
+    """Set the limit of `get_max_workspace_size` for all threads. Larger work is done in chunks."""
     blocks.WORKSPACE = integer("set_max_workspace_size", "size", size, least=1)

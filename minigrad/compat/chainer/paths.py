@@ -1,41 +1,48 @@
-"""The import paths that have no file of their own. Programs and pickles use them.
+"""The import paths that have no file of their own: Chainer's, and those that pickles hold.
 
-Each is another name for the module that holds its names.
+Each is an alias of the module that has its names, and is made when it is first imported or read.
 """
 
+import functools
 import importlib
 import sys
-import types
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
 
-# For each path in `minigrad`: its module, and then any names of `minigrad` that it offers too.
+from minigrad import engine
+from minigrad.compat.chainer import absent
+
+# For each module in `minigrad`, the one that it is an alias of.
 _MODULES = {
-    "array_function": "compat.chainer.array_function",
     "backend": "compat.chainer.backend",
-    "backprop": "engine.backprop grad",
     "configuration": "backends.settings",
     "cuda": "compat.chainer.cuda",
     "distributed": "training.distributed",
-    "function": "engine.function Function FunctionNode force_backprop_mode no_backprop_mode",
-    "function_node": "engine.function FunctionNode grad",
     "initializer": "links.initializer",
     "initializers": "links.initializers",
     "iterators": "training.iterators",
     "link": "links.link",
     "optimizer": "compat.chainer.optimizer",
     "optimizer_hooks": "optimizers.hooks",
-    "parameter": "links.parameter",
+    "parameter": "links.parameter",  # Only pickles use it.
     "reporter": "links.reporter",
-    "serializer": "serializers.protocol",
     "sequential": "links.link",
+    "serializer": "serializers.protocol",
     "utils": "compat.chainer.utils",
     "utils.argument": "compat.chainer.utils.argument",
     "utils.conv": "compat.chainer.utils.conv",
     "utils.type_check": "compat.chainer.utils.type_check",
-    "variable": "engine.variable Parameter Variable as_array as_variable",
 }
-# Chainer has a module for each function and link.
-# For each of Chainer's packages: the module that stands in for its submodules, and their names.
-_PATHS = {
+# Chainer's modules whose names are spread over several modules here.
+_NAMES = {
+    "minigrad.function": "Function FunctionNode force_backprop_mode no_backprop_mode",
+    "minigrad.function_node": "FunctionNode grad",
+    "minigrad.variable": "Parameter Variable VariableNode as_array as_variable",
+}
+# Chainer has a module for each function and link. For each package: their target, and their names.
+_PACKAGES = {
     "backends": ("cuda", "cuda"),
     "dataset": ("dataset", "convert dataset_mixin iterator"),
     "functions.activation": (
@@ -87,9 +94,6 @@ _PATHS = {
     "links.normalization": ("links", "batch_normalization group_normalization layer_normalization"),
     "serializers": ("serializers", "npz"),
     "utils": ("utils.conv", "conv_nd"),
-}
-# The same for the packages that `import minigrad` does not load. Only `install` adds these.
-_TRAINING_PATHS = {
     "datasets": (
         "datasets",
         "concatenated_dataset dict_dataset image_dataset sub_dataset transform_dataset tuple_dataset",
@@ -106,36 +110,95 @@ _TRAINING_PATHS = {
     ),
     "training.updaters": ("training.updaters", "standard_updater"),
 }
+# The modules that pickles of the detector name, and where in `minigrad.detection` their classes are.
+_PICKLED = {
+    "backbone": "model.backbone",
+    "data": "data.scenes",
+    "heads": "model.heads",
+    "inference": "model.inference",
+    "model": "model.network",
+    "ranks": "training.ranks",
+    "reading.dataset": "data.dataset",
+    "reading.listing": "data.listing",
+    "recipes": "model.recipes",
+    "shapes": "data.shapes",
+    "training": "training.trainer",
+}
+_TARGETS = {
+    **{f"minigrad.{path}": target for path, target in _MODULES.items()},
+    **{f"minigrad.{path}.{n}": target for path, (target, names) in _PACKAGES.items() for n in names.split()},
+    **{f"examples.mask_rcnn.{path}": f"detection.{target}" for path, target in _PICKLED.items()},
+}
+_PARENTS = {path.rpartition(".")[0] for path in _TARGETS}
+_PUBLIC_PATHS = {f"minigrad.{target}": f"minigrad.{path}" for path, target in _MODULES.items()}
 
 
-def register(path: str, module: types.ModuleType) -> None:
-    parent, _, name = path.rpartition(".")
-    sys.modules[path] = module
-    vars(sys.modules[parent]).setdefault(name, module)  # A function of that name stays what it is.
+def enable() -> None:
+    """Let these paths be imported, and be read as attributes of the packages that are loaded."""
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.append(_FINDER)  # Last, so that Python asks it only for a path that has no file.
+    for path in _PARENTS | absent.MODULES:
+        if module := sys.modules.get(f"minigrad.{_TARGETS[path]}" if path in _TARGETS else path):
+            _make_package(module, path)
 
 
-def add_paths() -> None:
-    for path, entry in _MODULES.items():
-        target, *offered = entry.split()
-        module = importlib.import_module(f"minigrad.{target}")
-        if offered:  # In a copy, so that the engine does not get them.
-            namespace = vars(module) | {name: getattr(sys.modules["minigrad"], name) for name in offered}
-            module = types.ModuleType(path)
-            vars(module).update(namespace, __name__=f"minigrad.{path}", __all__=offered)
-        register(f"minigrad.{path}", module)
-    _add_packages(_PATHS)
+def _make_package(module: ModuleType, path: str) -> None:
+    vars(module).setdefault("__getattr__", functools.partial(_attribute, path))
+    vars(module).setdefault("__path__", [])  # Only a package is searched for submodules.
 
 
-def add_training_paths() -> None:
-    for package in [*_TRAINING_PATHS, "training.trainer"]:
-        importlib.import_module(f"minigrad.{package}")
-    _add_packages(_TRAINING_PATHS)
+def _attribute(package: str, name: str) -> ModuleType:
+    if not _is_listed(path := f"{package}.{name}"):
+        absent.no_attribute(package, name)
+    return importlib.import_module(path)
 
 
-def _add_packages(table: dict[str, tuple[str, str]]) -> None:
-    for package, (target, names) in table.items():
-        path = f"minigrad.{package}"
-        if path not in sys.modules:
-            register(path, types.ModuleType(path))
-        for name in names.split():
-            register(f"{path}.{name}", sys.modules[f"minigrad.{target}"])
+def _is_listed(path: str) -> bool:
+    return path in _TARGETS or path in _NAMES or path in _PARENTS
+
+
+class _Finder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, member = name.rpartition(".")
+        # `from package import name` discards an AttributeError, and then looks for a submodule.
+        absent.check_import(f"{_PUBLIC_PATHS.get(package, package)}.{member}")
+        if name in _TARGETS:
+            return ModuleSpec(name, AliasLoader(f"minigrad.{_TARGETS[name]}"))
+        return ModuleSpec(name, _NewModuleLoader()) if _is_listed(name) else None
+
+
+class AliasLoader(Loader):
+    """A loader that gives an existing module a second name, without running its file again."""
+
+    def __init__(self, target: str) -> None:
+        self.target = importlib.import_module(target)
+
+    def exec_module(self, module: ModuleType) -> None:
+        path = module.__name__
+        sys.modules[path] = self.target
+        package, _, name = path.rpartition(".")
+        if callable(vars(sys.modules[package]).get(name)):
+            sys.modules[package].__class__ = _ModuleOfFunctions
+        for child, value in list(vars(self.target).items()):
+            if f"{path}.{child}" in _TARGETS and isinstance(value, ModuleType):
+                sys.modules[f"{path}.{child}"] = value  # Or Python would find its file, and run it again.
+
+
+class _ModuleOfFunctions(ModuleType):
+    """A module that keeps its function `relu` when Python assigns it the submodule `relu`."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+
+class _NewModuleLoader(Loader):
+    """The loader of `_NAMES`, and of the packages that hold nothing but aliases."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        available = vars(engine) | vars(sys.modules["minigrad"])
+        vars(module).update({name: available[name] for name in _NAMES.get(module.__name__, "").split()})
+        _make_package(module, module.__name__)
+
+
+_FINDER = _Finder()

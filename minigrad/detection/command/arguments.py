@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..model.backbone import NORM_EPS
 from ..model.recipes import BACKBONES, FLIPS, RECIPES
-from ..training.scaling import MAX_IMAGE_SIZE
+from ..training.fitting import MAX_IMAGE_SIZE
 
 _FITTED = "(default: fitted to the data)"
 

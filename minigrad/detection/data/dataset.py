@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import UserError
 from ..model.boxes import Array
 from ..model.patches import Patch
-from ..model.pixels import BY_PERCENTILES, PixelRule
+from ..model.pixels import BY_LEVELS, BY_PERCENTILES, PixelRule
 from ..model.resizing import resize, resize_patch
 from . import images, masks
 from .listing import IGNORE_CLASS, Entry
@@ -26,7 +26,9 @@ class LabelledImages:
     Images are resized to a longer side of `image_size`, if that is not 0, and then by `scale`.
     """
 
-    scale: float = 1  # for a data set that was pickled without it
+    # For a data set that was pickled without them.
+    rule = BY_LEVELS
+    scale: float = 1
 
     def __init__(
         self,

@@ -123,7 +123,7 @@ def _note_values(summaries: list[_Summary], source: str, options: DataOptions) -
         note(
             f"The {objects:,} objects in {source} lie in {blobs:,} separate blobs. If the values "
             f"({short_list(map(_format_value, values))}) stand for classes and not for objects, {split}. "
-            "--ignore-value leaves out one that marks borders or unsure pixels."
+            "--ignore-value leaves out a value that marks borders or unlabelled pixels."
         )
     given = {tuple(value) for value in (*options.ignore_value, *options.background_value)}
     for value in sorted(given.difference(*(each.given_values for each in summaries))) if summaries else ():
@@ -132,7 +132,7 @@ def _note_values(summaries: list[_Summary], source: str, options: DataOptions) -
     if len(void := _void_values(values)) in (1, 2):
         note(
             f"The value {_format_value(void[0])} in {source} stands apart, and is taken as an object. "
-            f"If it marks borders or unsure pixels, pass --ignore-value {_format_value(void[0])}."
+            f"If it marks borders or pixels to ignore, pass --ignore-value {_format_value(void[0])}."
         )
 
 

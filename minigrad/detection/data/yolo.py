@@ -166,9 +166,9 @@ def _objects(file: Path, size: tuple[int, int], names: dict[int, str]) -> list[L
     # A line that is there twice is one object.
     lines = {tuple(line.split()): number for number, line in enumerate(text.splitlines(), 1) if line.strip()}
     objects, problems = [], []
-    for words, number in lines.items():
+    for fields, number in lines.items():
         try:
-            objects.append(_object(words, size, names))
+            objects.append(_object(fields, size, names))
         except ValueError as error:
             problems.append(f"{file}: line {number} {error}")
     if problems:
@@ -177,13 +177,13 @@ def _objects(file: Path, size: tuple[int, int], names: dict[int, str]) -> list[L
     return [labelled for labelled in objects if not BACKGROUND.fullmatch(labelled.class_name)]
 
 
-def _object(words: tuple[str, ...], size: tuple[int, int], names: dict[int, str]) -> Labelled:
+def _object(fields: tuple[str, ...], size: tuple[int, int], names: dict[int, str]) -> Labelled:
     try:
-        kind, *numbers = map(float, words)
+        class_id, *numbers = map(float, fields)
     except ValueError:
-        raise ValueError(f"must be numbers with spaces between them, got {' '.join(words)!r:.40}") from None
-    if kind not in names:
-        raise ValueError(f"has class {words[0]}, not one of {short_list(names)}")
+        raise ValueError(f"must be numbers with spaces between them, got {' '.join(fields)!r:.40}") from None
+    if class_id not in names:
+        raise ValueError(f"has class {fields[0]}, not one of {short_list(names)}")
     if len(numbers) in (4, 5):
         raise ValueError("is a box, and a box alone cannot train a mask. Export polygons (segmentation)")
     if len(numbers) % 2:
@@ -192,4 +192,4 @@ def _object(words: tuple[str, ...], size: tuple[int, int], names: dict[int, str]
     if (np.abs(points - 0.5) > 1).any():
         raise ValueError(f"must have fractions of the image's sides, got {max(numbers, key=abs):g}")
     mask, _ = masks.from_segmentation([(points * size[::-1]).ravel().tolist()], size)
-    return Labelled(names[int(kind)], mask)
+    return Labelled(names[int(class_id)], mask)

@@ -41,7 +41,7 @@ class Objects:
 
     @functools.cached_property
     def masks(self) -> Array:
-        """(N, H, W) of bool. They are whole and may overlap. They take memory only once this is read."""
+        """The full masks, (N, H, W) of bool, which may overlap. They take memory only once this is read."""
         masks = np.zeros((len(self), *self.label_image.shape), bool)
         for mask, patch in zip(masks, self._patches):
             mask[patch.slices] = patch.pixels

@@ -191,5 +191,5 @@ def _linear(inputs: int, outputs: int) -> L.Linear:
 
 
 def _uniform(fan_in: int) -> initializers.Initializer:
-    """PyTorch's default, with which the reference recipe was set."""
+    """PyTorch's default initializer, with which the reference recipe was set."""
     return initializers.Uniform(fan_in**-0.5)

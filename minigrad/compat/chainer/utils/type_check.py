@@ -6,25 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.engine.type_check import InTypes, InvalidType
+
 __all__ = ["InvalidType", "eval", "expect", "expect_broadcast_shapes", "make_variable", "prod"]
-
-
-class InvalidType(ValueError):
-    """The error for inputs that an op does not expect. Its message names the op and the inputs' types."""
-
-    def __init__(self, expect: str, actual: str, msg: str | None = None) -> None:
-        super().__init__(expect, actual, msg)
-        self.expect, self.actual, self.msg = expect, actual, msg
-
-    def __str__(self) -> str:
-        return self.msg or f"expected {self.expect}, got {self.actual}"
-
-
-class InTypes(tuple[Any, ...]):
-    """The tuple of input arrays that `check_type_forward` gets."""
-
-    def size(self) -> int:
-        return len(self)
 
 
 def expect(*bool_exprs: object) -> None:
