@@ -8,7 +8,7 @@ from minigrad.detection.data.shapes import SIZE, Shapes
 from minigrad.detection.model import counting
 from minigrad.detection.model.inference import Detection
 from minigrad.detection.model.patches import Patch
-from minigrad.detection.training import counts
+from minigrad.detection.training import count_metrics
 
 from .folders import HEIGHT, WIDTH, rectangle
 
@@ -44,19 +44,24 @@ def test_a_mask_mostly_inside_better_ones_is_dropped(found, areas):
 
 
 def test_slivers_go_and_nested_objects_stay_among_generated_shapes(rng):
-    shapes, kinds = Shapes(20, stream=0, awkward=True), []
+    shapes, kinds = Shapes(20, stream=0), []
     for scene in map(shapes.__getitem__, range(20)):
         masks = [patch.window(0, 0, SIZE, SIZE) for patch in scene.masks]
+        for outer in list(masks):  # A spot lies inside it, as a nucleus does in its cell.
+            offsets = np.indices((SIZE, SIZE)) - np.argwhere(outer).mean(axis=0)[:, None, None]
+            if outer[np.hypot(*offsets) <= 7].all():
+                masks.append(np.hypot(*offsets) <= 5)
+                scene.labels.append(4)
         found = [detection(mask, label, rng.uniform(0.8, 1)) for mask, label in zip(masks, scene.labels)]
         for mask, label in zip(masks, scene.labels):
             column = int(np.median(mask.nonzero()[1]))
             found.append(detection(mask & (abs(np.arange(SIZE) - column) < 2), label, 0.7))
         found.sort(key=lambda d: -d.score)
-        objects = counting.count(found, (SIZE, SIZE), shapes.class_names, 0.5)
-        assert list(objects.counts.values()) == np.bincount(scene.labels, minlength=6)[1:].tolist()
+        objects = counting.count(found, (SIZE, SIZE), [*shapes.class_names, "spot"], 0.5)
+        assert list(objects.counts.values()) == np.bincount(scene.labels, minlength=5)[1:].tolist()
         assert sorted(objects.masks.sum(axis=(1, 2))) == sorted(mask.sum() for mask in masks)
         kinds += objects.classes
-    assert kinds.count("rod") > 20 and kinds.count("spot") > 5
+    assert kinds.count("spot") > 5
 
 
 def row(label, *box, **more):
@@ -72,8 +77,12 @@ def test_precision_recall_and_count_error():
         row(2, 8, 0, 12, 2, score=0.72),  # An IoU of just 0.5.
         row(2, 0, 8, 4, 12, score=0.6),  # The wrong class.
     ]
-    images = [counts.match(results, truth), counts.match([], truth[:2]), counts.match(results[4:], [])]
-    assert counts.score(images, 0.5) == pytest.approx(
+    images = [
+        count_metrics.match(results, truth),
+        count_metrics.match([], truth[:2]),
+        count_metrics.match(results[4:], []),
+    ]
+    assert count_metrics.score(images, 0.5) == pytest.approx(
         {
             "min_score": 0.5,
             "precision": 40,
@@ -84,12 +93,12 @@ def test_precision_recall_and_count_error():
             "labelled": 5,
         }
     )
-    assert counts.best_threshold(images) == 0.65 and counts.score(images, 0.65)["f1"] == 50
-    assert counts.best_threshold(images[1:2]) == 0.5  # All are alike.
-    assert counts.best_threshold(images[1:]) == 0.65  # It drops a wrong object.
+    assert count_metrics.best_threshold(images) == 0.65 and count_metrics.score(images, 0.65)["f1"] == 50
+    assert count_metrics.best_threshold(images[1:2]) == 0.5  # All are alike.
+    assert count_metrics.best_threshold(images[1:]) == 0.65  # It drops a wrong object.
 
 
 def test_the_threshold_gives_up_a_little_f1_for_the_right_count():
-    image = counts.Matched(np.array([0.9] * 8 + [0.3] * 2), np.arange(10) < 8, 10)
-    assert counts.score([image], 0.5)["f1"] > counts.score([image], 0.3)["f1"]
-    assert counts.best_threshold([image]) == 0.3
+    image = count_metrics.Matched(np.array([0.9] * 8 + [0.3] * 2), np.arange(10) < 8, 10)
+    assert count_metrics.score([image], 0.5)["f1"] > count_metrics.score([image], 0.3)["f1"]
+    assert count_metrics.best_threshold([image]) == 0.3

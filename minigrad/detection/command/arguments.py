@@ -1,4 +1,4 @@
-"""The words of the command line."""
+"""The parser of the command line."""
 
 import argparse
 import contextlib
@@ -6,11 +6,10 @@ import math
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..model.backbone import NORM_EPS
 from ..model.recipes import BACKBONES, FLIPS, RECIPES
-from ..training.scaling import MAX_IMAGE_SIZE
+from ..training.fitting import MAX_IMAGE_SIZE
 
 _FITTED = "(default: fitted to the data)"
 
@@ -39,11 +38,11 @@ def image_size(text: str) -> int:
     return 0 if text == "0" else whole_number(32, MAX_IMAGE_SIZE)(text)
 
 
-def share(text: str) -> float:
+def fraction(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < 1:
             return float(text)
-    raise argparse.ArgumentTypeError(f"must be a share from 0 to under 1, such as 0.2, got {text!r}")
+    raise argparse.ArgumentTypeError(f"must be a fraction from 0 to under 1, such as 0.2, got {text!r}")
 
 
 def channels(text: str) -> tuple[int, ...]:
@@ -61,6 +60,14 @@ def label_value(text: str) -> list[float]:
         if len(values) in (1, 3) and all(map(math.isfinite, values)):
             return values
     raise argparse.ArgumentTypeError(f"must be a number, or a colour as R,G,B, got {text!r}")
+
+
+def anchor_sizes(text: str) -> tuple[int, ...]:
+    sizes = [int(part) if part.strip().isdecimal() else 0 for part in text.split(",")]
+    if len(sizes) != 5 or sorted(sizes) != sizes or not 2 <= sizes[0] <= sizes[-1] <= 4096:
+        rule = "must be five rising whole numbers from 2 to 4096, as in 8,16,32,64,128"
+        raise argparse.ArgumentTypeError(f"{rule}, got {text!r}")
+    return tuple(sizes)
 
 
 def anchor_ratios(text: str) -> tuple[float, ...]:
@@ -86,18 +93,6 @@ def eps(text: str) -> float:
     return 0 if text in ("0", "0.0") else number(0, 1)(text)
 
 
-class AnchorSizes(argparse.Action):
-    """Five sizes, with commas or spaces between them."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        texts = " ".join(values).replace(",", " ").split()
-        sizes = tuple(int(text) if text.isdecimal() else 0 for text in texts)
-        if len(sizes) != 5 or sorted(sizes) != list(sizes) or not 2 <= sizes[0] <= sizes[-1] <= 4096:
-            rule = "must be five rising whole numbers from 2 to 4096, one for each level of the pyramid"
-            raise argparse.ArgumentError(self, f"{rule}, got {' '.join(values)!r}")
-        setattr(namespace, self.dest, sizes)
-
-
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "minigrad",
@@ -106,7 +101,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose, groups in [
-        ("inspect", "say what a folder of labelled images holds", [_inspecting, _data, _channels]),
+        ("inspect", "describe a folder of labelled images", [_inspecting, _data, _channels]),
         ("train", "train a model, score it and draw its predictions", [_training, _data, _channels, _device]),
         ("evaluate", "score a model on labelled images", [_evaluating, _model, _data, _channels, _device]),
         (
@@ -130,15 +125,15 @@ def _data(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="in the layout of COCO, YOLO or labelme, or with label images",
     )
-    add("--images", type=Path, metavar="DIR", help="where the images are, if that is in doubt")
-    add("--labels", type=Path, metavar="PATH", help="the folder or file of labels, if that is in doubt")
+    add("--images", type=Path, metavar="DIR", help="where the images are, if that is unclear")
+    add("--labels", type=Path, metavar="PATH", help="the folder or file of labels, if that is unclear")
     add("--skip-bad", action="store_true", help="leave out images with problems, and list them")
     add("--one-class", action="store_true", help="take all objects as one class")
     add(
         "--split-blobs", action="store_true", help="in label images: a blob is an object, and a value a class"
     )
     for flag, what in (
-        ("--ignore-value", "marks unsure pixels"),
+        ("--ignore-value", "marks pixels to ignore"),
         ("--background-value", "is background, not 0"),
     ):
         add(
@@ -164,7 +159,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add("--recipe", choices=RECIPES, help="default: adaptive with --data, else small, on generated shapes")
     add("--backbone", choices=BACKBONES, help="a pretrained one (default: the recipe's)")
     add("--init", type=Path, metavar="M", help="train further from this model, with the same or new classes")
-    add("--validation", type=share, metavar="SHARE", help="of all images to hold out. 0 trains on all")
+    add("--validation", type=fraction, metavar="SHARE", help="of all images to hold out. 0 trains on all")
     add("--steps", type=whole_number(1, 10**9), metavar="N", help=f"training steps {_FITTED}")
     add(
         "--batch-size", type=whole_number(1, 1024), metavar="N", help="crops a step on each rank (default: 2)"
@@ -173,17 +168,17 @@ def _training(parser: argparse.ArgumentParser) -> None:
     add("--image-size", type=image_size, metavar="N", help=f"longer side, or 0 not to resize {_FITTED}")
     add("--scale", type=number(0.1, 8), metavar="S", help=f"resize images by this factor {_FITTED}")
     add("--flips", choices=FLIPS, help=f"how crops may be mirrored {_FITTED}")
-    add("--turns", type=yes_or_no, nargs="?", const=True, metavar="yes|no", help=f"by quarters {_FITTED}")
+    add("--turns", type=yes_or_no, nargs="?", const=True, metavar="yes|no", help=f"by 90 degrees {_FITTED}")
     add(
         "--crop-size", type=whole_number(64, 2048), dest="crop", metavar="N", help=f"side of a crop {_FITTED}"
     )
-    add("--anchor-sizes", nargs="+", action=AnchorSizes, metavar="N", help=f"five, after resizing {_FITTED}")
+    add("--anchor-sizes", type=anchor_sizes, metavar="A,B,C,D,E", help=f"after resizing {_FITTED}")
     add("--anchor-ratios", type=anchor_ratios, metavar="A,B,C", help=f"height over width {_FITTED}")
     add("--seed", type=whole_number(0, 2**32 - 1), metavar="S", help="default: 0")
     add("--backbone-weights", type=Path, metavar="FILE", help="the ResNet as safetensors (default: download)")
     add("--checkpoint-every", type=whole_number(1, 10**9), metavar="N", help="default: 50 steps")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--resume", action="store_true", help="go on from the checkpoint in --out")
+    add("--resume", action="store_true", help="continue from the checkpoint in --out")
     add("--overwrite", action="store_true", help="replace a run that --out already holds")
 
 

@@ -10,12 +10,20 @@ from typing import IO, Any
 
 import filelock
 
-from ..errors import UserError, some
+from minigrad import Link, serializers
+from minigrad.serializers.replacing import replacing
+
+from ..errors import UserError, short_list
+from ..model.network import CHECKPOINT, MODEL
+
+DETECTIONS = "detections.json"
+# What `train` writes.
+OUTPUTS = (MODEL, "loss.png", DETECTIONS, "predictions.png", "metrics.json", CHECKPOINT)
 
 
 @contextlib.contextmanager
-def claimed(out: Path) -> Iterator[None]:
-    """Make the folder, and keep other commands out of it. The lock dies with the process, even on kill -9."""
+def locked(out: Path) -> Iterator[None]:
+    """Create the folder and lock it against other commands. The lock ends with the process."""
     lock = filelock.FileLock(out / ".lock")
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -32,11 +40,11 @@ def claimed(out: Path) -> Iterator[None]:
 
 def refuse_existing(out: Path, names: Iterable[str | Path], remedy: str) -> None:
     if taken := [name for name in names if os.path.exists(out / name)]:
-        raise UserError(f"{out} already holds {some(taken)}. Choose another --out, or pass {remedy}")
+        raise UserError(f"{out} already holds {short_list(taken)}. Choose another --out, or pass {remedy}")
 
 
 def stems(files: list[Path], source: Path) -> dict[Path, Path]:
-    """For each image under `source`, how the paths of its pictures start within --out."""
+    """For each image under `source`, the start of its pictures' paths, relative to --out."""
     # a.jpg and a.png keep their extensions, so that each has pictures of its own.
     uses = collections.Counter((file.parent, file.stem.casefold()) for file in files)
     return {
@@ -47,24 +55,21 @@ def stems(files: list[Path], source: Path) -> dict[Path, Path]:
 
 
 @contextlib.contextmanager
-def replacing(file: Path, partial_name: str = ".partial") -> Iterator[IO[bytes]]:
-    """A stream whose content takes the file's place only once it is all on the disk."""
-    # One name, so that the next write clears what a killed process has left. The folder is claimed.
-    partial = file.with_name(partial_name)
+def writing(file: Path) -> Iterator[IO[bytes]]:
+    """A stream that replaces `file` atomically. Its folder is created, and a failure is a UserError."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w+b") as stream:
+        with replacing(file) as stream:
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
     except OSError as error:
         raise UserError(f"{file} cannot be written: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+
+
+def write_model(file: Path, model: Link) -> None:
+    with writing(file) as stream:
+        serializers.save_npz(stream, model, compression=False)
 
 
 def write_json(file: Path, content: Any, indent: int | None = None) -> None:
-    with replacing(file) as stream:
+    with writing(file) as stream:
         stream.write(f"{json.dumps(content, indent=indent)}\n".encode())

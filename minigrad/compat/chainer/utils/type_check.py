@@ -6,25 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.engine.type_check import InTypes, InvalidType
+
 __all__ = ["InvalidType", "eval", "expect", "expect_broadcast_shapes", "make_variable", "prod"]
-
-
-class InvalidType(ValueError):
-    """An op's inputs are not what it expects. The op's name and the inputs' types are added on the way."""
-
-    def __init__(self, expect: str, actual: str, msg: str | None = None) -> None:
-        super().__init__(expect, actual, msg)
-        self.expect, self.actual, self.msg = expect, actual, msg
-
-    def __str__(self) -> str:
-        return self.msg or f"expected {self.expect}, got {self.actual}"
-
-
-class InTypes(tuple[Any, ...]):
-    """What `check_type_forward` gets: the input arrays."""
-
-    def size(self) -> int:
-        return len(self)
 
 
 def expect(*bool_exprs: object) -> None:
