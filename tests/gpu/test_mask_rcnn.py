@@ -70,7 +70,9 @@ def test_the_command(gpu, machine, tmp_path, monkeypatch):
 
     monkeypatch.setitem(RECIPES, "small", TINY)
     monkeypatch.setattr("minigrad.detection.model.proposals.FEW_BOXES", 0)
-    monkeypatch.setattr(run, "open_data", lambda *_: (SHAPES, Shapes(2, stream=1)))
+    monkeypatch.setattr(
+        "minigrad.detection.command.preparing.open_data", lambda *_: (SHAPES, Shapes(2, stream=1))
+    )
     main(["train", "--out", str(tmp_path), "--device", str(gpu)])
     assert machine.launches["spread_by_box"] == 4 and machine.launches["keep_in_order"] == 6
     assert {path.name for path in tmp_path.iterdir()} - {".lock"} == set(run.OUTPUTS)
