@@ -38,7 +38,7 @@ from minigrad.links.reporter import DictSummary, Reporter, Summary, get_current_
 from minigrad.optimizers import hooks as optimizer_hooks
 from minigrad.training import distributed, iterators
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Chain",

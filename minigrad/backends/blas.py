@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from threadpoolctl import ThreadpoolController
 
 from minigrad.backends import threads
-from minigrad.backends.shelter import fork_locks
+from minigrad.backends.interrupts import fork_locks
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import Any
 import numba
 from numba.core.compiler_lock import global_compiler_lock
 
+from minigrad.backends.interrupts import fork_locks, run_uninterruptibly
 from minigrad.backends.kernel_cache import KernelCache
-from minigrad.backends.shelter import fork_locks, sheltered
 
 Kernel = Callable[..., Any]
 
@@ -49,7 +49,7 @@ def _compile_signature(compile: Callable[[Any], Kernel], misses: dict[Any, int],
     if global_compiler_lock.is_locked():  # By this thread, which is compiling a caller of the kernel.
         return compile(signature)
     started, before = time.perf_counter(), sum(misses.values())
-    compiled = sheltered(lambda: compile(signature))
+    compiled = run_uninterruptibly(lambda: compile(signature))
     if sum(misses.values()) > before:
         count_compiling(time.perf_counter() - started)
     return compiled

@@ -5,8 +5,8 @@ import warnings
 from typing import Generic, TypeVar, cast
 
 from minigrad.backends.devices import Array, is_cuda
+from minigrad.backends.interrupts import import_uninterruptibly, run_uninterruptibly
 from minigrad.backends.settings import config
-from minigrad.backends.shelter import imported, sheltered
 
 K = TypeVar("K")
 
@@ -22,7 +22,7 @@ class Family(Generic[K]):
     """
 
     def __init__(self, package: str) -> None:
-        self._load = functools.cache(lambda name: imported(f"{package}.{name}"))
+        self._load = functools.cache(lambda name: import_uninterruptibly(f"{package}.{name}"))
 
     def __call__(self, array: Array) -> K:
         return cast(K, self._load("cuda" if is_cuda(array) else "jit" if cpu_kernels() == "numba" else "cpu"))
@@ -47,8 +47,8 @@ def _numba_problem() -> str | None:
     """Why the compiled kernels cannot be used, if they cannot."""
     try:
         for name in _NEEDED:
-            imported(name)
-        sheltered(imported("minigrad.backends.probe").run)
+            import_uninterruptibly(name)
+        run_uninterruptibly(import_uninterruptibly("minigrad.backends.probe").run)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name in _NEEDED:
             return f"{error.name} is not installed"

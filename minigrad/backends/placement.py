@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import is_array, is_cuda
-from minigrad.backends.shelter import imported
+from minigrad.backends.interrupts import import_uninterruptibly
 
 Scope = contextlib.AbstractContextManager[Any]
 
@@ -112,7 +112,7 @@ def get_gpu(op: str, device_spec: Any) -> Device:
 def gpu_count() -> int:
     """How many GPUs are visible. None is an error, which says whether CuPy, a driver or a card is missing."""
     try:
-        load = importlib.import_module if "cupy" in sys.modules else imported
+        load = importlib.import_module if "cupy" in sys.modules else import_uninterruptibly
         runtime = load("cupy").cuda.runtime
     except ImportError as error:
         state = "is not installed" if error.name == "cupy" else f"does not import ({error})"

@@ -12,7 +12,8 @@ from minigrad.functions.activation import (
     softplus,
     tanh,
 )
-from minigrad.functions.broadcasting import average, bias, broadcast_to, mean, scale, sum, sum_to
+from minigrad.functions.averages import average, mean
+from minigrad.functions.channelwise import bias, scale
 from minigrad.functions.composed import local_response_normalization, prelu, upsampling_2d
 from minigrad.functions.contraction import einsum
 from minigrad.functions.convolution.ops import (
@@ -99,6 +100,7 @@ from minigrad.functions.shape import (
     swapaxes,
     transpose,
 )
+from minigrad.functions.sums import broadcast_to, sum, sum_to
 from minigrad.functions.trigonometry import arctan2, cos, sin
 
 __all__ = [

@@ -14,10 +14,10 @@ from minigrad.backends.settings import is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.engine.graph import retained_arrays
 from minigrad.engine.variable import result
-from minigrad.functions import broadcasting
+from minigrad.functions import sums
 from minigrad.functions._arguments import floats, on_device, one_axis, variable
-from minigrad.functions.broadcasting import Gate, gated
 from minigrad.functions.elementwise import Unary, clip, exp
+from minigrad.functions.masking import ApplyMask, apply_mask
 from minigrad.functions.shape import cast
 
 # A probability that no two of a row can have.
@@ -74,7 +74,7 @@ class ELU(Unary):
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
         linear = x.array > 0
-        return gy * (Gate(~linear).apply((exp(clip(x, None, 0)) * self.alpha,))[0] + linear)
+        return gy * (ApplyMask(~linear).apply((exp(clip(x, None, 0)) * self.alpha,))[0] + linear)
 
 
 class Softplus(Unary):
@@ -154,7 +154,7 @@ class Softmax(Unary):
         return (powers / xp.maximum(_total(powers, self.axis), 1)).astype(x.dtype, copy=False)
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
-        gy = gated(y.array != 0, gy)  # One infinity at a masked class would spoil all the others.
+        gy = apply_mask(y.array != 0, gy)  # One infinity at a masked class would spoil all the others.
         gx = y * (gy - _row_sums(y * gy, self.axis))
         return _balanced(gx, y.array > _DOMINANT, self.axis)
 
@@ -187,8 +187,8 @@ class Balance(Op):
         return (others,)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        at_dominant = _row_sums(Gate(self.dominant).apply(grads)[0], self.axis)
-        return Gate(~self.dominant).apply((grads[0] - at_dominant,))
+        at_dominant = _row_sums(ApplyMask(self.dominant).apply(grads)[0], self.axis)
+        return ApplyMask(~self.dominant).apply((grads[0] - at_dominant,))
 
 
 def _balanced(gx: Variable, dominant: Array, axis: int) -> Variable:
@@ -196,7 +196,7 @@ def _balanced(gx: Variable, dominant: Array, axis: int) -> Variable:
 
 
 def _row_sums(x: Variable, axis: int) -> Variable:
-    return broadcasting.Sum((axis,), (*x.shape[:axis], 1, *x.shape[axis + 1 :])).apply((x,))[0]
+    return sums.Sum((axis,), (*x.shape[:axis], 1, *x.shape[axis + 1 :])).apply((x,))[0]
 
 
 def log_of_total(shifted: Array, axis: int) -> Array:

@@ -15,10 +15,11 @@ from minigrad.backends.settings import config, is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Operand, Tensor, Variable, Variables
 from minigrad.engine.variable import result
 from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, variable
-from minigrad.functions.broadcasting import gated, sum_to
 from minigrad.functions.elementwise import log
+from minigrad.functions.masking import apply_mask
+from minigrad.functions.no_nan import absorbing_product, divide_no_nan, multiply_no_nan
 from minigrad.functions.shape import cast
-from minigrad.functions.steep import absorbing_product, over, times
+from minigrad.functions.sums import sum_to
 
 _NUMBERS = (int, float, np.integer, np.floating)
 # By item size, the magnitudes that float16 and float32 hold with all their digits.
@@ -72,7 +73,7 @@ class Divide(Binary):
 
     def partial(self, index: int, gy: Variable) -> Variable:
         a, b = self.get_retained_inputs()
-        return times(-over(gy, b), a / b) if index else over(gy, b)
+        return multiply_no_nan(-divide_no_nan(gy, b), a / b) if index else divide_no_nan(gy, b)
 
 
 class FloorDivide(Binary):
@@ -93,7 +94,7 @@ class Remainder(Binary):
         if not index:
             return gy
         count = kernels(a.array).floor_divide(a.array, b.array)
-        return gated(count != 0, gy) * -count
+        return apply_mask(count != 0, gy) * -count
 
 
 class Power(Binary):
@@ -106,7 +107,7 @@ class Power(Binary):
         # At a = 0 both derivatives have the form 0 * inf, and their limit is 0.
         if index:
             return absorbing_product(gy, a**b) * log(a + (a.array == 0))
-        return times(gy * b, a ** (b - ((a.array != 0) | (b.array != 0))))
+        return multiply_no_nan(gy * b, a ** (b - ((a.array != 0) | (b.array != 0))))
 
 
 class Scale(Op):
@@ -145,7 +146,7 @@ class RaiseTo(Op):
             return (Variable(gy.xp.zeros_like(gy.array), requires_grad=False),)
         if self.exponent == 2:
             return (gy * 2 * x,)
-        return (times(gy * self.exponent, x ** (self.exponent - 1)),)
+        return (multiply_no_nan(gy * self.exponent, x ** (self.exponent - 1)),)
 
 
 class Negative(Op):

@@ -12,7 +12,7 @@ from minigrad._errors import bad_value, integer
 from minigrad.backends.devices import sum_dtype
 from minigrad.backends.placement import one_device
 from minigrad.engine import Variable
-from minigrad.functions import broadcasting
+from minigrad.functions import sums
 from minigrad.functions._arguments import floats
 from minigrad.functions.linear_algebra import matmul
 from minigrad.functions.shape import cast, reshape, transpose
@@ -32,7 +32,7 @@ class _Term(NamedTuple):
         sizes, kept = dict(zip(self.labels, self.x.shape)), [label for group in groups for label in group]
         others = [label for label in self.labels if label not in kept]
         x = transpose(self.x, [self.labels.index(label) for label in kept + others])
-        x = broadcasting.sum(x, tuple(range(len(kept), x.ndim))) if others else x
+        x = sums.sum(x, tuple(range(len(kept), x.ndim))) if others else x
         return reshape(x, [math.prod(sizes[label] for label in group) for group in groups])
 
 

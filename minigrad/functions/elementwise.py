@@ -10,8 +10,8 @@ from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Va
 from minigrad.engine.graph import retained_arrays
 from minigrad.engine.variable import result
 from minigrad.functions._arguments import floats
-from minigrad.functions.broadcasting import Gate, gated
-from minigrad.functions.steep import over
+from minigrad.functions.masking import ApplyMask, apply_mask
+from minigrad.functions.no_nan import divide_no_nan
 
 
 class Unary(Op):
@@ -56,7 +56,7 @@ class Log(Unary):
         return xp.log(x)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
-        return over(gy, x)
+        return divide_no_nan(gy, x)
 
 
 class Log1p(Unary):
@@ -66,7 +66,7 @@ class Log1p(Unary):
         return xp.log1p(x)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
-        return over(gy, x + 1)
+        return divide_no_nan(gy, x + 1)
 
 
 class Sqrt(Unary):
@@ -76,7 +76,7 @@ class Sqrt(Unary):
         return xp.sqrt(x)
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
-        return over(gy, y * 2)
+        return divide_no_nan(gy, y * 2)
 
 
 class Absolute(Unary):
@@ -85,7 +85,7 @@ class Absolute(Unary):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,) = retained_arrays(self)
-        gy, slopes = gated(x != 0, grads[0]), signs_of(x)
+        gy, slopes = apply_mask(x != 0, grads[0]), signs_of(x)
         if is_recorded():
             return (gy * slopes,)
         slopes *= gy._array
@@ -101,7 +101,7 @@ class Clip(Unary):
         return xp.clip(x, self.low, self.high).astype(x.dtype, copy=False)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
-        return Gate((x.array >= self.low) & (x.array <= self.high)).apply((gy,))[0]
+        return ApplyMask((x.array >= self.low) & (x.array <= self.high)).apply((gy,))[0]
 
 
 def exp(x: Tensor) -> Variable:

@@ -12,8 +12,8 @@ from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Va
 from minigrad.functions._arguments import float_pair, floats, on_device, one_axis, some_axes
 from minigrad.functions.activation import log_of_total, softmax
 from minigrad.functions.arithmetic import Binary
-from minigrad.functions.broadcasting import gated
 from minigrad.functions.indexing import zero_outside
+from minigrad.functions.masking import apply_mask
 from minigrad.functions.shape import cast, reshape, squeeze, transpose
 
 
@@ -71,7 +71,7 @@ class LogSumExp(Op):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,) = self.get_retained_inputs()
-        return (gated(x.array != -np.inf, grads[0]) * softmax(x, self.axis),)
+        return (apply_mask(x.array != -np.inf, grads[0]) * softmax(x, self.axis),)
 
 
 @on_device("x1", "x2")

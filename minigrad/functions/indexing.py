@@ -23,8 +23,9 @@ from minigrad.functions._arguments import (
     shaped,
     variable,
 )
-from minigrad.functions.broadcasting import Gate, sum_to
+from minigrad.functions.masking import ApplyMask
 from minigrad.functions.shape import reshape
+from minigrad.functions.sums import sum_to
 
 
 class GetItem(PartialRead):
@@ -249,4 +250,4 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Variable:
 
 def zero_outside(mask: Array, x: Variable) -> Variable:
     """`x` where `mask` holds and 0 elsewhere, even where a product would give NaN."""
-    return Gate(mask).apply((x,))[0]
+    return ApplyMask(mask).apply((x,))[0]

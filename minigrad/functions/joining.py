@@ -11,9 +11,9 @@ from minigrad._errors import MOST_CELLS, bad_value, check_flags, check_result_si
 from minigrad.backends.devices import Shape
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import on_device, one_axis, shaped, variable
-from minigrad.functions.broadcasting import broadcast_to
 from minigrad.functions.indexing import along
 from minigrad.functions.shape import concat, expand_dims, flatten, join, parts_of, reshape, squeeze
+from minigrad.functions.sums import broadcast_to
 
 
 class Split(Op):

@@ -10,10 +10,11 @@ from minigrad.backends.arrays import kernels
 from minigrad.backends.devices import array_module, sum_dtype
 from minigrad.backends.pointwise import summed
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
-from minigrad.functions import broadcasting
+from minigrad.functions import sums
 from minigrad.functions._arguments import broadcast_shape, floats, on_device, shaped, some_axes
-from minigrad.functions.broadcasting import Gate, sum_to
+from minigrad.functions.masking import ApplyMask
 from minigrad.functions.shape import cast, reshape, squeeze
+from minigrad.functions.sums import sum_to
 
 
 class MatMul(Op):
@@ -108,7 +109,7 @@ class Norm(Op):
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,), (y,) = self.get_retained_inputs(), self.get_retained_outputs()
         zero = y.array == 0
-        return (x / (y + zero) * Gate(~zero).apply(grads)[0],)
+        return (x / (y + zero) * ApplyMask(~zero).apply(grads)[0],)
 
 
 def norm(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
@@ -130,7 +131,7 @@ def normalize(x: Tensor, eps: float = 1e-5, axis: Any = 1) -> Variable:
 def batch_l2_norm_squared(x: Tensor) -> Variable:
     """The sum of squares of each sample: (N, ...) to (N,)."""
     x = _with_rows("batch_l2_norm_squared", "x", x)
-    return cast(broadcasting.sum(cast(x, sum_dtype(x.dtype)) ** 2, tuple(range(1, x.ndim))), x.dtype)
+    return cast(sums.sum(cast(x, sum_dtype(x.dtype)) ** 2, tuple(range(1, x.ndim))), x.dtype)
 
 
 def _with_rows(op: str, name: str, x: Any) -> Variable:

@@ -9,12 +9,12 @@ from minigrad.backends.formulas import binary_cross_entropy, huber, logistic_err
 from minigrad.backends.pointwise import pointwise
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
-from minigrad.functions import broadcasting
+from minigrad.functions import averages, sums
 from minigrad.functions._arguments import floats, index_array, on_device, shaped, variable
 from minigrad.functions.activation import log_softmax, times_sigmoid_slope
-from minigrad.functions.broadcasting import gated
 from minigrad.functions.elementwise import Unary, absolute, clip
 from minigrad.functions.indexing import counted_labels, every_label, zero_outside
+from minigrad.functions.masking import apply_mask
 from minigrad.functions.shape import cast, reshape
 
 
@@ -62,12 +62,12 @@ def softmax_cross_entropy(
     if weights is not None and not weights.requires_grad:
         used = counted & (chosen & (weights.array != 0)).any(1)
     # Selecting, where a product would turn the -inf of a masked class or ignored row into NaN.
-    scores = log_softmax(gated(used[:, None], _wide(x)))
+    scores = log_softmax(apply_mask(used[:, None], _wide(x)))
     chosen &= used[:, None]
     picked = zero_outside(chosen, -scores)
     if weights is not None:
         picked = zero_outside(chosen, picked * weights)
-    loss = _reduce(broadcasting.sum(picked, 1), counted, normalize, reduce, x.dtype)
+    loss = _reduce(sums.sum(picked, 1), counted, normalize, reduce, x.dtype)
     vars(loss)["_ignore_label"] = ignore_label  # For a Classifier's accuracy.
     return loss
 
@@ -77,7 +77,7 @@ def _soft_losses(x: Variable, t: Array, divergence: bool) -> Variable:
     shares = t.astype(scores.dtype)
     if divergence:
         scores = scores - x.xp.log(shares + (shares == 0))
-    return -broadcasting.sum(zero_outside(shares != 0, scores) * shares, 1)
+    return -sums.sum(zero_outside(shares != 0, scores) * shares, 1)
 
 
 class SigmoidCrossEntropy(Op):
@@ -124,8 +124,8 @@ def sigmoid_cross_entropy(x: Tensor, t: Tensor, normalize: bool = True, reduce: 
     if config.check_values:
         ok = ~counted | ((targets.array >= 0) & (targets.array <= 1))
         every_label(op, "t", "be in [0, 1], or be -1 to be ignored", ok, t.array)
-    (losses,) = SigmoidCrossEntropy().apply((gated(counted, logits), targets))
-    return _reduce(gated(counted, losses), counted, normalize, reduce, x.dtype)
+    (losses,) = SigmoidCrossEntropy().apply((apply_mask(counted, logits), targets))
+    return _reduce(apply_mask(counted, losses), counted, normalize, reduce, x.dtype)
 
 
 class Huber(Unary):
@@ -152,7 +152,7 @@ def huber_loss(x: Tensor, t: Tensor, delta: float, reduce: str = "sum_along_seco
     if one_of(op, "reduce", reduce, ("sum_along_second_axis", "no")) != "no":
         if x.ndim < 2:
             raise bad_value(op, "x", "have a second axis to sum along", f"shape {x.shape}")
-        losses = broadcasting.sum(losses, 1)
+        losses = sums.sum(losses, 1)
     return cast(losses, x.dtype)
 
 
@@ -211,14 +211,14 @@ def _logits(op: str, name: str, x: Any) -> Variable:
 
 
 def _mean(losses: Variable) -> Variable:
-    return broadcasting.mean(losses) if losses.size else broadcasting.sum(losses)
+    return averages.mean(losses) if losses.size else sums.sum(losses)
 
 
 def _reduce(losses: Variable, counted: Array, normalize: bool, reduce: str, dtype: Any) -> Variable:
     if reduce == "no":
         return cast(losses, dtype)
     count = counted.sum() if normalize or not counted.ndim else len(counted)
-    return _mean_of(count, cast(broadcasting.sum(losses) / losses.xp.maximum(count, 1), dtype))
+    return _mean_of(count, cast(sums.sum(losses) / losses.xp.maximum(count, 1), dtype))
 
 
 def _mean_of(count: Any, mean: Variable) -> Variable:

@@ -2,7 +2,7 @@
 
 from minigrad.engine import Operand, Variable
 from minigrad.engine.variable import ops
-from minigrad.functions import arithmetic, broadcasting, elementwise, gradients, indexing, moves, shape
+from minigrad.functions import arithmetic, averages, elementwise, gradients, indexing, shape, transfer
 from minigrad.functions.linear_algebra import matmul
 from minigrad.functions.tracing import audit, tape
 
@@ -24,8 +24,8 @@ def _matmul(a: Operand, b: Operand) -> Variable:
 ops.add, ops.subtract, ops.negative = arithmetic.add, arithmetic.subtract, arithmetic.negative
 ops.multiply, ops.divide, ops.power = arithmetic.multiply, arithmetic.divide, arithmetic.power
 ops.floor_divide, ops.remainder, ops.matmul = arithmetic.floor_divide, arithmetic.remainder, _matmul
-ops.absolute, ops.mean, ops.get_item = elementwise.absolute, broadcasting.mean, indexing.get_item
+ops.absolute, ops.mean, ops.get_item = elementwise.absolute, averages.mean, indexing.get_item
 ops.reshape, ops.transpose = shape.reshape, shape.transpose
 ops.accumulated, ops.copy = gradients.accumulated, gradients.copy
 ops.trace, ops.guarded = tape.trace, audit.guarded
-ops.cast, ops.move, ops.move_in_place = shape.cast, moves.move, moves.move_in_place
+ops.cast, ops.move, ops.move_in_place = shape.cast, transfer.move, transfer.move_in_place

@@ -12,10 +12,11 @@ from minigrad.backends.pointwise import ascending
 from minigrad.engine import Tensor, Variable
 from minigrad.functions import extrema
 from minigrad.functions._arguments import floats, on_device
-from minigrad.functions.broadcasting import broadcast_to, mean
+from minigrad.functions.averages import mean
 from minigrad.functions.indexing import along, zero_outside
 from minigrad.functions.joining import resized
 from minigrad.functions.shape import cast, concat, expand_dims, reshape
+from minigrad.functions.sums import broadcast_to
 
 # The keyword that each mode takes, and its default.
 _KEYWORDS: dict[str, dict[str, Any]] = {

@@ -147,7 +147,7 @@ def classifier():
     yield from saved("model", model)
 
 
-class Gate(chainer.function.Function):
+class ApplyMask(chainer.function.Function):
     def check_type_forward(self, in_types):
         type_check.expect(in_types.size() == 2)
         x, y = in_types
@@ -178,9 +178,9 @@ class Cube(chainer.function_node.FunctionNode):
 @program
 def custom_ops():
     x, y = Variable(randn(3)), Variable(randn(3))
-    gated, total = Gate()(Cube().apply((x,))[0], y)
-    F.sum(gated).backward()
-    yield from enumerate([gated, total, x.grad, y.grad])
+    apply_mask, total = ApplyMask()(Cube().apply((x,))[0], y)
+    F.sum(apply_mask).backward()
+    yield from enumerate([apply_mask, total, x.grad, y.grad])
     for size, cover_all in [(7, False), (8, True)]:
         yield f"conv {size}", chainer.utils.conv.get_conv_outsize(size, 3, 2, 1, cover_all, 2)
         yield f"deconv {size}", chainer.utils.get_deconv_outsize(size, 3, 2, 1, cover_all, 2)

@@ -14,8 +14,8 @@ from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
 from minigrad.backends.compiler import count_compiling
+from minigrad.backends.interrupts import run_uninterruptibly
 from minigrad.backends.kernel_cache import Files
-from minigrad.backends.shelter import sheltered
 from minigrad.backends.vector.code import Unit
 
 
@@ -49,7 +49,7 @@ def host() -> Processor:
 
 @functools.cache
 def unit_of(size: int) -> Unit:
-    return sheltered(host).unit(size)
+    return run_uninterruptibly(host).unit(size)
 
 
 def compiled(text: str, processor: Processor) -> bytes:
@@ -63,7 +63,7 @@ def load(text: str) -> int:
     """The address of the function `kernel` in this LLVM code."""
     # All that the machine code depends on is in its name, so none is ever stale or another processor's.
     name = "k" + hashlib.sha256(repr((text, host(), llvmlite.__version__)).encode()).hexdigest()[:32]
-    return sheltered(lambda: _load(name, text.replace('@"kernel"', f"@{name}")))
+    return run_uninterruptibly(lambda: _load(name, text.replace('@"kernel"', f"@{name}")))
 
 
 def _load(name: str, text: str) -> int:

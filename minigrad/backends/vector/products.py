@@ -1,7 +1,7 @@
 """Small matrix products on the register tile."""
 
 from minigrad.backends import blocks
-from minigrad.backends.vector import moves
+from minigrad.backends.vector import packing
 from minigrad.backends.vector.program import ARRAYS, Program
 from minigrad.backends.vector.tile import HEIGHT, multiply
 
@@ -17,14 +17,14 @@ def plan(program: Program, rows: int, depth: int, columns: int, a_turned: bool, 
     (a, b, c), size, row = ARRAYS[:3], program.unit.size, program.unit.panel * program.unit.size
     packed = program.scratch(-(-columns // program.unit.panel) * depth * row)
     if b_turned:
-        kernel, packing = (
-            moves.transpose,
+        kernel, layout = (
+            packing.transpose,
             {"rows": program.steps(columns, depth * size), "row_count": columns},
         )
-        packing |= {"columns": program.steps(depth, row), "column_count": depth, "strip": depth + -depth % 8}
+        layout |= {"columns": program.steps(depth, row), "column_count": depth, "strip": depth + -depth % 8}
     else:
-        kernel, packing = moves.pack, {"rows": program.steps(depth, columns * size), "row_count": depth}
-        packing["columns"] = columns
+        kernel, layout = packing.pack, {"rows": program.steps(depth, columns * size), "row_count": depth}
+        layout["columns"] = columns
     down, across = (size, rows * size) if a_turned else (depth * size, size)
     spans = blocks.in_steps(rows, HEIGHT, min(blocks.task_count(rows * depth * columns), rows // 48))
     given = {
@@ -34,6 +34,6 @@ def plan(program: Program, rows: int, depth: int, columns: int, a_turned: bool, 
     given |= {"depth": program.steps(depth, across), "depth_count": depth, "b": packed}
     for span in spans:
         program.task()
-        program.call(kernel, source=b, target=packed, target_panel=depth * row, **packing)
+        program.call(kernel, source=b, target=packed, target_panel=depth * row, **layout)
         at = {"a": a + span.start * down, "c": c + span.start * columns * size}
         multiply(program, span.size, columns, depth * row, **given, **at)

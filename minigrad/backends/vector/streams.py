@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from minigrad.backends import blocks
 from minigrad.backends.vector.code import Code, Value
-from minigrad.backends.vector.moves import transpose
+from minigrad.backends.vector.packing import transpose
 from minigrad.backends.vector.program import ARRAYS, LINE, Kernel, Program
 
 # Of two vectors and a number. A comparison with NaN is false.

@@ -45,6 +45,7 @@ _NAMES = {
 _PACKAGES = {
     "backends": ("cuda", "cuda"),
     "dataset": ("dataset", "convert dataset_mixin iterator"),
+    "functions": ("functions", "broadcasting"),  # Only pickles use it.
     "functions.activation": (
         "functions",
         "elu leaky_relu log_softmax prelu relu sigmoid softmax softplus tanh",

@@ -15,17 +15,17 @@ from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array
 from minigrad.backends.layout import move_channels_first
 from minigrad.functions._windows import Window
-from minigrad.functions.convolution.finish import Finish
+from minigrad.functions.convolution.epilogue import Epilogue
 from minigrad.functions.convolution.stencils import Stencil, phases_of, stencil_of
 
 
-def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) -> Array:
+def convolve(window: Window, groups: int, x: Array, W: Array, finish: Epilogue) -> Array:
     matrix = swap_last_axes(W.reshape(*W.shape[:2], window.taps)).reshape(groups, len(W) // groups, -1)
     y = _multiply(_cells(x, groups), len(x), stencil_of(window), matrix.transpose(0, 2, 1))
     return finish.apply(move_channels_first(y)).astype(x.dtype, copy=False)
 
 
-def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Finish) -> Array:
+def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Epilogue) -> Array:
     cells, channels = _cells(y, groups), W.shape[1]
     by_tap = swap_last_axes(W.reshape(groups, -1, window.taps))
     x = np.zeros((len(y), *window.large, groups * channels), cells.dtype)

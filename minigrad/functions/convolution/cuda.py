@@ -8,12 +8,13 @@ from typing import Protocol
 
 import cupy
 
-from minigrad.backends.arrays.cuda import COMPUTE_IN_S, WIDER, channels_last
+from minigrad.backends.arrays.elementwise_cuda import COMPUTE_IN_S, WIDER
+from minigrad.backends.arrays.transpose_cuda import channels_last
 from minigrad.backends.devices import Array, Shape
 from minigrad.backends.layout import move_channels_first, move_channels_last
 from minigrad.functions._windows import Window
 from minigrad.functions.convolution import cudnn, depthwise_cuda, im2col_cuda
-from minigrad.functions.convolution.finish import Finish
+from minigrad.functions.convolution.epilogue import Epilogue
 from minigrad.functions.convolution.stencils import stencil_of
 
 _finish = cupy.ElementwiseKernel(
@@ -35,7 +36,7 @@ class Method(Protocol):
     def weight_gradient(self, window: Window, groups: int, x: Array, y: Array, shape: Shape) -> Array: ...
 
 
-def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) -> Array:
+def convolve(window: Window, groups: int, x: Array, W: Array, finish: Epilogue) -> Array:
     y = cupy.empty((len(x), *window.small, len(W)), x.dtype)
     if y.size:
         x = channels_last(x)
@@ -43,7 +44,7 @@ def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) ->
     return _finished(y, finish)
 
 
-def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Finish) -> Array:
+def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Epilogue) -> Array:
     x = cupy.empty((len(y), *window.large, groups * W.shape[1]), y.dtype)
     if x.size:
         y = channels_last(y)
@@ -67,8 +68,8 @@ def _method(window: Window, groups: int, x: Array, y: Array) -> Method:
     return cudnn.plan(window, groups, x, y) or im2col_cuda
 
 
-def _finished(sums: Array, finish: Finish) -> Array:
-    """`Finish.apply` in one launch, from (N, ..., C) to (N, C, ...)."""
+def _finished(sums: Array, finish: Epilogue) -> Array:
+    """`Epilogue.apply` in one launch, from (N, ..., C) to (N, C, ...)."""
     if sums.size and any(part is not None for part in finish):
         scale, bias, residual, slope = finish
         parts = scale, bias, None if residual is None else move_channels_last(residual), slope

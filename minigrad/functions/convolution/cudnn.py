@@ -18,7 +18,7 @@ import cupy
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.cuda import channels_first, channels_last
+from minigrad.backends.arrays.transpose_cuda import channels_first, channels_last
 from minigrad.backends.devices import Array, Shape
 from minigrad.backends.launch import LARGE, address
 from minigrad.backends.layout import move_channels_first

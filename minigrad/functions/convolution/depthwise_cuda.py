@@ -4,7 +4,8 @@ import math
 
 import cupy
 
-from minigrad.backends.arrays.cuda import swap_last_axes, total
+from minigrad.backends.arrays.sums_cuda import total
+from minigrad.backends.arrays.transpose_cuda import swap_last_axes
 from minigrad.backends.devices import Array, Shape, sum_dtype
 from minigrad.backends.launch import Source, pack_width, parts
 from minigrad.functions._windows import Window

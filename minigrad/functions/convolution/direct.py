@@ -12,10 +12,10 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.blocks import Span
-from minigrad.backends.vector import moves, streams
+from minigrad.backends.vector import packing, streams
 from minigrad.backends.vector.program import Program, odd_lines
 from minigrad.backends.vector.tile import HEIGHT, multiply
-from minigrad.functions.convolution.packing import OPERAND, RESULT, Problem, Weights, finishing, unpack
+from minigrad.functions.convolution.operands import OPERAND, RESULT, Problem, Weights, finishing, unpack
 from minigrad.functions.convolution.padding import Padded, offsets, steps_of
 from minigrad.functions.convolution.stencils import Phase, phases_of, stencil_of
 
@@ -198,7 +198,7 @@ class _Gradient:
 
     def _pack(self, source: int, rows: int, count: int, columns: int, target: int) -> None:
         given = {"row_count": count, "columns": columns, "target": target, "target_panel": self.panel}
-        self.program.call(moves.pack, source=source, rows=rows, **given)
+        self.program.call(packing.pack, source=source, rows=rows, **given)
 
     def write(self, gW: int, inputs: int, columns: int) -> None:
         filters = self.program.steps(columns, self.filter)

@@ -11,7 +11,7 @@ import math
 import cupy
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.cuda import swap_last_axes
+from minigrad.backends.arrays.transpose_cuda import swap_last_axes
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, widen
 from minigrad.backends.launch import Source, pack_width

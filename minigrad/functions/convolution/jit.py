@@ -13,18 +13,18 @@ from minigrad.backends.layout import move_channels_first
 from minigrad.backends.settings import current
 from minigrad.backends.vector.program import planned
 from minigrad.functions._windows import Window
-from minigrad.functions.convolution import cpu, direct, methods, planar, positions, winograd
-from minigrad.functions.convolution.finish import Finish
-from minigrad.functions.convolution.packing import Problem
+from minigrad.functions.convolution import cpu, depthwise, direct, methods, positions, winograd
+from minigrad.functions.convolution.epilogue import Epilogue
+from minigrad.functions.convolution.operands import Problem
 
 
-def convolve(window: Window, groups: int, x: Array, W: Array, finish: Finish) -> Array:
+def convolve(window: Window, groups: int, x: Array, W: Array, finish: Epilogue) -> Array:
     if not x.size or _is_mostly_border(window):
         return cpu.convolve(window, groups, x, W, finish)
     return _map(window, groups, x, plain(W), finish, transposed=False).astype(x.dtype, copy=False)
 
 
-def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Finish) -> Array:
+def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Epilogue) -> Array:
     if not y.size or _is_mostly_border(window):
         return cpu.deconvolve(window, groups, y, W, finish)
     return _map(window, groups, y, plain(W), finish, transposed=True).astype(y.dtype, copy=False)
@@ -35,8 +35,8 @@ def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
         return cpu.weight_gradient(window, groups, x, y)
     problem = Problem(window, len(x), groups, x.shape[1] // groups, y.shape[1] // groups)
     gW = np.empty((y.shape[1], problem.inputs, *window.ksize), np.promote_types(x.dtype, "f"))
-    if planar.applies(problem, x, y):
-        planned(planar.plan_weight_gradient, gW.itemsize, problem).run(plain(x), plain(y), gW)
+    if depthwise.applies(problem, x, y):
+        planned(depthwise.plan_weight_gradient, gW.itemsize, problem).run(plain(x), plain(y), gW)
     else:
         arrays, method = (channels_last(x), channels_last(y), gW), _method(problem, False)
         if not (method and planned(winograd.plan_weight_gradient, gW.itemsize, problem, method).run(*arrays)):
@@ -44,15 +44,15 @@ def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
     return gW.astype(x.dtype, copy=False)
 
 
-def _map(window: Window, groups: int, x: Array, W: Array, finish: Finish, transposed: bool) -> Array:
+def _map(window: Window, groups: int, x: Array, W: Array, finish: Epilogue, transposed: bool) -> Array:
     problem, size = Problem(window, len(x), groups, W.shape[1], len(W) // groups), W.itemsize
     channels, grid = (groups * W.shape[1], window.large) if transposed else (len(W), window.small)
     scale, bias, residual, slope = finish
     parts = scale, bias, None if residual is None else channels_last(residual), slope
     others = [None if part is None else np.ascontiguousarray(part, W.dtype) for part in parts]
-    if scale is None and residual is None and slope is None and planar.applies(problem, x):
+    if scale is None and residual is None and slope is None and depthwise.applies(problem, x):
         result = np.empty((len(x), channels, *grid), W.dtype)
-        planned(planar.plan_map, size, problem, transposed, bias is not None).run(
+        planned(depthwise.plan_map, size, problem, transposed, bias is not None).run(
             plain(x), W, result, *others
         )
         return result

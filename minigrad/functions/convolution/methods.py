@@ -15,7 +15,7 @@ import numpy as np
 from minigrad.backends.devices import Array
 from minigrad.backends.vector.tile import height_for
 from minigrad.functions._windows import Window
-from minigrad.functions.convolution.packing import Problem
+from minigrad.functions.convolution.operands import Problem
 from minigrad.functions.convolution.transforms import Matrix, Rounding
 
 # Of all small binary fractions, these points amplify rounding errors least. More points have larger errors,

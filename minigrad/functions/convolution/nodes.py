@@ -7,12 +7,12 @@ from minigrad.backends.devices import Array
 from minigrad.backends.layout import move_channels_first, move_channels_last
 from minigrad.backends.settings import current, using_config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
-from minigrad.functions import broadcasting
+from minigrad.functions import sums
 from minigrad.functions._arguments import shaped
 from minigrad.functions._windows import Window
 from minigrad.functions.activation import Leak, WherePositive
 from minigrad.functions.convolution import kernels
-from minigrad.functions.convolution.finish import Finish
+from minigrad.functions.convolution.epilogue import Epilogue
 from minigrad.functions.shape import cast, reshape
 
 
@@ -51,7 +51,7 @@ class Convolution(_Face):
         self.retain_inputs((0, 1))
         x, W, *b = inputs
         return self.made(
-            kernels(x).convolve(self.window, self.groups, x, W, Finish(bias=b[0] if b else None))
+            kernels(x).convolve(self.window, self.groups, x, W, Epilogue(bias=b[0] if b else None))
         )
 
     def partials(self, x: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
@@ -63,7 +63,7 @@ class Deconvolution(_Face):
         self.retain_inputs((0, 1))
         y, W, *b = inputs
         return self.made(
-            kernels(y).deconvolve(self.window, self.groups, y, W, Finish(bias=b[0] if b else None))
+            kernels(y).deconvolve(self.window, self.groups, y, W, Epilogue(bias=b[0] if b else None))
         )
 
     def partials(self, y: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
@@ -83,7 +83,7 @@ class WeightGradient(_Face):
 
 
 class FusedConvolution(Convolution):
-    """Its inputs are x, W, and the parts of a Finish that `names` lists."""
+    """Its inputs are x, W, and the parts of a Epilogue that `names` lists."""
 
     def __init__(self, window: Window, groups: int, names: list[str], slope: float | None) -> None:
         super().__init__(window, groups)
@@ -93,7 +93,7 @@ class FusedConvolution(Convolution):
         x, W, *parts = inputs
         self.retain_inputs(range(2 + ("scale" in self.names)))
         self.retain_outputs(range(self.slope is not None))
-        finish = Finish(**dict(zip(self.names[2:], parts)), slope=self.slope)
+        finish = Epilogue(**dict(zip(self.names[2:], parts)), slope=self.slope)
         return self.made(kernels(x).convolve(self.window, self.groups, x, W, finish))
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
@@ -106,7 +106,7 @@ class FusedConvolution(Convolution):
             found["bias"] = _by_channel(g)
         if "scale" in wanted:
             unscaled = self.partial(1, g)
-            found["scale"] = broadcasting.sum(unscaled * W, tuple(range(1, W.ndim)))
+            found["scale"] = sums.sum(unscaled * W, tuple(range(1, W.ndim)))
             found["W"] = unscaled * reshape(scale[0], (-1,) + (1,) * (W.ndim - 1))
         if scale and not found.keys() >= set(wanted):
             g = g * reshape(scale[0], (-1,) + (1,) * (g.ndim - 2))
@@ -128,4 +128,4 @@ def _interleaved(g: Variable) -> Variable:
 
 
 def _by_channel(g: Variable) -> Variable:
-    return broadcasting.sum(g, (0, *range(2, g.ndim)))
+    return sums.sum(g, (0, *range(2, g.ndim)))

@@ -8,9 +8,9 @@ import numpy as np
 from minigrad.backends import blocks
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape
-from minigrad.backends.vector import moves
+from minigrad.backends.vector import packing
 from minigrad.backends.vector.program import LINE, Program
-from minigrad.functions.convolution.packing import SOURCE
+from minigrad.functions.convolution.operands import SOURCE
 from minigrad.functions.convolution.stencils import Stencil
 
 
@@ -92,5 +92,5 @@ class Padded:
         origins = np.arange(first, end + 1) * self._line + starts - np.append(lines, high)
         pieces = np.column_stack([places - low, starts - places, origins, stops - starts])
         self.program.call(
-            moves.pad, source=SOURCE, pieces=self.program.table(pieces), count=len(pieces), target=target
+            packing.pad, source=SOURCE, pieces=self.program.table(pieces), count=len(pieces), target=target
         )

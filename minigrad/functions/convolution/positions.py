@@ -9,7 +9,7 @@ from minigrad.backends.devices import Array
 from minigrad.backends.vector.program import planned
 from minigrad.functions._windows import Window
 from minigrad.functions.convolution import direct
-from minigrad.functions.convolution.packing import Problem
+from minigrad.functions.convolution.operands import Problem
 
 
 def pays(problem: Problem, count: int) -> bool:

@@ -11,7 +11,7 @@ from minigrad.backends.vector.program import ALARM, Kernel, Program, odd_lines
 from minigrad.backends.vector.tile import multiply
 from minigrad.functions.convolution.checks import MARK
 from minigrad.functions.convolution.methods import Method, rounding
-from minigrad.functions.convolution.packing import Problem
+from minigrad.functions.convolution.operands import Problem
 from minigrad.functions.convolution.transforms import OFF_THE_MAP, Planes, from_planes, to_planes
 
 # The channels in a panel of the source's planes, which then lie in memory much as the tile reads them.

@@ -18,7 +18,7 @@ from minigrad.backends.vector.program import ALARM, Program, odd_lines
 from minigrad.backends.vector.tile import HEIGHT
 from minigrad.functions.convolution import checks
 from minigrad.functions.convolution.methods import Method, rounding
-from minigrad.functions.convolution.packing import (
+from minigrad.functions.convolution.operands import (
     OPERAND,
     RESULT,
     SOURCE,

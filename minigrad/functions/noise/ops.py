@@ -10,9 +10,10 @@ from minigrad.backends.devices import sum_dtype
 from minigrad.backends.settings import config
 from minigrad.engine import Tensor
 from minigrad.functions._arguments import floats, on_device, same_dtype, shaped, variable
-from minigrad.functions.broadcasting import Gate, broadcast_to
 from minigrad.functions.elementwise import exp
+from minigrad.functions.masking import ApplyMask
 from minigrad.functions.noise.draws import generator
+from minigrad.functions.sums import broadcast_to
 
 
 @on_device("x", "mask")
@@ -35,12 +36,12 @@ def dropout(x: Tensor, ratio: float = 0.5, *, mask: "Tensor | None" = None, retu
         except ValueError:
             raise bad_value("dropout", "mask", f"broadcast to x's shape {x.shape}", mask.shape) from None
         # Copies, since the caller may refill the mask before the backward.
-        y = Gate(mask != 0).apply((x,))[0] * mask.astype(
+        y = ApplyMask(mask != 0).apply((x,))[0] * mask.astype(
             sum_dtype(x.dtype) if mask.dtype.kind == "f" else x.dtype
         )
     else:
         kept, factor = kernels(x.array).at_least(generator(), ratio, x.shape), 1 / (1 - ratio)
-        y = Gate(kept).apply((x,))[0] * factor
+        y = ApplyMask(kept).apply((x,))[0] * factor
         mask = x.xp.asarray(kept * factor, x.dtype) if return_mask else None
     return (y, mask) if return_mask else y
 

@@ -9,7 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from minigrad.backends.arrays.cuda import channels_first, channels_last
+from minigrad.backends.arrays.transpose_cuda import channels_first, channels_last
 from minigrad.backends.devices import Array
 from minigrad.backends.launch import BLOCK, WARP, Source, parts, record
 from minigrad.backends.layout import is_channels_last

@@ -8,11 +8,11 @@ from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
 from minigrad.engine.graph import retained_arrays
 from minigrad.engine.variable import result
-from minigrad.functions.broadcasting import sum_to
 from minigrad.functions.normalization import kernels
 from minigrad.functions.normalization.primitives import Combine, Moments, like_inputs
 from minigrad.functions.normalization.statistics import Grouping, backward_tables, offset_and_variance
 from minigrad.functions.shape import cast, reshape
+from minigrad.functions.sums import sum_to
 
 
 class Normalize(Op):

@@ -7,9 +7,9 @@ than the spread costs no accuracy. It is not a statistic: any constant would giv
 
 from minigrad.backends.devices import Array
 from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Op, Variable, Variables
-from minigrad.functions.broadcasting import sum_to
 from minigrad.functions.normalization import kernels
 from minigrad.functions.shape import cast
+from minigrad.functions.sums import sum_to
 
 
 class Moments(Op):

@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad.backends.devices import array_module
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
-from minigrad.functions import broadcasting
+from minigrad.functions import sums
 from minigrad.functions.indexing import where, zero_outside
 from minigrad.functions.joining import separate
 from minigrad.functions.trigonometry import cos, sin
@@ -30,7 +30,7 @@ def shared_area(a: Variable, b: Variable) -> Variable:
     y1, y2, before, after = _clamped(y[:-1], y[1:], bh * 0.5)
     run = x[1:] - x[:-1]
     x1, x2, before, after = _clamped(x[:-1] + before * run, x[1:] - after * run, bw * 0.5)
-    return broadcasting.sum((y2 - y1) * (x1 + x2 + (x1 - x2) * (before - after)), 0) * 0.5
+    return sums.sum((y2 - y1) * (x1 + x2 + (x1 - x2) * (before - after)), 0) * 0.5
 
 
 class _Either(Op):
@@ -46,7 +46,7 @@ class _Either(Op):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         shares = self.share, 1 - self.share
-        return [broadcasting.sum_to(grads[0] * shares[i], self.inputs[i].shape) for i in indexes]
+        return [sums.sum_to(grads[0] * shares[i], self.inputs[i].shape) for i in indexes]
 
 
 def larger(a: Variable, b: Variable) -> Variable:

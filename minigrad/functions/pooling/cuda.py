@@ -2,7 +2,7 @@
 
 import cupy
 
-from minigrad.backends.arrays.cuda import channels_last
+from minigrad.backends.arrays.transpose_cuda import channels_last
 from minigrad.backends.devices import Array
 from minigrad.backends.launch import Source, pack_width
 from minigrad.backends.layout import move_channels_first

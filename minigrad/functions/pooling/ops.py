@@ -9,7 +9,7 @@ from minigrad.backends.devices import Array, array_module, sum_dtype
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import feature_map, floats, on_device
 from minigrad.functions._windows import Window, sliding, spreading
-from minigrad.functions.broadcasting import mean
+from minigrad.functions.averages import mean
 from minigrad.functions.pooling import kernels
 from minigrad.functions.pooling.taps import tap_slices
 from minigrad.functions.shape import cast, reshape

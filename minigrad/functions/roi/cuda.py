@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from minigrad.backends import blocks
-from minigrad.backends.arrays.cuda import channels_last
+from minigrad.backends.arrays.transpose_cuda import channels_last
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.launch import BLOCK, WARP, Source, address, parts, record
 from minigrad.backends.layout import move_channels_first

@@ -12,7 +12,6 @@ from minigrad._errors import bad_value
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.engine import Variable, as_variable
-from minigrad.functions.broadcasting import broadcast_to
 from minigrad.functions.indexing import GetItem, where
 from minigrad.functions.joining import separate
 from minigrad.functions.roi.arguments import Boxes
@@ -21,6 +20,7 @@ from minigrad.functions.sampling.interpolation import CORNER_BYTES, NOWHERE, cor
 from minigrad.functions.shape import cast, flatten
 from minigrad.functions.sparse.forms import Reads, SparseForm, evaluate
 from minigrad.functions.sparse.tables import Block, Table, Tile, block_size, spans, tiled, tiles
+from minigrad.functions.sums import broadcast_to
 
 # In one call. It bounds the time, as memory does not depend on it.
 MOST_SAMPLES = 2**26

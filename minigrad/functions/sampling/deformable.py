@@ -14,7 +14,7 @@ from minigrad.backends.devices import Array, array_module, is_cuda, sum_dtype
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device, shaped
 from minigrad.functions._windows import Window, sliding
-from minigrad.functions.broadcasting import bias
+from minigrad.functions.channelwise import bias
 from minigrad.functions.joining import separate
 from minigrad.functions.sampling.interpolation import CORNER_BYTES, corners, evenly, linear, reads, spoil
 from minigrad.functions.shape import cast, reshape, transpose

@@ -5,7 +5,7 @@ import math
 import cupy
 import numpy as np
 
-from minigrad.backends.arrays.cuda import add_in_order
+from minigrad.backends.arrays.scatter_cuda import add_in_order
 from minigrad.backends.devices import Array
 from minigrad.backends.launch import WARP, Source, address, record
 from minigrad.backends.settings import config

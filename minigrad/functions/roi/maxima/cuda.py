@@ -5,7 +5,7 @@ import math
 import cupy
 import numpy as np
 
-from minigrad.backends.arrays.cuda import channels_last
+from minigrad.backends.arrays.transpose_cuda import channels_last
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.launch import Source
 from minigrad.backends.layout import move_channels_first

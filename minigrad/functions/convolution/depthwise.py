@@ -10,10 +10,10 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.devices import Array
-from minigrad.backends.vector import machine, moves, streams
+from minigrad.backends.vector import machine, packing, streams
 from minigrad.backends.vector.code import Code, Value
 from minigrad.backends.vector.program import Kernel, Program
-from minigrad.functions.convolution.packing import BIAS, OPERAND, RESULT, SOURCE, Problem
+from minigrad.functions.convolution.operands import BIAS, OPERAND, RESULT, SOURCE, Problem
 from minigrad.functions.convolution.padding import border, offsets
 from minigrad.functions.convolution.stencils import Stencil, phases_of, stencil_of
 
@@ -127,7 +127,12 @@ def _plan(
         program.task()
         source = SOURCE + (image * problem.groups + span.start) * plane
         program.call(
-            moves.pad, span.size, source=(source, plane), pieces=pieces, count=height + 1, target=(x, padded)
+            packing.pad,
+            span.size,
+            source=(source, plane),
+            pieces=pieces,
+            count=height + 1,
+            target=(x, padded),
         )
         own = {name: (start + image * a + span.start * b, b) for name, (start, a, b) in steps.items()}
         program.call(kernel, span.size, x=(x, padded), **given, **own)

@@ -16,7 +16,7 @@ fork_locks: list[Any] = [_importing]
 _held: list[Any] = []
 
 
-def sheltered(work: Callable[[], T]) -> T:
+def run_uninterruptibly(work: Callable[[], T]) -> T:
     """`work()`, off the main thread, which alone gets signals. Ctrl-C ends the wait, and the work goes on."""
     if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
         return work()
@@ -43,12 +43,12 @@ def sheltered(work: Callable[[], T]) -> T:
     return results.pop()
 
 
-def imported(name: str) -> ModuleType:
+def import_uninterruptibly(name: str) -> ModuleType:
     def load() -> ModuleType:
         with _importing:
             return importlib.import_module(name)
 
-    return sheltered(load)
+    return run_uninterruptibly(load)
 
 
 def _before_fork() -> None:

@@ -13,10 +13,10 @@ from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.pointwise import masked, pointwise
 from minigrad.backends.settings import is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
-from minigrad.functions.broadcasting import sum_to
+from minigrad.functions.sums import sum_to
 
 
-class _Steep(Op):
+class _NoNaN(Op):
     def __init__(self, keeps_zeros: bool) -> None:
         self.keeps_zeros = keeps_zeros
 
@@ -25,7 +25,7 @@ class _Steep(Op):
         return self.keeps_zeros and (is_cuda(y) or bool(np.isnan(y).any()))
 
 
-class Product(_Steep):
+class Product(_NoNaN):
     label = "Multiply"
 
     def forward(self, inputs: Arrays) -> Arrays:
@@ -38,7 +38,7 @@ class Product(_Steep):
         return [sum_to(absorbing_product(grads[0], xs[1 - i]), xs[i].shape) for i in indexes]
 
 
-class Quotient(_Steep):
+class Quotient(_NoNaN):
     label = "Divide"
 
     def forward(self, inputs: Arrays) -> Arrays:
@@ -62,11 +62,11 @@ def absorbing_product(a: Variable, b: Variable) -> Variable:
     return Product(keeps_zeros=True).apply((a, b))[0]
 
 
-def times(gy: Any, slope: Any) -> Any:
+def multiply_no_nan(gy: Any, slope: Any) -> Any:
     """`gy * slope`, whose own derivatives keep zeros. With no graph to record, these may be arrays."""
     return Product(keeps_zeros=False).apply((gy, slope))[0] if is_recorded() else gy * slope
 
 
-def over(gy: Any, divisor: Any) -> Any:
-    """`gy / divisor`, as `times`."""
+def divide_no_nan(gy: Any, divisor: Any) -> Any:
+    """`gy / divisor`, as `multiply_no_nan`."""
     return Quotient(keeps_zeros=False).apply((gy, divisor))[0] if is_recorded() else gy / divisor

@@ -6,10 +6,10 @@ import numpy as np
 
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array
-from minigrad.backends.vector import moves
+from minigrad.backends.vector import packing
 from minigrad.backends.vector.program import ARRAYS, Program
 from minigrad.functions._windows import Window
-from minigrad.functions.convolution.finish import Finish
+from minigrad.functions.convolution.epilogue import Epilogue
 
 # Maps are channels-last. The weight gradient has the small map for its operand, and weights for its result.
 SOURCE, OPERAND, RESULT, SCALE, BIAS, RESIDUAL, SLOPE, SPOILT = ARRAYS
@@ -26,9 +26,9 @@ class Problem(NamedTuple):
 
 
 def finishing(parts: tuple[bool, ...], column: int, step: int = 0) -> dict[str, Any]:
-    """The arguments for those `parts` of a Finish that are there, from this offset in a row on."""
+    """The arguments for those `parts` of a Epilogue that are there, from this offset in a row on."""
     addresses = [(SCALE + column, step), (BIAS + column, step), (RESIDUAL + column, step), SLOPE]
-    return {name: address for name, address, there in zip(Finish._fields, addresses, parts) if there}
+    return {name: address for name, address, there in zip(Epilogue._fields, addresses, parts) if there}
 
 
 class Weights:
@@ -57,14 +57,14 @@ class Weights:
             start = W + depth.start * self.filter + columns.start * self.kernel
             if taps == 1:
                 given |= {"rows": program.steps(depth.size, self.filter), "row_count": depth.size}
-                return program.call(moves.pack, source=start, columns=columns.size, **given)
+                return program.call(packing.pack, source=start, columns=columns.size, **given)
             given |= {"source": (start, self.filter), "target": (target, self.row), "times": depth.size}
         else:
             given["source"] = W + columns.start * self.filter + depth.start * self.kernel
         count, step = (taps, self.kernel) if self.transposed else (taps * depth.size, self.filter)
         given |= {"columns": self._places[depth.size], "column_count": count, "strip": count + -count % 8}
         return program.call(
-            moves.transpose, rows=program.steps(columns.size, step), row_count=columns.size, **given
+            packing.transpose, rows=program.steps(columns.size, step), row_count=columns.size, **given
         )
 
 
@@ -73,7 +73,7 @@ def unpack(
 ) -> None:
     """Write a block of a weight gradient. `rows` lists those of `sums` in W's order, and `filters` W's."""
     program.call(
-        moves.transpose,
+        packing.transpose,
         source=sums,
         rows=rows,
         row_count=row_count,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from minigrad.backends.devices import Array, array_module
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     """`leaky_relu(sums * scale + bias + residual, slope)`, less each part that is None."""
 
     scale: Array | None = None

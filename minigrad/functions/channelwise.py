@@ -1,0 +1,32 @@
+"""Adding and multiplying by an array that is lined up with some of the axes."""
+
+from typing import Any
+
+from minigrad._errors import bad_value, integer
+from minigrad.engine import Tensor, Variable
+from minigrad.functions._arguments import floats, on_device, same_dtype
+from minigrad.functions.shape import reshape
+from minigrad.functions.sums import broadcasts
+
+
+@on_device("x", "y")
+def bias(x: Tensor, y: Tensor, axis: int = 1) -> Variable:
+    """`x + y`, where the axes of `y` are those of `x` from `axis` on."""
+    x = floats("bias", "x", x)
+    return x + _lined_up("bias", x, y, axis)
+
+
+@on_device("x", "y")
+def scale(x: Tensor, y: Tensor, axis: int = 1) -> Variable:
+    """`x * y`, where the axes of `y` are those of `x` from `axis` on."""
+    x = floats("scale", "x", x)
+    return x * _lined_up("scale", x, y, axis)
+
+
+def _lined_up(op: str, x: Variable, y: Any, axis: int) -> Variable:
+    y, axis = floats(op, "y", y), integer(op, "axis", axis, least=0)
+    same_dtype(op, "y", y, x)
+    shape = (1,) * axis + y.shape + (1,) * (x.ndim - axis - y.ndim)
+    if not broadcasts(shape, x.shape):
+        raise bad_value(op, "y", f"match x's shape {x.shape} from axis {axis} on", f"shape {y.shape}")
+    return reshape(y, shape)
