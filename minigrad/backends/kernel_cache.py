@@ -6,9 +6,7 @@ and a damaged file is unpickled and run. Here each signature has one file, named
 
 import contextlib
 import hashlib
-import os
 import pickle
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,8 @@ from typing import Any
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
+
+from minigrad._replacing import replacing
 
 
 class KernelCache(FunctionCache):  # type: ignore[misc]
@@ -49,13 +49,9 @@ class Files:
         return data if saved_key == key else None
 
     def save(self, key: Any, data: Any) -> None:
-        body, path = dumps((key, data)), self._path(key)
-        partial = path.with_suffix(f".{uuid.uuid4().hex[:16]}")
-        try:
-            partial.write_bytes(self._checksum(body) + body)
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        body = dumps((key, data))
+        with replacing(self._path(key), sync=False) as file:  # The checksum detects a cut file.
+            file.write(self._checksum(body) + body)
 
     def _path(self, key: Any) -> Path:
         return self.folder / f"{self.name}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc"

@@ -44,11 +44,10 @@ def test_a_damaged_file_is_replaced(files, damage):
 
 
 def test_a_full_disk_leaves_nothing_behind(files, monkeypatch):
-    def write_bytes(path, content):
-        path.touch()
+    def replace(partial, target):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    monkeypatch.setattr(Path, "replace", replace)
     assert (was_cached(), files()) == (False, [])
 
 

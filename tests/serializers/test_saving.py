@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import minigrad.links as L
+from minigrad._replacing import replacing
 from minigrad.serializers import load_npz, save_npz
-from minigrad.serializers.replacing import replacing
 
 from ..backends.test_backends import python
 from .test_serializers import contents

@@ -22,8 +22,8 @@ _searched: set[tuple[Path, str]] = set()
 
 
 @contextlib.contextmanager
-def replacing(target: Path) -> Iterator[IO[bytes]]:
-    """A new file, which becomes `target` once the block has ended and it is on disk."""
+def replacing(target: Path, sync: bool = True) -> Iterator[IO[bytes]]:
+    """A new file, which becomes `target` once the block has ended and, with `sync`, it is on disk."""
     if target.exists() and not os.access(target, os.W_OK):
         # Renaming asks only the folder's permission, and would get round the file's.
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
@@ -34,9 +34,11 @@ def replacing(target: Path) -> Iterator[IO[bytes]]:
                 shutil.copymode(target, partial)
             yield stream
             stream.flush()
-            os.fsync(stream.fileno())
+            if sync:
+                os.fsync(stream.fileno())
         partial.replace(target)
-    _sync(target.parent)
+    if sync:
+        _sync(target.parent)
 
 
 @contextlib.contextmanager
