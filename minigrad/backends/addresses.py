@@ -31,7 +31,7 @@ def overlapping(arrays: list[Any]) -> set[int]:
 
 
 def _addresses(array: Array) -> tuple[int, int]:
-    """That of the lowest byte, and the one past the highest."""
+    """The address of the lowest byte, and the address past the highest."""
     if isinstance(array, np.ndarray):
         return np.lib.array_utils.byte_bounds(array)
     first, reaches = array.data.ptr, [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
@@ -39,6 +39,6 @@ def _addresses(array: Array) -> tuple[int, int]:
 
 
 def is_whole(array: Array) -> bool:
-    """Whether an array uses all of its memory, once, so that its owner can write it and pins no more."""
+    """Whether an array is writable and covers its whole buffer once, so it keeps no other memory alive."""
     is_all = array.base is None or getattr(array.base, "nbytes", None) == array.nbytes
     return is_all and is_writable(array) and is_dense(array)

@@ -1,7 +1,7 @@
-"""Matrix products on minigrad's pool, with BLAS held to one thread meanwhile.
+"""Matrix products on minigrad's thread pool, with BLAS limited to one thread while they run.
 
-Two pools that take turns (ours and BLAS's) each spin while the other computes, which costs more than
-either gains. So every matrix product of the Numba path is cut into blocks and run from here.
+If our pool and BLAS's both ran, each would spin while the other computes, which costs more than either gains.
+So every matrix product of the Numba path is cut into blocks and run from here.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from minigrad.backends.interrupts import fork_locks
 
 T = TypeVar("T")
 
-# threadpoolctl takes a lock to set or lift a limit, which a child that was forked meanwhile would never get.
+# threadpoolctl takes a lock to set or remove a limit, which a child forked meanwhile would never get.
 _limiting = threading.RLock()
 fork_locks.append(_limiting)
 
@@ -39,23 +39,23 @@ class _OneThread:
 
 
 class _SharedLimit:
-    """OpenBLAS has one limit for the process, and threadpoolctl lets only the thread that set it lift it.
+    """One limit on BLAS's threads, shared by all callers.
 
-    So the first caller in sets it. On its way out it stops admitting others, waits for those inside, and
-    lifts it.
+    OpenBLAS has one limit for the process, and threadpoolctl lets only the thread that set it remove it. So
+    the first caller sets it. When it is done, it blocks new callers, waits for the others, and removes it.
     """
 
     def __init__(self) -> None:
         self.limit = contextlib.ExitStack()
         # Plain locks, for the reason given at threads.Pool.
-        self._gate = threading.Lock()
+        self._lock = threading.Lock()
         self._callers: list[threading.Lock] = []  # each held while its caller computes
 
     def run(self, task: Callable[[T], object], items: Iterable[T]) -> None:
         working = threading.Lock()
         try:
             with working:
-                with self._gate:
+                with self._lock:
                     self._callers.append(working)
                     if first := self._callers[0] is working:
                         self.limit.enter_context(_OneThread())
@@ -71,7 +71,7 @@ class _SharedLimit:
 
     def _leave(self, working: threading.Lock) -> None:
         if self._callers[:1] == [working]:
-            with self._gate:
+            with self._lock:
                 threads.wait_for(self._callers)
                 self.limit.close()
                 self._callers.clear()
@@ -81,7 +81,7 @@ _shared = _SharedLimit()
 
 
 def run_products(task: Callable[[T], object], items: Iterable[T]) -> None:
-    """`threads.run`, for tasks that call BLAS. They must not call this in turn."""
+    """`threads.run`, for tasks that call BLAS. The tasks must not call this function."""
     _shared.run(task, items)
 
 

@@ -6,15 +6,15 @@ whatever that number is.
 
 from typing import NamedTuple
 
-# Elements that one task streams through: enough to pay for waking a thread.
+# Elements in one task of a pass over memory: enough to be worth waking a thread.
 STREAM = 1 << 17
 # Multiply-adds of matrix product in one task, likewise.
 PRODUCT = 1 << 22
 # Elements of scratch memory in one task: a few megabytes, which stay in the last-level cache.
 SCRATCH = 1 << 19
-# Every block of a matrix product packs the other operand anew, which pays from about this many rows.
+# Every block of a matrix product packs the other operand again. From about this many rows, that is cheap.
 PANEL = 256
-# Elements that one task of a program streams through, and its multiply-adds. Such a task is cheap to start.
+# The same two for a task of a generated program, which is cheaper to start.
 LIGHT, LIGHT_PRODUCT = 1 << 14, 1 << 20
 # Elements of a block that stays in the second-level cache while it is used again and again.
 BLOCK = 48 << 10
@@ -54,14 +54,14 @@ def shares(count: int, step: int, parts: int) -> list[Span]:
 
 
 def in_steps(count: int, step: int, parts: int = 1, most: int | None = None) -> list[Span]:
-    """About `parts` such spans, or more if they would be longer than `most` and one step. None is empty."""
+    """About `parts` non-empty `shares`, or more if they would be longer than `most` and one step."""
     steps = -(-count // step)
     needed = 1 if most is None else -(-steps // max(most // step, 1))
     return shares(count, step, min(even(max(min(parts, 32), needed)), steps))
 
 
 def task_count(multiply_adds: int) -> int:
-    """For a program."""
+    """The number of tasks for a generated program with this much work."""
     return even(min(multiply_adds // LIGHT_PRODUCT, 32))
 
 
@@ -82,11 +82,11 @@ def tiles(rows: int, depth: int, columns: int) -> list[tuple[Span, Span]]:
     row_parts = max(min(wanted, rows // PANEL), 1)
     column_parts = min(wanted // row_parts, columns // PANEL) if row_parts < 8 else 1
     if row_parts == 1 and column_parts <= 1 and wanted > 1:
-        # Too narrow for full panels either way. Two thin halves still beat an idle core.
+        # Too narrow for full panels either way. Two thin halves are still better than an idle core.
         row_parts, column_parts = (2, 1) if rows >= columns else (1, 2)
     return [(r, c) for r in split(rows, even(row_parts)) for c in split(columns, even(column_parts))]
 
 
 def even(parts: int) -> int:
-    """Core counts are even, so an odd number of equal tasks would leave a core waiting."""
+    """`parts` rounded up to an even number, or 1. With an odd number of equal tasks, a core would wait."""
     return parts + parts % 2 if parts > 1 else 1

@@ -7,10 +7,9 @@ T = TypeVar("T")
 
 
 class cached_property(Generic[T]):
-    """As in functools, but with no lock.
+    """`functools.cached_property` with no lock.
 
-    Python 3.11's has one for all instances, and a child that is forked while another thread holds it
-    waits for ever.
+    Python 3.11's has one lock for all instances. A child that is forked while it is held waits forever.
     """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:

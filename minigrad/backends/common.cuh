@@ -13,14 +13,14 @@ __device__ inline Index thread_index() { return Index(blockIdx.x) * BLOCK + Inde
 __device__ inline Index warp_index() { return Index(blockIdx.x) * WARPS + Index(threadIdx.x / WARP); }
 __device__ inline int lane_index() { return threadIdx.x % WARP; }
 
-// Takes the innermost coordinate off a flat index.
+// Returns flat % size, the innermost coordinate, and leaves flat / size in `flat`.
 __device__ inline Index peel(Index& flat, int64 size) {
     Index rest = flat / Index(size), coordinate = flat - rest * Index(size);
     flat = rest;
     return coordinate;
 }
 
-// The order of every maximum: NaN beats any number, and of equals the first stays.
+// Whether `value` replaces `best` in a maximum. NaN is greatest, and of equal values the first stays.
 __device__ inline bool beats(Sum value, Sum best) { return value > best || (value != value && best == best); }
 
 // Every lane of the warp must call these, and every lane gets the result.

@@ -16,14 +16,14 @@ from minigrad.backends.kernel_cache import KernelCache
 Kernel = Callable[..., Any]
 
 NOTICE = "minigrad is compiling its kernels for this processor. Later runs will load them from a cache."
-PATIENCE = 3  # seconds
+NOTICE_AFTER = 3  # seconds
 _seconds: list[float] = []
 
 fork_locks.append(global_compiler_lock)
 
 
 def kernel(function: Kernel) -> Kernel:
-    """Compile with reordered sums and fused multiply-adds. Never full fastmath: NaN and inf mean things."""
+    """Compile with reordered sums and fused multiply-adds. Full fastmath would break NaN and inf."""
     return _compile(function, {"reassoc", "contract"})
 
 
@@ -45,7 +45,7 @@ def _compile(function: Kernel, fastmath: set[str] | bool) -> Kernel:
 
 
 def _compile_signature(compile: Callable[[Any], Kernel], misses: dict[Any, int], signature: Any) -> Kernel:
-    """Runs at a kernel's first call with these types, to load it from the cache or to compile it."""
+    """Load a kernel from the cache or compile it, at its first call with these types."""
     if global_compiler_lock.is_locked():  # By this thread, which is compiling a caller of the kernel.
         return compile(signature)
     started, before = time.perf_counter(), sum(misses.values())
@@ -56,7 +56,7 @@ def _compile_signature(compile: Callable[[Any], Kernel], misses: dict[Any, int],
 
 
 def count_compiling(seconds: float) -> None:
-    """Tell the user, once, when it has taken long enough to make them wonder."""
-    if sum(_seconds) <= PATIENCE < sum(_seconds) + seconds:
+    """Add to the time spent compiling, and log NOTICE once when that passes NOTICE_AFTER."""
+    if sum(_seconds) <= NOTICE_AFTER < sum(_seconds) + seconds:
         logging.getLogger("minigrad").warning(NOTICE)
     _seconds.append(seconds)

@@ -1,4 +1,4 @@
-"""The one place that chooses an implementation."""
+"""The choice between the NumPy, Numba and CuPy implementations."""
 
 import functools
 import warnings
@@ -14,11 +14,11 @@ _NEEDED = ("threadpoolctl", "numba")
 
 
 class Family(Generic[K]):
-    """A package's kernels, in three modules that each follow the Protocol `K`. Call it on an array for one.
+    """A dispatcher: called on an array, it returns the module of a package that has the kernels for it.
 
     The modules are `cpu` (NumPy), `jit` (Numba and the thread pool) and `cuda` (CuPy). Each is imported on
-    first use, so `import minigrad` loads neither Numba nor CuPy. Beside the Protocol, a line under
-    `TYPE_CHECKING` assigns all three to it, which is how mypy holds them to it.
+    first use, so `import minigrad` loads neither Numba nor CuPy. All follow the Protocol `K`: a line under
+    `TYPE_CHECKING` assigns them to it, so that mypy checks them.
     """
 
     def __init__(self, package: str) -> None:
@@ -29,7 +29,7 @@ class Family(Generic[K]):
 
 
 def cpu_kernels() -> str:
-    """`config.cpu_kernels`, with "auto" settled."""
+    """`config.cpu_kernels`, with "auto" resolved to "numba" or "numpy"."""
     choice = config.cpu_kernels
     if choice == "numpy":
         return choice
@@ -53,9 +53,8 @@ def _numba_problem() -> str | None:
         if isinstance(error, ModuleNotFoundError) and error.name in _NEEDED:
             return f"{error.name} is not installed"
         # Usually a NumPy that is newer than Numba allows, or a Numba that is newer than minigrad.
-        problem = (
-            f"the installed Numba or llvmlite does not work with minigrad ({type(error).__name__}: {error})"
-        )
+        reason = f"{type(error).__name__}: {error}"
+        problem = f"the installed Numba or llvmlite does not work with minigrad ({reason})"
         warnings.warn(f"Falling back to NumPy, which is slower, as {problem}", stacklevel=2)
         return problem
     return None

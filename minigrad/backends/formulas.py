@@ -1,4 +1,4 @@
-"""Functions of one element at a time that take NumPy several passes, and a GPU one kernel."""
+"""Elementwise functions that take several passes in NumPy, and one kernel on a GPU."""
 
 from minigrad.backends.devices import Array, array_module, widen
 from minigrad.backends.pointwise import masked

@@ -12,7 +12,7 @@ GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class GlobalState(NamedTuple):
-    """The state of both. NumPy's is pickled, so that two compare."""
+    """The state of both generators. NumPy's is pickled, so that states can be compared."""
 
     numpy: bytes
     python: Any
@@ -28,7 +28,7 @@ class GlobalState(NamedTuple):
 
 @contextlib.contextmanager
 def draws_undone() -> Iterator[None]:
-    """After a `with` block, the program draws what it would have without it."""
+    """A `with` block that restores the global generators when it ends."""
     before = GlobalState.now()
     try:
         yield

@@ -19,7 +19,7 @@ from minigrad._replacing import replacing
 
 
 class KernelCache(FunctionCache):  # type: ignore[misc]
-    """Keeps Numba's choice of folder and its key, which holds the signature and the processor."""
+    """Numba's cache with our own files. It keeps Numba's folder, and its key of signature and processor."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -32,7 +32,7 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
 
 
 class Files:
-    """The checksum covers `stamp` too, so a file of an older source is passed over and then replaced."""
+    """A file for each key. The checksum covers `stamp`, so a file of an older source is a cache miss."""
 
     def __init__(self, folder: Path, name: str, stamp: str) -> None:
         self.folder, self.name, self.stamp = folder, name, stamp

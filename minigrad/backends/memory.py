@@ -52,25 +52,23 @@ def pooled(function: Callable[..., T], *arguments: Any) -> T:
 def start(functions: Sequence[int], state: Callable[[int, int, Sequence[int]], Any]) -> None:
     """Make the pool, from the addresses of `vector.allocator`'s four functions and the maker of its state."""
     global _handler
-    api = (ctypes.c_size_t * (_DEFAULT_HANDLER + 1)).from_address(
-        _pointer(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
-    )
+    table = _pointer(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
+    api = (ctypes.c_size_t * (_DEFAULT_HANDLER + 1)).from_address(table)
     if _handler or ctypes.PYFUNCTYPE(ctypes.c_uint)(api[_ABI_VERSION])() != _ABI:
         return
     try:
         mapping = mmap.mmap(-1, size := _size(), access=mmap.ACCESS_COPY)
     except OSError:  # The process is near a limit, under which its arrays may still fit.
         return
-    with contextlib.suppress(AttributeError, OSError):  # Only Linux has them. NumPy asks for them too.
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages. NumPy uses them too.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     kind = b"mem_handler"
-    default = _Handler.from_address(
-        _pointer(ctypes.py_object.from_address(api[_DEFAULT_HANDLER]).value, kind)
-    )
-    words = state(ctypes.addressof(ctypes.c_char.from_buffer(mapping)), size, default.allocator)
-    handler = _Handler(b"minigrad", 1, (ctypes.addressof(words), *functions))
+    default_capsule = ctypes.py_object.from_address(api[_DEFAULT_HANDLER]).value
+    default = _Handler.from_address(_pointer(default_capsule, kind))
+    fields = state(ctypes.addressof(ctypes.c_char.from_buffer(mapping)), size, default.allocator)
+    handler = _Handler(b"minigrad", 1, (ctypes.addressof(fields), *functions))
     # Arrays may be freed while the interpreter exits, so none of these ever is.
-    _python("Py_IncRef", None, ctypes.py_object)((mapping, words, handler, kind))
+    _python("Py_IncRef", None, ctypes.py_object)((mapping, fields, handler, kind))
     new = _python("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     capsule, context = new(ctypes.addressof(handler), kind, None), contextvars.Context()
     # Setting the variable directly takes a fifth of the time of a call through ctypes.
@@ -79,7 +77,7 @@ def start(functions: Sequence[int], state: Callable[[int, int, Sequence[int]], A
 
 
 def _size() -> int:
-    """The whole pool counts against a limit on the process, used or not, so it takes a small share of one."""
+    """The pool's size. All of it counts against a limit on the process, so it takes a small share of one."""
     if sys.platform == "win32":
         return LIMIT
     limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]

@@ -36,7 +36,7 @@ class Device:
 
     @property
     def name(self) -> str:
-        """Chainer's spelling."""
+        """The device's name as Chainer writes it."""
         return "@numpy" if self.id < 0 else f"@cupy:{self.id}"
 
     def __repr__(self) -> str:
@@ -110,7 +110,7 @@ def get_gpu(op: str, device_spec: Any) -> Device:
 
 
 def gpu_count() -> int:
-    """How many GPUs are visible. None is an error, which says whether CuPy, a driver or a card is missing."""
+    """The number of visible GPUs. If it is 0, an error says whether CuPy, a driver or a GPU is missing."""
     try:
         load = importlib.import_module if "cupy" in sys.modules else import_uninterruptibly
         runtime = load("cupy").cuda.runtime

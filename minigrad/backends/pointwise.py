@@ -1,4 +1,4 @@
-"""Single passes over whole arrays: functions of one element at a time, and sums."""
+"""Single passes over whole arrays: elementwise functions, and sums."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +13,11 @@ _BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
 def pointwise(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function(*arrays)`, in the order that memory is in."""
+    """`function(*arrays)`, computed in memory order."""
     first = arrays[0]
     if type(first) is np.ndarray and first.size < 2 * blocks.LIGHT:
         return function(*arrays)
-    return kernels(first).streamed(function, arrays)
+    return kernels(first).elementwise(function, arrays)
 
 
 def summed(x: Array, axes: tuple[int, ...], dtype: Any = np.float64) -> Array:

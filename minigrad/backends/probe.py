@@ -1,4 +1,4 @@
-"""One trial of all that the kernels need from Numba and llvmlite, some of which is private and may move."""
+"""A check that Numba and llvmlite have all that the kernels need. Some of it is private and may change."""
 
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
@@ -25,7 +25,7 @@ def _double(x: Array) -> None:
 
 
 def _use_every_instruction(code: Code) -> None:
-    """Those that the allocator lacks."""
+    """Generate each instruction that the allocator does not use."""
     address, count = code.arguments
     mask = code.first_lanes((count << 2 >> 1) % 3 - code.atomic_add(address, 0, 1))
 
@@ -35,4 +35,4 @@ def _use_every_instruction(code: Code) -> None:
 
     (total,) = code.fold(0, count, 1, step, [code.zeros()])
     code.store(address, total, code.mask(code.bits(total.is_nonzero() & (total > 0))))
-    code.each_bit(code.number(address).as_bits().bit_count(), step, [total])
+    code.each_bit(code.scalar(address).as_bits().bit_count(), step, [total])

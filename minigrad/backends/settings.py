@@ -28,7 +28,7 @@ ALIASES = {"cudnn_deterministic": "deterministic"}
 
 
 class Settings:
-    """The class attributes are the defaults. An instance holds one context's overrides, and never changes."""
+    """One context's overrides, which never change. The class attributes are the defaults."""
 
     train: bool = True
     enable_backprop: bool = True
@@ -61,7 +61,7 @@ current = _current.get
 
 
 def is_recorded() -> bool:
-    """If not, a backward may compute on bare arrays, as nothing would see its nodes."""
+    """Whether ops are recorded or checked. If not, a backward may compute on plain arrays."""
     settings = current()
     return settings.enable_backprop or settings.debug
 

@@ -35,104 +35,105 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Board:
-    """Words that are shared with compiled code, in which a helper watches for work before it sleeps."""
+class JobQueue:
+    """A queue of at most one job, as int64 fields that compiled workers poll before they sleep."""
 
-    JOB, TAKEN, INSIDE, WATCHING, RECALLS, YIELD, WORDS = range(7)
+    # ACTIVE and SPINNING count workers. PYTHON_CALLS counts the calls that were put in the pool's own queue.
+    JOB, LOCKED, ACTIVE, SPINNING, PYTHON_CALLS, YIELD = range(6)
 
     def __init__(self) -> None:
-        self.words = array.array("q", [0] * self.WORDS)
-        self.address = self.words.buffer_info()[0]
-        # It returns when no job has come for a while, or when the count of recalls is no longer its argument.
-        self.watch: Callable[[Board, int], None] | None = None
+        self.fields = array.array("q", [0] * (self.YIELD + 1))
+        self.address = self.fields.buffer_info()[0]
+        # It returns when no job has come for a while, or when PYTHON_CALLS has passed its argument.
+        self.spin: Callable[[JobQueue, int], None] | None = None
 
 
 class Pool:
     """`size` threads, of which the caller is one.
 
     Not a ThreadPoolExecutor: Ctrl-C inside its Conditions, which are written in Python, can leave them
-    locked for good. A plain lock in a `with` statement and a SimpleQueue have no such moment.
+    locked forever. A plain lock in a `with` statement and a SimpleQueue cannot be left so.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._calls: SimpleQueue[Call | None] = SimpleQueue()
-        self._board = Board()
-        self._helpers = 0
-        self._hiring = threading.Lock()
+        self._queue = JobQueue()
+        self._workers = 0
+        self._starting = threading.Lock()
         weakref.finalize(self, self._calls.put, None).atexit = False
 
-    def run(self, task: Callable[[T], object], items: Iterable[T], helper_scope: Scope) -> None:
-        # Only `jobs` refers to the task. A call for help can linger in the queue after this returns, and
+    def run(self, task: Callable[[T], object], items: Iterable[T], worker_scope: Scope) -> None:
+        # Only `pending` refers to the task. A worker's call can stay in the queue after this returns, and
         # must not keep the task's arrays alive.
-        jobs = collections.deque(functools.partial(task, item) for item in items)
-        locks = [threading.Lock() for _ in range(min(self.size, len(jobs)) - 1)]
+        pending = collections.deque(functools.partial(task, item) for item in items)
+        locks = [threading.Lock() for _ in range(min(self.size, len(pending)) - 1)]
         errors: list[BaseException] = []
 
-        def help_out(working: threading.Lock) -> None:
+        def work(working: threading.Lock) -> None:
             with working:
                 try:
-                    if jobs:
-                        with helper_scope():
-                            _drain(jobs)
+                    if pending:
+                        with worker_scope():
+                            _drain(pending)
                 except BaseException as error:
-                    jobs.clear()
+                    pending.clear()
                     errors.append(error)
 
         try:
-            for lock in locks[: self._hire(len(locks))]:
+            for lock in locks[: self._start(len(locks))]:
                 # The copied context carries the caller's numpy.errstate.
-                self._calls.put(functools.partial(contextvars.copy_context().run, help_out, lock))
-                self._board.words[Board.RECALLS] += 1
-            _drain(jobs)
+                self._calls.put(functools.partial(contextvars.copy_context().run, work, lock))
+                self._queue.fields[JobQueue.PYTHON_CALLS] += 1
+            _drain(pending)
         finally:
             # After an error or Ctrl-C, the other threads stop at the end of their block.
-            jobs.clear()
+            pending.clear()
             try:
                 wait_for(locks)
             except BaseException:
-                wait_for(locks)  # Even then, no helper outlives the op.
+                wait_for(locks)  # Even then, no worker outlives the op.
                 raise
         if errors:
             del errors[1:]
             raise errors.pop()
 
-    def summon(self, helpers: int, watch: Callable[[Board, int], None]) -> Board:
-        """Have that many threads watch the board."""
-        board = self._board
-        board.watch = watch
-        for _ in range(self._hire(helpers) and helpers - board.words[Board.WATCHING] - self._calls.qsize()):
+    def wake(self, workers: int, spin: Callable[[JobQueue, int], None]) -> JobQueue:
+        """Make that many threads spin on the job queue, and return it."""
+        queue = self._queue
+        queue.spin = spin
+        for _ in range(self._start(workers) and workers - queue.fields[queue.SPINNING] - self._calls.qsize()):
             self._calls.put(bool)  # Any call will wake one.
-        return board
+        return queue
 
-    def _hire(self, wanted: int) -> int:
+    def _start(self, wanted: int) -> int:
         """Start threads until there are that many. Returns how many there are."""
         # No thread starts once the interpreter is exiting. The caller then does it all.
-        if self._helpers < wanted and not sys.is_finalizing():
-            with self._hiring, contextlib.suppress(RuntimeError):
-                while self._helpers < wanted:
-                    shared = self._calls, self._board
+        if self._workers < wanted and not sys.is_finalizing():
+            with self._starting, contextlib.suppress(RuntimeError):
+                while self._workers < wanted:
+                    shared = self._calls, self._queue
                     threading.Thread(target=_serve, args=shared, name="minigrad", daemon=True).start()
-                    self._helpers += 1
-        return self._helpers
+                    self._workers += 1
+        return self._workers
 
 
-def _serve(calls: SimpleQueue[Call | None], board: Board) -> None:
+def _serve(calls: SimpleQueue[Call | None], queue: JobQueue) -> None:
     while (call := calls.get()) is not None:
         call()
-        recalls = board.words[Board.RECALLS]
-        if board.watch and calls.empty():
-            board.watch(board, recalls)
+        python_calls = queue.fields[JobQueue.PYTHON_CALLS]
+        if queue.spin and calls.empty():
+            queue.spin(queue, python_calls)
     calls.put(None)  # The pool is gone. Tell the next thread.
 
 
-def _drain(jobs: collections.deque[Any]) -> None:
+def _drain(pending: collections.deque[Any]) -> None:
     while True:
         try:
-            job = jobs.popleft()
+            call = pending.popleft()
         except IndexError:
             return
-        job()
+        call()
 
 
 def wait_for(locks: Iterable[threading.Lock]) -> None:
@@ -145,17 +146,17 @@ pool = Pool(thread_count())
 
 
 def run(
-    task: Callable[[T], object], items: Iterable[T], helper_scope: Scope = contextlib.nullcontext
+    task: Callable[[T], object], items: Iterable[T], worker_scope: Scope = contextlib.nullcontext
 ) -> None:
     """Call `task` on every item, in any order and on any thread, and wait for all.
 
-    Threads other than the caller's work inside `helper_scope()`.
+    Threads other than the caller's work inside `worker_scope()`.
     """
-    pool.run(task, items, helper_scope)
+    pool.run(task, items, worker_scope)
 
 
 def _restart_in_child() -> None:
-    # A forked child inherits the pool's bookkeeping but none of its threads.
+    # A forked child inherits the pool's state but none of its threads.
     global pool
     pool = Pool(thread_count())
 

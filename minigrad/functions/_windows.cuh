@@ -11,7 +11,7 @@ __device__ inline Index unravel(Index flat, const int64 (&size)[AXES], Index (&c
     return flat;
 }
 
-// Steps coordinates on in C order, and says whether they came round to all zeros.
+// Increments coordinates in C order. Returns whether they wrapped to all zeros.
 __device__ inline bool advance(Index (&coordinates)[AXES], const int64 (&size)[AXES]) {
 #pragma unroll
     for (int axis = AXES - 1; axis >= 0; --axis) {
@@ -40,7 +40,7 @@ __device__ inline Index cell_under(
 using Tap = unsigned long long;
 
 // Calls visit(position, tap) for each tap of each window that meets the cell at `place`. Begin with
-// its image for `position` and 0 for `tap`, which is unsigned because it wraps in a vast pooling window.
+// its image for `position` and 0 for `tap`, which is unsigned because it wraps in a huge pooling window.
 template <int AXIS = 0, class Visit>
 __device__ void for_windows_over(
     const Window& window, const Index (&place)[AXES], Index position, Tap tap, Visit visit

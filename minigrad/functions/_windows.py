@@ -12,10 +12,11 @@ Pads = tuple[tuple[int, int], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """On each axis, tap t of position i of the `small` map meets the `large` map at
-    `i * stride + t * dilate - before`. A tap that falls off the large map meets padding.
+    """A sliding window between a `large` map, such as a convolution's input, and a `small` one.
 
-    Both sizes are kept, since several large maps share one small one and a backward must know which.
+    On each axis, tap t of position i of the small map reads the large map at `i * stride + t * dilate -
+    before`, or padding if that is outside. Both sizes are kept, because several large sizes give the same
+    small one.
     """
 
     large: Shape
@@ -38,7 +39,8 @@ def sliding(
     if _is_same(pad):
         # The extra position of cover_all would contradict the size that "same" promises.
         cover_all = False
-        pads = _halves([max((-(-n // s) - 1) * s + k - n, 0) for n, k, s in zip(large, extents, strides)])
+        totals = [max((-(-n // s) - 1) * s + k - n, 0) for n, k, s in zip(large, extents, strides)]
+        pads = tuple((total // 2, total - total // 2) for total in totals)
     else:
         pads = _pads(op, pad, len(large))
     small = tuple(_positions(*axis, cover_all) for axis in zip(large, extents, strides, pads))
@@ -49,7 +51,7 @@ def sliding(
     return Window(large, small, ksize, strides, dilations, tuple(before for before, _ in pads))
 
 
-def spreading(
+def sliding_transposed(
     op: str,
     small: Shape,
     ksize: Shape,
@@ -110,18 +112,13 @@ def _is_same(pad: Any) -> bool:
     return isinstance(pad, str) and pad.lower() == "same"
 
 
-def _halves(totals: list[int]) -> Pads:
-    return tuple((total // 2, total - total // 2) for total in totals)
-
-
 def _pads(op: str, pad: Any, ndim: int) -> Pads:
     if isinstance(pad, str) and pad.lower() == "valid":
         pad = 0
     axes = list(pad) if is_sequence(pad) else [pad] * ndim
     sides = [list(axis) if is_sequence(axis) else [axis] * 2 for axis in axes]
     if isinstance(pad, str) or len(sides) != ndim or any(len(axis) != 2 for axis in sides):
-        rule = (
-            f"be 'same', 'valid', an integer, or an integer or (before, after) pair for each of {ndim} axes"
-        )
+        per_axis = f"an integer or (before, after) pair for each of {ndim} axes"
+        rule = f"be 'same', 'valid', an integer, or {per_axis}"
         raise bad_value(op, "pad", rule, repr(pad))
     return tuple((size(op, "pad", a, least=0), size(op, "pad", b, least=0)) for a, b in sides)

@@ -8,7 +8,7 @@ from minigrad.backends.devices import sum_dtype
 from minigrad.backends.layout import move_channels_last
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, index_array, on_device
-from minigrad.functions._windows import spreading
+from minigrad.functions._windows import sliding_transposed
 from minigrad.functions.indexing import counted_labels, where
 from minigrad.functions.pooling.ops import Routed, average_pooling_2d
 from minigrad.functions.shape import cast, reshape
@@ -59,7 +59,7 @@ def upsampling_2d(
     op = "upsampling_2d"
     check_flags(op, cover_all=cover_all)
     x, ksize = floats(op, "x", x, ndim=4), integers(op, "ksize", ksize, 2, least=1)
-    window = spreading(
+    window = sliding_transposed(
         op, x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, outsize, cover_all
     )
     taps = index_array(op, "indexes", indexes, x.shape).astype("int64")

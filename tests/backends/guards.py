@@ -1,4 +1,4 @@
-"""Guard zones round all the memory that a program of generated kernels is given."""
+"""Guard zones around all the memory that a program of generated kernels is given."""
 
 import ctypes
 import mmap
@@ -8,7 +8,7 @@ import numpy as np
 
 from minigrad.backends.vector import program
 
-# A write changes it. Read as a float it is NaN, which spoils the result.
+# A write changes it. Read as a float it is NaN, which shows in the result.
 POISON = 0xFF
 ZONE = 256
 
@@ -44,14 +44,12 @@ def guard_programs(monkeypatch, pages=True):
                 if copy is not None:
                     copy[:] = memory
             with monkeypatch.context() as patch:
-                patch.setattr(
-                    program, "_scratch", lambda size, fresh=fresh: (m := fresh(size), m.ctypes.data)
-                )
-                is_finite = run(self, *copies)
+                patch.setattr(program, "_scratch", lambda n, fresh=fresh: (m := fresh(n), m.ctypes.data))
+                succeeded = run(self, *copies)
             assert all((zone == POISON).all() for zone in zones), "a kernel wrote outside its arrays"
         for copy, memory in zip(copies, memories):
             if copy is not None and (copy != memory).any():
                 memory[:] = copy
-        return is_finite
+        return succeeded
 
     monkeypatch.setattr(program.Program, "run", guarded)

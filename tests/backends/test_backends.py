@@ -21,7 +21,7 @@ from minigrad.backends import blas, blocks, compiler, threads
 from minigrad.backends.arrays import kernels
 
 # Only so that a broken pool fails instead of hanging.
-PATIENCE = 120
+TIMEOUT = 120
 
 
 def python(code, **environment):
@@ -29,7 +29,7 @@ def python(code, **environment):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(code)]
     root = Path(minigrad.__file__).parents[1]
     done = subprocess.run(
-        command, env=inherited | environment, cwd=root, capture_output=True, text=True, timeout=PATIENCE
+        command, env=inherited | environment, cwd=root, capture_output=True, text=True, timeout=TIMEOUT
     )
     return done.stdout.strip() + done.stderr.replace(compiler.NOTICE, "").strip()
 
@@ -56,7 +56,7 @@ def test_spans_in_steps_cover_a_range_once_with_the_longest_first(count, step, p
 
 
 def test_tasks_really_run_side_by_side_with_blas_held_to_one_thread(small_blocks):
-    meeting, seen = threading.Barrier(3, timeout=PATIENCE), []
+    meeting, seen = threading.Barrier(3, timeout=TIMEOUT), []
 
     def task(_):
         meeting.wait()
@@ -76,17 +76,17 @@ def test_blas_stays_limited_until_the_last_caller_leaves_though_it_was_not_the_f
 
     def first(_):
         first_in.set()
-        second_in.wait(PATIENCE)
+        second_in.wait(TIMEOUT)
         first_done.set()
 
     def second(_):
         second_in.set()
-        first_done.wait(PATIENCE)
+        first_done.wait(TIMEOUT)
         during.extend(blas_threads() for _ in range(200))
 
     with ThreadPoolExecutor(1) as other:
         running = other.submit(blas.run_products, first, [0])
-        assert first_in.wait(PATIENCE)
+        assert first_in.wait(TIMEOUT)
         blas.run_products(second, [0])
         running.result()
     assert set().union(*during) <= {1} and blas_threads() == before
@@ -106,7 +106,7 @@ def test_several_threads_convolve_at_once(small_blocks, rng):
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize("in_caller", [True, False])
 def test_an_error_on_any_thread_reaches_the_caller_and_the_pool_lives_on(error, in_caller, monkeypatch):
-    meeting, before, done = threading.Barrier(2, timeout=PATIENCE), blas_threads(), []
+    meeting, before, done = threading.Barrier(2, timeout=TIMEOUT), blas_threads(), []
     monkeypatch.setattr(threads, "pool", threads.Pool(2))
 
     def task(_):
@@ -157,7 +157,7 @@ def test_cpu_kernels_chooses_the_module(choice, module):
 
 
 USE = """
-    import numpy as np, minigrad
+    import sys, numpy as np, minigrad
     print("numba" in sys.modules and sys.modules["numba"] is not None)
     print(minigrad.functions.convolution_2d(np.ones((1, 1, 2, 2)), np.ones((1, 1, 2, 2))).item())
     print("minigrad.functions.convolution.jit" in sys.modules, "cupy" in sys.modules)
@@ -165,10 +165,9 @@ USE = """
 
 
 def test_numba_is_loaded_on_first_use_unless_the_environment_says_numpy():
-    code = "\n    import sys" + USE
-    assert python(code).split() == ["False", "4.0", "True", "False"]
-    assert python(code, MINIGRAD_CPU_KERNELS="numpy").split() == ["False", "4.0", "False", "False"]
-    assert "MINIGRAD_CPU_KERNELS must be one of" in python(code, MINIGRAD_CPU_KERNELS="gpu")
+    assert python(USE).split() == ["False", "4.0", "True", "False"]
+    assert python(USE, MINIGRAD_CPU_KERNELS="numpy").split() == ["False", "4.0", "False", "False"]
+    assert "MINIGRAD_CPU_KERNELS must be one of" in python(USE, MINIGRAD_CPU_KERNELS="gpu")
 
 
 @pytest.mark.parametrize("missing", ["numba", "threadpoolctl"])
@@ -208,8 +207,8 @@ def test_a_finished_run_keeps_nothing_of_its_task(monkeypatch):
     monkeypatch.setattr(threads, "pool", threads.Pool(2))
     release, array = threading.Event(), np.ones(2)
     alive = weakref.ref(array)
-    # With the pool's thread busy, the call for help stays in its queue.
-    threads.pool._calls.put(lambda: release.wait(PATIENCE))
+    # With the pool's thread busy, the worker's call stays in its queue.
+    threads.pool._calls.put(lambda: release.wait(TIMEOUT))
     threads.run(array.__getitem__, range(2))
     del array
     freed = alive() is None
@@ -225,9 +224,8 @@ def test_transposing_tiles_and_strips_with_ragged_ends(shape, rng):
 
 def test_an_install_that_cannot_be_written_still_compiles(tmp_path):
     # Files stand where Numba's caches would go, which stops even a user whom permissions do not.
-    package = shutil.copytree(
-        Path(minigrad.__file__).parent, tmp_path / "minigrad", ignore=lambda *_: ["__pycache__"]
-    )
+    package = tmp_path / "minigrad"
+    shutil.copytree(Path(minigrad.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
     for folder in [tmp_path, package, *(path for path in package.rglob("*") if path.is_dir())]:
         (folder / "__pycache__").touch()
     code = f"\n    import sys; sys.path.insert(0, {str(tmp_path)!r})" + USE + "    print(minigrad.__file__)"

@@ -14,11 +14,10 @@ import minigrad
 import minigrad.functions as F
 import minigrad.links as L
 from minigrad.backends import blas, threads
-from minigrad.backends.threads import Pool
 
 from ..op_table.roi import BOXES, IMAGES
 from ..op_table.row import normal
-from .test_backends import PATIENCE, blas_threads, python
+from .test_backends import TIMEOUT, blas_threads, python
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
 
@@ -27,14 +26,12 @@ class Training:
     """A model with every heavy family, whose weights and data depend on `salt` alone."""
 
     def __init__(self, salt):
-        self.salt, self.model = (
-            salt,
-            minigrad.ChainList(
-                L.Convolution2D(3, 4, 3, pad=1, initialW=normal(4, 3, 3, 3, salt=salt)),
-                L.BatchNormalization(4),
-                L.Deconvolution2D(4, 2, 2, stride=2, initialW=normal(4, 2, 2, 2, salt=salt)),
-                L.Linear(8, 2, initialW=normal(2, 8, salt=salt)),
-            ),
+        self.salt = salt
+        self.model = minigrad.ChainList(
+            L.Convolution2D(3, 4, 3, pad=1, initialW=normal(4, 3, 3, 3, salt=salt)),
+            L.BatchNormalization(4),
+            L.Deconvolution2D(4, 2, 2, stride=2, initialW=normal(4, 2, 2, 2, salt=salt)),
+            L.Linear(8, 2, initialW=normal(2, 8, salt=salt)),
         )
         self.optimizer = minigrad.optimizers.Adam(0.01).setup(self.model)
         self.optimizer.add_hook(minigrad.optimizer_hooks.GradientClipping(1))
@@ -55,7 +52,7 @@ class Training:
 
 
 def test_two_threads_train_separate_models_as_each_would_alone(implementation, request):
-    meeting, before = threading.Barrier(2, timeout=PATIENCE), blas_threads()
+    meeting, before = threading.Barrier(2, timeout=TIMEOUT), blas_threads()
     interval = sys.getswitchinterval()
     request.addfinalizer(lambda: sys.setswitchinterval(interval))
     sys.setswitchinterval(1e-5)
@@ -93,7 +90,7 @@ def test_a_worker_forked_after_a_first_step_trains_on_while_another_thread_compu
             for _ in range(5):
                 worker = context.Process(target=lambda: sender.send(training.run(2)), daemon=True)
                 worker.start()
-                if receiver.poll(PATIENCE):
+                if receiver.poll(TIMEOUT):
                     results.append(receiver.recv())
                 worker.kill()  # One that hangs would fail later tests too.
                 worker.join()
@@ -105,7 +102,7 @@ def test_a_worker_forked_after_a_first_step_trains_on_while_another_thread_compu
 
 @posix
 @pytest.mark.filterwarnings("ignore:.*fork.* may lead to deadlocks")
-@pytest.mark.parametrize("moment", ["set", "lift"])
+@pytest.mark.parametrize("moment", ["set", "remove"])
 def test_a_fork_waits_while_another_thread_changes_the_limit_on_blas(moment, monkeypatch):
     lock, inside, forked = threading.Lock(), threading.Event(), threading.Event()
 
@@ -118,13 +115,13 @@ def test_a_fork_waits_while_another_thread_changes_the_limit_on_blas(moment, mon
     class Libraries(contextlib.ExitStack):
         def limit(self, limits):
             change("set")
-            self.callback(change, "lift")
+            self.callback(change, "remove")
             return self
 
     monkeypatch.setattr(blas, "_libraries", Libraries)
     with ThreadPoolExecutor(1) as other:
         other.submit(blas.run_products, bool, [0])
-        assert inside.wait(PATIENCE)
+        assert inside.wait(TIMEOUT)
         child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(int(lock.locked())))
         child.start()
         forked.set()
@@ -229,14 +226,14 @@ def test_ctrl_c_at_every_point_of_a_threaded_op_leaves_no_lock_held():
 
 
 def test_a_pool_that_is_dropped_ends_its_threads():
-    pool, meeting, helpers = Pool(3), threading.Barrier(3, timeout=PATIENCE), set()
+    pool, meeting, workers = threads.Pool(3), threading.Barrier(3, timeout=TIMEOUT), set()
     pool.run(
-        lambda _: (meeting.wait(), helpers.add(threading.current_thread())), range(3), contextlib.nullcontext
+        lambda _: (meeting.wait(), workers.add(threading.current_thread())), range(3), contextlib.nullcontext
     )
     del pool
-    for helper in helpers - {threading.current_thread()}:
-        helper.join(PATIENCE)
-    assert sum(helper.is_alive() for helper in helpers) == 1
+    for worker in workers - {threading.current_thread()}:
+        worker.join(TIMEOUT)
+    assert sum(worker.is_alive() for worker in workers) == 1
 
 
 FIRST_OP = """
@@ -259,13 +256,11 @@ FIRST_OP = """
     def stop_watching():
         threading.setprofile(None), sys.setprofile(None)
 """
-MOMENTS = pytest.mark.parametrize(
-    "moment", ["numba.core.types.npytypes", "install_registry", "finalize_object"]
-)
+MOMENTS = ["numba.core.types.npytypes", "install_registry", "finalize_object"]
 
 
 @posix
-@MOMENTS
+@pytest.mark.parametrize("moment", MOMENTS)
 def test_ctrl_c_during_the_first_op(moment):
     code = f"""
     def interrupt():
@@ -283,34 +278,32 @@ def test_ctrl_c_during_the_first_op(moment):
 
 
 @posix
-@MOMENTS
+@pytest.mark.parametrize("moment", MOMENTS)
 def test_a_fork_during_another_threads_first_op(moment):
     code = f"""
-    import warnings
-    warnings.simplefilter("ignore", DeprecationWarning)
     reached, forking = threading.Event(), threading.Event()
     os.register_at_fork(before=forking.set)
     when({moment!r}, lambda: (reached.set(), forking.wait(), sys.setprofile(None)))
     threading.Thread(target=op).start()
-    assert reached.wait({PATIENCE})
+    assert reached.wait({TIMEOUT})
     stop_watching()
     if os.fork() == 0:
-        signal.alarm({PATIENCE})
+        signal.alarm({TIMEOUT})
         os._exit(int(op()))
     print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert python(FIRST_OP + code) == "2"
 
 
-def test_helpers_stop_watching_when_no_work_comes_and_come_back_for_more(small_blocks):
-    board, x = threads.pool._board, np.ones((64, 4096), "f")
+def test_workers_stop_spinning_when_idle_and_wake_for_more_work(small_blocks):
+    queue, x = threads.pool._queue, np.ones((64, 4096), "f")
 
     def wait_until(condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             assert time.monotonic() < deadline
 
     for _ in range(2):
-        wait_until(lambda: (F.relu(x).array == 1).all() and board.words[board.WATCHING] > 0)
-        wait_until(lambda: board.words[board.WATCHING] == 0 and threads.pool._calls.empty())
-    assert list(board.words[: board.WATCHING]) == [0, 0, 0]
+        wait_until(lambda: (F.relu(x).array == 1).all() and queue.fields[queue.SPINNING] > 0)
+        wait_until(lambda: queue.fields[queue.SPINNING] == 0 and threads.pool._calls.empty())
+    assert list(queue.fields[: queue.SPINNING]) == [0, 0, 0]

@@ -14,11 +14,8 @@ from ..simulator import cupy as simulated
 cupy = pytest.importorskip("cupy")
 
 ROOT = Path(__file__).parents[2]
-SOURCES = [
-    file
-    for folder in ("minigrad", "examples", "benchmarks")
-    for file in sorted((ROOT / folder).rglob("*.py"))
-]
+FOLDERS = ["minigrad", "examples", "benchmarks"]
+SOURCES = [file for folder in FOLDERS for file in sorted((ROOT / folder).rglob("*.py"))]
 # Of the methods with underscores, those that CuPy's array must have too.
 OPERATORS = re.compile(r"__(?!init__|module__|dict__|weakref__|doc__|firstlineno__|static_attributes__)\w+__")
 

@@ -1,6 +1,5 @@
 """Naming devices, and what is said when there is no GPU. None of this needs one."""
 
-import subprocess
 import sys
 import types
 
@@ -14,6 +13,7 @@ from minigrad.__main__ import main
 from minigrad.testing import assert_cpu_gpu_equal
 
 from ..simulator import cupy
+from .test_backends import python
 
 ASKING = [
     lambda: minigrad.get_device("cuda"),
@@ -88,7 +88,7 @@ def test_ctrl_c_while_cupy_is_imported(tmp_path):
         "assert __main__.interrupted.wait(60)\n"
         "cuda = types.SimpleNamespace(runtime=types.SimpleNamespace(getDeviceCount=lambda: 1))\n"
     )
-    program = f"""if True:
+    program = f"""
         import signal, sys, threading, numpy, minigrad
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.path.insert(0, {str(tmp_path)!r})
@@ -100,8 +100,7 @@ def test_ctrl_c_while_cupy_is_imported(tmp_path):
         interrupted.set()
         print(minigrad.get_device("cuda:0").id, imports)
     """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout == "2.0\n0 1\n", done.stderr
+    assert python(program) == "2.0\n0 1"
 
 
 def test_a_cupy_that_does_not_import(tmp_path, monkeypatch):

@@ -27,15 +27,11 @@ def was_cached(value=1.5):
     return bool(compiled.stats.cache_hits)
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda b: b"",
-        lambda b: b[:-9],
-        lambda b: bytes(len(b)),
-        lambda b: b[:999] + bytes([b[999] ^ 1]) + b[1000:],
-    ],
-)
+def flip_a_bit(content):
+    return content[:999] + bytes([content[999] ^ 1]) + content[1000:]
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: bytes(len(b)), flip_a_bit])
 def test_a_damaged_file_is_replaced(files, damage):
     assert not was_cached()
     (path,) = files()

@@ -68,11 +68,8 @@ def compile_for():
 
 def test_every_cuda_file_is_in_a_source():
     used = {file for source in defined(Source) for file in source.values[0].files}
-    assert used == {
-        file.relative_to(PACKAGE).as_posix()
-        for file in PACKAGE.rglob("*.cu*")
-        if file.suffix in (".cu", ".cuh")
-    }
+    files = [*PACKAGE.rglob("*.cu"), *PACKAGE.rglob("*.cuh")]
+    assert used == {file.relative_to(PACKAGE).as_posix() for file in files}
 
 
 @pytest.mark.parametrize("source", defined(Source))

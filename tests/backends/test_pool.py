@@ -111,7 +111,6 @@ def test_a_forked_child_has_its_own_copy():
 
 
 def test_forwards_and_backwards_use_the_pool():
-    assert cpu_kernels() == "numba"
     x = minigrad.Variable(np.ones(memory.SMALLEST))
     y = F.exp(x)
     (gx,) = minigrad.grad([y], [x], [x.array])

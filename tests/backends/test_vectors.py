@@ -1,6 +1,7 @@
-"""The generated kernels. Nothing checks their bounds, so here every array lies between zones that tell."""
+"""The generated kernels. They have no bounds checks, so here every array lies between guard zones."""
 
 import sys
+from unittest import mock
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -14,8 +15,9 @@ from minigrad import Variable, grad
 from minigrad.backends import compiler
 from minigrad.backends.arrays import jit
 from minigrad.backends.vector import allocator, machine, program, workers
-from minigrad.backends.vector.code import Code, Unit
+from minigrad.backends.vector.code import scalar_function
 from minigrad.backends.vector.machine import Processor
+from minigrad.functions.convolution import jit as conv_jit
 from minigrad.functions.convolution import methods
 
 from ..op_table.row import normal
@@ -42,21 +44,25 @@ def dtype(request, monkeypatch):
     return dtype
 
 
-def results(kernels, op, arrays, options):
+def results(kernels, op, arrays, gy=None, salt=1, **options):
+    """The op's result, and the gradient of each input."""
     leaves = [Variable(array) for array in arrays]
     with minigrad.using_config("cpu_kernels", kernels):
         y = op(*leaves, **options)
-        gy = normal(*y.shape, salt=1).astype("f").astype(y.dtype)
+        gy = normal(*y.shape, salt=salt).astype("f").astype(y.dtype) if gy is None else gy
         return [v.array for v in (y, *grad([y], leaves, [gy]))]
+
+
+def force_winograd(monkeypatch, points=0):
+    monkeypatch.setattr(methods, "choose", lambda problem, _: (methods.candidates(problem) or [None])[points])
 
 
 def assert_like_numpy(op, arrays, dtype, **options):
     arrays = [array.astype(dtype) for array in arrays]
-    exact = results("numpy", op, [array.astype("d") for array in arrays], options)
-    for actual, expected in zip(results("numba", op, arrays, options), exact, strict=True):
-        np.testing.assert_allclose(
-            actual, expected, 0, (3e-5 if dtype == "f" else 1e-12) * (1 + abs(expected).max())
-        )
+    exact = results("numpy", op, [array.astype("d") for array in arrays], **options)
+    for actual, expected in zip(results("numba", op, arrays, **options), exact, strict=True):
+        tolerance = (3e-5 if dtype == "f" else 1e-12) * (1 + abs(expected).max())
+        np.testing.assert_allclose(actual, expected, 0, tolerance)
 
 
 def fused(x, W, b, scale, residual, **options):
@@ -72,34 +78,23 @@ def axes(draw):
 
 # With a part of a vector, with whole vectors, and with whole panels and more.
 channels = st.sampled_from([1, 3, 16, 67, 133])
+group_counts = st.sampled_from([1, 1, 2, 19])
+sides = st.tuples(st.integers(0, 4), st.integers(0, 4))
+lengths = st.integers(1, 12)
 
 
 @pytest.mark.parametrize("blocked", [False, True])
 @settings(max_examples=25)
-@given(
-    st.lists(axes(), min_size=1, max_size=3),
-    st.integers(1, 2),
-    st.sampled_from([1, 1, 2, 19]),
-    channels,
-    channels,
-)
+@given(st.lists(axes(), min_size=1, max_size=3), st.integers(1, 2), group_counts, channels, channels)
 def test_the_direct_method(dtype, request, blocked, shape, batch, groups, inputs, outputs):
     if blocked:
         request.getfixturevalue("small_blocks")
     size, ksize, stride, dilate, pad = zip(*shape)
     inputs, outputs = (1, 1) if groups == 19 else (inputs, outputs) if len(size) < 3 else (3, outputs)
-    arrays = (
-        normal(batch, groups * inputs, *size),
-        normal(groups * outputs, inputs, *ksize),
-        normal(groups * outputs),
-    )
+    x, W = normal(batch, groups * inputs, *size), normal(groups * outputs, inputs, *ksize)
+    options = {"stride": stride, "pad": pad, "dilate": dilate, "groups": groups}
     with minigrad.using_config("winograd", False):
-        assert_like_numpy(
-            F.convolution_nd, arrays, dtype, stride=stride, pad=pad, dilate=dilate, groups=groups
-        )
-
-
-sides = st.tuples(st.integers(0, 4), st.integers(0, 4))
+        assert_like_numpy(F.convolution_nd, (x, W, normal(len(W))), dtype, **options)
 
 
 @settings(max_examples=15)
@@ -115,21 +110,13 @@ def test_depthwise_along_lines(dtype, small_blocks, batch, height, width, ksize,
 
 @pytest.mark.parametrize("blocked", [False, True])
 @settings(max_examples=20)
-@given(
-    st.sampled_from([(3, 1), (5, 2)]),
-    st.integers(1, 12),
-    st.integers(1, 12),
-    sides,
-    sides,
-    channels,
-    channels,
-)
+@given(st.sampled_from([(3, 1), (5, 2)]), lengths, lengths, sides, sides, channels, channels)
 def test_winograds_method(
     dtype, request, monkeypatch, blocked, kernel, height, width, down, across, inputs, outputs
 ):
     if blocked:
         request.getfixturevalue("small_blocks")
-    monkeypatch.setattr(methods, "choose", lambda problem, _: next(iter(methods.candidates(problem)), None))
+    force_winograd(monkeypatch)
     (ksize, stride), pad = kernel, (down, across)
     x = normal(2, inputs, max(height, ksize - sum(down)), max(width, ksize - sum(across)))
     W = normal(outputs, inputs, ksize, ksize)
@@ -140,13 +127,13 @@ def test_winograds_method(
 
 @settings(max_examples=25)
 @given(st.integers(1, 3), st.integers(2, 70), st.integers(2, 70))
-def test_single_passes(dtype, small_blocks, batch, rows, columns):
+def test_elementwise_passes_and_transposition(dtype, small_blocks, batch, rows, columns):
     a, b = (normal(batch, rows, columns, salt=salt).astype(dtype) for salt in range(2))
     np.testing.assert_array_equal(jit.swap_last_axes(a), a.transpose(0, 2, 1))
-    interleaved = np.ascontiguousarray(b.transpose(0, 2, 1)).transpose(0, 2, 1)
-    np.testing.assert_array_equal((Variable(a) - Variable(interleaved)).array, a - b)
+    nhwc = np.ascontiguousarray(b.transpose(0, 2, 1)).transpose(0, 2, 1)
+    np.testing.assert_array_equal((Variable(a) - Variable(nhwc)).array, a - b)
     np.testing.assert_array_equal(F.leaky_relu(b, 0.25).array, np.where(b > 0, b, b / 4))
-    np.testing.assert_array_equal((Variable(interleaved) * a[0, :, :1]).array, b * a[0, :, :1])
+    np.testing.assert_array_equal((Variable(nhwc) * a[0, :, :1]).array, b * a[0, :, :1])
 
 
 @settings(max_examples=20)
@@ -157,17 +144,17 @@ def test_small_products(dtype, rows, depth, columns, transa, transb):
 
 
 @pytest.mark.parametrize("shift", [-1, 1])
-def test_the_guards_notice_a_kernel_that_strays(monkeypatch, shift):
+def test_the_guards_notice_a_kernel_that_writes_out_of_bounds(monkeypatch, shift):
     guard_programs(monkeypatch, pages=False)  # A page would end the process.
     call = program.Program.call
 
-    def strays(self, kernel, times=1, **given):
+    def shifted(self, kernel, times=1, **given):
         call(self, kernel, times, **given | {"out": given["out"] + 4 * shift})
 
-    monkeypatch.setattr(program.Program, "call", strays)
+    monkeypatch.setattr(program.Program, "call", shifted)
     monkeypatch.setattr(program, "_plans", {})
     with pytest.raises(AssertionError, match="wrote outside"):
-        jit.streamed(jit.rectified, [np.ones(20, "f")])
+        jit.elementwise(jit.rectified, [np.ones(20, "f")])
 
 
 @pytest.mark.parametrize(
@@ -188,21 +175,15 @@ def test_every_kernel_compiles_for_other_processors(name, size, instruction, mon
     monkeypatch.setattr(program.Program, "call", record)
     monkeypatch.setattr(program.Program, "run", lambda *_: False)  # So both methods are planned.
     monkeypatch.setattr(program, "_plans", {})
-    monkeypatch.setattr(methods, "choose", lambda problem, _: next(iter(methods.candidates(problem)), None))
+    force_winograd(monkeypatch)
     with np.errstate(all="ignore"):
         for groups, order in [(1, "C"), (67, "C"), (67, "F")]:
-            arrays = [
-                np.ones(shape, f"f{size}", order) for shape in [(1, 67, 24, 24), (67, 67 // groups, 3, 3)]
-            ]
+            shapes = (1, 67, 24, 24), (67, 67 // groups, 3, 3)
+            arrays = [np.ones(shape, f"f{size}", order) for shape in shapes]
             results(
-                "numba",
-                lambda *xs, **options: F.relu(F.convolution_2d(*xs, **options)),
-                arrays,
-                {"pad": 1, "groups": groups},
+                "numba", lambda x, W, n: F.relu(F.convolution_2d(x, W, pad=1, groups=n)), arrays, n=groups
             )
-    for write in (workers.write_run, workers.write_watch):
-        write(code := Code(Unit(4, 1, 1)))
-        texts[write.__name__, None] = code.text()
+    texts |= {(write, None): scalar_function(write) for write in (workers.write_run, workers.write_spin)}
     texts |= {("allocator", i): text for i, text in enumerate(allocator.texts())}
 
     modules = [module for name, module in sys.modules.items() if name.startswith("minigrad.")]
@@ -268,3 +249,12 @@ def test_a_result_that_was_given_another_array_is_not_misread():
     y.array = y.array[:1]
     with pytest.raises(ValueError, match=r"gradient must have shape \(2, 4, 5, 5\), got \(1, 4, 5, 5\)"):
         grad([F.sum(y)], [W])
+
+
+@pytest.mark.parametrize("wanted", [(1,), (3,), (1, 3), (0, 1, 2, 3, 4)], ids=str)
+def test_a_fused_backward_computes_the_weight_gradient_once(wanted):
+    shapes = (2, 3, 5, 5), (4, 3, 1, 1), (4,), (4,), (2, 4, 5, 5)  # x, W, b, scale and residual
+    leaves = [Variable(normal(*shape)) for shape in shapes]
+    with mock.patch.object(conv_jit, "weight_gradient", wraps=conv_jit.weight_gradient) as kernel:
+        grad([F.sum(fused(*leaves))], [leaves[i] for i in wanted])
+    assert kernel.call_count == 1

@@ -11,44 +11,42 @@ from minigrad import Variable, grad
 from minigrad.functions.convolution import jit, methods, positions, winograd
 
 from ..backends.guards import guard_programs
+from ..backends.test_vectors import force_winograd, results
 from ..op_table import convolution
 from ..op_table.row import normal
 
-FACES = ["convolve", "deconvolve", "weight_gradient"]
+KERNELS = ["convolve", "deconvolve", "weight_gradient"]
 
 
 @pytest.fixture
 def used(monkeypatch):
-    """The faces that Winograd's method has given a result for."""
+    """The names of the kernels whose results came from Winograd's method."""
     names, planned = [], jit.planned
 
     def spy(plan, *arguments):
         if plan is winograd.plan_map:
-            names.append(FACES[arguments[3]])
+            names.append(KERNELS[arguments[3]])
         elif plan is winograd.plan_weight_gradient:
-            names.append(FACES[2])
+            names.append(KERNELS[2])
         elif names:
-            names.pop()  # It gave up.
+            names.pop()  # It failed, and the direct method took over.
         return planned(plan, *arguments)
 
     monkeypatch.setattr(jit, "planned", spy)
     return names
 
 
-def faces(kernels, x, W, gy=None, **options):
-    leaves = [Variable(x), Variable(W)]
-    with minigrad.using_config("cpu_kernels", kernels), np.errstate(invalid="ignore"):
-        y = F.convolution_2d(*leaves, **options)
-        gy = normal(*y.shape, salt=3).astype("f").astype(y.dtype) if gy is None else gy
-        return [v.array for v in (y, *grad([y], leaves, [gy]))]
+def convolved(kernels, x, W, gy=None, **options):
+    with np.errstate(invalid="ignore"):
+        return results(kernels, F.convolution_2d, (x, W), gy, salt=3, **options)
 
 
-def test_the_op_tables_samples_reach_all_three_faces(used, request):
+def test_the_op_tables_samples_reach_all_three_kernels(used, request):
     row = convolution.ROWS[0]
-    faces("numba", *row.large[0].inputs[:2], **row.large[0].options)
+    convolved("numba", *row.large[0].inputs[:2], **row.large[0].options)
     request.getfixturevalue("small_blocks")
-    faces("numba", *row.samples[0].inputs[:2], **row.samples[0].options)
-    assert used == 2 * FACES
+    convolved("numba", *row.samples[0].inputs[:2], **row.samples[0].options)
+    assert used == 2 * KERNELS
 
 
 sides = st.tuples(st.integers(0, 7), st.integers(0, 7))
@@ -67,13 +65,13 @@ def guarded(monkeypatch):
 def test_any_size_and_padding(
     small_blocks, used, monkeypatch, points, ksize, stride, batch, height, width, down, across, cover_all
 ):
-    monkeypatch.setattr(methods, "choose", lambda problem, _: methods.candidates(problem)[points])
+    force_winograd(monkeypatch, points)
     size = max(height, ksize - sum(down)), max(width, ksize - sum(across))
     x, W, before = normal(batch, 8, *size), normal(16, 8, ksize, ksize), len(used)
     options = {"stride": stride, "pad": (down, across), "cover_all": cover_all}
-    for actual, expected in zip(*(faces(kernels, x, W, **options) for kernels in ("numba", "numpy"))):
+    for actual, expected in zip(*(convolved(kernels, x, W, **options) for kernels in ("numba", "numpy"))):
         np.testing.assert_allclose(actual, expected, 0, 1e-11)
-    assert used[before:] == FACES
+    assert used[before:] == KERNELS
 
 
 @pytest.mark.parametrize(
@@ -82,11 +80,10 @@ def test_any_size_and_padding(
 def test_the_float32_error(shape, ksize, used):
     x, W = normal(*shape).astype("f"), normal(shape[1], shape[1], ksize, ksize).astype("f")
     options = {"pad": 1, "stride": ksize - 2}
-    for actual, exact in zip(
-        faces("numba", x, W, **options), faces("numpy", x.astype("d"), W.astype("d"), **options)
-    ):
+    wide = convolved("numpy", x.astype("d"), W.astype("d"), **options)
+    for actual, exact in zip(convolved("numba", x, W, **options), wide):
         assert np.linalg.norm(actual - exact) < (4e-6 if ksize == 3 else 1e-5) * np.linalg.norm(exact)
-    assert used == FACES
+    assert used == KERNELS
 
 
 def test_the_float32_error_of_a_deep_sum(used):
@@ -94,7 +91,7 @@ def test_the_float32_error_of_a_deep_sum(used):
     with minigrad.using_config("cpu_kernels", "numpy"):
         exact = F.convolution_2d(x[:1].astype("d"), W, pad=1).array
     assert np.linalg.norm(F.convolution_2d(x, W, pad=1).array[:1] - exact) < 5e-6 * np.linalg.norm(exact)
-    assert used == FACES[:1]
+    assert used == KERNELS[:1]
 
 
 def test_with_the_setting_off_a_convolution_and_its_derivatives_sum_directly(used):
@@ -114,13 +111,13 @@ def test_with_the_setting_off_a_convolution_and_its_derivatives_sum_directly(use
 def test_a_bad_value_reaches_only_what_the_direct_method_gives_it_to(poison, operand, small_blocks):
     arrays = [0.01 * normal(*shape).astype("f") for shape in [(2, 2, 9, 9), (3, 2, 3, 3), (2, 3, 7, 7)]]
     arrays[operand][1, 1, 2, 0] = poison
-    for actual, expected in zip(faces("numba", *arrays), faces("numpy", *arrays)):
+    for actual, expected in zip(convolved("numba", *arrays), convolved("numpy", *arrays)):
         np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
         np.testing.assert_array_equal(np.isinf(actual), np.isinf(expected))
 
 
 def spots(rng, shape, share):
-    """Whole cells, with all their channels."""
+    """A random mask of that share of the cells, the same for all channels."""
     return rng.random((shape[0], 1, *shape[2:])) < share
 
 
@@ -131,7 +128,7 @@ MAPS = {
     "no data": lambda rng, s: np.where(spots(rng, s, 0.004), -1e9, rng.standard_normal(s)),
     "one channel's outliers": lambda rng, s: rng.standard_normal(s) + 1e7 * (rng.random(s) < 2e-4),
     "bright spots": lambda rng, s: rng.random(s) + 1e3 * spots(rng, s, 0.01),
-    "steep": lambda rng, s: rng.random(s) * 8.0 ** (np.arange(s[3]) - 12),
+    "exponential": lambda rng, s: rng.random(s) * 8.0 ** (np.arange(s[3]) - 12),
 }
 WEIGHTS = {
     "normal": lambda rng, s: rng.standard_normal(s),
@@ -146,20 +143,20 @@ WEIGHTS = {
 
 @pytest.fixture(params=[(3, 1, 0), (3, 1, 1), (3, 1, 2), (4, 2, 1), (3, 2, 0)], ids=str)
 def geometry(request, monkeypatch):
-    """A kernel's size and stride, with a method for it. Spoilt positions are redone however many they are."""
+    """A kernel's size and stride, with a method for it. Inexact positions are recomputed, however many."""
     ksize, stride, points = request.param
-    monkeypatch.setattr(methods, "choose", lambda problem, _: methods.candidates(problem)[points])
-    monkeypatch.setattr(positions, "pays", lambda *_: True)
+    force_winograd(monkeypatch, points)
+    monkeypatch.setattr(positions, "is_faster", lambda *_: True)
     return ksize, stride
 
 
 def assert_small_beside_the_terms(arrays, **options):
-    """In all three faces. Where every term is 0, so is the bound."""
+    """Check the result and both gradients. Where every term is 0, the bound is 0."""
     arrays = [array.astype("f") for array in arrays]
     wide = [array.astype("d") for array in arrays]
-    exact, terms = faces("numpy", *wide, **options), faces("numpy", *map(abs, wide), **options)
-    for face, actual, expected, size in zip(FACES, faces("numba", *arrays, **options), exact, terms):
-        assert (abs(actual - expected) <= 1e-3 * size).all(), face
+    exact, terms = convolved("numpy", *wide, **options), convolved("numpy", *map(abs, wide), **options)
+    for name, actual, expected, size in zip(KERNELS, convolved("numba", *arrays, **options), exact, terms):
+        assert (abs(actual - expected) <= 1e-3 * size).all(), name
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
@@ -174,7 +171,7 @@ def test_each_error_is_small_beside_the_terms_of_its_own_sum(geometry, maps, wei
 @pytest.mark.parametrize("maps", ["mostly empty", "no data"])
 @pytest.mark.parametrize(("shape", "outputs"), [((1, 70, 6, 6), 140), ((7, 18, 24, 20), 70)])
 @pytest.mark.usefixtures("guarded")
-def test_the_checks_in_each_cut_of_the_work(geometry, maps, shape, outputs, rng):
+def test_the_checks_in_each_partition_of_the_work(geometry, maps, shape, outputs, rng):
     (ksize, stride), (batch, inputs, height, width) = geometry, shape
     x, gy = (MAPS[maps](rng, s) for s in (shape, (batch, outputs, height // stride, width // stride)))
     assert_small_beside_the_terms([x, normal(outputs, inputs, ksize, ksize), gy], pad=1, stride=stride)
@@ -198,8 +195,8 @@ def test_outliers_that_share_a_tile_but_few_taps_of_the_weight_gradient(rng):
 def test_taps_that_meet_only_zeros_get_a_gradient_of_zero(used, rng):
     x, gy = rng.standard_normal((2, 4, 32, 32, 32), "f")
     x[:, :, :, 1::2] = gy[:, :, :, 1::2] = 0
-    gW = faces("numba", x, normal(32, 32, 3, 3).astype("f"), gy, pad=1)[2]
-    assert used[-1] == FACES[2] and gW[..., 1].all() and not gW[..., ::2].any()
+    gW = convolved("numba", x, normal(32, 32, 3, 3).astype("f"), gy, pad=1)[2]
+    assert used[-1] == KERNELS[2] and gW[..., 1].all() and not gW[..., ::2].any()
 
 
 @pytest.mark.parametrize("dtype", ["f", "d"])
@@ -218,10 +215,10 @@ def test_a_window_of_zeros_gives_exactly_the_bias(geometry, dtype, used, rng):
             empty = op(x, abs(W), **options).array == 0
         y = op(x, W, b, **options, **extra).array
         assert empty.any() and (y == expected)[empty].all()
-    assert used == [FACES[0], FACES[1], FACES[0]]
+    assert used == [KERNELS[0], KERNELS[1], KERNELS[0]]
 
 
-def test_positions_beside_an_outlier_are_redone_with_their_epilogue(geometry, used, rng):
+def test_positions_beside_an_outlier_are_recomputed_with_their_epilogue(geometry, used, rng):
     (ksize, stride), x = geometry, normal(2, 24, 20, 20).astype("f")
     W, (b, scale) = normal(24, 24, ksize, ksize).astype("f"), normal(2, 24).astype("f")
     residual = normal(2, 24, 20 // stride, 20 // stride).astype("f")
@@ -232,12 +229,12 @@ def test_positions_beside_an_outlier_are_redone_with_their_epilogue(geometry, us
         expected = F.fused_convolution_2d(x, W, b, **options).array
         is_far = F.convolution_2d(abs(x), abs(W), stride=stride, pad=1).array < 1e4
     np.testing.assert_allclose(y[is_far], expected[is_far], 0, 2e-3)
-    assert used == FACES[:1]
+    assert used == KERNELS[:1]
 
 
 @pytest.mark.parametrize("rectified", [False, True])
-def test_ordinary_data_needs_nothing_done_twice(rectified, used, monkeypatch):
+def test_ordinary_data_needs_nothing_recomputed(rectified, used, monkeypatch):
     monkeypatch.setattr(positions, "compute", None)
     x, gy = normal(2, 8, 64, 28, 28).astype("f").clip(0 if rectified else None, None)
-    faces("numba", x, normal(64, 64, 3, 3).astype("f"), gy, pad=1)
-    assert used == FACES
+    convolved("numba", x, normal(64, 64, 3, 3).astype("f"), gy, pad=1)
+    assert used == KERNELS

@@ -62,8 +62,8 @@ def test_the_deterministic_backward_needs_little_scratch(gpu, machine):
     [
         (F.convolution_2d, 1, 1, {}),
         (F.deconvolution_2d, 1, 1, {}),
-        (F.convolution_2d, 2, 2, {"lower": 1}),
-        (F.deconvolution_2d, 2, 2, {"lift": 1}),
+        (F.convolution_2d, 2, 2, {"im2col": 1}),
+        (F.deconvolution_2d, 2, 2, {"col2im": 1}),
     ],
 )
 def test_simple_kernels_take_one_product_and_at_most_one_shuffle(op, ksize, stride, expected, gpu, machine):
@@ -150,7 +150,7 @@ def test_gradients_are_handed_out_with_no_copy_and_share_no_memory(gpu, machine)
 def test_all_that_follows_a_fused_convolution_is_one_launch(gpu, machine):
     x, (W, b) = feature_map(gpu, 2, 4, 6, 6), gpu.send([normal(4, 4, 1, 1).astype("f"), np.ones(4, "f")])
     F.fused_convolution_2d(x, W, b, scale=b, residual=x, slope=0.1)
-    assert +machine.launches == {"cupy.matmul": 1, "minigrad_finish": 1}
+    assert +machine.launches == {"cupy.matmul": 1, "minigrad_epilogue": 1}
 
 
 def test_a_chain_of_ops_stays_channels_last(gpu, machine):

@@ -1,7 +1,5 @@
 """Convolution and its transpose, against loops over positions and taps."""
 
-import math
-
 import numpy as np
 
 import minigrad.functions as F
@@ -18,7 +16,7 @@ def sides(pad, ndim):
     return np.array([per_axis(p, 2) for p in ([pad] * ndim if isinstance(pad, int) else pad)]).T
 
 
-def meetings(small, large, ksize, stride, dilate, before):
+def taps_on_the_map(small, large, ksize, stride, dilate, before):
     """Each position of the small map, a tap, and the cell of the large map that they meet."""
     for position in np.ndindex(*small):
         for tap in np.ndindex(*ksize):
@@ -44,11 +42,9 @@ def convolution(x, W, b=None, stride=1, pad=0, cover_all=False, dilate=1, groups
         out = np.ceil(size / stride).astype(int)
         before = np.maximum((out - 1) * stride + extent - size, 0) // 2
     else:
-        out = [
-            (math.ceil if cover_all else math.floor)(n) + 1 for n in (size + before + after - extent) / stride
-        ]
+        out = (np.ceil if cover_all else np.floor)((size + before + after - extent) / stride).astype(int) + 1
     y, dense = np.zeros((len(x), len(W), *out)), ungrouped(W, groups)
-    for position, tap, cell in meetings(out, size, W.shape[2:], stride, dilate, before):
+    for position, tap, cell in taps_on_the_map(out, size, W.shape[2:], stride, dilate, before):
         y[..., *position] += x[..., *cell] @ dense[..., *tap].T
     return y if b is None else y + b.reshape(-1, *[1] * ndim)
 
@@ -63,7 +59,7 @@ def deconvolution(x, W, b=None, stride=1, pad=0, outsize=None, dilate=1, groups=
         before = np.maximum(full - out, 0) // 2
     out, dense = out if outsize is None else per_axis(outsize, ndim), ungrouped(W, groups)
     y = np.zeros((len(x), dense.shape[1], *out))
-    for position, tap, cell in meetings(size, out, W.shape[2:], stride, dilate, before):
+    for position, tap, cell in taps_on_the_map(size, out, W.shape[2:], stride, dilate, before):
         y[..., *cell] += x[..., *position] @ dense[..., *tap]
     return y if b is None else y + b.reshape(-1, *[1] * ndim)
 
@@ -79,7 +75,7 @@ def fused_by_position(x, W, b=None, scale=None, residual=None, **options):
 
 
 X, W = normal(2, 4, 6, 7), normal(4, 4, 3, 2)
-SMALL = normal(2, 4, 3, 4)
+SMALL, LARGE, VOLUME = normal(2, 4, 3, 4), normal(3, 32, 40, 36), normal(2, 4, 4, 5, 3)
 
 SHARED_BAD = [
     Bad(Call(X, W, stride=0), ValueError, "stride must be at least 1, got 0"),
@@ -125,7 +121,7 @@ ROWS = [
             Bad(Call(X, W, dilate=3), ValueError, r"x must be large enough for a window of \(7, 4\)"),
         ],
         large=[
-            Call(normal(3, 32, 40, 36), normal(48, 32, 3, 3), normal(48), pad=1),
+            Call(LARGE, normal(48, 32, 3, 3), normal(48), pad=1),
             Call(normal(20, 64, 14, 14), normal(48, 64, 3, 3), normal(48), pad=1),
             Call(normal(2, 256, 6, 6), normal(520, 256, 3, 3), pad=1),
             Call(normal(2, 64, 48, 48), normal(64, 64, 1, 1)),
@@ -137,14 +133,7 @@ ROWS = [
         convolution,
         [
             Call(normal(2, 3, 11), normal(4, 3, 3), normal(4), stride=2, pad=((1, 2),), dilate=2),
-            Call(
-                normal(2, 4, 4, 5, 3),
-                normal(2, 2, 2, 3, 1),
-                stride=(1, 2, 2),
-                pad=1,
-                groups=2,
-                cover_all=True,
-            ),
+            Call(VOLUME, normal(2, 2, 2, 3, 1), stride=(1, 2, 2), pad=1, groups=2, cover_all=True),
             Call(normal(1, 2, 3, 3, 2, 3), normal(2, 2, 2, 2, 1, 2), pad="same"),
         ],
         [Call(normal(0, 3, 5), normal(2, 3, 3))],
@@ -179,12 +168,7 @@ ROWS = [
         ],
         large=[
             Call(
-                normal(3, 32, 40, 36),
-                normal(48, 32, k, k),
-                normal(48),
-                normal(48, salt=1),
-                normal(3, 48, 40, 36),
-                pad="same",
+                LARGE, normal(48, 32, k, k), normal(48), normal(48, salt=1), normal(3, 48, 40, 36), pad="same"
             )
             for k in (1, 3)
         ],

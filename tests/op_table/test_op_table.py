@@ -294,9 +294,9 @@ def test_large_inputs_equal_the_cpus(row, cpu_row, case, dtype, gpu):
 class CountingPool(threads.Pool):
     most_tasks = 0
 
-    def run(self, task, items, helper_scope):
+    def run(self, task, items, worker_scope):
         self.most_tasks = max(self.most_tasks, len(items))
-        super().run(task, items, helper_scope)
+        super().run(task, items, worker_scope)
 
     def summon(self, helpers, watch):
         self.most_tasks = max(self.most_tasks, helpers + 1)

@@ -13,7 +13,7 @@ def matmul(a: Array, b: Array) -> Array:
     return np.matmul(widen(a), widen(b)).astype(a.dtype, copy=False)
 
 
-def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
+def elementwise(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     return function(*arrays)
 
 
@@ -39,7 +39,7 @@ def channels_last(x: Array) -> Array:
 
 
 def at_least(generator: Any, ratio: float, shape: Shape) -> Array:
-    """Which of these uniform draws are at least `ratio`."""
+    """A mask of where new uniform random numbers are at least `ratio`."""
     return np.asarray(generator.random_sample(shape) >= ratio)
 
 

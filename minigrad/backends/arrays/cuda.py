@@ -2,7 +2,7 @@
 
 from cupy import matmul
 
-from minigrad.backends.arrays.elementwise_cuda import at_least, floor_divide, remainder, streamed
+from minigrad.backends.arrays.elementwise_cuda import at_least, elementwise, floor_divide, remainder
 from minigrad.backends.arrays.scatter_cuda import add_at
 from minigrad.backends.arrays.sums_cuda import total
 from minigrad.backends.arrays.transpose_cuda import channels_first, channels_last
@@ -12,9 +12,9 @@ __all__ = [
     "at_least",
     "channels_first",
     "channels_last",
+    "elementwise",
     "floor_divide",
     "matmul",
     "remainder",
-    "streamed",
     "total",
 ]

@@ -1,4 +1,4 @@
-"""Functions of one element at a time on a GPU, each in one launch."""
+"""Elementwise functions on a GPU, each in one launch."""
 
 import functools
 import math
@@ -31,7 +31,7 @@ _divmod = cupy.ElementwiseKernel(
     "minigrad_divmod",
 )
 # Draw i of SplitMix64 depends only on the seed and i. So a mask needs one number from the host, and no
-# generator on the card that would have to be seeded apart from NumPy's.
+# generator on the GPU that would have to be seeded apart from NumPy's.
 _at_least = cupy.ElementwiseKernel(
     "uint64 seed, float64 ratio",
     "bool kept",
@@ -45,10 +45,9 @@ _at_least = cupy.ElementwiseKernel(
 )
 
 
-def _formula(inputs: str, expression: str, name: str) -> Any:
-    return cupy.ElementwiseKernel(
-        inputs, "T y", f"{COMPUTE_IN_S} y = T({expression})", f"minigrad_{name}", preamble=WIDER
-    )
+def _formula(inputs: str, expression: str, name: str, setup: str = "") -> Any:
+    body = f"{COMPUTE_IN_S} {setup} y = T({expression})"
+    return cupy.ElementwiseKernel(inputs, "T y", body, f"minigrad_{name}", preamble=WIDER)
 
 
 _where_positive = _formula("T x, T signs", "S(signs) > 0 ? S(x) : S(0)", "where_positive")
@@ -64,16 +63,11 @@ _huber = _formula(
     "fabs(S(x)) <= S(delta) ? S(x) * S(x) / 2 : S(delta) * (fabs(S(x)) - S(delta) / 2)",
     "huber",
 )
-_times_sech_squared = cupy.ElementwiseKernel(
+_times_sech_squared = _formula(
     "float64 rate, float64 height, T values, T x",
-    "T y",
-    COMPUTE_IN_S
-    + """
-    S power = exp(fabs(S(x)) * S(-2 * rate));
-    y = T(power * S(4 * height) / ((power + 1) * (power + 1)) * S(values));
-    """,
-    "minigrad_times_sech_squared",
-    preamble=WIDER,
+    "power * S(4 * height) / ((power + 1) * (power + 1)) * S(values)",
+    "times_sech_squared",
+    setup="S power = exp(fabs(S(x)) * S(-2 * rate));",
 )
 _logistic_error = _formula(
     "T x, T t", "((S(x) > 0) - S(t)) + (S(x) > 0 ? -1 : 1) / (1 + exp(fabs(S(x))))", "logistic_error"
@@ -90,32 +84,30 @@ _FUSED: dict[Any, Any] = {
 }
 
 
-def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
-    """CuPy walks and writes in C order. On channels-last maps its reads would be scattered, and the next
-    convolution would have to transpose the result back.
+def elementwise(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
+    """`function(*arrays)`, in the memory order of the largest array.
+
+    CuPy iterates in C order. On NHWC maps its reads would be scattered, and the next convolution would have
+    to transpose the result back.
     """
     if function is operator.iadd and device_of(arrays[0]).id != cupy.cuda.runtime.getDevice():
         with device_scope(arrays[0]):  # The backward walk adds gradients outside any node.
-            return streamed(function, arrays)
+            return elementwise(function, arrays)
     if isinstance(function, functools.partial) and function.func in _FUSED:
         function = functools.partial(_FUSED[function.func], *function.args)
     function = _FUSED.get(function, function)
-    orders = _walking_order(*[(array.shape, array.strides) for array in arrays])
+    orders = _iteration_order(*[(array.shape, array.strides) for array in arrays])
     if orders is None:
         return function(*arrays)
     order, back = orders
-    views = [
-        array if array.ndim == len(order) else array[(None,) * (len(order) - array.ndim)] for array in arrays
-    ]
+    views = [a if a.ndim == len(order) else a[(None,) * (len(order) - a.ndim)] for a in arrays]
     return function(*[view.transpose(order) for view in views]).transpose(back)
 
 
 @functools.lru_cache(maxsize=1024)
-def _walking_order(*layouts: tuple[Shape, Shape]) -> tuple[Shape, Shape] | None:
-    """From shapes and strides: the largest array's order in memory and its inverse, or None for C order."""
-    shape, strides = max(
-        layouts, key=lambda layout: (len(layout[0]), math.prod(layout[0]), 0 not in layout[1])
-    )
+def _iteration_order(*layouts: tuple[Shape, Shape]) -> tuple[Shape, Shape] | None:
+    """The largest array's axis order and its inverse, or None for C order. A layout is (shape, strides)."""
+    shape, strides = max(layouts, key=lambda pair: (len(pair[0]), math.prod(pair[0]), 0 not in pair[1]))
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
     long = [axis for axis in order if shape[axis] > 1]
     return None if 0 in strides or long == sorted(long) else (tuple(order), inverse_permutation(order))

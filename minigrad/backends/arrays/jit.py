@@ -16,7 +16,7 @@ from minigrad.backends.devices import Array, widen
 from minigrad.backends.layout import is_channels_last, is_dense, memory_order, move_channels_last
 from minigrad.backends.pointwise import leaked, rectified, where_positive
 from minigrad.backends.threads import run
-from minigrad.backends.vector import products, streams
+from minigrad.backends.vector import passes, products
 from minigrad.backends.vector.program import planned
 
 add_at, at_least, floor_divide, remainder = cpu.add_at, cpu.at_least, cpu.floor_divide, cpu.remainder
@@ -30,15 +30,8 @@ def matmul(a: Array, b: Array) -> Array:
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     a, b = widen(a), widen(b)
     out = np.empty(batch + (rows, columns), a.dtype)
-    if (
-        not batch
-        and products.pays(rows, depth, columns)
-        and not _raises()
-        and a.dtype == b.dtype
-        and a.dtype in _WIDE
-        and a.flags.forc
-        and b.flags.forc
-    ):
+    is_plain = a.dtype == b.dtype and a.dtype in _WIDE and a.flags.forc and b.flags.forc
+    if not batch and is_plain and products.is_faster(rows, depth, columns) and not _raises():
         shape = rows, depth, columns, not a.flags.c_contiguous, not b.flags.c_contiguous
         planned(products.plan, out.itemsize, *shape).run(a, b, out)
         return out.astype(dtype, copy=False)
@@ -52,16 +45,15 @@ def matmul(a: Array, b: Array) -> Array:
 
     if batch and batch[0] > 1:
         a, b = np.broadcast_to(a, batch + a.shape[-2:]), np.broadcast_to(b, batch + b.shape[-2:])
-        run_products(
-            by_batch, blocks.split(batch[0], blocks.even(min(out.size * depth // blocks.PRODUCT, 32)))
-        )
+        tasks = blocks.even(min(out.size * depth // blocks.PRODUCT, 32))
+        run_products(by_batch, blocks.split(batch[0], tasks))
     else:
         run_products(by_tile, blocks.tiles(rows, depth * math.prod(batch), columns))
     return out.astype(dtype, copy=False)
 
 
-def plain(a: Array) -> Array:
-    """Contiguous, and in at least float32, as the kernels of a program need it."""
+def contiguous(a: Array) -> Array:
+    """`a` as generated kernels need it: contiguous, and in at least float32."""
     return np.ascontiguousarray(widen(a))
 
 
@@ -70,7 +62,7 @@ def swap_last_axes(a: Array) -> Array:
         return cpu.swap_last_axes(a)
     batch, rows, columns = a.shape
     out = np.empty((batch, columns, rows), a.dtype)
-    planned(streams.plan_swap, a.itemsize, batch, rows, columns).run(a, out)
+    planned(passes.plan_transpose, a.itemsize, batch, rows, columns).run(a, out)
     return out
 
 
@@ -87,24 +79,20 @@ def channels_first(x: Array) -> Array:
     return swap_last_axes(move_channels_last(x).reshape(len(x), -1, x.shape[1])).reshape(x.shape)
 
 
-def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
-    """The commonest functions go to the pool, if the last array is like the first or is one a channel."""
+def elementwise(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
+    """`function(*arrays)`. Common ones use the pool, if the last array is like the first or per channel."""
     first, last = arrays[0], arrays[-1]
     formula = _FORMULAS.get(getattr(function, "func", function))
-    if (
-        not (formula and first.dtype == last.dtype and first.dtype in _WIDE and all(map(is_dense, arrays)))
-        or _raises()
-    ):
+    is_plain = first.dtype == last.dtype and first.dtype in _WIDE
+    if not (formula and is_plain and all(map(is_dense, arrays))) or _raises():
         return function(*arrays)
-    interleaved, in_place = is_channels_last(first), function is operator.iadd
+    nhwc, in_place = is_channels_last(first), function is operator.iadd
     by_channel = first.shape[1:2] + (1,) * (first.ndim - 2)
     if first.shape == last.shape and not (in_place and np.may_share_memory(first, last)):
-        program = planned(streams.plan_elementwise, first.itemsize, formula, first.size)
-        last = channels_last(last) if interleaved else channels_first(last)
-    elif (
-        (interleaved or first.ndim == 2) and last.shape in (by_channel, (1, *by_channel)) and last.size >= 16
-    ):
-        program = planned(streams.plan_by_row, first.itemsize, formula, first.size // last.size, last.size)
+        program = planned(passes.plan_elementwise, first.itemsize, formula, first.size)
+        last = channels_last(last) if nhwc else channels_first(last)
+    elif (nhwc or first.ndim == 2) and last.shape in (by_channel, (1, *by_channel)) and last.size >= 16:
+        program = planned(passes.plan_by_row, first.itemsize, formula, first.size // last.size, last.size)
     else:
         return function(*arrays)
     out = first if in_place else np.empty_like(first)
@@ -113,12 +101,12 @@ def streamed(function: Callable[..., Array], arrays: Sequence[Array]) -> Array:
 
 
 def _raises() -> bool:
-    """Generated kernels report no overflow, so NumPy serves where the user has asked to be stopped at one."""
+    """Whether `numpy.errstate` asks for errors. Generated kernels cannot report an overflow."""
     return "raise" in np.geterr().values()
 
 
 def total(x: Array, axes: tuple[int, ...], dtype: Any) -> Array:
-    """Sums over the axes that are outermost in memory, as for a bias's gradient, go to the pool."""
+    """Sums over `axes`. They run on the pool if those are outermost in memory, as for a bias gradient."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     columns = math.prod(x.shape[axis] for axis in kept)
     matrix = x.transpose([axis for axis in memory_order(x) if axis in axes] + kept)
@@ -133,7 +121,7 @@ def total(x: Array, axes: tuple[int, ...], dtype: Any) -> Array:
 
 @kernel
 def _column_sums(matrix: Array, out: Array) -> None:
-    # Apart from `out`, whose ends share cache lines with other threads' sums.
+    # Not summed in `out`, whose ends share cache lines with other threads' sums.
     sums = np.zeros(len(out))
     for row in range(len(matrix)):
         for column in range(len(sums)):

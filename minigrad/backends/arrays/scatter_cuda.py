@@ -1,4 +1,4 @@
-"""Adding values at places of an array on a GPU, with atomics or in a fixed order."""
+"""Scatter-add on a GPU, with atomics or in a fixed order."""
 
 from typing import Any
 
@@ -32,6 +32,6 @@ def add_at(out: Array, index: Any, values: Array) -> None:
 
 
 def add_in_order(out: Array, places: Array, values: Array) -> None:
-    """Add values at flat places of a contiguous array, with no atomics. A place of -1 is nowhere."""
+    """Add values at flat indices of a contiguous array, with no atomics. An index of -1 is skipped."""
     order = cupy.argsort(places)  # CuPy's sort is stable.
     _add_runs(places[order], values[order], places.size, out.reshape(-1), size=places.size)

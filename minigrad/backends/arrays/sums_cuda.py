@@ -46,14 +46,8 @@ def total(x: Array, axes: tuple[int, ...], dtype: Any) -> Array:
         narrow = step is passes[-1] and dtype == x.dtype
         out = cupy.empty(step.outer * step.chunks * step.inner, x.dtype if narrow else np.float64)
         inputs = (sums, None) if sums is ordered else (None, sums)
-        SUMS.launch(
-            "sum_middle_axis",
-            x.dtype,
-            step.threads,
-            *inputs,
-            *((out, None) if narrow else (None, out)),
-            *step,
-        )
+        outputs = (out, None) if narrow else (None, out)
+        SUMS.launch("sum_middle_axis", x.dtype, step.threads, *inputs, *outputs, *step)
         sums = out
     kept = [a for a in order if a not in axes]
     if kept != sorted(kept):

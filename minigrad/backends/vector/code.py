@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-WORD = ir.IntType(64)
+INT64 = ir.IntType(64)
 _INDEX = ir.IntType(32)
 
 
 class Unit(NamedTuple):
-    """What a kernel computes with: floats of `size` bytes, `lanes` to a vector, `vectors` to a panel."""
+    """A processor's vector shape: floats of `size` bytes, `lanes` in a vector, `vectors` in a panel."""
 
     size: int
     lanes: int
@@ -25,31 +25,31 @@ class Unit(NamedTuple):
         return self.lanes * self.vectors
 
 
-def _operator(of_words: str, of_floats: str = "") -> Callable[[Value, Value | float], Value]:
+def _operator(of_ints: str, of_floats: str = "") -> Callable[[Value, Value | float], Value]:
     def apply(a: Value, b: Value | float) -> Value:
-        if a.is_word:
-            return Value(a.builder, getattr(a.builder, of_words)(a.ir, a.like(b)))
-        return Value(a.builder, getattr(a.builder, of_floats)(a.ir, a.like(b), flags=["contract"]))
+        if a.is_int:
+            return Value(a.builder, getattr(a.builder, of_ints)(a.ir, a.operand(b)))
+        return Value(a.builder, getattr(a.builder, of_floats)(a.ir, a.operand(b), flags=["contract"]))
 
     return apply
 
 
 def _comparison(sign: str) -> Callable[[Value, Value | float], Value]:
     def apply(a: Value, b: Value | float) -> Value:
-        compare = a.builder.icmp_signed if a.is_word else a.builder.fcmp_ordered
-        return Value(a.builder, compare(sign, a.ir, a.like(b)))
+        compare = a.builder.icmp_signed if a.is_int else a.builder.fcmp_ordered
+        return Value(a.builder, compare(sign, a.ir, a.operand(b)))
 
     return apply
 
 
 class Value:
-    """A word, a float or a vector of either, which exists when the kernel runs."""
+    """An LLVM value: an integer, a float or a vector of either."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.ir = builder, value
-        self.is_word = isinstance(getattr(value.type, "element", value.type), ir.IntType)
+        self.is_int = isinstance(getattr(value.type, "element", value.type), ir.IntType)
 
-    def like(self, other: Value | float) -> Any:
+    def operand(self, other: Value | float) -> Any:
         if isinstance(other, Value):
             return other.ir
         kind = self.ir.type
@@ -64,18 +64,15 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
 
     def __abs__(self) -> Value:
-        """Of a float, or of a vector of them."""
         kind = self.ir.type
-        name = (
-            f"v{kind.count}{kind.element.intrinsic_name}" if hasattr(kind, "count") else kind.intrinsic_name
-        )
-        return _intrinsic(self.builder, f"llvm.fabs.{name}", [self.ir], kind)
+        prefix, element = (f"v{kind.count}", kind.element) if hasattr(kind, "count") else ("", kind)
+        return _intrinsic(self.builder, f"llvm.fabs.{prefix}{element.intrinsic_name}", [self.ir], kind)
 
     def __invert__(self) -> Value:
         return Value(self.builder, self.builder.not_(self.ir))
 
     def where(self, yes: Value, no: Value | float) -> Value:
-        return Value(self.builder, self.builder.select(self.ir, yes.ir, yes.like(no)))
+        return Value(self.builder, self.builder.select(self.ir, yes.ir, yes.operand(no)))
 
     def at_most(self, limit: Value | float) -> Value:
         return (self < limit).where(self, limit)
@@ -84,22 +81,22 @@ class Value:
         return (self > limit).where(self, limit)
 
     def is_nonzero(self) -> Value:
-        compare = self.builder.icmp_signed if self.is_word else self.builder.fcmp_unordered
-        return Value(self.builder, compare("!=", self.ir, self.like(0)))
+        compare = self.builder.icmp_signed if self.is_int else self.builder.fcmp_unordered
+        return Value(self.builder, compare("!=", self.ir, self.operand(0)))
 
     def as_bits(self) -> Value:
-        """A float's bits as a word, or a vector's as integers that are as wide as its floats."""
+        """A float's bits as an int64, or a vector's as integers that are as wide as its floats."""
         kind = self.ir.type
         integer = ir.IntType(32 if getattr(kind, "element", kind) == ir.FloatType() else 64)
         if isinstance(kind, ir.VectorType):
             return Value(self.builder, self.builder.bitcast(self.ir, ir.VectorType(integer, kind.count)))
-        return Value(self.builder, self.builder.zext(self.builder.bitcast(self.ir, integer), WORD))
+        return Value(self.builder, self.builder.zext(self.builder.bitcast(self.ir, integer), INT64))
 
     def bit_count(self) -> Value:
-        return _intrinsic(self.builder, "llvm.ctpop.i64", [self.ir], WORD)
+        return _intrinsic(self.builder, "llvm.ctpop.i64", [self.ir], INT64)
 
-    def narrowed(self, bits: int) -> Value:
-        """The low bits of a word, to be stored."""
+    def truncated(self, bits: int) -> Value:
+        """The low bits of an integer."""
         return Value(self.builder, self.builder.trunc(self.ir, ir.IntType(bits)))
 
     def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
@@ -109,7 +106,7 @@ class Value:
 
 
 class Code:
-    """A function of `count` words, `arguments`, that is being written. If it `returns`, that is a word."""
+    """A builder of one function with `count` int64 `arguments`. If it `returns`, it returns an int64."""
 
     def __init__(self, unit: Unit, count: int = 2, returns: bool = False) -> None:
         self.unit, self.module = unit, ir.Module()
@@ -122,7 +119,7 @@ class Code:
     def value(self, value: Any) -> Value:
         if isinstance(value, Value):
             return value
-        return Value(self.builder, ir.Constant(WORD, value) if isinstance(value, int) else value)
+        return Value(self.builder, ir.Constant(INT64, value) if isinstance(value, int) else value)
 
     def fold(
         self,
@@ -135,7 +132,7 @@ class Code:
     ) -> list[Value]:
         """`for i in range(start, stop, step): values = body(i, values)`, with the values in registers.
 
-        It ends early after a turn that makes `until(*values)` true.
+        It ends early after an iteration that makes `until(*values)` true.
         """
         first = self.value(start)
 
@@ -143,13 +140,13 @@ class Code:
             before, again, after = self.builder.block, self._block(), self._block()
             self.builder.branch(again)
             self.builder.position_at_end(again)
-            i, *carried = joins = [self._join(value, before) for value in (first, *values)]
+            i, *carried = phis = [self._phi(value, before) for value in (first, *values)]
             results = [*body(i, carried), i + step]
             goes_on = results[-1] < stop
             if until:
                 goes_on &= ~until(*results[:-1])
-            for join, result in zip([*joins[1:], i], results, strict=True):
-                join.ir.add_incoming(result.ir, self.builder.block)
+            for phi, result in zip([*phis[1:], i], results, strict=True):
+                phi.ir.add_incoming(result.ir, self.builder.block)
             self.builder.cbranch(goes_on.ir, again, after)
             self.builder.position_at_end(after)
             return results[:-1]
@@ -158,38 +155,39 @@ class Code:
 
     def each_bit(
         self,
-        word: Value,
+        bits: Value,
         body: Callable[[Value, list[Value]], Sequence[Value]],
         values: Sequence[Value],
         until: Callable[..., Value] | None = None,
     ) -> list[Value]:
-        """As `fold`, over the places of a word's set bits."""
+        """`fold` over the indices of an integer's set bits."""
 
-        def turn(_: Value, state: list[Value]) -> list[Value]:
+        def iterate(_: Value, state: list[Value]) -> list[Value]:
             rest, *values = state
-            place = _intrinsic(self.builder, "llvm.cttz.i64", [rest.ir, ir.IntType(1)(1)], WORD)
+            place = _intrinsic(self.builder, "llvm.cttz.i64", [rest.ir, ir.IntType(1)(1)], INT64)
             return [rest & rest - 1, *body(place, values)]
 
         def is_over(rest: Value, *values: Value) -> Value:
             return ~rest.is_nonzero() | until(*values) if until else ~rest.is_nonzero()
 
+        state = [bits, *values]
         return self.either(
-            word.is_nonzero(), lambda: self.fold(0, 64, 1, turn, [word, *values], is_over)[1:], values
+            bits.is_nonzero(), lambda: self.fold(0, 64, 1, iterate, state, is_over)[1:], values
         )
 
     def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         before, again, after = self.builder.block, self._block(), self._block()
         self.builder.cbranch((self.value(start) < stop).ir, again, after)
         self.builder.position_at_end(again)
-        i = self._join(self.value(start), before)
+        i = self._phi(self.value(start), before)
         yield i
         i.ir.add_incoming((following := i + step).ir, self.builder.block)
         self.builder.cbranch((following < stop).ir, again, after)
         self.builder.position_at_end(after)
 
     @contextlib.contextmanager
-    def forever(self) -> Iterator[Callable[[Value], None]]:
-        """Repeat a block. It is given a function that leaves it if a condition holds."""
+    def loop(self) -> Iterator[Callable[[Value], None]]:
+        """An endless loop, as a `with` block. It yields a function that breaks if a condition holds."""
         again, after = self._block(), self._block()
 
         def leave_if(condition: Value) -> None:
@@ -212,46 +210,45 @@ class Code:
         before = self.builder.block
         with self.when(condition):
             values, inside = new(), self.builder.block
-        joins = [self._join(value, before) for value in old]
-        for join, value in zip(joins, values, strict=True):
-            join.ir.add_incoming(value.ir, inside)
-        return joins
+        phis = [self._phi(value, before) for value in old]
+        for phi, value in zip(phis, values, strict=True):
+            phi.ir.add_incoming(value.ir, inside)
+        return phis
 
     def _block(self) -> Any:
         return self.function.append_basic_block()
 
-    def _join(self, value: Value, block: Any) -> Value:
-        join = self.builder.phi(value.ir.type)
-        join.add_incoming(value.ir, block)
-        return self.value(join)
+    def _phi(self, value: Value, block: Any) -> Value:
+        phi = self.builder.phi(value.ir.type)
+        phi.add_incoming(value.ir, block)
+        return self.value(phi)
 
-    def pointer(self, address: Value, kind: Any = WORD) -> Any:
+    def pointer(self, address: Value, kind: Any = INT64) -> Any:
         return self.builder.inttoptr(address.ir, kind.as_pointer())
 
-    def word(self, table: Value, index: Value | int = 0) -> Value:
+    def int64(self, table: Value, index: Value | int = 0) -> Value:
         return self.value(self.builder.load(self.pointer(table + index * 8)))
 
-    def stack(self, words: int) -> Value:
-        """The address of that many words on the stack."""
+    def stack(self, count: int) -> Value:
+        """The address of that many int64 on the stack."""
         with self.builder.goto_entry_block():
             self.builder.position_at_start(self.builder.block)
-            return self.value(self.builder.ptrtoint(self.builder.alloca(ir.ArrayType(WORD, words)), WORD))
+            return self.value(self.builder.ptrtoint(self.builder.alloca(ir.ArrayType(INT64, count)), INT64))
 
-    def atomic_load(self, words: Value, index: int) -> Value:
-        return self.value(self.builder.load_atomic(self.pointer(words + 8 * index), "seq_cst", 8))
+    def atomic_load(self, fields: Value, index: int) -> Value:
+        return self.value(self.builder.load_atomic(self.pointer(fields + 8 * index), "seq_cst", 8))
 
-    def atomic_store(self, words: Value, index: int, value: Value | int) -> None:
-        self.builder.atomic_rmw("xchg", self.pointer(words + 8 * index), self.value(value).ir, "seq_cst")
+    def atomic_store(self, fields: Value, index: int, value: Value | int) -> None:
+        self.builder.atomic_rmw("xchg", self.pointer(fields + 8 * index), self.value(value).ir, "seq_cst")
 
-    def atomic_add(self, words: Value, index: int, amount: int) -> Value:
-        """The word as it was before `amount` was added to it."""
-        return self.value(
-            self.builder.atomic_rmw("add", self.pointer(words + 8 * index), WORD(amount), "seq_cst")
-        )
+    def atomic_add(self, fields: Value, index: int, amount: int) -> Value:
+        """Add to an int64, and return its old value."""
+        pointer = self.pointer(fields + 8 * index)
+        return self.value(self.builder.atomic_rmw("add", pointer, INT64(amount), "seq_cst"))
 
-    def try_lock(self, words: Value, index: int) -> Value:
-        """Whether the word was 0, in which case it has become 1."""
-        exchange = self.builder.cmpxchg(self.pointer(words + 8 * index), WORD(0), WORD(1), "seq_cst")
+    def try_lock(self, fields: Value, index: int) -> Value:
+        """Set an int64 to 1 if it is 0, and return whether it was."""
+        exchange = self.builder.cmpxchg(self.pointer(fields + 8 * index), INT64(0), INT64(1), "seq_cst")
         return self.value(self.builder.extract_value(exchange, 1))
 
     def load(self, address: Value, mask: Value | None = None, lanes: int = 0) -> Value:
@@ -277,22 +274,22 @@ class Code:
     def first_lanes(self, count: Value) -> Value:
         """A mask of that many lanes."""
         kind = ir.VectorType(_INDEX, self.unit.lanes)
-        counts = self.repeated(count.at_most(self.unit.lanes).narrowed(32))
+        counts = self.splat(count.at_most(self.unit.lanes).truncated(32))
         return self.value(kind(list(range(self.unit.lanes)))) < counts
 
-    def number(self, address: Value) -> Value:
+    def scalar(self, address: Value) -> Value:
         return self.value(self.builder.load(self.pointer(address, self.float)))
 
     def broadcast(self, address: Value) -> Value:
-        return self.repeated(self.number(address))
+        return self.splat(self.scalar(address))
 
-    def repeated(self, number: Value) -> Value:
+    def splat(self, number: Value) -> Value:
         """A vector with this number in every lane."""
         kind = ir.VectorType(number.ir.type, self.unit.lanes)
         vector = self.value(self.builder.insert_element(kind(ir.Undefined), number.ir, _INDEX(0)))
         return vector.shuffle(vector, [0] * self.unit.lanes)
 
-    def real(self, number: float) -> Value:
+    def constant(self, number: float) -> Value:
         return self.value(self.float(number))
 
     def zeros(self) -> Value:
@@ -302,16 +299,17 @@ class Code:
         return self.bits(~(vector <= vector)) > 0
 
     def bits(self, mask: Value) -> Value:
-        """A word with a bit for each lane of a mask."""
-        return self.value(self.builder.zext(self.builder.bitcast(mask.ir, ir.IntType(self.unit.lanes)), WORD))
+        """An int64 with a bit for each lane of a mask."""
+        bits = self.builder.bitcast(mask.ir, ir.IntType(self.unit.lanes))
+        return self.value(self.builder.zext(bits, INT64))
 
     def mask(self, bits: Value) -> Value:
         """The inverse of `bits`."""
         kind = ir.VectorType(ir.IntType(1), self.unit.lanes)
-        return self.value(self.builder.bitcast(bits.narrowed(self.unit.lanes).ir, kind))
+        return self.value(self.builder.bitcast(bits.truncated(self.unit.lanes).ir, kind))
 
     def prefetch(self, address: Value, to_write: bool = False) -> None:
-        """Ask for a cache line. Any address will do, as nothing is read."""
+        """Prefetch a cache line. The address need not be valid."""
         arguments = [self.pointer(address, ir.IntType(8)), _INDEX(int(to_write)), _INDEX(2), _INDEX(1)]
         _intrinsic(self.builder, "llvm.prefetch.p0i8", arguments, ir.VoidType())
 
@@ -327,6 +325,12 @@ class Code:
         return str(self.module)
 
 
+def scalar_function(write: Callable[..., Value | None], returns: bool = False) -> str:
+    """The LLVM code that `write(code, *arguments)` generates, for a function that uses no vectors."""
+    code = Code(Unit(4, 1, 1), write.__code__.co_argcount - 1, returns)
+    return code.text(write(code, *code.arguments))
+
+
 def _intrinsic(builder: Any, name: str, arguments: list[Any], result: Any) -> Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
@@ -334,4 +338,4 @@ def _intrinsic(builder: Any, name: str, arguments: list[Any], result: Any) -> Va
 
 
 def _signature(count: int, returns: bool) -> Any:
-    return ir.FunctionType(WORD if returns else ir.VoidType(), [WORD] * count)
+    return ir.FunctionType(INT64 if returns else ir.VoidType(), [INT64] * count)

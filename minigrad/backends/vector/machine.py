@@ -1,4 +1,4 @@
-"""Compiling generated code for the processor at hand, and keeping it on disk."""
+"""Compiling generated code for this processor, and caching it on disk."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ class Processor(NamedTuple):
     features: str
 
     def unit(self, size: int) -> Unit:
-        """Six rows of sums, a row of weights and one broadcast value nearly fill its 16 or 32 registers."""
+        """The vector shape. Six rows of sums, one of weights and a broadcast fit in 16 or 32 registers."""
         features = self.features.split(",")
         width = 64 if "+avx512f" in features else 32 if "+avx" in features else 16
         return Unit(size, width // size, 4 if width == 64 or not self.triple.startswith("x86") else 2)
@@ -37,7 +37,7 @@ class Processor(NamedTuple):
 
 @functools.cache
 def host() -> Processor:
-    """This processor, or what NUMBA_CPU_NAME and NUMBA_CPU_FEATURES hold it to."""
+    """This processor, or the one that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe."""
     features = numba.config.CPU_FEATURES
     with global_compiler_lock:  # A fork waits for it, and so never copies LLVM's own lock held.
         return Processor(
@@ -93,7 +93,7 @@ def _engine() -> Any:
 
 @functools.cache
 def _files() -> Files | None:
-    """Beside Numba's own, unless no folder can be written."""
+    """The cache, in Numba's folder. None if no folder can be written."""
     try:
         return Files(Path(FunctionCache(load).cache_path), "vector", "")
     except (RuntimeError, OSError):

@@ -1,4 +1,4 @@
-"""Kernels that move values: into panels, across a diagonal, and between borders of zeros."""
+"""Kernels that copy values: transposition, packing into panels, and zero padding."""
 
 from collections.abc import Callable
 
@@ -33,18 +33,18 @@ def transpose(
         right = (left + strip).at_most(column_count)
         whole = right // side * side
         for i in code.range(0, whole_rows, side):
-            starts, to = [source + code.word(rows, i + m) for m in range(side)], place(i)
+            starts, to = [source + code.int64(rows, i + m) for m in range(side)], place(i)
             for j in code.range(left, whole, side):
                 for m, vector in enumerate(_square(code, [start + j * size for start in starts])):
-                    code.store(to + code.word(columns, j + m), vector)
+                    code.store(to + code.int64(columns, j + m), vector)
             for j in code.range(whole, right):
-                line = to + code.word(columns, j)
+                line = to + code.int64(columns, j)
                 for m, start in enumerate(starts):
-                    code.store(line + m * size, code.number(start + j * size))
+                    code.store(line + m * size, code.scalar(start + j * size))
         for i in code.range(whole_rows, row_count):
-            start, to = source + code.word(rows, i), place(i)
+            start, to = source + code.int64(rows, i), place(i)
             for j in code.range(left, right):
-                code.store(to + code.word(columns, j), code.number(start + j * size))
+                code.store(to + code.int64(columns, j), code.scalar(start + j * size))
 
 
 def _square(code: Code, starts: list[Value]) -> list[Value]:
@@ -56,11 +56,8 @@ def _square(code: Code, starts: list[Value]) -> list[Value]:
         vectors = [code.load(start + left * code.unit.size, lanes=short) for start in starts]
         while len(vectors) > short:
             joined = range(2 * vectors[0].ir.type.count)
-            vectors = [
-                vectors[i].shuffle(vectors[i + short], joined)
-                for i in range(len(vectors))
-                if i // short % 2 == 0
-            ]
+            firsts = [i for i in range(len(vectors)) if i // short % 2 == 0]
+            vectors = [vectors[i].shuffle(vectors[i + short], joined) for i in firsts]
         for _ in range(short.bit_length() - 1):
             pairs = zip(vectors, vectors[short // 2 :])
             vectors = [a.shuffle(b, [i + half for i in zipped]) for a, b in pairs for half in (0, short // 2)]
@@ -83,7 +80,7 @@ def pack(
     panel = code.unit.panel
     whole = columns // panel * panel
     for row in code.range(0, row_count):
-        start, to = source + code.word(rows, row), target + row * (panel * size)
+        start, to = source + code.int64(rows, row), target + row * (panel * size)
         for column in code.range(0, whole, panel):
             for j in range(0, panel, lanes):
                 vector = code.load(start + (column + j) * size)
@@ -95,7 +92,7 @@ def pack(
 
 @Kernel
 def pad(code: Code, source: Value, pieces: Value, count: Value, target: Value) -> None:
-    """Fill `target`. A piece is four words: its place, its zeros, and the place and size of its values."""
+    """Fill `target` from pieces. Each is four int64: its offset, its zeros, its values' offset and size."""
     size, width = code.unit.size, code.unit.size * code.unit.lanes
 
     def fill(to: Value, length: Value, vector: Callable[[Value, Value | None], Value]) -> None:
@@ -111,4 +108,4 @@ def pad(code: Code, source: Value, pieces: Value, count: Value, target: Value) -
         fill(target + start + zeros, length, lambda i, mask: code.load(source + origin + i, mask))
 
     for piece in code.range(0, count):
-        one_piece(*(code.word(pieces, piece * 4 + i) for i in range(4)))
+        one_piece(*(code.int64(pieces, piece * 4 + i) for i in range(4)))

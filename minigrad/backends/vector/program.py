@@ -16,18 +16,18 @@ from minigrad.backends.devices import Array
 from minigrad.backends.vector import machine, workers
 from minigrad.backends.vector.code import Code, Unit
 
-LINE = 64  # of the cache
-# The addresses of the arrays that `Program.run` will be given, and of a word that a kernel may set to say no.
+LINE = 64  # bytes of a cache line
+# The addresses of the arrays that `Program.run` will be given, and of a flag that a kernel sets on failure.
 ARRAYS = [slot * workers.SLOT for slot in range(workers.FIRST_ARRAY, workers.SLOTS)]
-ALARM = workers.ALARM * workers.SLOT
-# Past the first number of bytes, plans that the last `RECENT` ops did not use go. Past the second, all do.
+FAILURE_FLAG = workers.FAILURE_FLAG * workers.SLOT
+# Over KEPT_PLANS bytes, plans unused by the last RECENT ops are dropped. Over MOST_PLANS, all plans are.
 KEPT_PLANS, MOST_PLANS, RECENT = 16 << 20, 512 << 20, 2048
 # The most bytes of scratch memory that a thread keeps between ops.
 KEPT_SCRATCH = 64 << 20
 
 
 class Kernel:
-    """Decorates `write(code, *arguments, **options)`. Each unit and set of options is compiled apart."""
+    """A generated kernel, from `write(code, *arguments, **options)`. Each unit and option compiles anew."""
 
     def __init__(self, write: Callable[..., None]) -> None:
         self.write = write
@@ -36,17 +36,17 @@ class Kernel:
 
     def text(self, unit: Unit, **options: Hashable) -> str:
         code = Code(unit)
-        words, bases = code.arguments
-        starts = [code.word(words, 1 + 2 * i) for i in range(len(self.names))]
-        starts = [start + code.word(bases, start + workers.SLOT // 2 >> 56) for start in starts]
-        for time in code.range(0, code.word(words)):
-            arguments = [start + time * code.word(words, 2 + 2 * i) for i, start in enumerate(starts)]
+        fields, bases = code.arguments
+        starts = [code.int64(fields, 1 + 2 * i) for i in range(len(self.names))]
+        starts = [start + code.int64(bases, start + workers.SLOT // 2 >> 56) for start in starts]
+        for time in code.range(0, code.int64(fields)):
+            arguments = [start + time * code.int64(fields, 2 + 2 * i) for i, start in enumerate(starts)]
             self.write(code, *arguments, **options)
         return code.text()
 
 
 class Program:
-    """Tasks run in any order and on any thread, but only once all before their barrier have ended."""
+    """A list of tasks, each a list of kernel calls. Tasks between barriers run in any order and thread."""
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
@@ -62,7 +62,7 @@ class Program:
         self._tables.append(np.array(values, np.int64, order="C"))
         return self._tables[-1].ctypes.data
 
-    def number(self, value: float) -> int:
+    def constant(self, value: float) -> int:
         """The address of a float."""
         return self.table(np.full(2, value, f"f{self.unit.size}").view(np.int64))
 
@@ -84,13 +84,13 @@ class Program:
     def barrier(self) -> None:
         self._barrier = len(self._starts)
 
-    def call(self, kernel: Kernel, times: Any = 1, **given: Any) -> None:
-        """Add to the task. An argument is 0 if absent, and as (start, step) it grows from time to time."""
-        words = [times]
+    def call(self, kernel: Kernel, times: Any = 1, **args: Any) -> None:
+        """Add `times` calls to the task. An argument is a number, a pair (start, step), or 0 if absent."""
+        fields = [times]
         for name in kernel.names:
-            value = given.pop(name, 0)
-            words += value if type(value) is tuple else (value, 0)
-        self._calls.extend([kernel.address(self.unit, **given), 8 * len(words) + 16, *words])
+            value = args.pop(name, 0)
+            fields += value if type(value) is tuple else (value, 0)
+        self._calls.extend([kernel.address(self.unit, **args), 8 * len(fields) + 16, *fields])
 
     def repeat(self, body: Callable[[Span], None], stop: int, step: int, start: int = 0) -> None:
         """`body` of each span of `step`. Its calls' arguments must grow evenly with the span's start.
@@ -113,26 +113,26 @@ class Program:
         ends = [start for _, start in self._starts[1:]] + [length]
         rows = [(needs, first + 8 * a, first + 8 * b) for (needs, a), b in zip(self._starts, ends)]
         self._tasks = self.table(rows)
-        # Its objects count for something too, which also bounds the number of small plans.
+        # The constants stand for Python's objects. They also bound the number of small plans.
         self.size = 8 * length + 16384 + sum(table.nbytes + 200 for table in self._tables)
 
     def run(self, *arrays: Array | None) -> bool:
-        """Run on these arrays, whose layouts must be those that were planned for. False after an alarm."""
+        """Run on arrays of the planned layouts. Returns False if a kernel set the failure flag."""
         pool, count = threads.pool, len(self._starts)
-        seats, private, shared = min(pool.size, count), *self._sizes.values()
-        _memory, start = _scratch(shared + seats * private)
-        job = array.array("q", [0, 0, 0, 0, seats, self._tasks, count, private, workers.YIELD_ADDRESS])
+        worker_count, private, shared = min(pool.size, count), *self._sizes.values()
+        _memory, start = _scratch(shared + worker_count * private)
+        job = array.array("q", [0, 0, 0, 0, worker_count, self._tasks, count, private, workers.YIELD_ADDRESS])
         job.extend([0, start + shared, start, 0, *[0 if a is None else a.ctypes.data for a in arrays]])
         job.extend([0] * (workers.BASES + workers.SLOTS - len(job)))
         address = job.buffer_info()[0]
-        job[workers.BASES + workers.ALARM] = address + 8 * workers.ALARMED
-        run, _ = workers.loaded(workers.write_run), workers.loaded(workers.write_watch)  # No helper compiles.
-        board = pool.summon(seats - 1, workers.watch) if seats > 1 else _NO_HELP
-        run(board.address, address)
-        return not job[workers.ALARMED]
+        job[workers.BASES + workers.FAILURE_FLAG] = address + 8 * workers.FAILED
+        run, _ = workers.loaded(workers.write_run), workers.loaded(workers.write_spin)  # No worker compiles.
+        queue = pool.wake(worker_count - 1, workers.spin) if worker_count > 1 else _UNSHARED
+        run(queue.address, address)
+        return not job[workers.FAILED]
 
 
-_NO_HELP = threads.Board()  # Nobody watches it.
+_UNSHARED = threads.JobQueue()  # No worker polls it.
 _local = threading.local()
 _plans: dict[Hashable, Program] = {}
 _clock = itertools.count()
@@ -151,7 +151,7 @@ def planned(plan: Callable[..., None], size: int, *arguments: Hashable) -> Progr
 
 
 def _drop_plans() -> None:
-    """A model's own plans stay however many they are, as it needs each again in every step."""
+    """Drop old plans. Recent ones stay, as a model needs each again in every step."""
     kept, now = _plans.copy(), next(_clock)
     if (size := sum(program.size for program in kept.values())) > KEPT_PLANS:
         for key, program in kept.items():
@@ -160,7 +160,7 @@ def _drop_plans() -> None:
 
 
 def _scratch(size: int) -> tuple[Array, int]:
-    """Memory and its first whole line. New memory would cost a page fault every 4 kB, so it is used again."""
+    """Scratch memory and its aligned address. It is reused, as new memory costs a page fault every 4 kB."""
     kept = getattr(_local, "scratch", None)
     if kept is None or len(kept[0]) < size + LINE:
         memory = np.empty(size + LINE, np.uint8)
@@ -171,5 +171,5 @@ def _scratch(size: int) -> tuple[Array, int]:
 
 
 def odd_lines(size: int) -> int:
-    """Rounded up to an odd number of cache lines. Rows that far apart do not evict one another."""
+    """`size` rounded up to an odd number of cache lines. Rows that far apart do not evict one another."""
     return (-(-size // LINE) | 1) * LINE

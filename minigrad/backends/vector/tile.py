@@ -1,7 +1,7 @@
-"""The register tile: `c[m, :] = sum over k of a[rows[m] + depth[k]] * b[k, :]`.
+"""The GEMM microkernel, or register tile: `c[m, :] = sum over k of a[rows[m] + depth[k]] * b[k, :]`.
 
-Rows and depth are tables, so one kernel serves any window, stride and layout, with no lowered copy of `a`.
-`b` lies in *panels*, each as wide as the tile.
+Rows and depth are tables of offsets (an indirect GEMM), so one kernel serves any window, stride and layout
+with no im2col copy of `a`. `b` is packed in *panels*, each as wide as the tile.
 """
 
 import functools
@@ -18,7 +18,7 @@ _HEIGHTS = (HEIGHT, 5, 4, 2)
 _BY_COLUMN = ("c", "scale", "bias", "residual")
 
 
-def finished(
+def apply_epilogue(
     code: Code,
     sums: Sequence[Value],
     masks: Sequence[Value | None],
@@ -28,7 +28,7 @@ def finished(
     slope: Value,
     column: Value,
 ) -> list[Value]:
-    """`leaky_relu(sums * scale + bias + residual)`, less each part whose address is 0.
+    """`leaky_relu(sums * scale + bias + residual)`, without each part whose address is 0.
 
     The sums come row after row, with a vector for each mask. `residuals` has an address for each sum.
     """
@@ -79,7 +79,7 @@ def tile(
     masked: bool,
     depthwise: bool,
 ) -> None:
-    """With `add`, the product is added to `c`. With `depthwise`, `a` has a value for each column.
+    """Compute `c`, or with `add`, add to it. With `depthwise`, `a` has a value for each column.
 
     A `block` of rows stays in the cache while all panels pass over it.
     """
@@ -89,16 +89,16 @@ def tile(
     def one_tile(row: Value, column: Value, panel: Value, share: Value) -> None:
         # A short last tile repeats its last row.
         indexes = [(row + m).at_most(row_count - 1) for m in range(height)]
-        sources = [(a + column if depthwise else a) + code.word(rows, i) for i in indexes]
+        sources = [(a + column if depthwise else a) + code.int64(rows, i) for i in indexes]
         for i in indexes:
             for line in range(0, vectors * width, LINE):
-                code.prefetch(c + column + code.word(c_rows, i) + line)
+                code.prefetch(c + column + code.int64(c_rows, i) + line)
 
         def step(k: Value, values: list[Value]) -> list[Value]:
             weights_at, coming, *sums = values
-            offset = code.word(k)
+            offset = code.int64(k)
             weights = [code.load(weights_at + j * width, mask) for j, mask in enumerate(masks)]
-            # The tiles of this panel share the fetching of the next.
+            # Each tile of this panel prefetches a share of the next panel.
             code.prefetch(coming)
             for m, source in enumerate(sources):
                 shared = None if depthwise else code.broadcast(source + offset)
@@ -107,22 +107,19 @@ def tile(
                     sums[m * vectors + j] += factor * weights[j]
             return [weights_at + b_step, coming + ahead, *sums]
 
-        start = [panel, panel + b_panel + share * depth_count * ahead]
-        sums = code.fold(
-            depth, depth + depth_count * 8, 8, step, start + [code.zeros()] * (height * vectors)
-        )[2:]
-        starts = [code.word(c_rows, i) + column for i in indexes]
+        start = [panel, panel + b_panel + share * depth_count * ahead, *[code.zeros()] * (height * vectors)]
+        sums = code.fold(depth, depth + depth_count * 8, 8, step, start)[2:]
+        starts = [code.int64(c_rows, i) + column for i in indexes]
         places, every = [start + j * width for start in starts for j in range(vectors)], masks * height
         sums = code.either(
             add > 0, lambda: [s + code.load(c + p, m) for s, p, m in zip(sums, places, every)], sums
         )
-        sums = code.either(
-            (scale | bias | residual | slope) > 0,
-            lambda: finished(
-                code, sums, masks, scale, bias, (residual, [residual + p for p in places]), slope, column
-            ),
-            sums,
-        )
+
+        def with_epilogue() -> list[Value]:
+            residuals = residual, [residual + p for p in places]
+            return apply_epilogue(code, sums, masks, scale, bias, residuals, slope, column)
+
+        sums = code.either((scale | bias | residual | slope) > 0, with_epilogue, sums)
         for total, place, mask in zip(sums, places, every):
             code.store(c + place, total, mask)
 
@@ -141,24 +138,24 @@ def height_for(rows: int) -> int:
 
 
 def multiply(
-    program: Program, row_count: int, columns: int, b_panel: int, depthwise: Any = False, **given: Any
+    program: Program, row_count: int, columns: int, b_panel: int, depthwise: Any = False, **args: Any
 ) -> None:
     """Call `tile` for the whole panels, and then for the columns that are left."""
     size, lanes, vectors = unit = program.unit
     if not row_count:
         return
     height = height_for(row_count)
-    given.setdefault("b_step", unit.panel * size)
+    args.setdefault("b_step", unit.panel * size)
     # A depthwise product uses nothing twice, so it reads memory in its order.
-    tiles = 1 if depthwise else min(max(blocks.BLOCK // 2 // max(given["depth_count"], 1), 48), 192) // height
+    tiles = 1 if depthwise else min(max(blocks.BLOCK // 2 // max(args["depth_count"], 1), 48), 192) // height
     tiles = -(-row_count // height // -(-row_count // (height * (tiles + tiles // 2))))
-    given["block"], given["ahead"] = tiles * height, min(-(-unit.panel * size // tiles), LINE)
+    args["block"], args["ahead"] = tiles * height, min(-(-unit.panel * size // tiles), LINE)
     for first, count in whole_and_rest(columns, unit.panel):
-        moves = {name: first * size for name in _BY_COLUMN + ("a",) * depthwise if given.get(name)}
+        moves = {name: first * size for name in _BY_COLUMN + ("a",) * depthwise if args.get(name)}
         moves["b"] = first // unit.panel * b_panel
         program.call(
             tile,
-            **given | {name: moved(given[name], by) for name, by in moves.items()},
+            **args | {name: shifted(args[name], by) for name, by in moves.items()},
             row_count=row_count,
             columns=count,
             b_panel=b_panel,
@@ -175,5 +172,5 @@ def whole_and_rest(count: int, width: int) -> Iterator[tuple[int, int]]:
     return ((first, n) for first, n in [(0, whole), (whole, count - whole)] if n)
 
 
-def moved(argument: int | tuple[int, int], by: int) -> int | tuple[int, int]:
+def shifted(argument: int | tuple[int, int], by: int) -> int | tuple[int, int]:
     return (argument[0] + by, argument[1]) if isinstance(argument, tuple) else argument + by

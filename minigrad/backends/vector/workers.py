@@ -1,7 +1,7 @@
 """The loops in which the pool's threads share a program's tasks, without the GIL.
 
-A caller pins its *job* to the pool's *board*. Helpers that are watching the board take a seat at it, and all
-claim tasks from a counter. A caller that finds the board in use works alone.
+A caller posts its *job* to the pool's job queue. Each spinning worker takes a worker index, and all claim
+tasks from a counter. A caller that finds the queue in use works alone.
 """
 
 import ctypes
@@ -9,19 +9,19 @@ import functools
 import sys
 from collections.abc import Callable
 
-from minigrad.backends.threads import Board
+from minigrad.backends.threads import JobQueue
 from minigrad.backends.vector import machine
-from minigrad.backends.vector.code import Code, Unit, Value
+from minigrad.backends.vector.code import Code, Value, scalar_function
 
 # An address in a program is a slot, in its top byte, and an offset from the base that the job gives it.
 SLOT = 1 << 56
 SLOTS = 12
-ABSOLUTE, PRIVATE, SHARED, ALARM, FIRST_ARRAY = range(5)
-# The words of a job. The slots' bases come last.
-CLAIMED, FINISHED, SEATED, ALARMED, SEATS, TASKS, TASK_COUNT, PRIVATE_SIZE, YIELD, BASES = range(10)
-# How often a helper looks at an empty board before it goes to sleep: for about two milliseconds.
-LOOKS = 1 << 21
-# A thread that waits offers its core to other processes after this many looks.
+ABSOLUTE, PRIVATE, SHARED, FAILURE_FLAG, FIRST_ARRAY = range(5)
+# The int64 fields of a job. The slots' bases come last.
+CLAIMED, FINISHED, JOINED, FAILED, WORKER_COUNT, TASKS, TASK_COUNT, PRIVATE_SIZE, YIELD, BASES = range(10)
+# How often a worker polls an empty queue before it sleeps. That takes about two milliseconds.
+POLLS = 1 << 21
+# A thread that waits offers its core to other processes after this many polls.
 _YIELD_EVERY = 1 << 14
 
 if sys.platform == "win32":
@@ -30,82 +30,83 @@ else:
     YIELD_ADDRESS = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
 
 
-def write_run(code: Code) -> None:
-    board, job = code.arguments
-    pinned = code.try_lock(board, Board.TAKEN)
-    with code.when(pinned):
-        code.atomic_store(board, Board.JOB, job)
+def write_run(code: Code, queue: Value, job: Value) -> None:
+    """The caller's side: post the job, work on it, and wait until all workers have left it."""
+    posted = code.try_lock(queue, JobQueue.LOCKED)
+    with code.when(posted):
+        code.atomic_store(queue, JobQueue.JOB, job)
     _work(code, job, code.value(0))
-    with code.when(pinned):
-        code.atomic_store(board, Board.JOB, 0)
-        _wait(code, code.word(job, YIELD), lambda: code.atomic_load(board, Board.INSIDE) <= 0)
-        code.atomic_store(board, Board.TAKEN, 0)
+    with code.when(posted):
+        code.atomic_store(queue, JobQueue.JOB, 0)
+        _wait(code, code.int64(job, YIELD), lambda: code.atomic_load(queue, JobQueue.ACTIVE) <= 0)
+        code.atomic_store(queue, JobQueue.LOCKED, 0)
 
 
-def write_watch(code: Code) -> None:
-    board, recalls = code.arguments
-    looks, give_way = code.stack(1), code.word(board, Board.YIELD)
-    code.store(looks, code.value(0))
-    code.atomic_add(board, Board.WATCHING, 1)
-    with code.forever() as leave_if:
-        leave_if((code.word(looks) >= LOOKS) | (code.atomic_load(board, Board.RECALLS) > recalls))
-        _count_look(code, looks, give_way)
-        with code.when(code.atomic_load(board, Board.JOB) > 0):
-            # The caller waits for those inside, so a job that is still there now stays alive.
-            code.atomic_add(board, Board.INSIDE, 1)
-            job = code.atomic_load(board, Board.JOB)
+def write_spin(code: Code, queue: Value, python_calls: Value) -> None:
+    """A worker's side: join each job that is posted, until none comes or Python has work for it."""
+    polls, yield_cpu = code.stack(1), code.int64(queue, JobQueue.YIELD)
+    code.store(polls, code.value(0))
+    code.atomic_add(queue, JobQueue.SPINNING, 1)
+    with code.loop() as leave_if:
+        leave_if(code.int64(polls) >= POLLS)
+        leave_if(code.atomic_load(queue, JobQueue.PYTHON_CALLS) > python_calls)
+        _count_poll(code, polls, yield_cpu)
+        with code.when(code.atomic_load(queue, JobQueue.JOB) > 0):
+            # The caller waits for active workers, so a job that is still posted now stays alive.
+            code.atomic_add(queue, JobQueue.ACTIVE, 1)
+            job = code.atomic_load(queue, JobQueue.JOB)
             with code.when(job > 0):
-                seat = code.atomic_add(job, SEATED, 1) + 1
-                with code.when(seat < code.word(job, SEATS)):
-                    _work(code, job, seat)
-                code.atomic_store(board, Board.JOB, 0)  # No task or no seat is left.
-            code.atomic_add(board, Board.INSIDE, -1)
-            code.store(looks, code.value(0))
-    code.atomic_add(board, Board.WATCHING, -1)
+                worker = code.atomic_add(job, JOINED, 1) + 1
+                with code.when(worker < code.int64(job, WORKER_COUNT)):
+                    _work(code, job, worker)
+                code.atomic_store(queue, JobQueue.JOB, 0)  # It has no task left, or enough workers.
+            code.atomic_add(queue, JobQueue.ACTIVE, -1)
+            code.store(polls, code.value(0))
+    code.atomic_add(queue, JobQueue.SPINNING, -1)
 
 
-def _work(code: Code, job: Value, seat: Value) -> None:
-    """A task is three words: how many tasks must have finished first, and where its calls start and end.
+def _work(code: Code, job: Value, worker: Value) -> None:
+    """Claim and run tasks until none is left.
 
-    A call is its kernel's address, its own length, and the words that the kernel reads.
+    A task is three int64: how many tasks must have finished first, and where its calls start and end. A call
+    is its kernel's address, its own length, and the kernel's arguments.
     """
     bases, call = code.stack(SLOTS), code.stack(1)
     for slot in range(SLOTS):
-        own = seat * code.word(job, PRIVATE_SIZE) if slot == PRIVATE else 0
-        code.store(bases + 8 * slot, code.word(job, BASES + slot) - slot * SLOT + own)
-    with code.forever() as leave_if:
+        own = worker * code.int64(job, PRIVATE_SIZE) if slot == PRIVATE else 0
+        code.store(bases + 8 * slot, code.int64(job, BASES + slot) - slot * SLOT + own)
+    with code.loop() as leave_if:
         index = code.atomic_add(job, CLAIMED, 1)
-        leave_if(index >= code.word(job, TASK_COUNT))
-        needs, first, end = (code.word(code.word(job, TASKS), index * 3 + i) for i in range(3))
-        _wait(code, code.word(job, YIELD), lambda: code.atomic_load(job, FINISHED) >= needs)
+        leave_if(index >= code.int64(job, TASK_COUNT))
+        needs, first, end = (code.int64(code.int64(job, TASKS), index * 3 + i) for i in range(3))
+        _wait(code, code.int64(job, YIELD), lambda: code.atomic_load(job, FINISHED) >= needs)
         code.store(call, first)
-        with code.forever() as done_if:
-            done_if((here := code.word(call)) >= end)
-            code.call(code.word(here), here + 16, bases)
-            code.store(call, here + code.word(here, 1))
+        with code.loop() as done_if:
+            done_if((here := code.int64(call)) >= end)
+            code.call(code.int64(here), here + 16, bases)
+            code.store(call, here + code.int64(here, 1))
         code.atomic_add(job, FINISHED, 1)
 
 
-def _wait(code: Code, give_way: Value, ready: Callable[[], Value]) -> None:
-    looks = code.stack(1)
-    code.store(looks, code.value(0))
-    with code.forever() as leave_if:
+def _wait(code: Code, yield_cpu: Value, ready: Callable[[], Value]) -> None:
+    polls = code.stack(1)
+    code.store(polls, code.value(0))
+    with code.loop() as leave_if:
         leave_if(ready())
-        _count_look(code, looks, give_way)
+        _count_poll(code, polls, yield_cpu)
 
 
-def _count_look(code: Code, looks: Value, give_way: Value) -> None:
-    code.store(looks, count := code.word(looks) + 1)
+def _count_poll(code: Code, polls: Value, yield_cpu: Value) -> None:
+    code.store(polls, count := code.int64(polls) + 1)
     with code.when(count % _YIELD_EVERY <= 0):
-        code.call(give_way)
+        code.call(yield_cpu)
 
 
 @functools.cache
-def loaded(write: Callable[[Code], None]) -> Callable[[int, int], None]:
-    write(code := Code(Unit(4, 1, 1)))
-    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(machine.load(code.text()))
+def loaded(write: Callable[..., None]) -> Callable[[int, int], None]:
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(machine.load(scalar_function(write)))
 
 
-def watch(board: Board, recalls: int) -> None:
-    board.words[Board.YIELD] = YIELD_ADDRESS
-    loaded(write_watch)(board.address, recalls)
+def spin(queue: JobQueue, python_calls: int) -> None:
+    queue.fields[JobQueue.YIELD] = YIELD_ADDRESS
+    loaded(write_spin)(queue.address, python_calls)

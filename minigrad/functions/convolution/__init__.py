@@ -1,4 +1,4 @@
-"""Convolution, transposed convolution and the weight gradient: three faces of one trilinear form."""
+"""Convolution's three kernels: the forward, the input gradient (its transpose) and the weight gradient."""
 
 from typing import TYPE_CHECKING, Protocol
 
@@ -9,8 +9,8 @@ from minigrad.functions.convolution.epilogue import Epilogue
 
 
 class Kernels(Protocol):
-    def convolve(self, window: Window, groups: int, x: Array, W: Array, finish: Epilogue) -> Array: ...
-    def deconvolve(self, window: Window, groups: int, y: Array, W: Array, finish: Epilogue) -> Array: ...
+    def convolve(self, window: Window, groups: int, x: Array, W: Array, epilogue: Epilogue) -> Array: ...
+    def deconvolve(self, window: Window, groups: int, y: Array, W: Array, epilogue: Epilogue) -> Array: ...
     def weight_gradient(self, window: Window, groups: int, x: Array, y: Array) -> Array: ...
 
 

@@ -1,10 +1,10 @@
-"""Kernels that find the sums which Winograd's rounding may have spoilt.
+"""Kernels that find and correct the sums that Winograd's rounding may have made inexact.
 
-The sums of a tile share their rounding errors, whose size follows the tile's *level*: the weighted magnitude
-of its products, which on ordinary data is about that of its sums. A sum is right enough if the magnitudes of
-its own terms add up to a fair share of the level. Its own magnitude is a lower bound on that, and clears
-nearly all sums. For a *suspect* the terms are added up one by one, which after a chance cancellation ends
-within a few. A sum that does not get there is computed directly.
+The sums of a tile share their rounding errors. The errors are proportional to the tile's *level*: the
+weighted magnitude of its products, which on ordinary data is about that of its sums. A sum is accurate if the
+magnitudes of its own terms add up to a large enough share of the level. Its own magnitude is a lower bound on
+that total, and this clears nearly all sums. The others are *suspects*. A suspect's terms are added one by
+one. After a chance cancellation, a few of them reach the share. If all do not, the direct sum is used.
 """
 
 import itertools
@@ -12,28 +12,29 @@ from collections.abc import Iterator, Sequence
 
 from minigrad.backends.vector.code import Code, Value
 from minigrad.backends.vector.program import Kernel
-from minigrad.backends.vector.tile import finished
+from minigrad.backends.vector.tile import apply_epilogue
 
-# The share of the level that a suspect's terms must reach. Sums under it are suspect if most of a vector is.
-FAIR = 2.0**-4
-# A single sum is suspect under this share, times its cell's gain of errors. About one ordinary sum in 500 is.
+# The share of the level that a suspect's terms must reach. If most sums of a vector are under it, those
+# are all suspects.
+ENOUGH = 2.0**-4
+# A single sum is a suspect under this share, times its cell's error gain: about 1 in 500 ordinary sums.
 TINY = 2.0**-12
-# Terms under this share, at a position that is otherwise sound, mean that a map's sums have few terms, as
-# with sparse weights. Then many more lie just above TINY, and the direct method serves better.
-FEW = 2.0**-8
-# The bits of `marks` for each vector, and the tiles in one number of a `support`.
+# Terms under this share, at a position with few suspects, mean that a map's sums have few terms, as with
+# sparse weights. Then many more sums lie just above TINY, and the direct method is the better choice.
+SPARSE = 2.0**-8
+# The bits of `marks` for each vector, and the tiles in one integer of a `support`.
 MARK, GROUP = 16, 32
 
 
 def suspects(code: Code, sums: Value, level: Value, tiny: Value | float) -> Value:
-    """A word with a bit for each suspect lane. Where the level is 0 there is none, as all products are 0."""
-    size, fair = abs(sums), level * FAIR
+    """A bit for each lane that is a suspect. Where the level is 0 there is none, as all products are 0."""
+    size, fair = abs(sums), level * ENOUGH
     small = code.bits(size < fair)
     is_usual = small.bit_count() <= code.bits(size > fair).bit_count()
     return is_usual.where(code.bits(size < level * tiny), small)
 
 
-def joined(a: Value, b: Value) -> Value:
+def sum_level(a: Value, b: Value) -> Value:
     """The level of the sum of two parts. It is close to their hypotenuse, and cannot overflow early."""
     small, large = a.at_most(b), a.at_least(b)
     return large + (small < large).where(small / large, 1) * small * 0.5
@@ -41,7 +42,7 @@ def joined(a: Value, b: Value) -> Value:
 
 def cell(code: Code, table: Value, side: int, row: Value | int, column: Value | int) -> Value:
     """The offset of a cell of the patch that `table` starts with. It is negative off the map."""
-    return code.word(table, row) + code.word(table, column + side)
+    return code.int64(table, row) + code.int64(table, column + side)
 
 
 class _Marks:
@@ -50,13 +51,13 @@ class _Marks:
     def __init__(self, code: Code, start: Value, step: Value, columns: Value) -> None:
         self.code, self.start, self.step = code, start, step
         bits = (columns + (code.unit.lanes - 1)) // code.unit.lanes * MARK
-        self.words = (bits + 63) // 64
-        # The last word of a row may end in bits that no vector has written.
+        self.length = (bits + 63) // 64
+        # The last int64 of a row may end in bits that no vector has written.
         self.written = (bits % 64 > 0).where((code.value(1) << bits % 64) - 1, -1)
 
-    def word(self, row: Value, i: Value) -> Value:
-        mask = (i < self.words - 1).where(self.code.value(-1), self.written)
-        return self.code.word(self.start + row * self.step, i) & mask
+    def bits(self, row: Value, i: Value) -> Value:
+        mask = (i < self.length - 1).where(self.code.value(-1), self.written)
+        return self.code.int64(self.start + row * self.step, i) & mask
 
     def marked(self, rows: Value) -> Iterator[tuple[Value, Value]]:
         """A loop over those of that many rows that have suspects, with their counts."""
@@ -64,12 +65,12 @@ class _Marks:
 
         # A loop of its own, as the compiler would prepare for the body at every row.
         def look(row: Value, _: list[Value]) -> list[Value]:
-            count = code.fold(0, self.words, 1, lambda i, n: [n[0] + self.word(row, i).bit_count()], [zero])
+            count = code.fold(0, self.length, 1, lambda i, n: [n[0] + self.bits(row, i).bit_count()], [zero])
             return [row, *count]
 
         code.store(following, zero := code.value(0))
-        with code.forever() as leave_if:
-            row, count = code.fold(code.word(following), rows, 1, look, [zero, zero], lambda _, n: n > 0)
+        with code.loop() as leave_if:
+            row, count = code.fold(code.int64(following), rows, 1, look, [zero, zero], lambda _, n: n > 0)
             leave_if(count <= 0)
             code.store(following, row + 1)
             yield row, count
@@ -102,33 +103,29 @@ def check_map(
     bias: Value,
     residual: Value,
     slope: Value,
-    spoilt: Value,
+    inexact: Value,
     cell_size: Value,
-    alarm: Value,
+    failed: Value,
     *,
     tile: int,
     taps: int,
 ) -> None:
-    """For `count` tiles of a result, set the byte in `spoilt` of each position that must be computed again.
+    """Correct `count` tiles of a result, or set the byte in `inexact` of a position to be computed again.
 
-    `marks` has the suspects of each position. `phases` has two words for each phase of the source: its table,
-    in which these tiles start at `patches`, and that of its kernel. A window of zeros is finished here.
+    `marks` has the suspects of each position. `phases` has two addresses for each phase of the source: its
+    table, in which these tiles start at `patches`, and its kernel's table. A window of zeros is written here.
     """
     (size, lanes, _), side = code.unit, tile + taps - 1
     rows = _Marks(code, marks, mark_step, columns)
 
     def window(patch: Value, position: Value, phase: Value) -> list[tuple[Value, Value]]:
         """For each tap, the address of its cell and the offset of its weight."""
-        own, kernel = (
-            code.word(phases, phase * 2) + patches + patch * (16 * side),
-            code.word(phases, phase * 2 + 1),
-        )
+        own = code.int64(phases, phase * 2) + patches + patch * (16 * side)
+        kernel = code.int64(phases, phase * 2 + 1)
         pairs = []
         for i, j in itertools.product(range(taps), repeat=2):
-            at, tap = (
-                cell(code, own, side, position // tile + i, position % tile + j),
-                cell(code, kernel, taps, i, j),
-            )
+            at = cell(code, own, side, position // tile + i, position % tile + j)
+            tap = cell(code, kernel, taps, i, j)
             pairs.append((((at | tap) >= 0).where(source + at, zeros), (tap >= 0).where(tap, 0)))
         return pairs
 
@@ -147,9 +144,9 @@ def check_map(
     def write(sums: Value, place: Value, column: Value, mask: Value) -> None:
         at = place + column * size
         parts = scale, bias, (residual, [residual + at]), slope
-        code.store(cells + at, finished(code, [sums], [mask], *parts, column * size)[0], mask)
+        code.store(cells + at, apply_epilogue(code, [sums], [mask], *parts, column * size)[0], mask)
 
-    def mend(patch: Value, position: Value, place: Value, column: Value, budget: Value) -> Value:
+    def correct(patch: Value, position: Value, place: Value, column: Value, budget: Value) -> Value:
         """Clear a suspect or write its direct sum. Returns what is left of a budget of channels."""
 
         def add_phase(phase: Value, state: list[Value]) -> list[Value]:
@@ -157,46 +154,45 @@ def check_map(
 
             def add_channel(c: Value, state: list[Value]) -> list[Value]:
                 kernel = weights + column * column_step + c * depth_step
-                terms = [code.number(x + c * size) * code.number(kernel + tap) for x, tap in pairs]
+                terms = [code.scalar(x + c * size) * code.scalar(kernel + tap) for x, tap in pairs]
                 return _added(state, terms)
 
             return code.fold(0, depth, 1, add_channel, state, until=_is_over)
 
-        level = code.number(levels + patch * level_step + column * size)
-        start = [level * FAIR, code.real(0), budget]
+        level = code.scalar(levels + patch * level_step + column * size)
+        start = [level * ENOUGH, code.constant(0), budget]
         missing, total, left = code.fold(0, phase_count, 1, add_phase, start, until=_is_over)
         with code.when(missing > 0):
-            write(code.repeated(total), place, column, code.first_lanes(code.value(1)))
-        with code.when((missing > level * (FAIR - FEW)) & (left >= 0)):
-            code.atomic_store(alarm, 0, 1)
+            write(code.splat(total), place, column, code.first_lanes(code.value(1)))
+        with code.when((missing > level * (ENOUGH - SPARSE)) & (left >= 0)):
+            code.atomic_store(failed, 0, 1)
         return left
 
-    def mend_each(patch: Value, position: Value, row: Value, place: Value) -> None:
-        def in_word(i: Value, state: list[Value]) -> list[Value]:
+    def correct_each(patch: Value, position: Value, row: Value, place: Value) -> None:
+        def in_int64(i: Value, state: list[Value]) -> list[Value]:
             def one(bit: Value, state: list[Value]) -> list[Value]:
-                return [mend(patch, position, place, rows.column(i, bit), state[0])]
+                return [correct(patch, position, place, rows.column(i, bit), state[0])]
 
-            return code.each_bit(rows.word(row, i), one, state, until=lambda budget: budget < 0)
+            return code.each_bit(rows.bits(row, i), one, state, until=lambda budget: budget < 0)
 
         # A few direct sums. Where there are more, computing the whole position costs less.
         budget = depth * phase_count * (columns // 64 + 1) + 32
-        with code.when(
-            code.fold(0, rows.words, 1, in_word, [budget], until=lambda budget: budget < 0)[0] < 0
-        ):
-            give_up(place)
+        (left,) = code.fold(0, rows.length, 1, in_int64, [budget], until=lambda budget: budget < 0)
+        with code.when(left < 0):
+            mark_inexact(place)
 
-    def give_up(place: Value) -> None:
-        code.store(spoilt + place // cell_size, code.value(1).narrowed(8))
+    def mark_inexact(place: Value) -> None:
+        code.store(inexact + place // cell_size, code.value(1).truncated(8))
 
     for row, marked in rows.marked(count * tile**2):
         patch, position = row // tile**2, row % tile**2
         place = cell(code, table + patch * (16 * tile), tile, position // tile, position % tile)
         are_many = marked >= columns // 4 + 4
         with code.when((place >= 0) & ~are_many):
-            mend_each(patch, position, row, place)
+            correct_each(patch, position, row, place)
         with code.when((place >= 0) & are_many):
             with code.when(is_read := has_values(patch, position)):
-                give_up(place)
+                mark_inexact(place)
             with code.when(~is_read):
                 for c in code.range(0, columns, lanes):
                     write(code.zeros(), place, c, code.first_lanes(columns - c))
@@ -270,7 +266,7 @@ def mark_gradient(
             for place in places:
                 code.prefetch(place + slab + level_step)
             level, *parts = (code.load(place + slab, mask) for place in places)
-            return [joined(totals[0], level), *(a + b for a, b in zip(totals[1:], parts))]
+            return [sum_level(totals[0], level), *(a + b for a, b in zip(totals[1:], parts))]
 
         totals = code.fold(slab_step, slabs_end, slab_step, add, [code.load(place, mask) for place in places])
         with code.when(slabs_end > slab_step):
@@ -278,20 +274,17 @@ def mark_gradient(
                 code.store(place, total)
         level, *parts = totals
         # Where most of a kernel's taps are small, its level comes from values that they do not multiply.
-        low = _total([(abs(part) < level * (FAIR / 2)).where(code.zeros() + 1.0, 0) for part in parts])
+        low = _total([(abs(part) < level * (ENOUGH / 2)).where(code.zeros() + 1.0, 0) for part in parts])
         for tap, (a, b) in enumerate(itertools.product(gains, repeat=2)):
-            share = (low > len(parts) / 2).where(code.zeros() + FAIR / 2, code.broadcast(tiny) * (a * b))
+            share = (low > len(parts) / 2).where(code.zeros() + ENOUGH / 2, code.broadcast(tiny) * (a * b))
             marked = suspects(code, parts[tap], level, share)
-            code.store(
-                marks + (c * taps**2 + tap) * mark_step + o // lanes * (MARK // 8), marked.narrowed(MARK)
-            )
+            place = marks + (c * taps**2 + tap) * mark_step + o // lanes * (MARK // 8)
+            code.store(place, marked.truncated(MARK))
 
     for c in code.range(0, inputs):
         level = levels + c * level_step
-        rows = [
-            cell(code, kernels + c * (16 * taps), taps, *tap)
-            for tap in itertools.product(range(taps), repeat=2)
-        ]
+        kernel = kernels + c * (16 * taps)
+        rows = [cell(code, kernel, taps, i, j) for i, j in itertools.product(range(taps), repeat=2)]
         # A tap that this phase lacks repeats the first.
         rows = [level, *(sums + (row >= 0).where(row, rows[0]) for row in rows)]
         for o in code.range(0, columns, lanes):
@@ -319,48 +312,44 @@ def check_gradient(
     y_step: Value,
     groups: Value,
     budget: Value,
-    alarm: Value,
+    failed: Value,
     *,
     tile: int,
     taps: int,
 ) -> None:
-    """Mend a block of a weight gradient, or set `alarm` if that takes more than a `budget` of terms.
+    """Correct a block of a weight gradient, or set `failed` if that takes more than `budget` terms.
 
     After a ReLU many sums have few terms or none. The two maps' supports say where those are.
     """
     size, side, left = code.unit.size, tile + taps - 1, code.stack(1)
-    # For each vector in a word of marks, its first bit and its offset.
+    # For each vector in an int64 of marks, its first bit and its offset.
     vectors = {j * MARK: j * code.unit.lanes * size for j in range(64 // MARK)}
-    code.store(left, (code.atomic_load(alarm, 0) > 0).where(code.value(-1), budget))
+    code.store(left, (code.atomic_load(failed, 0) > 0).where(code.value(-1), budget))
 
     def rows(
         group: Value, i: Value | int, j: Value | int, c: Value, tap: Value, o: Value
     ) -> tuple[Value, Value]:
-        """In the two supports, for the cell (i, j) of a group's tiles."""
+        """The addresses in the two supports of the cell (i, j) of a group's tiles."""
         shifted = x_support + (group * side**2 + tap // taps * side + tap % taps) * x_step + c * size
-        return shifted + x_step * (i * side + j), y_support + (
-            group * tile**2 + i * tile + j
-        ) * y_step + o * size
+        y_row = y_support + (group * tile**2 + i * tile + j) * y_step + o * size
+        return shifted + x_step * (i * side + j), y_row
 
     def with_terms(c: Value, tap: Value, o: Value, wanted: Value) -> Value:
-        """Those of a word of suspects whose sums have a term that is not 0."""
+        """The bits of `wanted` whose sums have a term that is not 0."""
 
         def add_group(group: Value, state: list[Value]) -> list[Value]:
             shared = [code.zeros().as_bits()] * len(vectors)
             for i, j in itertools.product(range(tile), repeat=2):
                 a, b = rows(group, i, j, c, tap, o)
                 own = code.broadcast(a).as_bits()
-                shared = [
-                    bits | own & code.load(b + at).as_bits() for bits, at in zip(shared, vectors.values())
-                ]
+                shared = [s | own & code.load(b + at).as_bits() for s, at in zip(shared, vectors.values())]
             found = _total([code.bits(bits.is_nonzero()) << bit for bits, bit in zip(shared, vectors)])
             return [state[0] | found & wanted]
 
-        return code.fold(
-            0, groups, 1, add_group, [code.value(0)], until=lambda v: ~(wanted - v).is_nonzero()
-        )[0]
+        start = [code.value(0)]
+        return code.fold(0, groups, 1, add_group, start, until=lambda v: ~(wanted - v).is_nonzero())[0]
 
-    def mend(c: Value, tap: Value, o: Value, place: Value) -> None:
+    def correct(c: Value, tap: Value, o: Value, place: Value) -> None:
         def add_group(group: Value, state: list[Value]) -> list[Value]:
             def add_cell(index: Value, state: list[Value]) -> list[Value]:
                 i, j = index // tile, index % tile
@@ -369,43 +358,43 @@ def check_gradient(
                     patch = group * GROUP + bit
                     a = cell(code, x_table + patch * (16 * side), side, i + tap // taps, j + tap % taps)
                     b = cell(code, y_table + patch * (16 * tile), tile, i, j)
-                    term = code.number(x + a + c * size) * code.number(y + b + o * size)
+                    term = code.scalar(x + a + c * size) * code.scalar(y + b + o * size)
                     return _added(state, [term])
 
-                a, b = (code.number(row).as_bits() for row in rows(group, i, j, c, tap, o))
+                a, b = (code.scalar(row).as_bits() for row in rows(group, i, j, c, tap, o))
                 return code.each_bit(a & b, add_term, state, until=_is_over)
 
             return code.fold(0, tile**2, 1, add_cell, state, until=_is_over)
 
-        start = [code.number(levels + c * level_step + o * size) * FAIR, code.real(0), code.word(left)]
+        start = [code.scalar(levels + c * level_step + o * size) * ENOUGH, code.constant(0), code.int64(left)]
         missing, total, rest = code.fold(0, groups, 1, add_group, start, until=_is_over)
         code.store(left, rest)
-        code.store(place, (missing > 0).where(total, code.number(place)))
+        code.store(place, (missing > 0).where(total, code.scalar(place)))
 
-    def one_word(c: Value, tap: Value, i: Value, word: Value, start: Value) -> None:
+    def one_int64(c: Value, tap: Value, i: Value, marked: Value, start: Value) -> None:
         def clear_empty() -> list[Value]:
             o = suspected.column(i, code.value(0))
-            live = with_terms(c, tap, o, word)
+            live = with_terms(c, tap, o, marked)
             for bit, at in vectors.items():
-                code.store(start + o * size + at, code.zeros(), code.mask(word - live >> bit))
+                code.store(start + o * size + at, code.zeros(), code.mask(marked - live >> bit))
             return [live]
 
         def one(bit: Value, _: list[Value]) -> list[Value]:
             o = suspected.column(i, bit)
-            mend(c, tap, o, start + o * size)
+            correct(c, tap, o, start + o * size)
             return []
 
-        code.each_bit(code.either(word.bit_count() > 1, clear_empty, [word])[0], one, [])
+        code.each_bit(code.either(marked.bit_count() > 1, clear_empty, [marked])[0], one, [])
 
     suspected = _Marks(code, marks, mark_step, columns)
     for row, _ in suspected.marked(inputs * taps**2):
         c, tap = row // taps**2, row % taps**2
         place = cell(code, kernels + c * (16 * taps), taps, tap // taps, tap % taps)
-        with code.when((place >= 0) & (code.word(left) >= 0)):
-            for i in code.range(0, suspected.words):
-                one_word(c, tap, i, suspected.word(row, i), sums + place)
-    with code.when(code.word(left) < 0):
-        code.atomic_store(alarm, 0, 1)
+        with code.when((place >= 0) & (code.int64(left) >= 0)):
+            for i in code.range(0, suspected.length):
+                one_int64(c, tap, i, suspected.bits(row, i), sums + place)
+    with code.when(code.int64(left) < 0):
+        code.atomic_store(failed, 0, 1)
 
 
 def _added(state: list[Value], terms: list[Value]) -> list[Value]:

@@ -17,7 +17,7 @@ from minigrad.functions.convolution import cudnn, depthwise_cuda, im2col_cuda
 from minigrad.functions.convolution.epilogue import Epilogue
 from minigrad.functions.convolution.stencils import stencil_of
 
-_finish = cupy.ElementwiseKernel(
+_epilogue = cupy.ElementwiseKernel(
     "T scale, T bias, T residual, float64 slope",
     "T y",
     COMPUTE_IN_S
@@ -25,7 +25,7 @@ _finish = cupy.ElementwiseKernel(
     S sum = S(y) * S(scale) + S(bias) + S(residual);
     y = T(sum > 0 || sum != sum ? sum : slope == 0 ? S(0) : sum * S(slope));
     """,
-    "minigrad_finish",
+    "minigrad_epilogue",
     preamble=WIDER,
 )
 
@@ -36,20 +36,20 @@ class Method(Protocol):
     def weight_gradient(self, window: Window, groups: int, x: Array, y: Array, shape: Shape) -> Array: ...
 
 
-def convolve(window: Window, groups: int, x: Array, W: Array, finish: Epilogue) -> Array:
+def convolve(window: Window, groups: int, x: Array, W: Array, epilogue: Epilogue) -> Array:
     y = cupy.empty((len(x), *window.small, len(W)), x.dtype)
     if y.size:
         x = channels_last(x)
         _method(window, groups, x, y).convolve(window, groups, x, W, y)
-    return _finished(y, finish)
+    return _apply_epilogue(y, epilogue)
 
 
-def deconvolve(window: Window, groups: int, y: Array, W: Array, finish: Epilogue) -> Array:
+def deconvolve(window: Window, groups: int, y: Array, W: Array, epilogue: Epilogue) -> Array:
     x = cupy.empty((len(y), *window.large, groups * W.shape[1]), y.dtype)
     if x.size:
         y = channels_last(y)
         _method(window, groups, x, y).deconvolve(window, groups, y, W, x)
-    return _finished(x, finish)
+    return _apply_epilogue(x, epilogue)
 
 
 def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
@@ -68,11 +68,11 @@ def _method(window: Window, groups: int, x: Array, y: Array) -> Method:
     return cudnn.plan(window, groups, x, y) or im2col_cuda
 
 
-def _finished(sums: Array, finish: Epilogue) -> Array:
+def _apply_epilogue(sums: Array, epilogue: Epilogue) -> Array:
     """`Epilogue.apply` in one launch, from (N, ..., C) to (N, C, ...)."""
-    if sums.size and any(part is not None for part in finish):
-        scale, bias, residual, slope = finish
+    if sums.size and any(part is not None for part in epilogue):
+        scale, bias, residual, slope = epilogue
         parts = scale, bias, None if residual is None else move_channels_last(residual), slope
         neutral = (*map(sums.dtype.type, (1, 0, 0)), 1.0)
-        _finish(*(none if part is None else part for part, none in zip(parts, neutral)), sums)
+        _epilogue(*(none if part is None else part for part, none in zip(parts, neutral)), sums)
     return move_channels_first(sums)

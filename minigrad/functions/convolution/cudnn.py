@@ -45,12 +45,11 @@ class _UnsupportedError(RuntimeError):
 
 @functools.cache
 def library() -> Any:
-    """None if it is not installed."""
+    """The cuDNN library, or None if it is not installed."""
     try:
-        return ctypes.CDLL(
-            importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cudnn").abs_path
-        )
-    except (ImportError, RuntimeError, ValueError):  # The last from a pathfinder that does not know it.
+        found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cudnn")
+        return ctypes.CDLL(found.abs_path)
+    except (ImportError, RuntimeError, ValueError):  # An old pathfinder raises ValueError.
         return None
 
 
@@ -77,7 +76,7 @@ _handles = threading.local()  # By device. Threads may not share one.
 
 
 def _handle(device: int) -> c_void_p:
-    """This thread's, set to the current stream."""
+    """This thread's cuDNN handle, set to the current stream."""
     handles = vars(_handles)
     if (handle := handles.get(str(device))) is None:
         handle = handles[str(device)] = _Handle()
@@ -101,10 +100,8 @@ class Plan:
         for name, (n, *sides, channels) in zip("xy", (x, y)):
             shape = per_axis(tuple(sides), n, channels)
             _call("cudnnSetTensorNdDescriptorEx", operands[name], _NHWC, data_type, 2 + axes, shape)
-        operands["W"], shape = (
-            _create(self, "FilterDescriptor"),
-            per_axis(window.ksize, y[-1], x[-1] // groups),
-        )
+        operands["W"] = _create(self, "FilterDescriptor")
+        shape = per_axis(window.ksize, y[-1], x[-1] // groups)
         _call("cudnnSetFilterNdDescriptor", operands["W"], data_type, _NHWC, 2 + axes, shape)
 
         self.convolution = convolution = _create(self, "ConvolutionDescriptor")
@@ -141,14 +138,12 @@ class Plan:
 
 
 def plan(window: Window, groups: int, x: Any, y: Array) -> Plan | None:
-    """None if cuDNN cannot serve these channels-last maps within the workspace."""
+    """The plan for these NHWC maps, or None if cuDNN cannot do them within the workspace."""
     if not (x.dtype == np.float16 or (x.dtype == np.float32 and TF32)) or config.use_cudnn == "never":
         return None
-    if library() is None or (address(x) | address(y)) % _ALIGNMENT:
+    if library() is None or (address(x) | address(y)) % _ALIGNMENT or max(x.size, y.size) >= LARGE:
         return None
-    found = (
-        _plan(window, groups, x.shape, y.shape, x.dtype, x.device.id) if max(x.size, y.size) < LARGE else None
-    )
+    found = _plan(window, groups, x.shape, y.shape, x.dtype, x.device.id)
     return found if found and found.workspace <= blocks.WORKSPACE else None
 
 

@@ -1,4 +1,4 @@
-"""Depthwise convolution of maps that lie NCHW in memory, with vectors along their lines.
+"""Depthwise convolution of NCHW maps on the CPU, with vectors along their rows.
 
 There is so little arithmetic that transposing the maps would cost more than all of it.
 """
@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.devices import Array
-from minigrad.backends.vector import machine, packing, streams
+from minigrad.backends.vector import machine, packing, passes
 from minigrad.backends.vector.code import Code, Value
 from minigrad.backends.vector.program import Kernel, Program
 from minigrad.functions.convolution.operands import BIAS, OPERAND, RESULT, SOURCE, Problem
@@ -42,7 +42,7 @@ def _filter(
     height: Value,
     width: Value,
 ) -> None:
-    """One channel. The last lines and the last vector of a line overlap those before them."""
+    """Convolve one channel. The last rows, and the last vector of a row, overlap those before them."""
     size, lanes, _ = code.unit
     (start,) = code.either(bias > 0, lambda: [code.broadcast(bias)], [code.zeros()])
 
@@ -50,7 +50,7 @@ def _filter(
         sources = [x + line * pitch + left for line in lines]
 
         def step(tap: Value, sums: list[Value]) -> list[Value]:
-            weight, offset = code.broadcast(W + tap * size), code.word(taps, tap)
+            weight, offset = code.broadcast(W + tap * size), code.int64(taps, tap)
             return [total + weight * code.load(source + offset) for total, source in zip(sums, sources)]
 
         for line, total in zip(lines, code.fold(0, tap_count, 1, step, [start] * _LINES)):
@@ -74,12 +74,12 @@ def _correlate(
     width: Value,
     gW: Value,
 ) -> None:
-    """One channel. Each line is summed by itself first, which keeps the rounding of a large map small."""
+    """The weight gradient of one channel. Each row is summed first, which keeps rounding errors small."""
     size, lanes, _ = code.unit
     whole, zeros = width // lanes * lanes, [code.zeros()] * _TAPS
 
     def some_taps(indexes: list[Value]) -> None:
-        sources = [x + code.word(taps, index) for index in indexes]
+        sources = [x + code.int64(taps, index) for index in indexes]
 
         def line(i: Value, totals: list[Value]) -> list[Value]:
             def step(left: Value, sums: list[Value], mask: Value | None = None) -> list[Value]:
@@ -104,38 +104,27 @@ def _correlate(
 def _plan(
     program: Program, problem: Problem, stencil: Stencil, kernel: Kernel, **steps: tuple[int, int, int]
 ) -> None:
-    """A task pads a few channels of an image and calls `kernel` on each.
+    """Plan tasks that each pad a few channels of an image and call `kernel` on them.
 
     `steps` has that kernel's own arguments: an address, and its steps for an image and for a channel.
     """
     size, ((top, left), (lines, cells)), (height, width) = program.unit.size, border([stencil]), stencil.size
-    plane, padded, taps = (
-        height * width * size,
-        lines * cells * size,
-        (stencil.offsets + (top, left)) @ (cells, 1),
-    )
+    plane, padded = height * width * size, lines * cells * size
+    taps = (stencil.offsets + (top, left)) @ (cells, 1)
     starts = np.append(offsets([height], [cells], top * cells + left), lines * cells)
     lengths = np.append(np.full(height, width), 0)
     places = np.append(0, (starts + lengths)[:-1])
-    pieces = program.table(
-        np.column_stack([places, starts - places, np.arange(height + 1) * width, lengths]) * size
-    )
+    pieces = np.column_stack([places, starts - places, np.arange(height + 1) * width, lengths])
+    padding = {"pieces": program.table(pieces * size), "count": height + 1}
     spans = blocks.in_steps(problem.groups, 1, most=blocks.BLOCK // (lines * cells))
-    x, given = program.scratch(spans[0].size * padded), dict(zip(("height", "width"), stencil.grid))
-    given |= {"pitch": cells * size, "taps": program.table(taps * size), "tap_count": len(taps)}
+    x, args = program.scratch(spans[0].size * padded), dict(zip(("height", "width"), stencil.grid))
+    args |= {"pitch": cells * size, "taps": program.table(taps * size), "tap_count": len(taps)}
     for image, span in itertools.product(range(problem.batch), spans):
         program.task()
         source = SOURCE + (image * problem.groups + span.start) * plane
-        program.call(
-            packing.pad,
-            span.size,
-            source=(source, plane),
-            pieces=pieces,
-            count=height + 1,
-            target=(x, padded),
-        )
+        program.call(packing.pad, span.size, source=(source, plane), target=(x, padded), **padding)
         own = {name: (start + image * a + span.start * b, b) for name, (start, a, b) in steps.items()}
-        program.call(kernel, span.size, x=(x, padded), **given, **own)
+        program.call(kernel, span.size, x=(x, padded), **args, **own)
 
 
 def plan_map(program: Program, problem: Problem, transposed: bool, has_bias: bool) -> None:
@@ -153,4 +142,4 @@ def plan_weight_gradient(program: Program, problem: Problem) -> None:
     gW, y = (parts, count * size, window.taps * size), (OPERAND, groups * plane, plane)
     _plan(program, problem, stencil_of(window), _correlate, y=y, gW=gW)
     if batch > 1:
-        streams.add_up(program, parts, count * size, batch, RESULT, count)
+        passes.sum_parts(program, parts, count * size, batch, RESULT, count)

@@ -1,7 +1,7 @@
-"""Plans for the direct method: each face is the register tile with other tables.
+"""Plans for direct convolution: an indirect GEMM on the register tile.
 
 For a convolution and its transpose, rows are positions, and the depth runs over taps and channels. For the
-weight gradient the two change places.
+weight gradient the two change places. `cols` is a span of the columns, and `chans` of the input channels.
 """
 
 import functools
@@ -12,23 +12,25 @@ import numpy as np
 
 from minigrad.backends import blocks
 from minigrad.backends.blocks import Span
-from minigrad.backends.vector import packing, streams
+from minigrad.backends.vector import packing, passes
 from minigrad.backends.vector.program import Program, odd_lines
 from minigrad.backends.vector.tile import HEIGHT, multiply
-from minigrad.functions.convolution.operands import OPERAND, RESULT, Problem, Weights, finishing, unpack
+from minigrad.functions.convolution.operands import OPERAND, RESULT, Problem, Weights, epilogue_args, unpack
 from minigrad.functions.convolution.padding import Padded, offsets, steps_of
 from minigrad.functions.convolution.stencils import Phase, phases_of, stencil_of
 
 
-def plan_map(program: Program, problem: Problem, transposed: bool, finish: tuple[bool, ...]) -> None:
-    """With many positions, tasks share the packed weights. With few, each packs the columns that it has."""
+def plan_map(program: Program, problem: Problem, transposed: bool, present: tuple[bool, ...]) -> None:
+    """Plan a convolution or its transpose. `present` says which parts of the epilogue there are.
+
+    With many positions, tasks share the packed weights. With few, each packs its own columns.
+    """
     (window, batch, groups, depth, columns), size = problem, program.unit.size
     if transposed:
         phases, depth, columns = phases_of(window), columns, depth
     else:
-        phases = [
-            Phase((slice(0, None, 1),) * len(window.small), list(range(window.taps)), stencil_of(window))
-        ]
+        everywhere = (slice(0, None, 1),) * len(window.small)
+        phases = [Phase(everywhere, list(range(window.taps)), stencil_of(window))]
     source = Padded(program, batch, [phase.stencil for phase in phases], groups * depth * size)
     steps = steps_of(window.large if transposed else window.small, groups * columns * size)
     if depthwise := groups > 1 and depth == columns == 1:
@@ -60,90 +62,79 @@ def plan_map(program: Program, problem: Problem, transposed: bool, finish: tuple
     group_step = -(-column_spans[0].size // panel) * weights.panel(depth_spans[0].size)
     packed = program.scratch(groups * group_step * (len(depth_spans) if shared else 1), shared)
 
-    def pack(deep: Span, some: Span, target: int) -> None:
+    def pack(chans: Span, cols: Span, target: int) -> None:
         for group in range(groups):
-            weights.pack(
-                OPERAND + group * problem.outputs * weights.filter, deep, some, target + group * group_step
-            )
+            W = OPERAND + group * problem.outputs * weights.filter
+            weights.pack(W, chans, cols, target + group * group_step)
 
     if shared:
-        for some in blocks.in_steps(columns, panel, groups * depth * columns * window.taps // blocks.LIGHT):
+        for cols in blocks.in_steps(columns, panel, groups * depth * columns * window.taps // blocks.LIGHT):
             program.task()
-            for i, deep in enumerate(depth_spans):
-                pack(
-                    deep,
-                    some,
-                    packed + i * groups * group_step + some.start // panel * weights.panel(deep.size),
-                )
+            for i, chans in enumerate(depth_spans):
+                block_start = packed + i * groups * group_step
+                pack(chans, cols, block_start + cols.start // panel * weights.panel(chans.size))
     shares = list(zip(*(blocks.shares(len(each), HEIGHT, row_parts) for each in positions)))
     bands = [source.band(list(zip(positions, taps, share))) for share in shares]
     source.prepare(bands, len(column_spans))
     program.barrier()
 
-    for (share, band), some in itertools.product(zip(shares, bands), column_spans):
+    for (share, band), cols in itertools.product(zip(shares, bands), column_spans):
         program.task()
-        a, column = source.address(*band), some.start * size
-        for block, deep in enumerate(depth_spans):
+        a, column = source.address(*band), cols.start * size
+        for block, chans in enumerate(depth_spans):
             if not shared:
-                pack(deep, some, packed)
-            b, last = packed + shared * block * groups * group_step, finishing(finish, column, columns * size)
+                pack(chans, cols, packed)
+            b = packed + shared * block * groups * group_step
+            last = epilogue_args(present, column, columns * size) if chans.stop == depth else {}
             for i, span in enumerate(share):
                 multiply(
                     program,
                     span.size,
-                    some.size,
-                    weights.panel(deep.size),
+                    cols.size,
+                    weights.panel(chans.size),
                     depthwise,
                     times=groups,
-                    a=(a + (column if depthwise else deep.start * size), depth * size),
+                    a=(a + (column if depthwise else chans.start * size), depth * size),
                     rows=rows[i] + 8 * span.start,
-                    depth=depths(i, deep.size),
-                    depth_count=len(taps[i]) * deep.size,
-                    b=(b + firsts[i] * deep.size * weights.row, group_step),
+                    depth=depths(i, chans.size),
+                    depth_count=len(taps[i]) * chans.size,
+                    b=(b + firsts[i] * chans.size * weights.row, group_step),
                     c=(RESULT + column, columns * size),
                     c_rows=c_rows[i] + 8 * span.start,
-                    add=deep.start > 0,
-                    **last if deep.stop == depth else {},
+                    add=chans.start > 0,
+                    **last,
                 )
 
 
 def plan_weight_gradient(program: Program, problem: Problem) -> None:
-    """A task sums one block of the weights over one *slab* of positions. Then the slabs are added up."""
+    """Plan a split-K sum: a task sums a block of weights over a *slab* of positions. Slabs are added last."""
     plan, size, taps = _Gradient(program, problem), program.unit.size, problem.window.taps
     count = plan.groups * plan.outputs * problem.inputs * taps
     parts = RESULT if len(plan.slabs) == 1 else program.scratch(len(plan.slabs) * count * size, shared=True)
     bands = [plan.source.band([(plan.positions, plan.taps, slab)]) for slab in plan.slabs]
     plan.source.prepare(bands, len(plan.pieces))
 
-    def sum_group(x: int, slab: int, deep: Span, some: Span, group: Span) -> None:
-        column, (first, end) = group.start * plan.outputs + some.start, plan.slabs[slab]
-        x += (column if plan.depthwise else group.start * problem.inputs + deep.start) * size
-        add = functools.partial(plan.add, x, OPERAND + column * size, deep.size, some.size, first)
+    def sum_group(x: int, slab: int, chans: Span, cols: Span, group: Span) -> None:
+        column, (first, end) = group.start * plan.outputs + cols.start, plan.slabs[slab]
+        x += (column if plan.depthwise else group.start * problem.inputs + chans.start) * size
+        add = functools.partial(plan.add, x, OPERAND + column * size, chans.size, cols.size, first)
         program.repeat(add, end, plan.longest, first)
-        plan.write(
-            parts + (slab * count + (column * problem.inputs + deep.start) * taps) * size,
-            deep.size,
-            some.size,
-        )
+        offset = slab * count + (column * problem.inputs + chans.start) * taps
+        plan.write(parts + offset * size, chans.size, cols.size)
 
     for slab, piece in itertools.product(range(len(plan.slabs)), plan.pieces):
         program.task()
-        program.repeat(
-            functools.partial(sum_group, plan.source.address(*bands[slab]), slab, *piece), plan.groups, 1
-        )
+        x = plan.source.address(*bands[slab])
+        program.repeat(functools.partial(sum_group, x, slab, *piece), plan.groups, 1)
     if len(plan.slabs) > 1:
-        streams.add_up(program, parts, count * size, len(plan.slabs), RESULT, count)
+        passes.sum_parts(program, parts, count * size, len(plan.slabs), RESULT, count)
 
 
 class _Gradient:
     """The cuts, tables and scratch memory of a weight gradient."""
 
     def __init__(self, program: Program, problem: Problem) -> None:
-        (window, batch, groups, inputs, outputs), (size, _, _), panel = (
-            problem,
-            program.unit,
-            program.unit.panel,
-        )
+        (window, batch, groups, inputs, outputs), size, panel = problem, program.unit.size, program.unit.panel
         self.program, self.cell, self.filter = program, groups * outputs * size, inputs * window.taps * size
         self.source = Padded(program, batch, [stencil := stencil_of(window)], groups * inputs * size)
         self.positions, self.taps = self.source.positions(stencil), self.source.taps(stencil)
@@ -151,24 +142,21 @@ class _Gradient:
         self.groups, self.outputs = (1, groups) if self.depthwise else (groups, outputs)
 
         work = len(self.positions) * groups * outputs * inputs * window.taps
-        tasks, most_slabs = (
-            blocks.task_count(work * (8 if self.depthwise else 1)),
-            max(len(self.positions) // (2 * blocks.PANEL), 1),
-        )
+        tasks = blocks.task_count(work * (8 if self.depthwise else 1))
+        most_slabs = max(len(self.positions) // (2 * blocks.PANEL), 1)
         columns = blocks.in_steps(self.outputs, panel, most=None if self.depthwise else blocks.PANEL // 2)
         wanted = min(-(-tasks // (most_slabs * len(columns))), inputs * window.taps // 48)
         depths = blocks.in_steps(inputs, 16, wanted, most=blocks.BLOCK // (columns[0].size * window.taps))
         self.pieces = list(itertools.product(depths, columns))
-        self.slabs = blocks.split(
-            len(self.positions), blocks.even(min(tasks // len(self.pieces), most_slabs))
-        )
+        slab_count = blocks.even(min(tasks // len(self.pieces), most_slabs))
+        self.slabs = blocks.split(len(self.positions), slab_count)
 
         # The positions that are packed and multiplied at a time.
         self.longest = max(blocks.PANEL // (4 if self.depthwise else 2), 1)
         self.panel, self.row = odd_lines(self.longest * panel * size), odd_lines(columns[0].size * size)
         self.sums = program.scratch(depths[0].size * window.taps * self.row)
         self.gy = program.scratch(-(-columns[0].size // panel) * self.panel)
-        # Where windows do not overlap, the source is read once, and from far away. Packing reads it in order.
+        # Where windows do not overlap, the source is read only once. Packing reads it in order.
         self.packs_x = inputs >= panel and window.taps <= math.prod(window.stride)
         self.tap_step = -(-depths[0].size // panel) * self.panel
         self.x = program.scratch(window.taps * self.tap_step * self.packs_x)
@@ -179,26 +167,26 @@ class _Gradient:
             self.rows[n] = program.table(packed if self.packs_x else self.taps[:, None] + np.arange(n) * size)
             self.as_in_w[n] = program.table(np.arange(n * window.taps).reshape(-1, n).T * self.row)
 
-    def add(self, x: int, gy: int, inputs: int, columns: int, first: int, some: Span) -> None:
-        """Add some positions to the sums, which start at position `first`."""
-        program, depth, row_count = self.program, self.depth + 8 * some.start, inputs * len(self.taps)
-        gy, row = gy + some.start * self.cell, program.unit.panel * program.unit.size
+    def add(self, x: int, gy: int, inputs: int, columns: int, first: int, span: Span) -> None:
+        """Add a span of positions to the sums, which start at position `first`."""
+        program, depth, row_count = self.program, self.depth + 8 * span.start, inputs * len(self.taps)
+        gy, row = gy + span.start * self.cell, program.unit.panel * program.unit.size
         if self.depthwise:
             b = {"b": gy, "b_step": self.cell, "b_panel": row}
         else:
             b = {"b": self.gy, "b_panel": self.panel}
-            self._pack(gy, program.steps(self.longest, self.cell), some.size, columns, self.gy)
+            self._pack(gy, program.steps(self.longest, self.cell), span.size, columns, self.gy)
         if self.packs_x:
             for tap, offset in enumerate(self.taps.tolist()):
-                self._pack(x + offset, depth, some.size, inputs, self.x + tap * self.tap_step)
+                self._pack(x + offset, depth, span.size, inputs, self.x + tap * self.tap_step)
             x, depth = self.x, program.steps(self.longest, row)
-        a = {"a": x, "rows": self.rows[inputs], "depth": depth, "depth_count": some.size}
-        c = {"c": self.sums, "c_rows": program.steps(row_count, self.row), "add": some.start - first}
+        a = {"a": x, "rows": self.rows[inputs], "depth": depth, "depth_count": span.size}
+        c = {"c": self.sums, "c_rows": program.steps(row_count, self.row), "add": span.start - first}
         multiply(program, row_count, columns, depthwise=self.depthwise, **a, **b, **c)
 
     def _pack(self, source: int, rows: int, count: int, columns: int, target: int) -> None:
-        given = {"row_count": count, "columns": columns, "target": target, "target_panel": self.panel}
-        self.program.call(packing.pack, source=source, rows=rows, **given)
+        args = {"row_count": count, "columns": columns, "target": target, "target_panel": self.panel}
+        self.program.call(packing.pack, source=source, rows=rows, **args)
 
     def write(self, gW: int, inputs: int, columns: int) -> None:
         filters = self.program.steps(columns, self.filter)

@@ -1,4 +1,4 @@
-"""What follows a convolution's sums while they are still at hand."""
+"""The elementwise steps that are fused into the end of a convolution."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from minigrad.backends.devices import Array, array_module
 
 
 class Epilogue(NamedTuple):
-    """`leaky_relu(sums * scale + bias + residual, slope)`, less each part that is None."""
+    """`leaky_relu(sums * scale + bias + residual, slope)`, without each part that is None."""
 
     scale: Array | None = None
     bias: Array | None = None
@@ -14,7 +14,7 @@ class Epilogue(NamedTuple):
     slope: float | None = None
 
     def apply(self, sums: Array) -> Array:
-        """One pass for each part, in place. `sums` is (N, C, ...)."""
+        """Apply the epilogue to `sums`, (N, C, ...), in place and in one pass for each part."""
         y, xp, by_channel = sums, array_module(sums), (-1,) + (1,) * (sums.ndim - 2)
         if self.scale is not None:
             y *= self.scale.reshape(by_channel)

@@ -1,9 +1,9 @@
-// Between a channels-last map and a chunk of its lowered matrix, (groups, rows, taps, channels), whose
+// Between a channels-last map and a chunk of its im2col matrix, (groups, rows, taps, channels), whose
 // rows are the positions from `first_row` on. A thread moves a Pack of channels, and `packs` counts those
 // in one group. With `taps_last`, a Pack is one channel, and the matrix is (groups, rows, channels, taps).
 
-extern "C" __global__ void lower(
-    const Window window, const T* map, T* lowered, int64 groups, int64 first_row, int64 rows, int64 packs,
+extern "C" __global__ void im2col(
+    const Window window, const T* map, T* patches, int64 groups, int64 first_row, int64 rows, int64 packs,
     int64 taps_last
 ) {
     Index group = thread_index(), tap[AXES], position[AXES];
@@ -16,13 +16,13 @@ extern "C" __global__ void lower(
     Index image = unravel(Index(first_row) + row, window.small, position);
     Index cell = cell_under(window, image, position, tap);
     Pack value = cell < 0 ? Pack::zeros() : Pack::at(map, (cell * groups + group) * packs + pack);
-    value.store(lowered, thread_index());
+    value.store(patches, thread_index());
 }
 
-// The transpose of `lower`. Each cell in [first_cell, end_cell) gathers its own taps, so there are no
+// The transpose of `im2col`. Each cell in [first_cell, end_cell) gathers its own taps, so there are no
 // atomics. Cells below `fresh_cell` hold sums of earlier chunks, and the others start from 0.
-extern "C" __global__ void lift(
-    const Window window, const T* lowered, T* map, int64 groups, int64 first_row, int64 rows, int64 taps,
+extern "C" __global__ void col2im(
+    const Window window, const T* patches, T* map, int64 groups, int64 first_row, int64 rows, int64 taps,
     int64 packs, int64 taps_last, int64 first_cell, int64 fresh_cell, int64 end_cell
 ) {
     Index cell = thread_index(), place[AXES];
@@ -38,7 +38,7 @@ extern "C" __global__ void lift(
         int64 row = position - first_row;
         if (row >= 0 && row < rows) {
             int64 within = taps_last ? pack * taps + tap : tap * packs + pack;
-            sum.add(Pack::at(lowered, (group * rows + row) * taps * packs + within));
+            sum.add(Pack::at(patches, (group * rows + row) * taps * packs + within));
         }
     });
     sum.store(map, target);

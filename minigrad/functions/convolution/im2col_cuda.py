@@ -1,9 +1,9 @@
-"""Convolution on a GPU by im2col: cuBLAS, between a kernel that lowers a map and one that lifts it back.
+"""Convolution on a GPU by im2col, cuBLAS and col2im.
 
-A row of the lowered matrix holds what one position reads, ordered (tap, channel), and rows are taken a
-chunk at a time. A plain 1x1 kernel needs neither kernel. Where the kernel size equals the stride, each
-moves every value once. A small matrix is ordered (channel, tap), as the weights are: its scattered reads
-stay in the cache, and cost less than a launch that would transpose the weights.
+A row of the im2col matrix holds what one position reads, ordered (tap, channel), and rows are taken a chunk
+at a time. A plain 1x1 kernel needs no im2col or col2im. Where the kernel size equals the stride, each moves
+every value once. A small matrix is ordered (channel, tap), as the weights are: its scattered reads stay in
+the cache, and cost less than a launch that would transpose the weights.
 """
 
 import math
@@ -19,15 +19,15 @@ from minigrad.functions._windows import Window
 from minigrad.functions._windows_cuda import launch
 from minigrad.functions.convolution.stencils import stencil_of
 
-LOWERING = Source("backends/pack.cuh", "functions/_windows.cuh", "functions/convolution/im2col.cu")
-SMALL = 1 << 21  # values of a lowered matrix
+IM2COL = Source("backends/pack.cuh", "functions/_windows.cuh", "functions/convolution/im2col.cu")
+SMALL = 1 << 21  # values of an im2col matrix
 
 
 def convolve(window: Window, groups: int, x: Array, W: Array, y: Array) -> None:
     cells, rows = _rows(x, groups), _rows(y, groups)
     matrix = _matrix(window, cells, W)
     for chunk in _chunks(window, cells, rows):
-        _multiply(_lower(window, cells, chunk), matrix.transpose(0, 2, 1), _by_group(rows, chunk))
+        _multiply(_im2col(window, cells, chunk), matrix.transpose(0, 2, 1), _by_group(rows, chunk))
 
 
 def deconvolve(window: Window, groups: int, y: Array, W: Array, x: Array) -> None:
@@ -37,13 +37,13 @@ def deconvolve(window: Window, groups: int, y: Array, W: Array, x: Array) -> Non
         if stencil_of(window).is_identity:
             _multiply(_by_group(rows, chunk), matrix, _by_group(cells, chunk))
         else:
-            filled = _lift(window, _multiply(_by_group(rows, chunk), matrix), cells, chunk, filled)
+            filled = _col2im(window, _multiply(_by_group(rows, chunk), matrix), cells, chunk, filled)
 
 
 def weight_gradient(window: Window, groups: int, x: Array, y: Array, shape: Shape) -> Array:
     cells, rows = _rows(x, groups), _rows(y, groups)
     products = (
-        _multiply(_by_group(rows, chunk).transpose(0, 2, 1), _lower(window, cells, chunk))
+        _multiply(_by_group(rows, chunk).transpose(0, 2, 1), _im2col(window, cells, chunk))
         for chunk in _chunks(window, cells, rows)
     )
     total = next(products)
@@ -70,7 +70,7 @@ def _is_small(window: Window, cells: Array) -> bool:
 
 
 def _matrix(window: Window, cells: Array, W: Array) -> Array:
-    """(groups, outputs, taps * channels), in the order of the lowered matrix."""
+    """The weights as (groups, outputs, taps * channels), in the order of the im2col matrix."""
     groups = cells.shape[1]
     if not _is_small(window, cells):
         W = swap_last_axes(W.reshape(*W.shape[:2], -1))
@@ -93,28 +93,20 @@ def _chunks(window: Window, cells: Array, rows: Array) -> list[Span]:
     return blocks.within_workspace(len(rows), scratch)
 
 
-def _lower(window: Window, cells: Array, chunk: Span) -> Array:
+def _im2col(window: Window, cells: Array, chunk: Span) -> Array:
     if stencil_of(window).is_identity:
         return _by_group(cells, chunk)
     _, groups, channels = cells.shape
-    lowered = cupy.empty((groups, chunk.size, window.taps * channels), cells.dtype)
+    patches = cupy.empty((groups, chunk.size, window.taps * channels), cells.dtype)
     small = _is_small(window, cells)
     width = 1 if small else pack_width(channels, cells)
-    arguments = cells, lowered, groups, chunk.start, chunk.size, channels // width, int(small)
-    launch(
-        LOWERING,
-        "lower",
-        cells.dtype,
-        lowered.size // width,
-        window,
-        *arguments,
-        reach=chunk.stop,
-        WIDTH=width,
-    )
-    return lowered
+    arguments = cells, patches, groups, chunk.start, chunk.size, channels // width, int(small)
+    threads = patches.size // width
+    launch(IM2COL, "im2col", cells.dtype, threads, window, *arguments, reach=chunk.stop, WIDTH=width)
+    return patches
 
 
-def _lift(window: Window, lowered: Array, cells: Array, chunk: Span, filled: int) -> int:
+def _col2im(window: Window, patches: Array, cells: Array, chunk: Span, filled: int) -> int:
     """Add a chunk into `cells`, of which the first `filled` have been written. Returns how many now have."""
     count, groups, channels = cells.shape
     extent = (window.ksize[0] - 1) * window.dilate[0] + 1
@@ -125,7 +117,7 @@ def _lift(window: Window, lowered: Array, cells: Array, chunk: Span, filled: int
     width = 1 if small else pack_width(channels)
     sizes = groups, chunk.start, chunk.size, window.taps, channels // width, int(small), first, filled, end
     threads, reach = (end - first) * groups * channels // width, chunk.stop + math.prod(window.small)
-    launch(LOWERING, "lift", cells.dtype, threads, window, lowered, cells, *sizes, reach=reach, WIDTH=width)
+    launch(IM2COL, "col2im", cells.dtype, threads, window, patches, cells, *sizes, reach=reach, WIDTH=width)
     return end
 
 

@@ -1,4 +1,4 @@
-"""Winograd's F(tile, taps): its matrices, and when it pays.
+"""Winograd's F(tile, taps): its matrices, and when it is faster than the direct method.
 
 A tile of outputs is `A.T @ ((G @ W @ G.T) * (B.T @ x @ B)) @ A`. With 3x3 kernels, 4x4 outputs then take 36
 multiplications in place of 144. Summed over channels, the elementwise product is that many matrix products,
@@ -26,7 +26,7 @@ MAP_COST, WEIGHT_COST = 20, 6
 
 
 class Method(NamedTuple):
-    """It evaluates polynomials at the points and at infinity, and interpolates their product."""
+    """A variant of Winograd's method. It evaluates polynomials at `points` and infinity, and interpolates."""
 
     points: tuple[float, ...]
     taps: int
@@ -40,7 +40,7 @@ class Method(NamedTuple):
         return self.side - self.taps + 1
 
     def matrix(self, name: str) -> Matrix:
-        """One of "A", "AT", "BT", "G" and "GT"."""
+        """The transform matrix "A", "AT", "BT", "G" or "GT"."""
         return _matrices(self)[name]
 
     def origins(self, window: Window, transposed: bool) -> list[Array]:
@@ -57,7 +57,7 @@ def _matrices(method: Method) -> dict[str, Matrix]:
     G, A = (
         np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (method.taps, method.tile)
     )
-    # Lagrange's numerators are exact in binary, and go to B. His awkward denominators go to G.
+    # The Lagrange polynomials' numerators are exact in binary, and go to B. The denominators go to G.
     roots = [[q for q in points if q != p] for p in [*points, math.inf]]
     BT = np.array([np.pad(np.poly(row)[::-1], (0, len(points) - len(row))) for row in roots])
     G[:-1] /= np.array([math.prod(p - q for q in row) for p, row in zip(points, roots)])[:, None]
@@ -67,18 +67,14 @@ def _matrices(method: Method) -> dict[str, Matrix]:
 
 @functools.cache
 def rounding(method: Method, name: str) -> Rounding:
-    """That of the way back by "AT" or "GT"."""
+    """The rounding model of the inverse transform "AT" or "GT"."""
     back, other = np.array(method.matrix(name)), np.array(method.matrix("G" if name == "AT" else "A"))
     # The magnitude of each row of planes on white noise, where that of the sums is 1.
-    noise = (
-        np.linalg.norm(other, axis=1)
-        * np.linalg.norm(method.matrix("BT"), axis=1)
-        / math.sqrt(other.shape[1])
-    )
+    norms = np.linalg.norm(other, axis=1) * np.linalg.norm(method.matrix("BT"), axis=1)
+    noise = norms / math.sqrt(other.shape[1])
     weights = np.abs(back).max(axis=0)
-    return Rounding(
-        tuple((weights / (weights @ noise)).tolist()), tuple(np.sqrt(back**2 @ noise**2).tolist())
-    )
+    gains = np.sqrt(back**2 @ noise**2)
+    return Rounding(tuple((weights / (weights @ noise)).tolist()), tuple(gains.tolist()))
 
 
 def candidates(problem: Problem) -> list[Method]:

@@ -1,4 +1,4 @@
-"""The three faces of `sum(gy * convolve(x, W))`. The backward of each is made of the other two."""
+"""Convolution, its transpose and the weight gradient as ops. Each one's backward uses the other two."""
 
 import contextlib
 
@@ -15,67 +15,63 @@ from minigrad.functions.convolution import kernels
 from minigrad.functions.convolution.epilogue import Epilogue
 from minigrad.functions.shape import cast, reshape
 
+_Partials = list[tuple[type["_Bilinear"], Variable, Variable]]
 
-class _Face(Op):
+
+class _Bilinear(Op):
     def __init__(self, window: Window, groups: int) -> None:
         self.window, self.groups, self.winograd = window, groups, current().winograd
 
-    def partials(
-        self, a: Variable, b: Variable, g: Variable
-    ) -> list[tuple[type["_Face"], Variable, Variable]]:
-        """For each of the two inputs, the face and the operands that give its gradient."""
+    def partials(self, a: Variable, b: Variable, g: Variable) -> _Partials:
+        """For each of the two inputs, the op and the operands that give its gradient."""
         raise NotImplementedError
 
-    def made(self, result: Array) -> Arrays:
+    def output(self, result: Array) -> Arrays:
         self.shape, self.dtype = result.shape, result.dtype
         return (result,)
 
     def upstream(self, grads: Variables) -> Variable:
-        """The kernels trust shapes and dtypes, and a user may have given the result another array."""
+        """The result's gradient, checked and cast. A user may have given the result another array."""
         return cast(shaped(self.label, "the result's gradient", grads[0], self.shape), self.dtype)
 
     def partial(self, index: int, g: Variable) -> Variable:
         a, b, *_ = self.get_retained_inputs()
-        face, *operands = self.partials(a, b, g)[index]
-        # A forward that kept off Winograd's method had a reason, which holds for its derivatives too.
+        op, *operands = self.partials(a, b, g)[index]
+        # If the forward ran with Winograd's method off, so do its derivatives.
         with contextlib.nullcontext() if self.winograd else using_config("winograd", False):
-            return face(self.window, self.groups).apply(operands)[0]
+            return op(self.window, self.groups).apply(operands)[0]
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        g = _interleaved(self.upstream(grads)) if self.groups == 1 else self.upstream(grads)
+        g = _channels_last(self.upstream(grads)) if self.groups == 1 else self.upstream(grads)
         return [self.partial(i, g) if i < 2 else _by_channel(g) for i in indexes]
 
 
-class Convolution(_Face):
+class Convolution(_Bilinear):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        x, W, *b = inputs
-        return self.made(
-            kernels(x).convolve(self.window, self.groups, x, W, Epilogue(bias=b[0] if b else None))
-        )
+        x, W, b = inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None
+        return self.output(kernels(x).convolve(self.window, self.groups, x, W, Epilogue(bias=b)))
 
-    def partials(self, x: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
+    def partials(self, x: Variable, W: Variable, g: Variable) -> _Partials:
         return [(Deconvolution, g, W), (WeightGradient, x, g)]
 
 
-class Deconvolution(_Face):
+class Deconvolution(_Bilinear):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        y, W, *b = inputs
-        return self.made(
-            kernels(y).deconvolve(self.window, self.groups, y, W, Epilogue(bias=b[0] if b else None))
-        )
+        y, W, b = inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None
+        return self.output(kernels(y).deconvolve(self.window, self.groups, y, W, Epilogue(bias=b)))
 
-    def partials(self, y: Variable, W: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
+    def partials(self, y: Variable, W: Variable, g: Variable) -> _Partials:
         return [(Convolution, g, W), (WeightGradient, g, y)]
 
 
-class WeightGradient(_Face):
+class WeightGradient(_Bilinear):
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs((0, 1))
-        return self.made(kernels(inputs[0]).weight_gradient(self.window, self.groups, *inputs))
+        return self.output(kernels(inputs[0]).weight_gradient(self.window, self.groups, *inputs))
 
-    def partials(self, x: Variable, y: Variable, g: Variable) -> list[tuple[type[_Face], Variable, Variable]]:
+    def partials(self, x: Variable, y: Variable, g: Variable) -> _Partials:
         return [(Deconvolution, y, g), (Convolution, x, g)]
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
@@ -83,7 +79,7 @@ class WeightGradient(_Face):
 
 
 class FusedConvolution(Convolution):
-    """Its inputs are x, W, and the parts of a Epilogue that `names` lists."""
+    """A convolution with an epilogue. Its inputs are x, W, and the parts that `names` lists."""
 
     def __init__(self, window: Window, groups: int, names: list[str], slope: float | None) -> None:
         super().__init__(window, groups)
@@ -93,18 +89,18 @@ class FusedConvolution(Convolution):
         x, W, *parts = inputs
         self.retain_inputs(range(2 + ("scale" in self.names)))
         self.retain_outputs(range(self.slope is not None))
-        finish = Epilogue(**dict(zip(self.names[2:], parts)), slope=self.slope)
-        return self.made(kernels(x).convolve(self.window, self.groups, x, W, finish))
+        epilogue = Epilogue(**dict(zip(self.names[2:], parts)), slope=self.slope)
+        return self.output(kernels(x).convolve(self.window, self.groups, x, W, epilogue))
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        (_, W, *scale), g = self.get_retained_inputs(), _interleaved(self.upstream(grads))
+        (_, W, *scale), g = self.get_retained_inputs(), _channels_last(self.upstream(grads))
         if self.slope is not None:
             mask = Leak(self.slope) if self.slope else WherePositive()
             (g,) = mask.apply((g, self.output_data[0]))
         wanted, found = [self.names[i] for i in indexes], {"residual": g}
         if "bias" in wanted:
             found["bias"] = _by_channel(g)
-        if "scale" in wanted:
+        if "scale" in wanted:  # One weight gradient serves both the scale and W.
             unscaled = self.partial(1, g)
             found["scale"] = sums.sum(unscaled * W, tuple(range(1, W.ndim)))
             found["W"] = unscaled * reshape(scale[0], (-1,) + (1,) * (W.ndim - 1))
@@ -113,7 +109,7 @@ class FusedConvolution(Convolution):
         return [found[name] if name in found else self.partial(i, g) for i, name in zip(indexes, wanted)]
 
 
-class _Interleave(Op):
+class _ToChannelsLast(Op):
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
         return (move_channels_first(arrays.kernels(x).channels_last(x)).astype(x.dtype, copy=False),)
@@ -122,9 +118,9 @@ class _Interleave(Op):
         return grads
 
 
-def _interleaved(g: Variable) -> Variable:
-    """Channels-last in memory, which each face that reads it would otherwise see to by itself."""
-    return g if move_channels_last(g.array).flags.c_contiguous else _Interleave().apply((g,))[0]
+def _channels_last(g: Variable) -> Variable:
+    """`g` in NHWC memory. Otherwise each kernel that reads it would transpose it again."""
+    return g if move_channels_last(g.array).flags.c_contiguous else _ToChannelsLast().apply((g,))[0]
 
 
 def _by_channel(g: Variable) -> Variable:

@@ -1,5 +1,6 @@
 """What the direct method and Winograd's share: their arguments, and the weights as panels."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from minigrad.functions._windows import Window
 from minigrad.functions.convolution.epilogue import Epilogue
 
 # Maps are channels-last. The weight gradient has the small map for its operand, and weights for its result.
-SOURCE, OPERAND, RESULT, SCALE, BIAS, RESIDUAL, SLOPE, SPOILT = ARRAYS
+SOURCE, OPERAND, RESULT, SCALE, BIAS, RESIDUAL, SLOPE, INEXACT = ARRAYS
 
 
 class Problem(NamedTuple):
@@ -25,20 +26,21 @@ class Problem(NamedTuple):
     outputs: int
 
 
-def finishing(parts: tuple[bool, ...], column: int, step: int = 0) -> dict[str, Any]:
-    """The arguments for those `parts` of a Epilogue that are there, from this offset in a row on."""
+def epilogue_args(present: tuple[bool, ...], column: int, step: int = 0) -> dict[str, Any]:
+    """The kernel arguments for the parts of an Epilogue that are `present`, from this offset in a row."""
     addresses = [(SCALE + column, step), (BIAS + column, step), (RESIDUAL + column, step), SLOPE]
-    return {name: address for name, address, there in zip(Epilogue._fields, addresses, parts) if there}
+    return dict(itertools.compress(zip(Epilogue._fields, addresses), present))
 
 
 class Weights:
-    """Packs blocks of W. Columns are the result's channels: W's first axis, or if `transposed` its second.
+    """A packer of blocks of W into panels.
 
-    A row of a panel is one tap of one of the source's channels. `order` has each tap's place among the taps.
+    Columns are the result's channels: W's first axis, or if `transposed` its second. A row of a panel is one
+    tap of one of the source's channels. `order` has each tap's place among the taps, and `second` is the size
+    of W's second axis.
     """
 
     def __init__(self, program: Program, second: int, order: Array, transposed: bool) -> None:
-        """`second` is the size of W's second axis."""
         self.program, self.order, self.transposed = program, order, transposed
         self.row, self.kernel = program.unit.panel * program.unit.size, len(order) * program.unit.size
         self.filter = second * self.kernel
@@ -52,20 +54,19 @@ class Weights:
         if depth.size not in self._places:
             rows = np.arange(depth.size)[:, None] + self.order * depth.size
             self._places[depth.size] = program.table(rows * self.row)
-        given: dict[str, Any] = {"target": target, "target_panel": self.panel(depth.size)}
+        args: dict[str, Any] = {"target": target, "target_panel": self.panel(depth.size)}
         if self.transposed:
             start = W + depth.start * self.filter + columns.start * self.kernel
             if taps == 1:
-                given |= {"rows": program.steps(depth.size, self.filter), "row_count": depth.size}
-                return program.call(packing.pack, source=start, columns=columns.size, **given)
-            given |= {"source": (start, self.filter), "target": (target, self.row), "times": depth.size}
+                args |= {"rows": program.steps(depth.size, self.filter), "row_count": depth.size}
+                return program.call(packing.pack, source=start, columns=columns.size, **args)
+            args |= {"source": (start, self.filter), "target": (target, self.row), "times": depth.size}
         else:
-            given["source"] = W + columns.start * self.filter + depth.start * self.kernel
+            args["source"] = W + columns.start * self.filter + depth.start * self.kernel
         count, step = (taps, self.kernel) if self.transposed else (taps * depth.size, self.filter)
-        given |= {"columns": self._places[depth.size], "column_count": count, "strip": count + -count % 8}
-        return program.call(
-            packing.transpose, rows=program.steps(columns.size, step), row_count=columns.size, **given
-        )
+        args |= {"columns": self._places[depth.size], "column_count": count, "strip": count + -count % 8}
+        rows_table = program.steps(columns.size, step)
+        return program.call(packing.transpose, rows=rows_table, row_count=columns.size, **args)
 
 
 def unpack(

@@ -7,7 +7,7 @@ from minigrad._errors import bad_value, check_flags, integer, real
 from minigrad.backends.devices import Shape
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import feature_map, floats, on_device, shaped
-from minigrad.functions._windows import sliding, spreading
+from minigrad.functions._windows import sliding, sliding_transposed
 from minigrad.functions.convolution.nodes import Convolution, Deconvolution, FusedConvolution
 from minigrad.functions.shape import cast
 
@@ -30,7 +30,6 @@ def convolution_2d(
     pair for each axis, "valid", or "same" (the output is `ceil(n / stride)`). `cover_all` adds a last
     position where the stride would leave input unread. `W` and `b` are converted to `x`'s dtype.
     """
-    check_flags("convolution_2d", cover_all=cover_all)
     x = floats("convolution_2d", "x", x, ndim=4)
     return _convolve("convolution_2d", x, W, b, stride, pad, cover_all, dilate, groups)
 
@@ -47,7 +46,6 @@ def convolution_nd(
     groups: int = 1,
 ) -> Variable:
     """`convolution_2d` for any number of spatial axes."""
-    check_flags("convolution_nd", cover_all=cover_all)
     return _convolve("convolution_nd", x, W, b, stride, pad, cover_all, dilate, groups)
 
 
@@ -62,7 +60,6 @@ def dilated_convolution_2d(
     cover_all: bool = False,
 ) -> Variable:
     """`convolution_2d`, with `dilate` as a positional argument."""
-    check_flags("dilated_convolution_2d", cover_all=cover_all)
     x = floats("dilated_convolution_2d", "x", x, ndim=4)
     return _convolve("dilated_convolution_2d", x, W, b, stride, pad, cover_all, dilate, 1)
 
@@ -88,8 +85,7 @@ def fused_convolution_2d(
     and `beta - mean * scale` as `b`.
     """
     op = "fused_convolution_2d"
-    x, W, groups = _operands(op, floats(op, "x", x, ndim=4), W, groups)
-    _check_channels(op, x, W, groups, W.shape[1] * groups)
+    x, W, groups = _operands(op, floats(op, "x", x, ndim=4), W, groups, transposed=False)
     window = sliding(op, x.shape[2:], W.shape[2:], stride, pad, dilate, cover_all=False)
     parts = {
         "scale": _part(op, "scale", scale, x, W.shape[:1]),
@@ -142,8 +138,8 @@ def deconvolution_nd(
 def _convolve(
     op: str, x: Any, W: Any, b: Any, stride: Any, pad: Any, cover_all: bool, dilate: Any, groups: int
 ) -> Variable:
-    x, W, groups = _operands(op, x, W, groups)
-    _check_channels(op, x, W, groups, W.shape[1] * groups)
+    check_flags(op, cover_all=cover_all)
+    x, W, groups = _operands(op, x, W, groups, transposed=False)
     window = sliding(op, x.shape[2:], W.shape[2:], stride, pad, dilate, cover_all)
     return Convolution(window, groups).apply((x, W, *_part(op, "b", b, x, W.shape[:1])))[0]
 
@@ -152,26 +148,23 @@ def deconvolve(
     op: str, x: Any, W: Any, b: Any, stride: Any, pad: Any, outsize: Any, dilate: Any, groups: int
 ) -> Variable:
     """`deconvolution_nd`, with errors in the name of `op`."""
-    x, W, groups = _operands(op, x, W, groups)
-    _check_channels(op, x, W, groups, W.shape[0])
-    window = spreading(op, x.shape[2:], W.shape[2:], stride, pad, dilate, outsize)
+    x, W, groups = _operands(op, x, W, groups, transposed=True)
+    window = sliding_transposed(op, x.shape[2:], W.shape[2:], stride, pad, dilate, outsize)
     return Deconvolution(window, groups).apply((x, W, *_part(op, "b", b, x, (W.shape[1] * groups,))))[0]
 
 
-def _operands(op: str, x: Any, W: Any, groups: Any) -> tuple[Variable, Variable, int]:
+def _operands(op: str, x: Any, W: Any, groups: Any, transposed: bool) -> tuple[Variable, Variable, int]:
     x = feature_map(op, "x", x)
     W = floats(op, "W", W, x.ndim)
     if W.size == 0:
         raise bad_value(op, "W", "have no empty axis", f"shape {W.shape}")
     if W.shape[0] % integer(op, "groups", groups, least=1):
         raise bad_value(op, "groups", f"divide the first axis of W, which is {W.shape}", groups)
-    return x, cast(W, x.dtype), int(groups)
-
-
-def _check_channels(op: str, x: Variable, W: Variable, groups: int, channels: int) -> None:
-    if x.shape[1] != channels:
+    groups = int(groups)
+    if x.shape[1] != (channels := W.shape[0] if transposed else W.shape[1] * groups):
         rule = f"have {channels} channels, as W is {W.shape} and groups is {groups}"
         raise bad_value(op, "x", rule, f"shape {x.shape}")
+    return x, cast(W, x.dtype), groups
 
 
 def _part(op: str, name: str, value: Any, x: Variable, shape: Shape) -> list[Variable]:

@@ -25,7 +25,7 @@ def border(stencils: Sequence[Stencil]) -> tuple[Shape, Shape]:
 
 
 def offsets(shape: Sequence[int], steps: Sequence[int], start: int = 0) -> Array:
-    """Of every cell of an array, in C order."""
+    """The offset of every cell of an array, in C order."""
     found = np.array([start])
     for count, step in zip(shape, steps, strict=True):
         found = (found[:, None] + np.arange(count) * step).ravel()
@@ -33,12 +33,12 @@ def offsets(shape: Sequence[int], steps: Sequence[int], start: int = 0) -> Array
 
 
 def steps_of(size: Shape, cell: int) -> list[int]:
-    """From one image to the next, and then along each axis."""
+    """The strides of an NHWC map in bytes: of the batch, and then of each spatial axis."""
     return [cell * math.prod(size[axis:]) for axis in range(len(size) + 1)]
 
 
 class Padded:
-    """The source, whose cells have `cell` bytes. Each task pads the band that it reads, in its own cache."""
+    """The padded source, with cells of `cell` bytes. Each task pads the band that it reads, in its cache."""
 
     def __init__(self, program: Program, batch: int, stencils: Sequence[Stencil], cell: int) -> None:
         self.program, self.batch, self.cell = program, batch, cell
@@ -57,16 +57,13 @@ class Padded:
         return stencil.offsets @ np.array(self.steps[1:])
 
     def band(self, reads: Sequence[tuple[Array, Array, Span]]) -> tuple[int, int]:
-        """The bytes that are read by some taps at a span of positions, for each of these."""
-        reach = [
-            (at[s.start] + taps.min(), at[s.stop - 1] + taps.max())
-            for at, taps, s in reads
-            if s.size and len(taps)
-        ]
+        """The range of bytes that covers these reads. Each is (positions, taps, a span of the positions)."""
+        reads = [(at, taps, span) for at, taps, span in reads if span.size and len(taps)]
+        reach = [(at[span.start] + taps.min(), at[span.stop - 1] + taps.max()) for at, taps, span in reads]
         return (int(min(reach)[0]), int(max(end for _, end in reach)) + self.cell) if reach else (0, 0)
 
     def prepare(self, bands: Sequence[tuple[int, int]], readers: int) -> None:
-        """Call before any task. If bands have many `readers` or overlap much, all share one copy."""
+        """Reserve memory, before any task. If bands have many `readers` or overlap much, all share a copy."""
         total, sizes = self.batch * self.steps[0], [high - low for low, high in bands]
         if self.is_needed and readers * sum(sizes) > 3 * total:
             self._whole = self.program.scratch(total, shared=True)
@@ -91,6 +88,5 @@ class Padded:
         places = np.append(low, stops[:-1])
         origins = np.arange(first, end + 1) * self._line + starts - np.append(lines, high)
         pieces = np.column_stack([places - low, starts - places, origins, stops - starts])
-        self.program.call(
-            packing.pad, source=SOURCE, pieces=self.program.table(pieces), count=len(pieces), target=target
-        )
+        table = self.program.table(pieces)
+        self.program.call(packing.pad, source=SOURCE, pieces=table, count=len(pieces), target=target)

@@ -12,8 +12,8 @@ from minigrad.functions.convolution import direct
 from minigrad.functions.convolution.operands import Problem
 
 
-def pays(problem: Problem, count: int) -> bool:
-    """Whether that many positions cost less than all. Each costs twice as much, and starting costs too."""
+def is_faster(problem: Problem, count: int) -> bool:
+    """Whether that many positions cost less than all. Each costs twice as much, plus a fixed cost."""
     window, batch, _, inputs, outputs = problem
     saved = batch * math.prod(window.small) - 2 * count
     return saved * window.taps * inputs * outputs > 2 * blocks.PRODUCT
@@ -22,7 +22,7 @@ def pays(problem: Problem, count: int) -> bool:
 def compute(
     problem: Problem,
     transposed: bool,
-    kind: tuple[bool, ...],
+    present: tuple[bool, ...],
     chosen: Array,
     x: Array,
     W: Array,
@@ -32,7 +32,7 @@ def compute(
     residual: Array | None,
     slope: Array | None,
 ) -> None:
-    """`chosen` are flat indices of positions. The arrays are those of `direct.plan_map`'s program."""
+    """Recompute the positions with the flat indices `chosen`. The arrays are those of `direct.plan_map`."""
     ksize, one, rows = problem.window.ksize, (1, 1), result.reshape(-1, result.shape[-1])
     if transposed:
         tiny = Window(one, ksize, ksize, one, one, tuple(k - 1 for k in ksize))
@@ -40,25 +40,23 @@ def compute(
         tiny = Window(ksize, one, ksize, one, one, (0, 0))
     most = max(blocks.SCRATCH * 2 // (tiny.taps * x.shape[-1]), blocks.PANEL)
     for span in blocks.split(len(chosen), -(-len(chosen) // most)):
-        # Batches have few sizes, as each needs a plan.
+        # Round the batch up to one of a few sizes, as each size needs a plan.
         step = max(1 << span.size.bit_length() >> 3, 4)
-        some = np.resize(chosen[span.slice], span.size + -span.size % step)
-        windows = _windows(problem.window, transposed, x, *np.unravel_index(some, result.shape[:-1]))
-        sums = np.empty((len(some), rows.shape[1]), W.dtype)
-        added = None if residual is None else residual.reshape(rows.shape)[some]
-        part = problem._replace(window=tiny, batch=len(some))
-        planned(direct.plan_map, W.itemsize, part, transposed, kind).run(
-            windows, W, sums, scale, bias, added, slope
-        )
+        indices = np.resize(chosen[span.slice], span.size + -span.size % step)
+        windows = _windows(problem.window, transposed, x, *np.unravel_index(indices, result.shape[:-1]))
+        sums = np.empty((len(indices), rows.shape[1]), W.dtype)
+        added = None if residual is None else residual.reshape(rows.shape)[indices]
+        part = problem._replace(window=tiny, batch=len(indices))
+        program = planned(direct.plan_map, W.itemsize, part, transposed, present)
+        program.run(windows, W, sums, scale, bias, added, slope)
         rows[chosen[span.slice]] = sums[: span.size]
 
 
 def _windows(window: Window, transposed: bool, x: Array, images: Array, *places: Array) -> Array:
     """(positions, *ksize, channels): what each tap reads, or 0. For a transpose the taps are in reverse."""
     cells, is_read = [], []
-    for place, size, k, stride, before in zip(
-        places, x.shape[1:], window.ksize, window.stride, window.before
-    ):
+    axes = zip(places, x.shape[1:], window.ksize, window.stride, window.before)
+    for place, size, k, stride, before in axes:
         if transposed:
             cell, missed = np.divmod(place[:, None] + before - np.arange(k)[::-1], stride)
             cell[missed > 0] = -1

@@ -1,4 +1,4 @@
-"""Which cells of a map each row of a lowered convolution reads."""
+"""Which cells of a map each row of an im2col matrix reads."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from minigrad.functions._windows import Window
 
 
 class Stencil(NamedTuple):
-    """Position p of `grid` reads the map of `size` at `p * step + offsets[t]`, or 0 off the map."""
+    """A read pattern: position p of `grid` reads the map of `size` at `p * step + offsets[t]`, or 0."""
 
     size: Shape
     grid: Shape
@@ -21,7 +21,7 @@ class Stencil(NamedTuple):
 
     @property
     def is_identity(self) -> bool:
-        """True for a plain 1x1 kernel, whose lowered matrix is the map itself."""
+        """True for a plain 1x1 kernel, whose im2col matrix is the map itself."""
         one_tap = len(self.offsets) == 1 and not self.offsets.any()
         return one_tap and self.size == self.grid and math.prod(self.step) == 1
 
@@ -54,7 +54,6 @@ def phases_of(window: Window) -> list[Phase]:
         taps = np.flatnonzero(~misses.any(axis=1))
         grid = tuple(len(range(*axis)) for axis in zip(first, window.large, window.stride))
         cells = tuple(slice(start, None, step) for start, step in zip(first, window.stride))
-        phases.append(
-            Phase(cells, taps.tolist(), Stencil(window.small, grid, (1,) * len(grid), shifts[taps]))
-        )
+        stencil = Stencil(window.small, grid, (1,) * len(grid), shifts[taps])
+        phases.append(Phase(cells, taps.tolist(), stencil))
     return phases

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.backends import blocks
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape
-from minigrad.backends.vector.program import ALARM, Kernel, Program, odd_lines
+from minigrad.backends.vector.program import FAILURE_FLAG, Kernel, Program, odd_lines
 from minigrad.backends.vector.tile import multiply
 from minigrad.functions.convolution.checks import MARK
 from minigrad.functions.convolution.methods import Method, rounding
@@ -18,7 +19,7 @@ from minigrad.functions.convolution.transforms import OFF_THE_MAP, Planes, from_
 NARROW = 16
 
 
-def whole(channels: int, width: int = NARROW) -> int:
+def round_up(channels: int, width: int = NARROW) -> int:
     return channels + -channels % width
 
 
@@ -40,7 +41,7 @@ class Tiling:
         return [self._table(places, self.window.small, self.problem.outputs)]
 
     def large(self, side: int) -> list[int]:
-        """The same for each phase of the large map."""
+        """The table of a patch at each tile, for each phase of the large map."""
         stride, tables = self.window.stride[0], []
         for phase in self.phases:
             axes = zip(self.origins, phase, self.window.before)
@@ -52,9 +53,8 @@ class Tiling:
         cell = channels * self.size
         rows, columns = map(_on_map, places, shape, (shape[1] * cell, cell))
         images = np.arange(self.problem.batch)[:, None, None, None] * (shape[0] * shape[1] * cell)
-        return self.program.table(
-            np.concatenate(np.broadcast_arrays(images + rows[:, None], columns), axis=-1)
-        )
+        both = np.broadcast_arrays(images + rows[:, None], columns)
+        return self.program.table(np.concatenate(both, axis=-1))
 
     def kernels(self, count: int, channel: int, tap: int, flipped: bool = False) -> list[int]:
         """For each phase, the table of its kernel for `count` channels. `channel` and `tap` are steps."""
@@ -67,12 +67,16 @@ class Tiling:
             tables.append(self.program.table(np.hstack(both)))
         return tables
 
-    def check(self, kernel: Kernel, **given: Any) -> None:
-        self.program.call(kernel, tile=self.method.tile, taps=self.method.taps, **given)
+    def task_count(self) -> int:
+        work = self.planes * (self.tiles + 8) * self.problem.inputs * self.problem.outputs * len(self.phases)
+        return blocks.task_count(work)
+
+    def check(self, kernel: Kernel, **args: Any) -> None:
+        self.program.call(kernel, tile=self.method.tile, taps=self.method.taps, **args)
 
     def marks(self, cells: int, columns: int) -> dict[str, int]:
         """Scratch memory for the suspects of a block of sums."""
-        step = whole(-(-columns // self.program.unit.lanes) * MARK, 64) // 8
+        step = round_up(-(-columns // self.program.unit.lanes) * MARK, 64) // 8
         return {"marks": self.program.scratch(cells * step), "mark_step": step}
 
     def in_rows(self, count: int, columns: int) -> Planes:
@@ -86,12 +90,11 @@ class Tiling:
         width = width or self.program.unit.panel
         panel = odd_lines(count * width * self.size)
         plane = odd_lines(-(-columns // width) * panel)
-        return Planes(
-            self.program.scratch(self.planes * plane, shared), plane, width * self.size, panel, width
-        )
+        start = self.program.scratch(self.planes * plane, shared)
+        return Planes(start, plane, width * self.size, panel, width)
 
     def for_source(self, count: int, phases: int, channels: int, shared: bool = False) -> Planes:
-        return self.in_panels(count, phases * whole(channels), shared, NARROW)
+        return self.in_panels(count, phases * round_up(channels), shared, NARROW)
 
     def offset(self, planes: Planes, columns: Any) -> Any:
         panels, lanes = divmod(columns, planes.width)
@@ -100,47 +103,39 @@ class Tiling:
     def part(self, planes: Planes, patch: int = 0, column: int = 0) -> Planes:
         return planes._replace(start=planes.start + patch * planes.patch + self.offset(planes, column))
 
-    def spread(
+    def transform(
         self, name: str, cells: int, table: int, patches: Span, channels: int, planes: Planes, stride: int = 1
     ) -> None:
         """Transform some patches by the method's matrix of this name."""
         matrix = self.method.matrix(name)
-        given = {"table": table + 16 * len(matrix[0]) * patches.start, "count": patches.size}
-        # The next tile's cells are far from the cache. Packed weights are in it.
-        given["fetched"] = 0 if name == "G" else self.method.tile
-        given["ahead"] = self.method.tile * channels * self.size * stride
-        to_planes(self.program, matrix, planes, channels, cells=cells, outside=self.zeros, **given)
+        args = {"table": table + 16 * len(matrix[0]) * patches.start, "count": patches.size}
+        # The next tile's cells are not in the cache yet. Packed weights are.
+        args["fetched"] = 0 if name == "G" else self.method.tile
+        args["ahead"] = self.method.tile * channels * self.size * stride
+        to_planes(self.program, matrix, planes, channels, cells=cells, outside=self.zeros, **args)
 
-    def spread_phases(
+    def transform_phases(
         self, cells: int, tables: list[int], tiles: Span, channels: int, planes: Planes
     ) -> None:
         """Transform some tiles of the source. Its phases follow one another as channels."""
         stride = math.isqrt(len(tables))
         for i, table in enumerate(tables):
-            self.spread(
-                "BT", cells, table, tiles, channels, self.part(planes, 0, i * whole(channels)), stride
-            )
+            target = self.part(planes, 0, i * round_up(channels))
+            self.transform("BT", cells, table, tiles, channels, target, stride)
 
-    def collect(
-        self, name: str, cells: int, table: int, patches: Span, channels: int, planes: Planes, **given: Any
+    def transform_back(
+        self, name: str, cells: int, table: int, patches: Span, channels: int, planes: Planes, **args: Any
     ) -> None:
-        """The way back from `spread`."""
+        """The inverse transform, from planes to cells."""
         matrix = self.method.matrix(name)
-        given |= {"table": table + 16 * len(matrix) * patches.start, "count": patches.size, "alarm": ALARM}
-        given |= {"rounding": rounding(self.method, name), "adds": name == "GT"}
-        from_planes(self.program, matrix, planes, channels, cells=cells, outside=self.unused, **given)
+        args |= {"table": table + 16 * len(matrix) * patches.start, "count": patches.size}
+        args |= {"rounding": rounding(self.method, name), "adds": name == "GT", "failed": FAILURE_FLAG}
+        from_planes(self.program, matrix, planes, channels, cells=cells, outside=self.unused, **args)
 
-    def multiply(self, a: Planes, b: Planes, c: Planes, count: int, columns: int, **given: Any) -> None:
-        given |= {"a": (a.start, a.plane), "b": (b.start, b.plane), "c": (c.start, c.plane)}
-        multiply(
-            self.program,
-            count,
-            columns,
-            b.panel,
-            times=self.planes,
-            c_rows=self.program.steps(count, c.patch),
-            **given,
-        )
+    def multiply(self, a: Planes, b: Planes, c: Planes, count: int, columns: int, **args: Any) -> None:
+        args |= {"a": (a.start, a.plane), "b": (b.start, b.plane), "c": (c.start, c.plane)}
+        c_rows = self.program.steps(count, c.patch)
+        multiply(self.program, count, columns, b.panel, times=self.planes, c_rows=c_rows, **args)
 
 
 def _on_map(places: Array, size: int, step: int) -> Array:

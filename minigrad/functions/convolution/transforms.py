@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from minigrad.backends.vector.code import Code, Value
 from minigrad.backends.vector.program import Kernel, Program
-from minigrad.backends.vector.tile import finished, moved, whole_and_rest
-from minigrad.functions.convolution.checks import MARK, TINY, joined, suspects
+from minigrad.backends.vector.tile import apply_epilogue, shifted, whole_and_rest
+from minigrad.functions.convolution.checks import MARK, TINY, sum_level, suspects
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -41,7 +41,7 @@ class Rounding(NamedTuple):
 
 
 def _times(matrix: Matrix, xs: list[Value]) -> list[Value]:
-    """Points come in pairs, p and -p, whose rows or columns differ only in signs and so share their work."""
+    """`matrix @ xs`. The rows or columns of points p and -p differ only in signs, and share their work."""
     known: dict[Any, Value] = {}
 
     def dot(terms: tuple[tuple[int, float], ...]) -> Value:
@@ -52,9 +52,8 @@ def _times(matrix: Matrix, xs: list[Value]) -> list[Value]:
                 x, twin = xs[i], weights.get(i + 1)
                 if twin is not None and abs(twin) == abs(weight) and i % 2:
                     del weights[i + 1]
-                    x = known.setdefault(
-                        (i, twin == weight), x + xs[i + 1] if twin == weight else x - xs[i + 1]
-                    )
+                    pair = x + xs[i + 1] if twin == weight else x - xs[i + 1]
+                    x = known.setdefault((i, twin == weight), pair)
                 parts.append((weight != 1, x if weight == 1 else x * weight))
             known[terms] = functools.reduce(operator.add, [x for _, x in sorted(parts, key=lambda p: p[0])])
         return known[terms]
@@ -88,8 +87,8 @@ def _transform(
 def _cells(
     code: Code, table: Value, patch: Value, side: int, start: Value, outside: Value
 ) -> list[list[Value]]:
-    words = [code.word(table, patch * (2 * side) + i) for i in range(2 * side)]
-    places = [[row + column for column in words[side:]] for row in words[:side]]
+    offsets = [code.int64(table, patch * (2 * side) + i) for i in range(2 * side)]
+    places = [[row + column for column in offsets[side:]] for row in offsets[:side]]
     return [[(place >= 0).where(start + place, outside) for place in row] for row in places]
 
 
@@ -112,7 +111,10 @@ def _to_planes(
     masked: bool,
     panel: int,
 ) -> None:
-    """`outside` has a cell of zeros. The last `fetched` columns of the patch `ahead` are prefetched."""
+    """Transform `count` patches into planes.
+
+    `outside` has a cell of zeros. The last `fetched` columns of the patch `ahead` are prefetched.
+    """
     size, mask = code.unit.size, code.first_lanes(channels) if masked else None
 
     def one_vector(sources: list[list[Value]], channel: Value, to: Value) -> None:
@@ -153,7 +155,7 @@ def _from_planes(
     bias: Value,
     residual: Value,
     slope: Value,
-    alarm: Value,
+    failed: Value,
     levels: Value,
     level_step: Value,
     marks: Value,
@@ -166,11 +168,11 @@ def _from_planes(
     masked: bool,
     panel: int,
 ) -> None:
-    """`outside` has room for a cell that nothing needs. `alarm` is set if a sum is not finite.
+    """Transform `count` patches back from planes, and set `failed` if a sum is not finite.
 
-    The cells that lie `ahead` are prefetched. `levels` gets a row for each patch, and `marks` a row of
-    suspects for each cell. With `adds`, the sums are not complete, so none is marked, and a residual is an
-    earlier part of them whose levels are in `levels`.
+    `outside` takes the cells that are off the map. The cells that lie `ahead` are prefetched. `levels` gets a
+    row for each patch, and `marks` a row of suspects for each cell. With `adds`, the sums are not complete,
+    so none is marked, and a residual is an earlier part of them whose levels are in `levels`.
     """
     size, mask = code.unit.size, code.first_lanes(channels) if masked else None
     side, tile, lanes = len(matrix[0]), len(matrix), code.unit.lanes
@@ -194,26 +196,25 @@ def _from_planes(
             total = functools.reduce(lambda total, j: parts[j] * weights[j] + total, parts, peaks)
             place = levels + patch * level_step + column
             if adds:
-                (total,) = code.either(residual > 0, lambda: [joined(total, code.load(place))], [total])
+                (total,) = code.either(residual > 0, lambda: [sum_level(total, code.load(place))], [total])
             code.store(place, total)
             return total
 
         def store(i: int, row: list[Value]) -> None:
             checks.append(functools.reduce(operator.add, row))
             residuals = residual, [addend + column for addend in addends[i]]
-            for target, vector in zip(
-                targets[i], finished(code, row, [mask], scale, bias, residuals, slope, column)
-            ):
+            results = apply_epilogue(code, row, [mask], scale, bias, residuals, slope, column)
+            for target, vector in zip(targets[i], results):
                 code.store(target + column, vector, mask)
                 code.prefetch(target + column + ahead, to_write=True)
             for j, sums in enumerate(() if adds else row):
                 own = marks + (patch * tile**2 + i * tile + j) * mark_step + c // lanes * (MARK // 8)
-                code.store(own, suspects(code, sums, level(), TINY * gains[i] * gains[j]).narrowed(MARK))
+                code.store(own, suspects(code, sums, level(), TINY * gains[i] * gains[j]).truncated(MARK))
 
         _transform(matrix, load, store)
         level()
         with code.when(code.any_nan(functools.reduce(operator.add, checks) * 0.0)):
-            code.store(alarm, code.value(1))
+            code.store(failed, code.value(1))
 
     for patch in code.range(0, count):
         targets, addends = (_cells(code, table, patch, tile, start, outside) for start in (cells, residual))
@@ -223,7 +224,7 @@ def _from_planes(
 
 
 def _call(
-    kernel: Kernel, program: Program, matrix: Matrix, planes: Planes, channels: int, **given: Any
+    kernel: Kernel, program: Program, matrix: Matrix, planes: Planes, channels: int, **args: Any
 ) -> None:
     size, lanes, _ = program.unit
     for first, count in whole_and_rest(channels, lanes):
@@ -231,7 +232,7 @@ def _call(
         steps["marks"] = first // lanes * MARK // 8
         program.call(
             kernel,
-            **given | {name: moved(given[name], by) for name, by in steps.items() if given.get(name)},
+            **args | {name: shifted(args[name], by) for name, by in steps.items() if args.get(name)},
             channels=count,
             planes=planes.start + first // planes.width * planes.panel + first % planes.width * size,
             plane_step=planes.plane,

@@ -8,7 +8,7 @@ from minigrad._errors import bad_value, check_flags, integers, real
 from minigrad.backends.devices import Array, array_module, sum_dtype
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import feature_map, floats, on_device
-from minigrad.functions._windows import Window, sliding, spreading
+from minigrad.functions._windows import Window, sliding, sliding_transposed
 from minigrad.functions.averages import mean
 from minigrad.functions.pooling import kernels
 from minigrad.functions.pooling.taps import tap_slices
@@ -139,7 +139,7 @@ def unpooling_2d(
     op = "unpooling_2d"
     check_flags(op, cover_all=cover_all)
     x, ksize = floats(op, "x", x, ndim=4), integers(op, "ksize", ksize, 2, least=1)
-    window = spreading(
+    window = sliding_transposed(
         op, x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, outsize, cover_all
     )
     return WindowSum(window, transposed=True).apply((x,))[0]

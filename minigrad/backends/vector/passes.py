@@ -1,8 +1,9 @@
-"""Single passes over memory: functions of one element at a time, sums of rows, and transposition."""
+"""Single passes over memory: elementwise functions, sums of arrays, and transposition."""
 
 from collections.abc import Callable
 
 from minigrad.backends import blocks
+from minigrad.backends.blocks import Span
 from minigrad.backends.vector.code import Code, Value
 from minigrad.backends.vector.packing import transpose
 from minigrad.backends.vector.program import ARRAYS, LINE, Kernel, Program
@@ -39,41 +40,38 @@ def plan_elementwise(program: Program, formula: str, count: int) -> None:
     a, b, number, out = ARRAYS[:4]
     for span in blocks.in_steps(count, LINE, count // blocks.LIGHT):
         at = span.start * program.unit.size
+        args = {"a": a + at, "b": b + at, "out": out + at}
         program.task()
-        program.call(
-            elementwise, a=a + at, b=b + at, number=number, out=out + at, count=span.size, formula=formula
-        )
+        program.call(elementwise, number=number, count=span.size, formula=formula, **args)
 
 
 def plan_by_row(program: Program, formula: str, rows: int, count: int) -> None:
     """As `plan_elementwise`, with one row for the second operand."""
     (a, b, number, out), step = ARRAYS[:4], count * program.unit.size
     for span in blocks.in_steps(rows, 1, rows * count // blocks.LIGHT):
-        given = {"a": (a + span.start * step, step), "out": (out + span.start * step, step)}
+        args = {"a": (a + span.start * step, step), "out": (out + span.start * step, step)}
         program.task()
-        program.call(elementwise, span.size, b=b, number=number, count=count, formula=formula, **given)
+        program.call(elementwise, span.size, b=b, number=number, count=count, formula=formula, **args)
 
 
-def add_up(program: Program, parts: int, step: int, times: int, out: int, count: int) -> None:
+def sum_parts(program: Program, parts: int, step: int, times: int, out: int, count: int) -> None:
     """After all earlier tasks, `out` becomes the sum of `times` arrays, `step` apart, in their order."""
     program.barrier()
     for span in blocks.in_steps(count, LINE, times * count // blocks.LIGHT):
         at = span.start * program.unit.size
-        given = {"number": parts, "out": out + at, "count": span.size, "formula": "add"}
+        args = {"number": parts, "out": out + at, "count": span.size, "formula": "add"}
         program.task()
-        program.call(elementwise, 1, a=parts + at, b=parts + step + at, **given)
-        program.call(elementwise, times - 2, a=out + at, b=(parts + 2 * step + at, step), **given)
+        program.call(elementwise, 1, a=parts + at, b=parts + step + at, **args)
+        program.call(elementwise, times - 2, a=out + at, b=(parts + 2 * step + at, step), **args)
 
 
-def plan_swap(program: Program, batch: int, rows: int, columns: int) -> None:
-    """(batch, rows, columns) to (batch, columns, rows)."""
+def plan_transpose(program: Program, batch: int, rows: int, columns: int) -> None:
+    """Plan a transposition of (batch, rows, columns) to (batch, columns, rows)."""
     (source, target), size = ARRAYS[:2], program.unit.size
     matrix, parts = rows * columns * size, batch * rows * columns // blocks.LIGHT
     # A block spans the shorter side, so that its part of one array is in one piece and stays in the cache.
-    long = max(rows, columns)
-    spans = blocks.in_steps(
-        long, 16, max(parts // batch, 1), most=max(blocks.BLOCK // min(rows, columns), 64)
-    )
+    long, short = max(rows, columns), min(rows, columns)
+    spans = blocks.in_steps(long, 16, max(parts // batch, 1), most=max(blocks.BLOCK // short, 64))
     most = max(span.size for span in spans)
     tables = {
         "rows": program.steps(rows if columns == long else most, columns * size),
@@ -82,17 +80,16 @@ def plan_swap(program: Program, batch: int, rows: int, columns: int) -> None:
     }
     for images in blocks.in_steps(batch, 1, parts // len(spans)):
         for span in spans:
-            top, left, height, width = (
-                (0, span.start, rows, span.size) if columns == long else (span.start, 0, span.size, columns)
-            )
+            down, across = (Span(0, rows), span) if columns == long else (span, Span(0, columns))
+            top, left = down.start, across.start
             program.task()
             program.call(
                 transpose,
                 images.size,
                 source=(source + images.start * matrix + (top * columns + left) * size, matrix),
                 target=(target + images.start * matrix + (left * rows + top) * size, matrix),
-                row_count=height,
-                column_count=width,
+                row_count=down.size,
+                column_count=across.size,
                 strip=most + -most % 8 if columns == long else 16,
                 **tables,
             )
