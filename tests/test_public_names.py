@@ -56,7 +56,7 @@ def test_examples_and_the_detector_use_public_names_only(file):
             first, _, rest = ast.unparse(node).partition(".")
             used.add(f"{paths.get(first)}.{rest}")
     # The detector checks its flags and replaces its files with the library's own helpers.
-    helpers = {"minigrad._errors.check_flags", "minigrad._replacing.replacing"}
+    helpers = {"minigrad._errors.check_flags", "minigrad.backends.replacing.replacing"}
     for path in (used | set(paths.values())) - helpers:
         module, _, name = path.rpartition(".")
         if module in PUBLIC:

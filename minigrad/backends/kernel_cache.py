@@ -15,7 +15,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
-from minigrad._replacing import replacing
+from minigrad.backends.replacing import replacing
 
 
 class KernelCache(FunctionCache):  # type: ignore[misc]

@@ -9,8 +9,8 @@ from typing import IO, Any
 import numpy as np
 
 from minigrad._errors import bad_type, check_flags
-from minigrad._replacing import replacing
 from minigrad.backends.devices import Array, is_cuda
+from minigrad.backends.replacing import replacing
 from minigrad.serializers import archive
 from minigrad.serializers.arguments import File, checked_state, file_name
 

@@ -298,9 +298,9 @@ class CountingPool(threads.Pool):
         self.most_tasks = max(self.most_tasks, len(items))
         super().run(task, items, worker_scope)
 
-    def summon(self, helpers, watch):
-        self.most_tasks = max(self.most_tasks, helpers + 1)
-        return super().summon(helpers, watch)
+    def wake(self, workers, spin):
+        self.most_tasks = max(self.most_tasks, workers + 1)
+        return super().wake(workers, spin)
 
 
 @pytest.mark.cpu_only

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import minigrad.links as L
-from minigrad._replacing import replacing
+from minigrad.backends.replacing import replacing
 from minigrad.serializers import load_npz, save_npz
 
 from ..backends.test_backends import python

@@ -11,7 +11,7 @@ from typing import IO, Any
 import filelock
 
 from minigrad import Link, serializers
-from minigrad._replacing import replacing
+from minigrad.backends.replacing import replacing
 
 from ..errors import UserError, short_list
 from ..model.network import CHECKPOINT, MODEL

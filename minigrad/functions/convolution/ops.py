@@ -30,6 +30,7 @@ def convolution_2d(
     pair for each axis, "valid", or "same" (the output is `ceil(n / stride)`). `cover_all` adds a last
     position where the stride would leave input unread. `W` and `b` are converted to `x`'s dtype.
     """
+    check_flags("convolution_2d", cover_all=cover_all)
     x = floats("convolution_2d", "x", x, ndim=4)
     return _convolve("convolution_2d", x, W, b, stride, pad, cover_all, dilate, groups)
 
@@ -46,6 +47,7 @@ def convolution_nd(
     groups: int = 1,
 ) -> Variable:
     """`convolution_2d` for any number of spatial axes."""
+    check_flags("convolution_nd", cover_all=cover_all)
     return _convolve("convolution_nd", x, W, b, stride, pad, cover_all, dilate, groups)
 
 
@@ -60,6 +62,7 @@ def dilated_convolution_2d(
     cover_all: bool = False,
 ) -> Variable:
     """`convolution_2d`, with `dilate` as a positional argument."""
+    check_flags("dilated_convolution_2d", cover_all=cover_all)
     x = floats("dilated_convolution_2d", "x", x, ndim=4)
     return _convolve("dilated_convolution_2d", x, W, b, stride, pad, cover_all, dilate, 1)
 
@@ -138,7 +141,6 @@ def deconvolution_nd(
 def _convolve(
     op: str, x: Any, W: Any, b: Any, stride: Any, pad: Any, cover_all: bool, dilate: Any, groups: int
 ) -> Variable:
-    check_flags(op, cover_all=cover_all)
     x, W, groups = _operands(op, x, W, groups, transposed=False)
     window = sliding(op, x.shape[2:], W.shape[2:], stride, pad, dilate, cover_all)
     return Convolution(window, groups).apply((x, W, *_part(op, "b", b, x, W.shape[:1])))[0]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from minigrad._errors import bad_type, check_flags, integer
-from minigrad._replacing import replacing
+from minigrad.backends.replacing import replacing
 from minigrad.training.extension import Extension
 from minigrad.training.triggers import Period
 

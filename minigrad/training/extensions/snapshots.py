@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from minigrad._errors import bad_type, bad_value, check_flags, integer
-from minigrad._replacing import remove_leftovers, replacing_by_name
+from minigrad.backends.replacing import remove_leftovers, replacing_by_name
 from minigrad.serializers import load_npz, save_npz
 from minigrad.training.extension import PRIORITY_SNAPSHOT, Extension
 from minigrad.training.extensions.series import Series, clock_of, has_fields
