@@ -6,9 +6,7 @@ and a damaged file is unpickled and run. Here each signature has one file, named
 
 import contextlib
 import hashlib
-import os
 import pickle
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,9 +15,11 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
+from minigrad.backends.replacing import replacing
+
 
 class KernelCache(FunctionCache):  # type: ignore[misc]
-    """Keeps Numba's choice of folder and its key, which holds the signature and the processor."""
+    """Numba's cache with our own files. It keeps Numba's folder, and its key of signature and processor."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -32,7 +32,7 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
 
 
 class Files:
-    """The checksum covers `stamp` too, so a file of an older source is passed over and then replaced."""
+    """A file for each key. The checksum covers `stamp`, so a file of an older source is a cache miss."""
 
     def __init__(self, folder: Path, name: str, stamp: str) -> None:
         self.folder, self.name, self.stamp = folder, name, stamp
@@ -49,13 +49,9 @@ class Files:
         return data if saved_key == key else None
 
     def save(self, key: Any, data: Any) -> None:
-        body, path = dumps((key, data)), self._path(key)
-        partial = path.with_suffix(f".{uuid.uuid4().hex[:16]}")
-        try:
-            partial.write_bytes(self._checksum(body) + body)
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        body = dumps((key, data))
+        with replacing(self._path(key), sync=False) as file:  # The checksum detects a cut file.
+            file.write(self._checksum(body) + body)
 
     def _path(self, key: Any) -> Path:
         return self.folder / f"{self.name}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc"

@@ -27,15 +27,11 @@ def was_cached(value=1.5):
     return bool(compiled.stats.cache_hits)
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda b: b"",
-        lambda b: b[:-9],
-        lambda b: bytes(len(b)),
-        lambda b: b[:999] + bytes([b[999] ^ 1]) + b[1000:],
-    ],
-)
+def flip_a_bit(content):
+    return content[:999] + bytes([content[999] ^ 1]) + content[1000:]
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: bytes(len(b)), flip_a_bit])
 def test_a_damaged_file_is_replaced(files, damage):
     assert not was_cached()
     (path,) = files()
@@ -44,11 +40,10 @@ def test_a_damaged_file_is_replaced(files, damage):
 
 
 def test_a_full_disk_leaves_nothing_behind(files, monkeypatch):
-    def write_bytes(path, content):
-        path.touch()
+    def replace(partial, target):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    monkeypatch.setattr(Path, "replace", replace)
     assert (was_cached(), files()) == (False, [])
 
 

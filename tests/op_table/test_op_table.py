@@ -294,13 +294,13 @@ def test_large_inputs_equal_the_cpus(row, cpu_row, case, dtype, gpu):
 class CountingPool(threads.Pool):
     most_tasks = 0
 
-    def run(self, task, items, helper_scope):
+    def run(self, task, items, worker_scope):
         self.most_tasks = max(self.most_tasks, len(items))
-        super().run(task, items, helper_scope)
+        super().run(task, items, worker_scope)
 
-    def summon(self, helpers, watch):
-        self.most_tasks = max(self.most_tasks, helpers + 1)
-        return super().summon(helpers, watch)
+    def wake(self, workers, spin):
+        self.most_tasks = max(self.most_tasks, workers + 1)
+        return super().wake(workers, spin)
 
 
 @pytest.mark.cpu_only
