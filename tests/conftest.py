@@ -176,7 +176,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(simulator.machine, "plays_cupy_13", True)
     monkeypatch.setattr(blocks, "WORKSPACE", 4000)
     monkeypatch.setattr("minigrad.backends.launch.LARGE", 0)
-    monkeypatch.setattr("minigrad.functions.normalization.cuda.WALK", 1)
+    monkeypatch.setattr("minigrad.functions.normalization.cuda.VALUES_PER_THREAD", 1)
     monkeypatch.setattr("minigrad.functions.normalization.cuda.SMALL", 0)
     monkeypatch.setattr("minigrad.functions.convolution.im2col_cuda.SMALL", 0)
     monkeypatch.setattr("minigrad.backends.arrays.sums_cuda.WALK", 2)

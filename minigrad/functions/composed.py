@@ -10,7 +10,7 @@ from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, index_array, on_device
 from minigrad.functions._windows import spreading
 from minigrad.functions.indexing import counted_labels, where
-from minigrad.functions.pooling.ops import Routed, average_pooling_2d
+from minigrad.functions.pooling.ops import WindowedSparseMap, average_pooling_2d
 from minigrad.functions.shape import cast, reshape
 from minigrad.functions.sparse.patterns import Winners
 
@@ -71,4 +71,4 @@ def upsampling_2d(
     inside &= (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
     cells = move_channels_last(xp.where(inside, rows * width + columns, -1)).copy()  # As the kernels read it.
     winners = Winners(((*x.shape[:2], height, width), x.shape), xp.arange(len(x)), cells)
-    return Routed(winners.transposed, window).apply((x,))[0]
+    return WindowedSparseMap(winners.transposed, window).apply((x,))[0]

@@ -43,7 +43,7 @@ def convolutions(draw):
 
 
 @given(convolutions(), st.booleans())
-def test_the_three_faces_of_convolution_agree(ops, problem, cover_all):
+def test_a_convolution_agrees_with_its_input_and_weight_gradients(ops, problem, cover_all):
     x, W, options = problem
     y = assert_adjoint(lambda x: ops.convolution_nd(x, W, cover_all=cover_all, **options), x)
     assert_adjoint(lambda W: ops.convolution_nd(x, W, cover_all=cover_all, **options), W)
@@ -54,7 +54,7 @@ def test_the_three_faces_of_convolution_agree(ops, problem, cover_all):
     assert_adjoint(lambda gy: ops.deconvolution_nd(gy, W, outsize=x.shape[2:], **options), gy)
 
 
-# Eighths of a cell land on cell edges and on the rim of the map, and the offset lands between them.
+# Eighths of a cell land on cell edges and on the edge of the map, and the offset lands between them.
 coordinates = st.builds(
     lambda n, offset: n / 8 + offset, st.integers(-80, 160), st.sampled_from([0, 0, 0.0137])
 )
@@ -98,11 +98,8 @@ def test_the_jacobian_of_standardizing_is_symmetric(ops, batch, groups, width, l
 
 @given(st.integers(1, 9), st.integers(1, 5), st.integers(1, 4), st.integers(1, 2))
 def test_same_padding_transposes_at_any_size(size, ksize, stride, dilate):
-    x, W, options = (
-        normal(1, 2, size),
-        normal(3, 2, ksize),
-        {"stride": stride, "pad": "same", "dilate": dilate},
-    )
+    x, W = normal(1, 2, size), normal(3, 2, ksize)
+    options = {"stride": stride, "pad": "same", "dilate": dilate}
     y = F.convolution_nd(x, W, **options).array
     gy = normal(*y.shape, salt=1)
     assert np.vdot(y, gy) == dot(F.deconvolution_nd(gy, W, outsize=size, **options), x)

@@ -1,7 +1,6 @@
 """Precise pooling's published values, and derivatives in the boxes where they are hardest."""
 
 import functools
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,9 +15,11 @@ from ..op_table.roi import BOXES, IMAGES, SMOOTH, X, five
 from ..op_table.roi_pooling import surface
 from ..op_table.row import normal
 from ..transfer import through
+from .allocations import with_peak
 
 FIRST = np.zeros(1, int)
 SQUARE, QUARTERS = [[1, 2], [3, 4]], [[1.75, 2.25], [2.75, 3.25]]
+WITH_BOX_GRAD = [F.roi_precise_pooling_2d, functools.partial(F.roi_average_align_2d, box_grad=True)]
 THIRDS = np.array([1, 2, 2, 1]) / 3
 
 
@@ -40,9 +41,8 @@ THIRDS = np.array([1, 2, 2, 1]) / 3
 def test_the_values_that_mmcv_publishes(channels, end, y, gx, g_roi, dtype, implementation, device):
     x, rois = Variable(np.array([channels], dtype)), Variable(np.array([[0, 0, 0, end, end]], dtype))
     pooled = through(device, mmcv.PrRoIPool(2, 1.0))(x, rois)
-    for actual, expected in zip(
-        (pooled, *grad([pooled], [x, rois])), ([y], np.broadcast_to(gx, x.shape), [g_roi])
-    ):
+    published = [y], np.broadcast_to(gx, x.shape), [g_roi]
+    for actual, expected in zip((pooled, *grad([pooled], [x, rois])), published):
         assert_allclose(actual, expected, 1e-5 if dtype == "float32" else 1e-13, 0)
 
 
@@ -54,7 +54,7 @@ def test_precise_pooling_is_the_limit_of_a_fine_grid(ops):
 
 
 def box_derivatives(op, x, rois, order):
-    """Along fixed directions, so that every dtype is asked the same."""
+    """The value and the derivatives in the boxes, along directions that are the same in every dtype."""
     rois = Variable(rois)
     results = [op(x, rois, FIRST, 3, 1)]
     for k in range(order):
@@ -74,13 +74,12 @@ def op(request, ops):
 @pytest.mark.parametrize("width", [0.1, 1e-3])
 def test_a_very_thin_float32_box_agrees_with_float64(op, start, width):
     x, rois = normal(1, 4, 6, 160).astype("f"), np.array([[1.3, start, 4.4, start + width]], "f")
-    for narrow, wide in zip(
-        box_derivatives(op, x, rois, 2), box_derivatives(op, x.astype("d"), rois.astype("d"), 2)
-    ):
+    expected = box_derivatives(op, x.astype("d"), rois.astype("d"), 2)
+    for narrow, wide in zip(box_derivatives(op, x, rois, 2), expected):
         assert_allclose(narrow, wide, 2e-5 * abs(wide).max(), 0)
 
 
-def test_a_vanishing_box_keeps_its_digits_at_every_order(ops):
+def test_a_vanishing_box_stays_accurate_at_every_order(ops):
     x, corner = normal(1, 2, 4, 4), np.array([[1.25, 2.5, 1.25, 2.5]])
     thin, thinner = (
         box_derivatives(ops.roi_precise_pooling_2d, x, corner + [0, 0, w, w], 3) for w in (1e-6, 1e-13)
@@ -139,33 +138,22 @@ def test_a_nan_just_past_a_whole_box_does_not_reach_its_gradient(ops):
         assert_allclose(actual, clean, 1e-12, 0)
 
 
-@pytest.mark.parametrize(
-    "op", [F.roi_precise_pooling_2d, functools.partial(F.roi_average_align_2d, box_grad=True)]
-)
+@pytest.mark.parametrize("op", WITH_BOX_GRAD)
 def test_one_huge_box_does_not_raise_the_cost_of_the_others_gradients(op):
-    def peak(last):
+    def step(last):
         rois = Variable(np.vstack([np.tile([3.3, 4.4, 17.5, 18.6], (500, 1)), [last]]))
-        tracemalloc.start()
-        with minigrad.using_config("cpu_kernels", "numpy"):
-            grad([op(normal(1, 2, 200, 336), rois, np.zeros(501, int), 7, 1)], [rois])
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
+        grad([op(normal(1, 2, 200, 336), rois, np.zeros(501, int), 7, 1)], [rois])
 
-    assert peak([0, 0, 5000, 5000]) < 2 * peak([0, 0, 14, 14])
+    with minigrad.using_config("cpu_kernels", "numpy"):
+        assert with_peak(step, [0, 0, 5000, 5000])[1] < 2 * with_peak(step, [0, 0, 14, 14])[1]
 
 
-@pytest.mark.parametrize(
-    "op", [F.roi_precise_pooling_2d, functools.partial(F.roi_average_align_2d, box_grad=True)]
-)
+@pytest.mark.parametrize("op", WITH_BOX_GRAD)
 def test_the_scratch_of_a_box_gradient_does_not_grow_with_the_boxes(op, monkeypatch):
     def gradient_and_peak(count):
         rois = Variable(np.tile([0.3, 0.4, 2.2, 900.6], (count, 1)))
         y = op(np.sin(np.arange(4000.0)).reshape(1, 1, 4, 1000), rois, np.zeros(count), 2, 1)
-        tracemalloc.start()
-        (gradient,) = grad([y], [rois])
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        (gradient,), peak = with_peak(grad, [y], [rois])
         return gradient.array, peak
 
     expected, _ = gradient_and_peak(1)

@@ -1,4 +1,4 @@
-"""Every heavy op, on samples that hypothesis spoils: the result is right, or a clear error."""
+"""Every heavy op, on samples that hypothesis corrupts: the result is right, or a clear error."""
 
 import math
 
@@ -23,39 +23,10 @@ ROWS = [row for family in FAMILIES for row in family.ROWS]
 
 # No machine can address an axis of this size, so asking for one fails at once.
 HUGE = 2**50
-OPTIONS = [
-    0,
-    -1,
-    1,
-    2,
-    3,
-    HUGE,
-    2**63,
-    10**400,
-    0.5,
-    math.nan,
-    math.inf,
-    None,
-    "2",
-    (),
-    (2,),
-    (2, 3),
-    (1,) * 5,
-]
-DTYPES = [
-    "bool",
-    "uint8",
-    "int8",
-    "int64",
-    "uint64",
-    "float16",
-    "float32",
-    ">f8",
-    "longdouble",
-    "complex64",
-    "U3",
-    "O",
-]
+INTEGERS = [0, -1, 1, 2, 3, HUGE, 2**63, 10**400]
+OPTIONS = [*INTEGERS, 0.5, math.nan, math.inf, None, "2", (), (2,), (2, 3), (1,) * 5]
+REAL_DTYPES = ["bool", "uint8", "int8", "int64", "uint64", "float16", "float32", ">f8", "longdouble"]
+DTYPES = [*REAL_DTYPES, "complex64", "U3", "O"]
 ARRAYS = {
     "one more axis": lambda x: x[None],
     "one axis fewer": lambda x: x[..., 0],
@@ -127,14 +98,14 @@ def assert_near(actual, expected, least_scale=1.0, slack=1):
     np.testing.assert_allclose(actual.astype(float), expected, rtol=0, atol=tolerance)
 
 
-def check_spoilt(row, call):
+def check_corrupted(row, call):
     is_huge = any(isinstance(value, int) and value >= HUGE for value in call.options.values())
     try:
         y = result_of(row.op, call)
     except (ValueError, TypeError) as error:
         assert str(error).startswith(f"{row.op_name}: ")
         return
-    # The references loop over what is asked for, so test_a_window_far_larger_than_the_map stands in there.
+    # The references would loop too long, so test_a_window_far_larger_than_the_map covers huge options.
     assert_near(y, in_numpy(result_of, row.op, call) if is_huge else expected_of(row, call))
     arguments = row, call.inputs, call.options, 2
     for actual, expected in zip(derivatives(*arguments), in_numpy(derivatives, *arguments), strict=True):
@@ -147,34 +118,34 @@ def test_wrong_shapes_dtypes_and_options(row, kernels, data):
     call = data.draw(st.sampled_from(row.samples))
     arguments = {key: value for key, value in arguments_of(call).items() if not isinstance(value, bool)}
     # One change to several arrays often leaves them fitting each other, which reaches the kernels.
-    spoil, changes = ARRAYS[data.draw(st.sampled_from(list(ARRAYS)))], {}
+    corrupt, changes = ARRAYS[data.draw(st.sampled_from(list(ARRAYS)))], {}
     for key in data.draw(st.lists(st.sampled_from(list(arguments)), min_size=1, max_size=3, unique=True)):
         is_array = isinstance(arguments[key], np.ndarray)
-        changes[key] = spoil(arguments[key]) if is_array else data.draw(st.sampled_from(OPTIONS))
-    check_spoilt(row, changed(call, changes))
+        changes[key] = corrupt(arguments[key]) if is_array else data.draw(st.sampled_from(OPTIONS))
+    check_corrupted(row, changed(call, changes))
 
 
 @each(ROWS)
 @settings(max_examples=15)
 @given(data=st.data())
-def test_nan_or_infinity_in_a_map_spoils_only_what_depends_on_it(row, kernels, device, data):
+def test_nan_or_infinity_in_a_map_reaches_only_what_depends_on_it(row, kernels, device, data):
     sample, dtype = data.draw(st.sampled_from(row.samples)), data.draw(st.sampled_from(list(TOLERANCE)))
     call = Call(*converted(sample.inputs, dtype), **sample.options)
     x = call.inputs[0]
     place = data.draw(st.integers(0, x.size - 1))
-    poison = data.draw(st.sampled_from([np.nan, np.inf, -np.inf]))
+    bad_value = data.draw(st.sampled_from([np.nan, np.inf, -np.inf]))
 
     def with_value(function, value):
         x.flat[place] = value
         return function(call)
 
-    low, high, expected = (with_value(lambda c: expected_of(row, c), v) for v in (-100, 100, poison))
-    actual = with_value(lambda c: result_of(through(device, row.op), c), poison)
+    low, high, expected = (with_value(lambda c: expected_of(row, c), v) for v in (-100, 100, bad_value))
+    actual = with_value(lambda c: result_of(through(device, row.op), c), bad_value)
     # The references multiply by weights of 0, so they may have NaN where the value plays no part.
     expected = np.where(low == high, low, expected)
     finite = np.isfinite(expected)
     assert_near(actual[finite], expected[finite])
-    if "max" not in row.name or poison != -np.inf:  # A maximum passes over that one.
+    if "max" not in row.name or bad_value != -np.inf:  # A maximum passes over that one.
         assert not np.isfinite(actual[~finite & (abs(low - high) > 1e-3)]).any()
 
 
@@ -183,11 +154,8 @@ def test_nan_or_infinity_in_a_map_spoils_only_what_depends_on_it(row, kernels, d
 @given(data=st.data())
 def test_maps_of_very_large_and_very_small_values(row, kernels, device, data):
     sample = data.draw(st.sampled_from(row.samples))
-    dtype, factor = data.draw(
-        st.sampled_from(
-            [("f2", 1e3), ("f2", 1e-2), ("f4", 1e36), ("f4", 1e-30), ("f8", 1e150), ("f8", 1e-290)]
-        )
-    )
+    scales = [("f2", 1e3), ("f2", 1e-2), ("f4", 1e36), ("f4", 1e-30), ("f8", 1e150), ("f8", 1e-290)]
+    dtype, factor = data.draw(st.sampled_from(scales))
     call = Call(*converted([sample.inputs[0] * factor, *sample.inputs[1:]], dtype), **sample.options)
     actual, expected = result_of(through(device, row.op), call), expected_of(row, call)
     assert_near(actual, expected, least_scale=min(factor, 1))
@@ -204,31 +172,25 @@ def test_extreme_coordinates(row, kernels, device, data):
     call = data.draw(st.sampled_from(row.samples))
     key, check_values = box_key(call), data.draw(st.booleans())
     boxes = arguments_of(call)[key].astype(float)
-    sizes = st.sampled_from(
-        [0, 5e-324, 1e-20, 2.0**31, 2.0**63, 1e39, 1e160, np.finfo(float).max, np.inf, np.nan]
-    )
-    victim = data.draw(st.integers(0, len(boxes) - 1))
+    sizes = [0, 5e-324, 1e-20, 2.0**31, 2.0**63, 1e39, 1e160, np.finfo(float).max, np.inf, np.nan]
+    index = data.draw(st.integers(0, len(boxes) - 1))
     for column in data.draw(st.sets(st.integers(0, boxes.shape[1] - 1), min_size=1)):
-        boxes[victim, column] = data.draw(sizes) * data.draw(st.sampled_from([1, -1]))
-    spoilt, on_device = changed(call, {key: boxes}), Row(row.name, through(device, row.op), *[None] * 4)
+        boxes[index, column] = data.draw(st.sampled_from(sizes)) * data.draw(st.sampled_from([1, -1]))
+    corrupted, on_device = changed(call, {key: boxes}), Row(row.name, through(device, row.op), *[None] * 4)
     with minigrad.using_config("check_values", check_values):
         try:
-            y, *gradients = derivatives(on_device, spoilt.inputs, spoilt.options, 1)
+            y, *gradients = derivatives(on_device, corrupted.inputs, corrupted.options, 1)
         except ValueError as error:
-            assert (
-                check_values
-                and str(error).startswith(f"{row.op_name}: ")
-                and f"in row {victim}" in str(error)
-            )
+            assert check_values and str(error).startswith(f"{row.op_name}: ")
+            assert f"in row {index}" in str(error)
             assert boxes.shape[1] == 5 or not np.isfinite(boxes).all()
             return
-        assert_near(y, in_numpy(result_of, row.op, spoilt))
+        assert_near(y, in_numpy(result_of, row.op, corrupted))
     # No other box is disturbed, and this one gives a mean or a maximum of features, zeros and `empty`.
-    assert_near(np.delete(y, victim, 0), np.delete(expected_of(row, call), victim, 0))
+    assert_near(np.delete(y, index, 0), np.delete(expected_of(row, call), index, 0))
     maps = [x for i, x in enumerate(call.inputs) if i != key]
-    assert (
-        abs(y[victim]).max() <= max(abs(call.options.get("empty", 0)), *(abs(x).max() for x in maps)) + 1e-9
-    )
+    bound = max(abs(call.options.get("empty", 0)), *(abs(x).max() for x in maps))
+    assert abs(y[index]).max() <= bound + 1e-9
     assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
@@ -236,11 +198,9 @@ def test_extreme_coordinates(row, kernels, device, data):
 def test_nms(kernels, data):
     arguments = {"boxes": roi.random_boxes(12, 20, 15), "scores": normal(12), "groups": labels(2, 12)}
     arguments["boxes"][data.draw(st.integers(0, 11))] *= data.draw(st.sampled_from([1, 0, -1, 1e-30, 1e30]))
-    spoil = ARRAYS[data.draw(st.sampled_from(list(ARRAYS)))]
-    arguments |= {
-        key: spoil(arguments[key])
-        for key in data.draw(st.lists(st.sampled_from(list(arguments)), unique=True))
-    }
+    corrupt = ARRAYS[data.draw(st.sampled_from(list(ARRAYS)))]
+    for key in data.draw(st.lists(st.sampled_from(list(arguments)), unique=True)):
+        arguments[key] = corrupt(arguments[key])
     threshold = data.draw(st.just(0.2) | st.sampled_from(OPTIONS))
     try:
         kept = F.nms(threshold=threshold, **arguments)

@@ -35,7 +35,7 @@ def corner(request, monkeypatch):
     zeros = np.zeros
 
     def unreserved(shape, dtype=float, **options):
-        # So that the test does not depend on how much memory the machine is willing to promise.
+        # So that the test does not depend on how much memory the machine lets a process reserve.
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         if size < 2**31:
             return zeros(shape, dtype, **options)
@@ -66,17 +66,15 @@ def test_a_box_in_the_far_corner(op, corner):
 def test_a_window_in_the_far_corner(corner):
     (whole, part), W = corner, normal(3, 128, 6, 6).astype("f")
     stride = tuple(n - 6 for n in whole.shape[2:])
-    assert_allclose(
-        F.convolution_2d(whole, W, stride=stride)[..., 1, 1], np.einsum("nchw,ochw", part, W), 1e-3
-    )
+    y = F.convolution_2d(whole, W, stride=stride)
+    assert_allclose(y[..., 1, 1], np.einsum("nchw,ochw", part, W), 1e-3)
     assert_allclose(F.max_pooling_2d(whole, 6, stride)[..., 1, 1], part.max((2, 3)))
     assert_allclose(F.average_pooling_2d(whole, 6, stride)[..., 1, 1], part.mean((2, 3)))
 
 
-def test_a_maximum_over_more_cells_or_points_than_its_winners_count_is_refused():
-    plane, points = (
-        np.broadcast_to(np.float32(0), shape) for shape in [(2, 1, 50_000, 50_000), (2**31 + 1, 3)]
-    )
+def test_a_maximum_over_more_cells_or_points_than_int32_counts_is_refused():
+    plane = np.broadcast_to(np.float32(0), (2, 1, 50_000, 50_000))
+    points = np.broadcast_to(np.float32(0), (2**31 + 1, 3))
     for name in ("max_align", "max_pooling"):
         with pytest.raises(ValueError, match=rf"roi_{name}_2d: x must have at most 2\*\*31 cells"):
             OPS[name](plane, BOX)

@@ -6,7 +6,9 @@ import pytest
 import minigrad.functions as F
 from minigrad import Variable
 
-from ..op_table.roi import random_boxes
+from ..op_table.roi import random_boxes, with_row
+
+BOXES = np.ones((2, 4))
 
 
 def naive_nms(boxes, scores, threshold, groups):
@@ -47,11 +49,7 @@ def test_nms_edges(ops):
 @pytest.mark.parametrize(
     ("changes", "error", "pattern"),
     [
-        (
-            {"boxes": np.array([[0, 0, 1, 1], [0, np.nan, 1, 1]])},
-            ValueError,
-            "boxes must be finite, got .* in row 1",
-        ),
+        ({"boxes": with_row(BOXES, (1, 1), np.nan)}, ValueError, "boxes must be finite, got .* in row 1"),
         ({"boxes": np.ones((2, 5))}, ValueError, r"boxes must be \(R, 4\)"),
         ({"scores": np.ones(3)}, ValueError, r"scores must have shape \(2,\), got \(3,\)"),
         ({"threshold": 50}, ValueError, r"threshold must be finite and in \[0, 1\], got 50"),
@@ -60,4 +58,4 @@ def test_nms_edges(ops):
 )
 def test_nms_refuses_bad_input(changes, error, pattern):
     with pytest.raises(error, match=f"nms: {pattern}"):
-        F.nms(**{"boxes": np.ones((2, 4)), "scores": np.ones(2), "threshold": 0.5} | changes)
+        F.nms(**{"boxes": BOXES, "scores": np.ones(2), "threshold": 0.5} | changes)

@@ -23,12 +23,10 @@ NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("layout", [np.copy, channels_last])
 @pytest.mark.parametrize(("dtype", "mean", "tolerance"), [("float32", 1e6, 3e-6), ("float64", 1e14, 1e-13)])
-def test_a_mean_far_larger_than_the_spread(name, layout, dtype, mean, tolerance, rng, implementation, device):
+def test_a_mean_far_larger_than_the_std(name, layout, dtype, mean, tolerance, rng, implementation, device):
     norm, axes, shape = through(device, NORMS[name][0]), NORMS[name][1], (4, 9, 50)
-    far, gy = (
-        layout((mean + rng.standard_normal(shape)).astype(dtype)),
-        rng.standard_normal(shape).astype(dtype),
-    )
+    far = layout((mean + rng.standard_normal(shape)).astype(dtype))
+    gy = rng.standard_normal(shape).astype(dtype)
     near = far - mean  # Exact, and a shift changes neither the norm nor its derivatives.
 
     def results(array):
@@ -116,10 +114,8 @@ def test_the_link_follows_config_train_as_it_was_at_the_forward(rng):
 
 
 def test_finetuning_averages_the_batches(rng):
-    link, batches = (
-        L.BatchNormalization(axis=(0, 1), use_gamma=False, dtype="d"),
-        rng.standard_normal((3, 4, 5, 2)),
-    )
+    link = L.BatchNormalization(axis=(0, 1), use_gamma=False, dtype="d")
+    batches = rng.standard_normal((3, 4, 5, 2))
     link(batches[0] + 9, finetune=True)
     link.start_finetuning()
     for batch in batches:

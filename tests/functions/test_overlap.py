@@ -17,8 +17,8 @@ from ..op_table.row import labels, normal
 
 PAIRS = {
     "identical": ([3, 4, 2, 5, 0.7], [3, 4, 2, 5, 0.7], 1),
-    "the same, spelt otherwise": ([3, 4, 2, 5, 0.7], [3, 4, 5, 2, 0.7 + math.pi / 2], 1),
-    "turned by a hair": ([3, 4, 2, 5, 0.7], [3, 4, 2, 5, 0.7 + 1e-15], 1),
+    "the same, with its sides swapped": ([3, 4, 2, 5, 0.7], [3, 4, 5, 2, 0.7 + math.pi / 2], 1),
+    "rotated very slightly": ([3, 4, 2, 5, 0.7], [3, 4, 2, 5, 0.7 + 1e-15], 1),
     "three shared edges": ([0, 0, 2, 4, 0], [0, 1, 2, 2, math.pi], 0.5),
     "side by side": ([0, 0, 2, 4, 0], [0, 4, 2, 4, 0], 0),
     "corner to corner": ([0, 0, 2, 2, 0], [2, 2, 2, 2, 0], 0),
@@ -27,7 +27,7 @@ PAIRS = {
     "a side of 0": ([0, 0, 0, 2, 0.3], [0, 0, 2, 2, 0], 0),
     "two points": ([1, 1, 0, 0, 0], [1, 1, 0, 0, 0], 0),
     "two negative sides": ([0, 0, -2, -2, 0], [0, 0, 3, 3, 0], 0),
-    "vast": ([0, 0, 1e300, 1e300, 1], [0, 0, 1e300, 1e300, 1], 1),
+    "huge": ([0, 0, 1e300, 1e300, 1], [0, 0, 1e300, 1e300, 1], 1),
 }
 
 
@@ -54,7 +54,7 @@ def test_a_box_on_its_target_gets_no_gradient(name, boxes, ops):
 
 @pytest.mark.parametrize(("name", "boxes"), [("box_iou", CORNERS), ("rotated_box_iou", A)])
 def test_boxes_that_are_apart_stop_an_infinite_gradient(name, boxes, ops):
-    """As that of the loss -log(IoU)."""
+    """The loss -log(IoU) has such a gradient."""
     xs = [Variable(boxes), Variable(boxes + 100)]
     with np.errstate(invalid="ignore"):
         gradients = grad([getattr(ops, name)(*xs, paired=True)], xs, [np.full(3, -np.inf)])
@@ -62,7 +62,7 @@ def test_boxes_that_are_apart_stop_an_infinite_gradient(name, boxes, ops):
 
 
 def test_four_corners_in_one_place_get_no_gradient():
-    """As in the rows of zeros that pad a batch."""
+    """The rows of zeros that pad a batch are such boxes."""
     x = Variable(np.zeros((1, 8)))
     assert not grad([torchvision.box_iou(x, x, "xyxyxyxy")], [x])[0].array.any()
 
@@ -88,10 +88,8 @@ def test_rotated_nms(threshold, grouped, ops):
 
 def test_the_peers_suppress_within_labels():
     boxes, scores, groups = random_boxes(30, 9, 9), normal(30), labels(2, 30)
-    assert (
-        torchvision.batched_nms(boxes, scores, groups, 0.2).tolist()
-        == F.nms(boxes, scores, 0.2, groups=groups).tolist()
-    )
+    expected = F.nms(boxes, scores, 0.2, groups=groups)
+    assert torchvision.batched_nms(boxes, scores, groups, 0.2).tolist() == expected.tolist()
     twice = np.tile([[1.0, 2, 3, 4, 5]], (3, 1))
     dets, kept = mmcv.nms_rotated(twice, np.array([1.0, 3, 2]), 0.5, np.array([0, 1, 1]))
     assert (dets.tolist(), kept.tolist()) == ([[1, 2, 3, 4, 5, 3], [1, 2, 3, 4, 5, 1]], [1, 0])

@@ -1,7 +1,6 @@
 """RoI-aware pooling: mmcv's figures, the box's frame, its memory, and gradients from a caller's tables."""
 
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from ..op_table.points import CLOUDS, FEATURES, POINTS, ROIS, members
 from ..op_table.roi import with_row
 from ..op_table.row import normal
 from ..transfer import through
+from .allocations import with_peak
 
 MMCV_BOXES = np.array(
     [[1, 2, 3, 5, 4, 6, -0.3 - math.pi / 2], [-10, 23, 16, 20, 10, 20, -0.5 - math.pi / 2]], "f"
@@ -45,9 +45,8 @@ def voxel_of(ops, point, box, outsize):
     ("z", "layer"), [(9.9, None), (10, 0), (10.9, 0), (11, 1), (13.9, 3), (14, 3), (14.1, None)]
 )
 def test_z_is_the_floor_and_both_floor_and_ceiling_are_inside(z, layer, ops):
-    assert voxel_of(ops, (0, 0, z), (0, 0, 10, 2, 2, 4, 0), (1, 1, 4)) == (
-        [] if layer is None else [0, 0, layer]
-    )
+    expected = [] if layer is None else [0, 0, layer]
+    assert voxel_of(ops, (0, 0, z), (0, 0, 10, 2, 2, 4, 0), (1, 1, 4)) == expected
 
 
 def test_yaw_turns_anticlockwise_and_the_walls_are_outside(ops):
@@ -57,11 +56,8 @@ def test_yaw_turns_anticlockwise_and_the_walls_are_outside(ops):
     assert voxel_of(ops, (-0.9, 0, 0), (0, 0, 0, 2, 2, 1, math.pi / 2), (1, 4, 1)) == [0, 3, 0]
     for point in [(1, 0, 0), (-1, 0, 0), (0, 2, 0), (0, -2, 0)]:
         assert voxel_of(ops, point, (0, 0, 0, 2, 4, 1, 0), 1) == []
-    assert (
-        voxel_of(ops, (0, 0, 0), (0, 0, 0, 0, 0, 0, 0), 1)
-        == voxel_of(ops, (0, 0, 0), (0, 0, 0, 1, 1, 0, 0), 1)
-        == []
-    )
+    for flat in [(0, 0, 0, 0, 0, 0, 0), (0, 0, 0, 1, 1, 0, 0)]:
+        assert voxel_of(ops, (0, 0, 0), flat, 1) == []
 
 
 def test_ties_go_to_the_lowest_index_nan_wins_and_mmcv_keeps_one_point_fewer(ops, device):
@@ -76,18 +72,13 @@ def test_ties_go_to_the_lowest_index_nan_wins_and_mmcv_keeps_one_point_fewer(ops
 
 def test_without_value_checks_bad_boxes_and_clouds_hold_nothing(ops):
     expected = ops.roi_aware_pooling_3d(FEATURES, POINTS, ROIS, 2, **CLOUDS).array
-    rois, points = (
-        np.vstack([ROIS, ROIS[:1], with_row(ROIS[:1], (0, 3), np.inf)]),
-        np.vstack([POINTS, [0, 0, 0]]),
-    )
-    clouds = {"roi_indices": [*CLOUDS["roi_indices"], -1, 0], "point_indices": [*CLOUDS["point_indices"], -1]}
+    rois = np.vstack([ROIS, ROIS[:1], with_row(ROIS[:1], (0, 3), np.inf)])
+    features, points = np.vstack([FEATURES, [9, 9, 9]]), np.vstack([POINTS, [0, 0, 0]])
+    of_box, of_point = np.r_[CLOUDS["roi_indices"], -1, 0], np.r_[CLOUDS["point_indices"], -1]
     with minigrad.using_config("check_values", False):
-        features = np.vstack([FEATURES, [9, 9, 9]])
-        y = ops.roi_aware_pooling_3d(
-            features, points, rois, 2, **{k: np.array(v) for k, v in clouds.items()}
-        ).array
-    assert expected.any() and not y[5:].any()
-    np.testing.assert_array_equal(y[:5], expected)
+        y = ops.roi_aware_pooling_3d(features, points, rois, 2, roi_indices=of_box, point_indices=of_point)
+    assert expected.any() and not y.array[5:].any()
+    np.testing.assert_array_equal(y.array[:5], expected)
 
 
 @pytest.mark.parametrize("mode", ["max", "avg"])
@@ -102,15 +93,12 @@ def test_members_stay_sparse(mode, kernels, rng):
 
     with minigrad.using_config("cpu_kernels", kernels):
         step()
-        tracemalloc.start()
-        y, gradient = step()
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
+        (y, gradient), peak = with_peak(step)
     # A dense table would be 32 times the output, and boxes x points x channels 11 times.
     assert gradient.any() and peak < 3 * y.nbytes
 
 
-def invented_tables(rng, grid, channels, points, slots):
+def random_tables(rng, grid, channels, points, slots):
     table = rng.permuted(np.tile(np.arange(points, dtype=np.int32), (*grid, 1)), axis=-1)[..., :slots]
     table[..., 0] = rng.integers(slots, size=grid)
     return table, rng.integers(-1, points, (*grid, channels), np.int32), rng.uniform(-5, 5, (*grid, channels))
@@ -129,7 +117,7 @@ def from_tables(table, argmax, gy, points, method):
 @pytest.mark.parametrize("method", [0, 1])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 5e-4), ("float32", 5e-6)])
 def test_the_gradient_from_full_size_tables(method, dtype, tolerance, rng, implementation, device):
-    table, argmax, gy = invented_tables(rng, (1, 14, 14, 14), 256, 128, 128)
+    table, argmax, gy = random_tables(rng, (1, 14, 14, 14), 256, 128, 128)
     gy = gy.astype(dtype)
     actual = through(device, mx_driving.roiaware_pool3d_grad)(table, argmax, gy, 128, method)
     expected = from_tables(table, argmax, gy.astype(float), 128, method)
@@ -144,17 +132,15 @@ def test_real_tables_give_the_gradient_of_the_forward(method, implementation, de
     table, argmax = np.full((5, *grid, 4), 9999), np.full((5, *grid, 3), -1)
     table[..., 0] = 0
     for voxel, rows in members(POINTS, ROIS, grid, 3).items():
-        table[voxel][: len(rows) + 1], argmax[voxel] = (
-            [len(rows), *rows],
-            np.take(rows, FEATURES[rows].argmax(0)),
-        )
+        table[voxel][: len(rows) + 1] = [len(rows), *rows]
+        argmax[voxel] = np.take(rows, FEATURES[rows].argmax(0))
     y = mx_driving.roiaware_pool3d(ROIS, POINTS, features, grid, 4, method)
     gy = normal(*y.shape)
     actual = through(device, mx_driving.roiaware_pool3d_grad)(table, argmax.T.copy().T, gy, 90, method)
     assert_allclose(actual, grad([y], [features], [gy])[0], 1e-12, 0)
 
 
-TABLE, ARGMAX, GY = invented_tables(np.random.default_rng(0), (1, 2, 2, 2), 3, 6, 4)
+TABLE, ARGMAX, GY = random_tables(np.random.default_rng(0), (1, 2, 2, 2), 3, 6, 4)
 TABLE[..., 0] = 3
 
 
@@ -184,8 +170,6 @@ TABLE[..., 0] = 3
     ],
 )
 def test_bad_tables_are_refused_even_without_value_checks(arguments, pattern, device):
-    with (
-        minigrad.using_config("check_values", False),
-        pytest.raises(ValueError, match=f"roiaware_pool3d_grad: {pattern}"),
-    ):
+    refused = pytest.raises(ValueError, match=f"roiaware_pool3d_grad: {pattern}")
+    with minigrad.using_config("check_values", False), refused:
         through(device, mx_driving.roiaware_pool3d_grad)(*arguments)

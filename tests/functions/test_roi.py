@@ -1,6 +1,4 @@
-"""The RoI ops on hostile boxes and values."""
-
-import tracemalloc
+"""The RoI ops on extreme and invalid boxes and values."""
 
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ from minigrad.testing import assert_allclose
 from ..op_table.roi import BOXES, FIVE, IMAGES, SMOOTH, X, align, max_align
 from ..op_table.row import normal
 from ..transfer import through
+from .allocations import with_peak
 
 FIRST = np.zeros(1, int)
 
@@ -41,19 +40,13 @@ def test_no_boxes_pass_through_a_whole_head(implementation, device):
 
 def test_a_huge_box_costs_only_the_map(ops):
     def pooled(reach):
-        return (
-            ops.roi_average_align_2d(X, np.array([[-reach, -reach, reach, reach]]), FIRST, 1, 1).array
-            * (2 * reach) ** 2
-        )
+        return ops.roi_average_align_2d(X, np.array([[-reach, -reach, reach, reach]]), FIRST, 1, 1).array
 
     # The samples of both boxes fall on the same half-cells, so their sums over the map are equal.
     expected = align(X, np.array([[-20, -20, 20, 20]]), FIRST, 1, 1) * 40**2
     pooled(20.0)
-    tracemalloc.start()
-    actual = pooled(2.0**40)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert_allclose(actual, expected, 1e-10, 0)
+    actual, peak = with_peak(pooled, 2.0**40)
+    assert_allclose(actual * (2 * 2.0**40) ** 2, expected, 1e-10, 0)
     assert peak < 100_000
 
 
@@ -79,7 +72,7 @@ def test_without_value_checks_a_bad_row_is_zero_and_harms_no_other(ops):
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_bad_value_reaches_only_what_has_a_share_in_it(poison, ops):
+def test_a_bad_value_reaches_only_the_bins_and_cells_that_weight_it(bad_value, ops):
     def both_ways(pixel):
         x = Variable(np.zeros_like(X))
         x.array[0, 1, 5, 3] = pixel
@@ -88,9 +81,9 @@ def test_a_bad_value_reaches_only_what_has_a_share_in_it(poison, ops):
         gy[0, 1, 2, 1] = pixel
         return y.array, grad([y], [x], [gy])[0].array
 
-    for shares, poisoned in zip(both_ways(1), both_ways(poison)):
+    for shares, actual in zip(both_ways(1), both_ways(bad_value)):
         assert shares.any()
-        np.testing.assert_array_equal(poisoned, np.where(shares != 0, poison, 0))
+        np.testing.assert_array_equal(actual, np.where(shares != 0, bad_value, 0))
 
 
 def test_boxes_get_no_gradient_and_may_be_refilled_before_the_backward():
@@ -115,10 +108,7 @@ def test_one_huge_box_does_not_raise_the_cost_of_the_others():
     x, rois = np.ones((1, 1, 512, 512), np.float32), np.tile([10.0, 10, 20, 20], (2000, 1))
     rois[7] = 0, 0, 1e6, 1e6
     with minigrad.using_config("cpu_kernels", "numpy"):
-        tracemalloc.start()
-        y = F.roi_average_align_2d(x, rois, np.zeros(2000, int), 14, 1)
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
+        y, peak = with_peak(F.roi_average_align_2d, x, rois, np.zeros(2000, int), 14, 1)
     assert peak < 10 * y.array.nbytes
     assert_allclose(np.delete(y.array, 7, axis=0), 1)
     assert_allclose(y.array[7].sum(), (512.5 / (1e6 / 14)) ** 2, 0, 1e-2)
@@ -130,9 +120,8 @@ def pool(request, ops):
 
     def volume(x, rois, images, size):
         rois = F.concat([0 * rois[:, :1], rois[:, :2], 0 * rois[:, :1] + 1, rois[:, 2:]])
-        return ops.roi_average_align_3d(x[:, :, None], rois, images, (1, size, size), 1, box_grad=True)[
-            :, :, 0
-        ]
+        y = ops.roi_average_align_3d(x[:, :, None], rois, images, (1, size, size), 1, box_grad=True)
+        return y[:, :, 0]
 
     return {
         "align": lambda *arguments: ops.roi_average_align_2d(*arguments, 1, box_grad=True),
@@ -162,20 +151,10 @@ def test_every_op_ignores_bad_rows_without_value_checks(pool):
 
 def test_every_op_takes_huge_and_degenerate_boxes_at_the_cost_of_the_map(pool):
     big = np.finfo(float).max
-    rois = np.array(
-        [
-            [-big, -big, big, big],
-            [big, big, -big, -big],
-            [-1e12, -1e12, 1e12, 1e12],
-            [3, 3, 3, 3],
-            [0, 0, 1e-300, 1e-300],
-        ]
-    )
+    huge = [[-big, -big, big, big], [big, big, -big, -big], [-1e12, -1e12, 1e12, 1e12]]
+    rois = np.array([*huge, [3, 3, 3, 3], [0, 0, 1e-300, 1e-300]])
     with_gradients(pool, X, rois, IMAGES[:5], 3)
-    tracemalloc.start()
-    results = with_gradients(pool, X, rois, IMAGES[:5], 3)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    results, peak = with_peak(with_gradients, pool, X, rois, IMAGES[:5], 3)
     assert all(np.isfinite(result).all() for result in results) and peak < 1_000_000
 
 
@@ -185,9 +164,8 @@ def test_the_values_of_a_box_far_larger_than_the_map(reach, ops):
     assert_allclose(ops.roi_precise_pooling_2d(*arguments).array.ravel() * (2 * reach) ** 2, X[0].sum((1, 2)))
     assert_allclose(ops.roi_average_pooling_2d(*arguments).array.ravel(), X[0].mean((1, 2)))
     assert_allclose(ops.roi_max_pooling_2d(*arguments).array.ravel(), X[0].max((1, 2)))
-    assert_allclose(
-        ops.roi_max_align_2d(*arguments), max_align(X, np.array([[-20, -20, 20, 20]]), FIRST, 1, 1)
-    )
+    expected = max_align(X, np.array([[-20, -20, 20, 20]]), FIRST, 1, 1)
+    assert_allclose(ops.roi_max_align_2d(*arguments), expected)
 
 
 def test_a_nan_pixel_stays_out_of_every_box_that_does_not_touch_it(pool):
@@ -204,10 +182,8 @@ def test_a_nan_pixel_stays_out_of_every_box_that_does_not_touch_it(pool):
 def test_float16_features_with_float32_boxes_far_from_the_origin(pool):
     # In float16, these corners would be off by whole cells.
     x, rois = normal(1, 2, 3, 3010).astype(np.float16), np.array([[0.3, 3002.6, 1.9, 3006.7]], np.float32)
-    narrow, wide = (
-        with_gradients(pool, x, rois, FIRST),
-        with_gradients(pool, x.astype(float), rois.astype(float), FIRST),
-    )
+    narrow = with_gradients(pool, x, rois, FIRST)
+    wide = with_gradients(pool, x.astype(float), rois.astype(float), FIRST)
     assert [result.dtype for result in narrow] == [np.float16, np.float16, np.float32]
     for actual, expected in zip(narrow, wide):
         assert_allclose(actual, expected, 2e-3, 2e-3)

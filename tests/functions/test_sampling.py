@@ -1,6 +1,4 @@
-"""What the op table cannot say about the sampling ops: recorded values, kinks, wild places and memory."""
-
-import tracemalloc
+"""The sampling ops beyond the op table: recorded values, kinks, extreme coordinates and memory."""
 
 import numpy as np
 import pytest
@@ -16,16 +14,17 @@ from minigrad.testing import assert_allclose
 from ..op_table import sampling as table
 from ..op_table.roi import with_row
 from ..op_table.row import normal
-from ..op_table.sampling import BOXES, GRID, IMAGES, MOVES, PLANES, TURNED, X
+from ..op_table.sampling import BOXES, GRID, IMAGES, PLANES, ROTATED, SHIFTS, X
 from ..op_table.test_op_table import channels_last
 from ..vectors import record_sampling as recorded
+from .allocations import with_peak
 
-WILD = [np.nan, np.inf, -np.inf, 1e30, -1e300]
+EXTREMES = [np.nan, np.inf, -np.inf, 1e30, -1e300]
 
 
-def with_gradients(op, *inputs, **options):
+def with_gradients(op, *inputs):
     xs = [Variable(x) for x in inputs]
-    y = op(*xs, **options)
+    y = op(*xs)
     return [y.array, *(g.array for g in grad([y], xs, [normal(*y.shape).astype(y.dtype)], unused="zeros"))]
 
 
@@ -57,9 +56,8 @@ def test_on_a_cell_the_slope_is_that_toward_the_next(ops):
     grid = Variable(np.stack([places - 1, 0 * places], -1)[None, None])
     offset = Variable(np.stack([0 * places, places - np.arange(-1, 4)])[None, :, None])
     (by_grid,) = grad([ops.grid_sample(row, grid, align_corners=True)], [grid])
-    (by_offset,) = grad(
-        [ops.deformable_convolution_2d(row, offset, np.ones((1, 1, 1, 1)), pad=(0, 1))], [offset]
-    )
+    deformed = ops.deformable_convolution_2d(row, offset, np.ones((1, 1, 1, 1)), pad=(0, 1))
+    (by_offset,) = grad([deformed], [offset])
     assert by_grid.array[0, 0, :, 0].tolist() == by_offset.array[0, 1, 0].tolist() == [1, 3, 5, -9, 0]
 
 
@@ -83,20 +81,15 @@ def test_a_deformable_convolution_in_blocks_that_cut_images(ops, monkeypatch):
         assert_allclose(actual, expected, 1e-12)
 
 
-PLACES = {
-    "zeros": (lambda ops, x, grid: ops.grid_sample(x, grid), GRID, (1, 2, 0, 1), (1, ..., 2, 0)),
-    "nearest": (
-        lambda ops, x, grid: ops.grid_sample(x, grid, "nearest", "border"),
-        GRID,
-        (1, 2, 0, 1),
-        (1, ..., 2, 0),
-    ),
-    "reflection": (
-        lambda ops, x, grid: ops.grid_sample(x, grid, padding_mode="reflection"),
-        GRID,
-        (0, 1, 1, 0),
-        (0, ..., 1, 1),
-    ),
+def on_grid(*options):
+    return lambda ops, x, grid: ops.grid_sample(x, grid, *options)
+
+
+# The op, its coordinates, the index of one of those, and the index of the outputs that depend on it.
+COORDS = {
+    "zeros": (on_grid(), GRID, (1, 2, 0, 1), (1, ..., 2, 0)),
+    "nearest": (on_grid("nearest", "border"), GRID, (1, 2, 0, 1), (1, ..., 2, 0)),
+    "reflection": (on_grid("bilinear", "reflection"), GRID, (0, 1, 1, 0), (0, ..., 1, 1)),
     "taps": (
         lambda ops, x, offset: ops.deformable_convolution_2d(x, offset, table.W, stride=(5, 2)),
         table.OFFSETS,
@@ -105,83 +98,73 @@ PLACES = {
     ),
     "bins": (
         lambda ops, x, offset: ops.roi_deformable_align_2d(x, BOXES, IMAGES, offset, 2, 1),
-        MOVES,
+        SHIFTS,
         (3, 0, 1, 0),
         (3, ..., 1, 0),
     ),
 }
 
 
-@pytest.mark.parametrize("name", PLACES)
-def test_a_wild_place_spoils_only_its_own_output(name, ops):
-    op, places, victim, own = PLACES[name]
+@pytest.mark.parametrize("name", COORDS)
+def test_an_extreme_coordinate_changes_only_its_own_output(name, ops):
+    op, places, index, own = COORDS[name]
     clean = op(ops, X, places).array
-    for value in WILD:
-        y, *gradients = with_gradients(lambda *xs: op(ops, *xs), X, with_row(places, victim, value))
+    for value in EXTREMES:
+        y, *gradients = with_gradients(lambda *xs: op(ops, *xs), X, with_row(places, index, value))
         if name != "reflection" or value != value:  # Infinity has no reflection.
             assert np.isnan(y[own]).all() if value != value else np.isfinite(y[own]).all()
         np.testing.assert_array_equal(with_row(y, own, 0), with_row(clean, own, 0))
         assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
-@pytest.mark.parametrize(("part", "spoilt"), [(0, [1, 1, 0]), (1, [0, 1, 1])])
-def test_a_nan_offset_spares_the_groups_that_it_does_not_move(part, spoilt, ops):
+@pytest.mark.parametrize(("part", "expected"), [(0, [1, 1, 0]), (1, [0, 1, 1])])
+def test_a_nan_offset_does_not_reach_the_groups_that_it_does_not_move(part, expected, ops):
     offset = with_row(np.zeros((1, 4, 1, 1)), (0, 2 * part), np.nan)
     y = ops.deformable_convolution_2d(normal(1, 6, 1, 1), offset, normal(6, 2, 1, 1), groups=3)
-    np.testing.assert_array_equal(np.isnan(y.array).ravel(), np.repeat(spoilt, 2))
+    np.testing.assert_array_equal(np.isnan(y.array).ravel(), np.repeat(expected, 2))
 
 
 @pytest.mark.parametrize(
     "op", [F.roi_rotated_align_2d, F.ps_roi_average_align_2d, F.ps_roi_average_pooling_2d]
 )
 def test_too_many_bins_are_refused_before_they_are_listed(op):
-    boxes, groups = (TURNED, []) if op is F.roi_rotated_align_2d else (BOXES, [1])
+    boxes, groups = (ROTATED, []) if op is F.roi_rotated_align_2d else (BOXES, [1])
     with pytest.raises(ValueError, match="at most 67108864 samples"):
         op(X, np.tile(boxes, (2000, 1)), np.tile(IMAGES, 2000), 2048, 1, *groups)
 
 
+def align(name, *options):
+    return lambda ops, x, rois, ratio: getattr(ops, name)(x, rois, IMAGES, *options, ratio, box_grad=True)
+
+
 ON_BOXES = {
-    "rotated": (
-        lambda ops, x, rois, ratio: ops.roi_rotated_align_2d(x, rois, IMAGES, 2, 2, ratio, box_grad=True),
-        TURNED,
-    ),
-    "moved": (
-        lambda ops, x, rois, ratio: ops.roi_deformable_align_2d(
-            x, rois, IMAGES, MOVES, 2, 2, ratio, box_grad=True
-        ),
-        BOXES,
-    ),
-    "sensitive": (
-        lambda ops, x, rois, ratio: ops.ps_roi_average_align_2d(
-            x, rois, IMAGES, 2, 2, 2, ratio, box_grad=True
-        ),
-        BOXES,
-    ),
+    "rotated": (align("roi_rotated_align_2d", 2, 2), ROTATED),
+    "deformable": (align("roi_deformable_align_2d", SHIFTS, 2, 2), BOXES),
+    "sensitive": (align("ps_roi_average_align_2d", 2, 2, 2), BOXES),
     "pooling": (lambda ops, x, rois, _: ops.ps_roi_average_pooling_2d(x, rois, IMAGES, 2, 2, 2), BOXES),
 }
 
 
 @pytest.mark.parametrize("name", ON_BOXES)
 @pytest.mark.parametrize("ratio", [None, 2])
-def test_a_wild_box_disturbs_no_other(name, ratio, ops):
+def test_an_extreme_box_changes_no_other(name, ratio, ops):
     op, boxes = ON_BOXES[name]
     clean = op(ops, PLANES, boxes, ratio).array
     for value, signs in zip([1e9, 1e30, 1.7e308, np.inf, np.nan], [[-1, -1, 1, 1, 1], [0, 0, 1, 1, 1]] * 3):
         with np.errstate(invalid="ignore"):
-            wild = with_row(boxes, 1, value * np.array(signs[: boxes.shape[1]]))
+            extreme = with_row(boxes, 1, value * np.array(signs[: boxes.shape[1]]))
         with minigrad.using_config("check_values", False):
-            y, *gradients = with_gradients(lambda *xs: op(ops, *xs, ratio), PLANES, wild)
+            y, *gradients = with_gradients(lambda *xs: op(ops, *xs, ratio), PLANES, extreme)
         assert_allclose(np.delete(y, 1, 0), np.delete(clean, 1, 0), 1e-12)
         assert abs(y[1]).max() <= (abs(PLANES).max() if np.isfinite(value) else 0)
         assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
 def test_a_huge_box_has_the_mean_of_its_samples(ops):
-    """Each cell's share of a map that is clamped for one cell around, over the area of the box."""
+    """On ones, the mean is the area of the map and its clamped border, divided by the area of the box."""
     for side in (1e3, 1e12):
-        y = ops.roi_rotated_align_2d(
-            np.ones((1, 1, 30, 40)), np.array([[3, 4, side, side, 0.6]]), IMAGES[1:2], 1, 1
-        )
+        box = np.array([[3, 4, side, side, 0.6]])
+        y = ops.roi_rotated_align_2d(np.ones((1, 1, 30, 40)), box, IMAGES[1:2], 1, 1)
         assert_allclose(y * side**2, [[[[31 * 41]]]], 0, 0.01)
 
 
@@ -199,37 +182,23 @@ def test_a_nan_feature_reaches_only_the_bins_that_read_it(name, ops):
 @pytest.mark.parametrize("kernels", ["numpy", "numba"])
 def test_no_table_of_all_samples_and_channels(kernels, monkeypatch):
     monkeypatch.setattr(blocks, "SCRATCH", 1 << 14)
-    x, offset, W = (
-        a.astype("f") for a in (normal(2, 256, 16, 16), normal(2, 50, 12, 12), normal(2, 256, 5, 5))
-    )
-    turned = np.tile([8, 8, 9, 9, 0.3], (20, 1))
-    for samples, step in [
-        (2 * 144 * 25, lambda: with_gradients(F.deformable_convolution_2d, x, offset, W)),
-        (
-            20 * 400,
-            lambda: with_gradients(
-                F.roi_rotated_align_2d,
-                x,
-                turned,
-                roi_indices=np.ones(20),
-                outsize=2,
-                spatial_scale=1,
-                sampling_ratio=10,
-                box_grad=True,
-            ),
-        ),
+    x, offset, W = (normal(*s).astype("f") for s in [(2, 256, 16, 16), (2, 50, 12, 12), (2, 256, 5, 5)])
+
+    def rotated(x, rois):
+        return F.roi_rotated_align_2d(x, rois, np.ones(20), 2, 1, 10, box_grad=True)
+
+    for samples, *call in [
+        (2 * 144 * 25, F.deformable_convolution_2d, x, offset, W),
+        (20 * 400, rotated, x, np.tile([8, 8, 9, 9, 0.3], (20, 1))),
     ]:
         with minigrad.using_config("cpu_kernels", kernels):
-            step()
-            tracemalloc.start()
-            step()
-            _, peak = tracemalloc.get_traced_memory()
-            tracemalloc.stop()
+            with_gradients(*call)
+            _, peak = with_peak(with_gradients, *call)
         assert peak < 0.7 * samples * 256 * 4
 
 
 def test_the_deterministic_backward_has_no_atomics(ops, machine):
-    for op, places, *_ in PLACES.values():
+    for op, places, *_ in COORDS.values():
         with minigrad.using_config("deterministic", True):
             with_gradients(lambda *xs, op=op: op(ops, *xs), X, places)
     assert machine.atomics == 0 and machine.launches["add_entries"]

@@ -1,8 +1,7 @@
-"""The sampling ops in blocks: the same derivatives as in one piece, in memory that the samples do not set."""
+"""The sampling ops in blocks: the same derivatives as in one piece, in bounded memory."""
 
 import dataclasses
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -19,13 +18,15 @@ from ..op_table import sampling as table
 from ..op_table.points import CLOUDS, FEATURES, POINTS, ROIS
 from ..op_table.roi import with_row
 from ..op_table.row import Row, normal
-from ..op_table.sampling import BOXES, FIVE, GRID, IMAGES, MOVES, PLANES, TURNED, X
+from ..op_table.sampling import BOXES, FIVE, GRID, IMAGES, PLANES, ROTATED, SHIFTS, X
 from ..op_table.test_op_table import assert_close, derivatives, in_a_curve
 from ..transfer import through
+from .allocations import with_peak
 
 AT = {"roi_indices": IMAGES, "outsize": (2, 3), "spatial_scale": 0.5}
 NEAR = np.array([3, 3, 4, 4, 0]) + 0.5 * normal(7, 5)
 CLOUD = {"points": POINTS, "rois": ROIS, "outsize": 2}
+MEAN = CLOUD | {"mode": "avg"}
 # The op, its inputs and options, and how many samples, pairs or points go in a block.
 CASES = {
     "grid": (F.grid_sample, [X, GRID], {}, 4),
@@ -33,17 +34,17 @@ CASES = {
     "grid, nearest": (F.grid_sample, [X, GRID], {"mode": "nearest"}, 6),
     "volume": (F.grid_sample, [normal(2, 2, 3, 2, 4), 0.7 * normal(2, 2, 1, 2, 3)], {}, 4),
     "taps": (table.modulated, table.DEFORMED, table.STEPS | {"groups": 2}, 12),
-    "rotated": (F.roi_rotated_align_2d, [X, TURNED], AT | {"box_grad": True}, 64),
-    "rotated, fixed boxes": (F.roi_rotated_align_2d, [X], AT | {"rois": TURNED, "sampling_ratio": 2}, 16),
+    "rotated": (F.roi_rotated_align_2d, [X, ROTATED], AT | {"box_grad": True}, 64),
+    "rotated, fixed boxes": (F.roi_rotated_align_2d, [X], AT | {"rois": ROTATED, "sampling_ratio": 2}, 16),
     "within a box": (
         F.roi_rotated_align_2d,
-        [X, TURNED[:1]],
+        [X, ROTATED[:1]],
         AT | {"roi_indices": IMAGES[:1], "sampling_ratio": (None, 2), "box_grad": True},
         3,
     ),
-    "moved": (
-        table.with_moves(F.roi_deformable_align_2d),
-        [X, MOVES, BOXES],
+    "deformable": (
+        table.offset_first(F.roi_deformable_align_2d),
+        [X, SHIFTS, BOXES],
         AT | {"outsize": 2, "sampling_ratio": (1, 2), "box_grad": True},
         16,
     ),
@@ -55,19 +56,14 @@ CASES = {
     "rotated iou": (F.rotated_box_iou, [NEAR[:1], NEAR[3:]], {}, 2),
     "rotated iou, paired": (F.rotated_box_iou, [NEAR[:3], NEAR[4:]], {"paired": True}, 2),
     "points": (F.roi_aware_pooling_3d, [FEATURES], CLOUD, 10),
-    "points, mean": (F.roi_aware_pooling_3d, [FEATURES], CLOUD | {"mode": "avg"}, 10),
-    "points, few": (
-        F.roi_aware_pooling_3d,
-        [FEATURES],
-        CLOUD | {"mode": "avg", "max_points_per_voxel": 1},
-        50,
-    ),
-    "clouds": (F.roi_aware_pooling_3d, [FEATURES], CLOUD | CLOUDS | {"mode": "avg"}, 3),
+    "points, mean": (F.roi_aware_pooling_3d, [FEATURES], MEAN, 10),
+    "points, few": (F.roi_aware_pooling_3d, [FEATURES], MEAN | {"max_points_per_voxel": 1}, 50),
+    "clouds": (F.roi_aware_pooling_3d, [FEATURES], MEAN | CLOUDS, 3),
 }
 
 
 def use_blocks_of(size, monkeypatch):
-    monkeypatch.setattr(tables, "FEWEST", size)
+    monkeypatch.setattr(tables, "MIN_BLOCK_SIZE", size)
     monkeypatch.setattr(blocks, "SCRATCH", 1)
     monkeypatch.setattr(blocks, "WORKSPACE", 1)
 
@@ -91,7 +87,7 @@ def test_blocks_give_the_same_derivatives_to_third_order(name, kernels, device, 
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("name", ["grid", "taps", "moved", "iou", "points, mean"])
+@pytest.mark.parametrize("name", ["grid", "taps", "deformable", "iou", "points, mean"])
 def test_blocks_keep_narrow_dtypes(name, dtype, device, monkeypatch):
     op, inputs, options, size = CASES[name]
     row, inputs = Row(name, through(device, op), None, [], [], []), [x.astype(dtype) for x in inputs]
@@ -112,7 +108,7 @@ def test_tiles_cover_an_array_in_order(shape, most):
         assert tile.of(numbers).shape == tile.shape and tile.flat.size <= max(most, 1)
 
 
-def test_in_blocks_wild_places_spoil_no_gradient_and_the_grid_may_be_refilled(ops, monkeypatch):
+def test_in_blocks_extreme_coordinates_give_the_same_gradients_and_the_grid_may_be_refilled(ops, monkeypatch):
     def results():
         xs = [Variable(with_row(X, (0, 0, 0, 0), np.nan)), Variable(GRID.copy())]
         xs[1].array[0, 0], xs[1].array[1, 2] = [[np.nan, 0], [0, np.inf]], [[-1, -1], [1e30, 0]]
@@ -144,11 +140,8 @@ def on_boxes(op, box, *more, **options):
     def build(n):
         boxes = np.tile(box, (4 * n, 1)) + 0.1 * normal(4 * n, len(box))
         given = [normal(4 * n, 2, 2, 2)] if op is F.roi_deformable_align_2d else []
-        return lambda x, rois, *moves: op(x, rois, np.zeros(4 * n), *moves, 2, 1, *more, **options), [
-            normal(1, 4, 32, 32),
-            boxes,
-            *given,
-        ]
+        inputs = [normal(1, 4, 32, 32), boxes, *given]
+        return lambda x, rois, *rest: op(x, rois, np.zeros(4 * n), *rest, 2, 1, *more, **options), inputs
 
     return build
 
@@ -156,9 +149,7 @@ def on_boxes(op, box, *more, **options):
 def on_points(mode):
     def build(n):
         rois, points = np.tile([0, 0, -9, 18, 18, 18, 0.0], (8 * n, 1)), normal(1000, 3)
-        return lambda features: F.roi_aware_pooling_3d(features, points, rois, 1, mode=mode), [
-            normal(1000, 2)
-        ]
+        return lambda x: F.roi_aware_pooling_3d(x, points, rois, 1, mode=mode), [normal(1000, 2)]
 
     return build
 
@@ -171,12 +162,12 @@ def on_a_long_map(op):
     return build
 
 
-WHOLE, TURNED_WHOLE = [1, 1, 31, 31], [16, 16, 30, 30, 0.3]
+WHOLE, ROTATED_WHOLE = [1, 1, 31, 31], [16, 16, 30, 30, 0.3]
 # For each, a function and its inputs, with samples in proportion to `n`.
 GROWING = {
-    "rotated": on_boxes(F.roi_rotated_align_2d, TURNED_WHOLE, box_grad=True),
-    "rotated, fixed ratio": on_boxes(F.roi_rotated_align_2d, TURNED_WHOLE, 16, box_grad=True),
-    "moved": on_boxes(F.roi_deformable_align_2d, WHOLE, box_grad=True),
+    "rotated": on_boxes(F.roi_rotated_align_2d, ROTATED_WHOLE, box_grad=True),
+    "rotated, fixed ratio": on_boxes(F.roi_rotated_align_2d, ROTATED_WHOLE, 16, box_grad=True),
+    "deformable": on_boxes(F.roi_deformable_align_2d, WHOLE, box_grad=True),
     "sensitive": on_boxes(F.ps_roi_average_align_2d, WHOLE, 2, box_grad=True),
     "sensitive pooling": lambda n: on_boxes(F.ps_roi_average_pooling_2d, WHOLE, 2)(4 * n),
     "one bin": lambda n: (
@@ -193,7 +184,7 @@ GROWING = {
         [normal(1, 1, 2 + 16 * n, 26), normal(1, 18, 16 * n, 24).astype("e"), normal(1, 1, 3, 3)],
     ),
     "iou": lambda n: (F.box_iou, [(WHOLE + normal(rows, 4)).astype("f") for rows in (64 * n, 64)]),
-    "rotated iou": lambda n: (F.rotated_box_iou, [TURNED_WHOLE + normal(rows, 5) for rows in (32 * n, 64)]),
+    "rotated iou": lambda n: (F.rotated_box_iou, [ROTATED_WHOLE + normal(rows, 5) for rows in (32 * n, 64)]),
     "points": on_points("max"),
     "points, mean": on_points("avg"),
     "align": on_a_long_map(lambda x, rois: mmcv.roi_align(x, rois, 7)),
@@ -205,32 +196,32 @@ GROWING = {
 @pytest.mark.parametrize("kernels", ["numpy", "numba"])
 def test_memory_grows_only_with_the_inputs_and_the_result(name, kernels, monkeypatch):
     monkeypatch.setattr(blocks, "SCRATCH", 1 << 13)
-    monkeypatch.setattr(tables, "FEWEST", 2048)
+    monkeypatch.setattr(tables, "MIN_BLOCK_SIZE", 2048)
 
-    def peak_beyond_arrays(n):
-        op, inputs = GROWING[name](n)
-        xs = [Variable(x) for x in inputs]
-        tracemalloc.start()
+    def second_order(op, xs):
         y = op(*xs)
-        first = grad([y], xs, [y], enable_double_backprop=True, unused="zeros")
-        grad(first, xs)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak, sum(x.array.nbytes for x in (*xs, y))
+        grad(grad([y], xs, [y], enable_double_backprop=True, unused="zeros"), xs)
+        return y
+
+    def peak_and_array_bytes(n):
+        op, inputs = GROWING[name](n)
+        y, peak = with_peak(second_order, op, [Variable(x) for x in inputs])
+        return peak, sum(x.nbytes for x in (*inputs, y.array))
 
     with minigrad.using_config("cpu_kernels", kernels):
-        _, (small, few), (large, many) = map(peak_beyond_arrays, (1, 2, 6))
+        _, (small, few), (large, many) = map(peak_and_array_bytes, (1, 2, 6))
     assert large - small < 16 * (many - few) + 300_000
 
 
 def test_150_large_rotated_boxes_take_a_few_megabytes():
     x, rois = Variable(np.ones((1, 2, 128, 128), "f")), Variable(np.tile([64, 64, 85, 85, 0.3], (150, 1)))
-    grad([F.roi_rotated_align_2d(x, rois[:9], np.zeros(9), 7, 1, box_grad=True)], [x, rois])  # Compiles.
-    tracemalloc.start()
-    y = F.roi_rotated_align_2d(x, rois, np.zeros(150), 7, 1, box_grad=True)
-    gx, _ = grad([y], [x, rois])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+
+    def step(boxes):
+        y = F.roi_rotated_align_2d(x, boxes, np.zeros(len(boxes)), 7, 1, box_grad=True)
+        return y, grad([y], [x, rois])[0]
+
+    step(rois[:9])  # Compiles.
+    (y, gx), peak = with_peak(step, rois)
     assert peak < 30e6
     assert_allclose(y, np.ones(y.shape), 1e-5)
     assert_allclose(F.sum(gx), y.size, 0, 1e-4)
@@ -238,7 +229,7 @@ def test_150_large_rotated_boxes_take_a_few_megabytes():
 
 def test_a_gpu_keeps_to_its_workspace_and_waits_for_nothing_at_a_fixed_ratio(gpu, machine, monkeypatch):
     monkeypatch.setattr(blocks, "WORKSPACE", 1 << 20)
-    x, rois, images = gpu.send([normal(1, 2, 32, 32), np.tile(TURNED_WHOLE, (16, 1)), np.zeros(16)])
+    x, rois, images = gpu.send([normal(1, 2, 32, 32), np.tile(ROTATED_WHOLE, (16, 1)), np.zeros(16)])
     xs, before = [Variable(x), Variable(rois)], machine.bytes
     with minigrad.using_config("check_values", False):
         grad([F.roi_rotated_align_2d(*xs, images, 2, 1, 16, box_grad=True)], xs)

@@ -1,4 +1,4 @@
-"""Cells, bins and voxels where a quotient is whole, against exact fractions. Also the digits of long sums."""
+"""Cells, bins and voxels where a quotient is whole, against exact fractions. Also long float32 sums."""
 
 import itertools
 import math
@@ -56,18 +56,17 @@ def upright(name, *more):
 
 
 def rotated(ops, x, boxes, outsize, ratio):
-    turned = np.c_[(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], FIRST]
-    return ops.roi_rotated_align_2d(x, turned, FIRST, outsize, 1, ratio)
+    rotated_boxes = np.c_[(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], FIRST]
+    return ops.roi_rotated_align_2d(x, rotated_boxes, FIRST, outsize, 1, ratio)
 
 
-def moved(ops, x, boxes, outsize, ratio):
-    return ops.roi_deformable_align_2d(
-        x, boxes + 0.5, FIRST, np.zeros((len(boxes), 2, *outsize)), outsize, 1, ratio
-    )
+def deformable_align(ops, x, boxes, outsize, ratio):
+    offset = np.zeros((len(boxes), 2, *outsize))
+    return ops.roi_deformable_align_2d(x, boxes + 0.5, FIRST, offset, outsize, 1, ratio)
 
 
 @pytest.mark.parametrize(
-    "op", [upright("roi_average_align_2d"), upright("ps_roi_average_align_2d", 1), rotated, moved]
+    "op", [upright("roi_average_align_2d"), upright("ps_roi_average_align_2d", 1), rotated, deformable_align]
 )
 @pytest.mark.parametrize(("n", "ratio"), [(7, 1), (7, 3), (11, 1), (11, None)])
 def test_a_sample_exactly_on_the_edge_of_the_map_counts(op, n, ratio, ops):
@@ -77,9 +76,7 @@ def test_a_sample_exactly_on_the_edge_of_the_map_counts(op, n, ratio, ops):
         expected = []
         for length in LENGTHS.tolist():
             g = ratio or -(-length // n)
-            places = [
-                middle + length * (Fraction(2 * k + 1, 2 * n * g) - Fraction(1, 2)) for k in range(n * g)
-            ]
+            places = [middle + length * Fraction(2 * k + 1 - n * g, 2 * n * g) for k in range(n * g)]
             expected.append(np.reshape([-1 <= place <= 6 for place in places], (n, g)).mean(1))
         assert_allclose(op(ops, np.ones((1, 1, 2, 6)), boxes, (1, n), (1, ratio))[:, 0, 0], expected, 1e-12)
 
@@ -95,7 +92,7 @@ def test_a_precise_bin_that_ends_on_a_cell_does_not_read_the_next(n, ops):
     ("side", "n"), [(9, 14), (29, 14), (18, 14), (1, 186), (49, 49), (0.7, 6), (2.2, 14)]
 )
 @pytest.mark.parametrize("axis", range(3))
-def test_a_point_on_the_face_between_two_voxels_is_in_the_upper(side, n, axis, ops):
+def test_a_point_on_the_boundary_between_two_voxels_is_in_the_upper(side, n, axis, ops):
     faces = [k for k in range(1, n) if Fraction(side * k / n) * n == Fraction(side) * k]
     faces = sorted({*faces, n // 2}) if n % 2 == 0 else faces
     points = np.zeros((len(faces), 3))
@@ -126,10 +123,8 @@ def test_the_nearest_cell_of_a_place_halfway_between_two(padding_mode, align_cor
             cell = cell if padding_mode == "zeros" else min(max(cell, 0), size - 1)
             expected.append(cell + 1 if 0 <= cell < size else 0)
         ramp = np.arange(1.0, size + 1).reshape(1, 1, 1, size)
-        assert (
-            ops.grid_sample(ramp, grid, "nearest", padding_mode, align_corners).array.ravel().tolist()
-            == expected
-        )
+        y = ops.grid_sample(ramp, grid, "nearest", padding_mode, align_corners)
+        assert y.array.ravel().tolist() == expected
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])
@@ -152,24 +147,22 @@ def test_a_huge_grid_has_a_reflection(ops):
     assert y.array.ravel().tolist() == [3] * 4
 
 
-def test_a_float32_mean_of_many_samples_keeps_its_digits(ops):
+def test_a_float32_mean_of_many_samples_is_accurate(ops):
     x, box, first = np.full((1, 2, 160, 160), 0.7, "f"), np.array([[1.0, 1, 158, 158]]), FIRST[:1]
+    cube = np.array([[0, 0, 0, 1, 1, 1, 0]])
     for y in [
         ops.roi_rotated_align_2d(x, np.array([[80, 80, 150, 150, 0.01]]), first, 1, 1),
         ops.ps_roi_average_pooling_2d(x, box, first, 1, 1, 1),
-        ops.roi_aware_pooling_3d(
-            x.reshape(-1, 2), np.zeros((160**2, 3)), np.array([[0, 0, 0, 1, 1, 1, 0]]), 1, mode="avg"
-        ),
+        ops.roi_aware_pooling_3d(x.reshape(-1, 2), np.zeros((160**2, 3)), cube, 1, mode="avg"),
     ]:
         assert_allclose(y, np.full(y.shape, 0.7), 0, 4e-6)
 
 
-def test_a_float32_gradient_from_many_samples_keeps_its_digits(ops):
+def test_a_float32_gradient_from_many_samples_is_accurate(ops):
     x = Variable(np.ones((1, 1, 2, 2), "f"))
     y = ops.grid_sample(x, np.zeros((1, 150, 150, 2), "f"))
-    assert_allclose(
-        grad([y], [x], [np.full(y.shape, 0.7, "f")])[0], np.full(x.shape, 0.7 * 150**2 / 4), 0, 4e-6
-    )
+    (gx,) = grad([y], [x], [np.full(y.shape, 0.7, "f")])
+    assert_allclose(gx, np.full(x.shape, 0.7 * 150**2 / 4), 0, 4e-6)
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])

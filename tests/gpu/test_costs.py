@@ -28,7 +28,7 @@ def test_a_pyramid_takes_one_launch_each_way(gpu, machine):
     xs = [feature_map(gpu, 2, 4, 32 >> i, 32 >> i) for i in range(4)]
     y = F.roi_pyramid_align_2d(xs, *boxes(gpu, 40, 100, 600), 3, [1 / 4, 1 / 8, 1 / 16, 1 / 32], 2)
     gradients = grad([y], xs)
-    assert [machine.launches[name] for name in ("build_weights", "pool", "spread_by_box")] == [1, 1, 1]
+    assert [machine.launches[name] for name in ("build_weights", "pool", "adjoint_by_box")] == [1, 1, 1]
     assert all(cuda.to_cpu(g.array).any() for g in gradients)
 
 
@@ -90,7 +90,7 @@ def test_a_large_norm_takes_three_launches_forward_and_four_back(link, gpu, mach
     x, link = feature_map(gpu, 2, 4, 5, 5), link.copy("copy").to_device(gpu)
     y = link(x)
     del machine.launches["minigrad_decay"]
-    assert machine.own_launches == {"survey": 1, "forward_tables": 1, "combine": 1}
+    assert machine.own_launches == {"pivoted_moments": 1, "forward_tables": 1, "combine": 1}
     machine.reset()
     grad([y], [x, link.gamma, link.beta], [y.array])
     assert machine.launches == {"moments": 1, "backward_tables": 1, "combine": 1, "parameter_gradients": 1}

@@ -74,7 +74,7 @@ def test_the_command(gpu, machine, tmp_path, monkeypatch):
         "minigrad.detection.command.preparing.open_data", lambda *_: (SHAPES, Shapes(2, stream=1))
     )
     main(["train", "--out", str(tmp_path), "--device", str(gpu)])
-    assert machine.launches["spread_by_box"] == 4 and machine.launches["keep_in_order"] == 6
+    assert machine.launches["adjoint_by_box"] == 4 and machine.launches["keep_in_order"] == 6
     assert {path.name for path in tmp_path.iterdir()} - {".lock"} == set(run.OUTPUTS)
     # The checkpoint goes back to the GPU.
     main(["train", "--out", str(tmp_path), "--device", str(gpu), "--resume"])

@@ -1,4 +1,4 @@
-"""RoI-aware pooling, against a loop over boxes and points that turns them as complex numbers."""
+"""RoI-aware pooling, against a loop over boxes and points that rotates them as complex numbers."""
 
 import cmath
 import collections
@@ -17,11 +17,8 @@ def members(points, rois, outsize, cap=None, roi_indices=None, point_indices=Non
     for r, (cx, cy, floor, *sides, yaw) in enumerate(rois.tolist()):
         for p, (x, y, z) in enumerate(points.tolist()):
             local = complex(x - cx, y - cy) * cmath.exp(-1j * yaw)
-            inside = (
-                abs(local.real) < sides[0] / 2
-                and abs(local.imag) < sides[1] / 2
-                and floor <= z <= floor + sides[2]
-            )
+            within_walls = abs(local.real) < sides[0] / 2 and abs(local.imag) < sides[1] / 2
+            inside = within_walls and floor <= z <= floor + sides[2]
             if inside and sides[2] > 0 and (roi_indices is None or roi_indices[r] == point_indices[p]):
                 shares = local.real / sides[0] + 0.5, local.imag / sides[1] + 0.5, (z - floor) / sides[2]
                 found[r, *(min(int(share * n), n - 1) for share, n in zip(shares, outsize))].append(p)
@@ -37,9 +34,8 @@ def aware(features, points, rois, outsize, mode="max", max_points_per_voxel=None
 
 
 FEATURES = distinct(90, 3)
-POINTS = with_row(1.5 * normal(90, 3), ([3, 7, 11], [0, 2, 1]), np.array([np.nan, np.nan, np.inf])).astype(
-    np.float32
-)
+POINTS = (1.5 * normal(90, 3)).astype(np.float32)
+POINTS[[3, 7, 11], [0, 2, 1]] = np.nan, np.nan, np.inf
 ROIS = np.array(
     [
         [0.2, -0.1, -2, 5, 3, 4, 0.4],
@@ -54,6 +50,10 @@ ROIS = np.array(
 
 def cloud(features=FEATURES, points=POINTS, rois=ROIS, **options):
     return Call(features, points=points, rois=rois, **{"outsize": 2, **options})
+
+
+def refused(pattern, error=ValueError, **changes):
+    return Bad(cloud(**changes), error, pattern)
 
 
 def large_cloud(mode):
@@ -83,29 +83,17 @@ ROWS = [
             )
         ],
         [
-            Bad(
-                cloud(rois=ROIS[:, :6]),
-                ValueError,
-                r"rois must be \(R, 7\) as \(cx, cy, z, sx, sy, sz, yaw\)",
+            refused(r"rois must be \(R, 7\) as \(cx, cy, z, sx, sy, sz, yaw\)", rois=ROIS[:, :6]),
+            refused("rois must be finite, got .* in row 3", rois=with_row(ROIS, (3, 6), np.nan)),
+            refused(r"points must be \(P, 3\) as \(x, y, z\)", points=POINTS[:, :2]),
+            refused("features must have a row for each of the 90 points", features=FEATURES[:5]),
+            refused("outsize must be an integer or 3 of them", outsize=(2, 2)),
+            refused(r"mode must be one of \('max', 'avg'\), got 'mean'", mode="mean"),
+            refused("max_points_per_voxel must be at least 1, got 0", max_points_per_voxel=0),
+            refused(
+                "roi_indices and point_indices must be given together", TypeError, roi_indices=np.zeros(5)
             ),
-            Bad(
-                cloud(rois=with_row(ROIS, (3, 6), np.nan)), ValueError, "rois must be finite, got .* in row 3"
-            ),
-            Bad(cloud(points=POINTS[:, :2]), ValueError, r"points must be \(P, 3\) as \(x, y, z\)"),
-            Bad(cloud(FEATURES[:5]), ValueError, r"features must have a row for each of the 90 points"),
-            Bad(cloud(outsize=(2, 2)), ValueError, "outsize must be an integer or 3 of them"),
-            Bad(cloud(mode="mean"), ValueError, r"mode must be one of \('max', 'avg'\), got 'mean'"),
-            Bad(cloud(max_points_per_voxel=0), ValueError, "max_points_per_voxel must be at least 1, got 0"),
-            Bad(
-                cloud(roi_indices=np.zeros(5)),
-                TypeError,
-                "roi_indices and point_indices must be given together",
-            ),
-            Bad(
-                cloud(**CLOUDS | {"roi_indices": np.arange(5) - 1}),
-                ValueError,
-                "roi_indices must .* -1 in row 0",
-            ),
+            refused("roi_indices must .* -1 in row 0", **CLOUDS | {"roi_indices": np.arange(5) - 1}),
         ],
         large=[large_cloud("max"), large_cloud("avg")],
     ),

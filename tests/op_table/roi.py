@@ -40,27 +40,16 @@ def samples(start, end, bins, ratio, aligned):
 
 
 def align(x, rois, roi_indices, outsize, spatial_scale, sampling_ratio=None, aligned=False, box_grad=False):
-    bins, ratios = (v if isinstance(v, tuple) else (v, v) for v in (outsize, sampling_ratio))
-    out = np.zeros((len(rois), x.shape[1], *bins))
-    for r, (box, image) in enumerate(zip(rois.astype(float), roi_indices)):
-        y1, x1, y2, x2 = box * spatial_scale - (0.5 if aligned else 0)
-        for i, ys in enumerate(samples(y1, y2, bins[0], ratios[0], aligned)):
-            for j, xs in enumerate(samples(x1, x2, bins[1], ratios[1], aligned)):
-                total = sum(bilinear(x[int(image)], p, q) for p in ys for q in xs)
-                out[r, :, i, j] = total / max(len(ys) * len(xs), 1)
-    return out
-
-
-def align_3d(
-    x, rois, roi_indices, outsize, spatial_scale, sampling_ratio=None, aligned=False, box_grad=False
-):
-    bins, ratios = (v if isinstance(v, tuple) else (v,) * 3 for v in (outsize, sampling_ratio))
+    """The mean of each bin's samples, on a plane or in a volume."""
+    n, interpolate = x.ndim - 2, bilinear if x.ndim == 4 else trilinear
+    bins, ratios = (v if isinstance(v, tuple) else (v,) * n for v in (outsize, sampling_ratio))
     out = np.zeros((len(rois), x.shape[1], *bins))
     for r, box in enumerate(rois.astype(float) * spatial_scale - 0.5 * aligned):
-        axes = [samples(box[a], box[a + 3], bins[a], ratios[a], aligned) for a in range(3)]
-        for place in np.ndindex(bins):
-            points = list(itertools.product(*(axis[i] for axis, i in zip(axes, place))))
-            out[r, :, *place] = sum(trilinear(x[roi_indices[r]], *p) for p in points) / max(len(points), 1)
+        axes = [samples(box[a], box[a + n], bins[a], ratios[a], aligned) for a in range(n)]
+        for at in np.ndindex(bins):
+            points = list(itertools.product(*(axis[i] for axis, i in zip(axes, at))))
+            total = sum(interpolate(x[int(roi_indices[r])], *point) for point in points)
+            out[r, :, *at] = total / max(len(points), 1)
     return out
 
 
@@ -141,33 +130,25 @@ def with_row(array, row, value):
     return changed
 
 
+def invalid(pattern, call):
+    return Bad(call, ValueError, pattern)
+
+
 BAD = [
-    Bad(
-        on_map(rois=with_row(BOXES, (2, 1), np.nan)),
-        ValueError,
-        "rois must be finite, got .*nan.* in row 2",
-    ),
-    Bad(
-        on_map(rois=with_row(BOXES, (5, 3), np.inf)),
-        ValueError,
-        "rois must be finite, got .*inf.* in row 5",
-    ),
+    invalid("rois must be finite, got .*nan.* in row 2", on_map(rois=with_row(BOXES, (2, 1), np.nan))),
+    invalid("rois must be finite, got .*inf.* in row 5", on_map(rois=with_row(BOXES, (5, 3), np.inf))),
     *(
-        Bad(on_map(roi_indices=with_row(IMAGES, 3, i)), ValueError, rf"in \[0, 2\), got {i} in row 3")
+        invalid(rf"in \[0, 2\), got {i} in row 3", on_map(roi_indices=with_row(IMAGES, 3, i)))
         for i in (7000, -1, 2, 0.5)
     ),
-    Bad(
-        on_map(rois=np.zeros((9, 5))),
-        ValueError,
-        r"\(y1, x1, y2, x2\).*\(batch, x1, y1, x2, y2\).*\(9, 5\)",
-    ),
-    Bad(on_map(roi_indices=IMAGES[:2]), ValueError, r"roi_indices must have shape \(9,\), got \(2,\)"),
-    Bad(on_map(outsize=0), ValueError, "outsize must be at least 1, got 0"),
-    Bad(on_map(spatial_scale=0), ValueError, "spatial_scale must be positive, got 0"),
-    Bad(on_map(X[0]), ValueError, "x must be 4-dimensional"),
-    Bad(on_map(X[:, :, :0]), ValueError, "x must have no empty spatial axis"),
+    invalid(r"\(y1, x1, y2, x2\).*\(batch, x1, y1, x2, y2\).*\(9, 5\)", on_map(rois=np.zeros((9, 5)))),
+    invalid(r"roi_indices must have shape \(9,\), got \(2,\)", on_map(roi_indices=IMAGES[:2])),
+    invalid("outsize must be at least 1, got 0", on_map(outsize=0)),
+    invalid("spatial_scale must be positive, got 0", on_map(spatial_scale=0)),
+    invalid("x must be 4-dimensional", on_map(X[0])),
+    invalid("x must have no empty spatial axis", on_map(X[:, :, :0])),
 ]
-ZERO_RATIO = Bad(on_map(sampling_ratio=0), ValueError, r"\(None is automatic\) must be at least 1, got 0")
+ZERO_RATIO = invalid(r"\(None is automatic\) must be at least 1, got 0", on_map(sampling_ratio=0))
 EMPTY = [
     on_map(rois=BOXES[:0], roi_indices=IMAGES[:0]),
     on_map(X[:0], BOXES[:0], IMAGES[:0]),
@@ -199,10 +180,14 @@ def in_volume(x=VOLUME, rois=CUBOIDS, **options):
     return on_map(x, rois, labels(2, len(rois)), **options)
 
 
-def moving(call):
+def box_input(call):
     """The same call, with the boxes as its last differentiable input."""
     options = dict(call.options)
     return Call(*call.inputs, options.pop("rois").astype(float), **options)
+
+
+def five_columns(x=X, rois=FIVE, **options):
+    return Call(x, rois=rois, **{"outh": 2, "outw": 3, "spatial_scale": 1, **options})
 
 
 def large_map(**options):
@@ -222,7 +207,7 @@ ROWS = [
             on_map(
                 outsize=3, spatial_scale=0.7, sampling_ratio=2, aligned=True, rois=BOXES.astype(np.float16)
             ),
-            # Samples exactly on -1 and on the map's size are live.
+            # Samples exactly on -1 and on the map's size count.
             on_map(
                 rois=np.array([[-2, -2, 2, 2], [15, 6, 19, 10]]),
                 roi_indices=np.array([1.0, 0]),
@@ -245,13 +230,11 @@ ROWS = [
         ],
         [on_pyramid(rois=SQUARES[:0])],
         [
-            Bad(on_pyramid([]), ValueError, "xs must hold at least one map"),
-            Bad(on_pyramid(scales=[0.25]), ValueError, "scales must have one value for each of the 3 maps"),
-            Bad(on_pyramid(levels=np.arange(8)), ValueError, r"levels must .* in \[0, 3\), got 3 in row 3"),
-            Bad(
-                on_pyramid([*MAPS[:2], MAPS[2][:, :2]]),
-                ValueError,
-                r"xs\[2\] must have xs\[0\]'s batch and channels",
+            invalid("xs must hold at least one map", on_pyramid([])),
+            invalid("scales must have one value for each of the 3 maps", on_pyramid(scales=[0.25])),
+            invalid(r"levels must .* in \[0, 3\), got 3 in row 3", on_pyramid(levels=np.arange(8))),
+            invalid(
+                r"xs\[2\] must have xs\[0\]'s batch and channels", on_pyramid([*MAPS[:2], MAPS[2][:, :2]])
             ),
             Bad(
                 on_pyramid([*MAPS[:2], MAPS[2].astype("f")]),
@@ -270,12 +253,12 @@ ROWS = [
         functools.partial(F.roi_average_align_2d, box_grad=True),
         align,
         [
-            moving(on_map(rois=SMOOTH, outsize=(3, 2))),
-            moving(on_map(rois=SMOOTH, spatial_scale=0.7, sampling_ratio=2, aligned=True)),
+            box_input(on_map(rois=SMOOTH, outsize=(3, 2))),
+            box_input(on_map(rois=SMOOTH, spatial_scale=0.7, sampling_ratio=2, aligned=True)),
         ],
-        [moving(call) for call in EMPTY],
+        [box_input(call) for call in EMPTY],
         [],
-        large=[moving(large_map(sampling_ratio=2))],
+        large=[box_input(large_map(sampling_ratio=2))],
     ),
     Row(
         "roi_average_align_2d:five_columns",
@@ -284,20 +267,13 @@ ROWS = [
             x, *four(rois), (outh, outw), spatial_scale, sampling_ratio
         ),
         [
-            Call(X, rois=FIVE, outh=2, outw=3, spatial_scale=0.6, **ratio)
+            five_columns(spatial_scale=0.6, **ratio)
             for ratio in ({}, {"sampling_ratio": 0}, {"sampling_ratio": (1, 2)})
         ],
-        [Call(X, rois=FIVE[:0], outh=2, outw=3, spatial_scale=1)],
+        [five_columns(rois=FIVE[:0])],
         [
-            *(
-                Bad(Call(X, rois=rois, outh=2, outw=3, spatial_scale=1), ValueError, text)
-                for rois, text in BAD_FIVE
-            ),
-            Bad(
-                Call(X, rois=FIVE, outh=2, spatial_scale=1),
-                TypeError,
-                "outh and outw must be an integer, got None",
-            ),
+            *(invalid(text, five_columns(rois=rois)) for rois, text in BAD_FIVE),
+            Bad(five_columns(outw=None), TypeError, "outh and outw must be an integer, got None"),
             Bad(
                 on_map(outh=2, outw=2),
                 TypeError,
@@ -309,33 +285,25 @@ ROWS = [
         "roi_pyramid_align_2d:box_grad",
         lambda *inputs, **options: F.roi_pyramid_align_2d(inputs[:-1], inputs[-1], box_grad=True, **options),
         lambda *inputs, **options: pyramid(*inputs[:-1], rois=inputs[-1], **options),
-        [moving(on_pyramid(rois=SMOOTH * 4, levels=np.arange(9) % 2 * 2, sampling_ratio=(None, 2)))],
-        [moving(on_pyramid(rois=SQUARES[:0]))],
+        [box_input(on_pyramid(rois=SMOOTH * 4, levels=np.arange(9) % 2 * 2, sampling_ratio=(None, 2)))],
+        [box_input(on_pyramid(rois=SQUARES[:0]))],
         [],
     ),
     Row(
         "roi_average_align_3d",
         F.roi_average_align_3d,
-        align_3d,
+        align,
         [
             in_volume(outsize=(2, 3, 2)),
             in_volume(spatial_scale=0.8, sampling_ratio=(1, None, 2), aligned=True),
         ],
         [in_volume(rois=CUBOIDS[:0]), in_volume(VOLUME[:, :0])],
         [
-            Bad(in_volume(rois=BOXES), ValueError, r"rois must be \(R, 6\) as \(z1, y1, x1, z2, y2, x2\)"),
-            Bad(
-                in_volume(rois=with_row(CUBOIDS, (1, 5), np.inf)),
-                ValueError,
-                "must be finite, got .* in row 1",
-            ),
-            Bad(in_volume(X), ValueError, "x must be 5-dimensional"),
-            Bad(in_volume(outsize=(2, 2)), ValueError, "outsize must be an integer or 3 of them"),
-            Bad(
-                in_volume(sampling_ratio=(2, 2)),
-                ValueError,
-                "sampling_ratio must be None, an integer or 3 of",
-            ),
+            invalid(r"rois must be \(R, 6\) as \(z1, y1, x1, z2, y2, x2\)", in_volume(rois=BOXES)),
+            invalid("must be finite, got .* in row 1", in_volume(rois=with_row(CUBOIDS, (1, 5), np.inf))),
+            invalid("x must be 5-dimensional", in_volume(X)),
+            invalid("outsize must be an integer or 3 of them", in_volume(outsize=(2, 2))),
+            invalid("sampling_ratio must be None, an integer or 3 of", in_volume(sampling_ratio=(2, 2))),
         ],
         large=[
             in_volume(normal(2, 40, 12, 14, 16), np.tile(CUBOIDS, (15, 1)) * positive(60, 6) * 2, outsize=4)
@@ -344,9 +312,9 @@ ROWS = [
     Row(
         "roi_average_align_3d:box_grad",
         functools.partial(F.roi_average_align_3d, box_grad=True),
-        align_3d,
-        [moving(in_volume(rois=CUBOIDS + 0.0137, outsize=(2, 1, 3), sampling_ratio=(2, None, 1)))],
-        [moving(in_volume(rois=CUBOIDS[:0]))],
+        align,
+        [box_input(in_volume(rois=CUBOIDS + 0.0137, outsize=(2, 1, 3), sampling_ratio=(2, None, 1)))],
+        [box_input(in_volume(rois=CUBOIDS[:0]))],
         [],
     ),
     Row(

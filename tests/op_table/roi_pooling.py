@@ -9,8 +9,8 @@ import numpy as np
 
 import minigrad.functions as F
 
-from .roi import BAD, BAD_FIVE, BOXES, EMPTY, FIVE, SMOOTH, X, four, large_map, moving, on_map
-from .row import Bad, Call, Row, distinct, normal
+from .roi import BAD, BAD_FIVE, BOXES, EMPTY, FIVE, SMOOTH, box_input, five_columns, four, large_map, on_map
+from .row import Bad, Row, distinct, normal
 
 
 def rounded(value):
@@ -39,7 +39,7 @@ def fast_rcnn(x, rois, outh, outw, spatial_scale):
 
 
 def surface(image, ys, xs):
-    """The interpolated map at a grid of places."""
+    """The interpolated map at a grid of coordinates."""
     down, across = (
         np.maximum(1 - abs(p[:, None] - np.arange(n)), 0) for p, n in zip((ys, xs), image.shape[1:])
     )
@@ -47,7 +47,7 @@ def surface(image, ys, xs):
 
 
 def midpoints(low, high):
-    """Places and weights of a rule that is exact for what is linear between whole numbers."""
+    """Points and weights of a rule that is exact for what is linear between whole numbers."""
     cuts = np.array([low, *range(math.floor(low) + 1, math.ceil(high)), high])
     return (cuts[1:] + cuts[:-1]) / 2, np.diff(cuts) / (high - low)
 
@@ -98,18 +98,11 @@ ROWS = [
         "roi_pooling_2d",
         F.roi_pooling_2d,
         fast_rcnn,
-        [Call(PEAKS, rois=FIVE, outh=3, outw=2, spatial_scale=scale) for scale in (1, 0.6)],
-        [Call(X, rois=FIVE[:0], outh=2, outw=3, spatial_scale=1)],
+        [five_columns(PEAKS, outh=3, outw=2, spatial_scale=scale) for scale in (1, 0.6)],
+        [five_columns(rois=FIVE[:0])],
         [
-            *(
-                Bad(Call(X, rois=rois, outh=2, outw=3, spatial_scale=1), ValueError, text)
-                for rois, text in BAD_FIVE
-            ),
-            Bad(
-                Call(X, rois=FIVE, outh=2, outw=0, spatial_scale=1),
-                ValueError,
-                "outh and outw must be at least 1",
-            ),
+            *(Bad(five_columns(rois=rois), ValueError, text) for rois, text in BAD_FIVE),
+            Bad(five_columns(outw=0), ValueError, "outh and outw must be at least 1"),
         ],
     ),
     Row(
@@ -118,12 +111,12 @@ ROWS = [
         precise,
         [
             on_map(rois=BOXES, outsize=(3, 2)),
-            moving(on_map(rois=SMOOTH, outsize=(3, 2))),
-            moving(on_map(rois=SMOOTH, outsize=(1, 5), spatial_scale=0.7)),
-            moving(on_map(normal(2, 2, 1, 1), rois=SMOOTH, spatial_scale=0.3)),
+            box_input(on_map(rois=SMOOTH, outsize=(3, 2))),
+            box_input(on_map(rois=SMOOTH, outsize=(1, 5), spatial_scale=0.7)),
+            box_input(on_map(normal(2, 2, 1, 1), rois=SMOOTH, spatial_scale=0.3)),
         ],
-        [*EMPTY, *map(moving, EMPTY)],
+        [*EMPTY, *map(box_input, EMPTY)],
         BAD,
-        large=[moving(large_map())],
+        large=[box_input(large_map())],
     ),
 ]

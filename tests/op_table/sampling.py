@@ -18,8 +18,8 @@ def pair(value):
     return value if isinstance(value, tuple) else (value, value)
 
 
-def fading(image, *place):
-    """The sum of every cell times its tent."""
+def tent_sum(image, *place):
+    """The sum of every cell times its tent function."""
     for p in place[::-1]:
         image = image @ np.maximum(1 - abs(np.arange(image.shape[-1]) - p), 0)
     return image
@@ -35,7 +35,7 @@ def grid_sample(x, grid, mode="bilinear", padding_mode="zeros", align_corners=Fa
 
     out = np.zeros((*x.shape[:2], *grid.shape[1:-1]))
     for n, *at in np.ndindex(grid.shape[:-1]):
-        out[n, :, *at] = fading(x[n], *map(in_cells, grid[n, *at, ::-1], x.shape[2:]))
+        out[n, :, *at] = tent_sum(x[n], *map(in_cells, grid[n, *at, ::-1], x.shape[2:]))
     return out
 
 
@@ -55,7 +55,7 @@ def deformable(x, offset, W, b=None, mask=None, stride=1, pad=0, dilate=1, group
     for n, c, a, t, i, j in np.ndindex(*x.shape[:2], kh, kw, *size):
         part, own = c // (x.shape[1] // parts), np.arange(outputs).reshape(groups, -1)[c // depth]
         place = offset[n, part, a, t, :, i, j] + (i * sy - py + a * dy, j * sx - px + t * dx)
-        out[n, own, i, j] += W[own, c % depth, a, t] * mask[n, part, a, t, i, j] * fading(x[n, c], *place)
+        out[n, own, i, j] += W[own, c % depth, a, t] * mask[n, part, a, t, i, j] * tent_sum(x[n, c], *place)
     return out if b is None else out + b[:, None, None]
 
 
@@ -82,7 +82,7 @@ def rotated(x, rois, roi_indices, outsize, spatial_scale, sampling_ratio=None, a
     return out
 
 
-def moved(
+def offset_align(
     x, rois, roi_indices, offset, outsize, spatial_scale, sampling_ratio=None, gamma=0.1, box_grad=False
 ):
     out = np.zeros((len(rois), x.shape[1], *pair(outsize)))
@@ -148,7 +148,7 @@ X, PLANES, IMAGES = normal(2, 2, 7, 6), normal(2, 8, 7, 6), np.array([1, 0, 1, 0
 BOXES = np.array(
     [[1.31, 0.63, 5.93, 4.27], [-2.21, 3.13, 3.57, 8.43], [4.71, 4.11, 2.23, 1.47], [-9.3, -7.7, 15.9, 12.1]]
 )
-TURNED = np.array(
+ROTATED = np.array(
     [
         [3.13, 2.61, 4.27, 3.11, 0.43],
         [0.37, 5.21, 3.33, 5.71, -2.1],
@@ -160,10 +160,10 @@ GRID, THETA = 0.9 * normal(2, 3, 2, 2), normal(2, 2, 3)
 OFFSETS, W, MASK = 1.5 * normal(2, 8, 2, 3), normal(4, 2, 2, 1), positive(2, 4, 2, 3)
 DEFORMED = normal(2, 4, 4, 5), OFFSETS, W, normal(4), MASK
 STEPS = {"stride": (3, 2), "pad": (1, 0), "dilate": (2, 1)}
-SIX = np.column_stack([IMAGES, TURNED[:, [1, 0, 3, 2]], -TURNED[:, 4]])
-FIVE, MOVES = five(BOXES, IMAGES), normal(4, 2, 2, 2)
-PLACED = {"roi_indices": IMAGES, "outsize": 2, "spatial_scale": 1}
-NO_BOXES = PLACED | {"roi_indices": IMAGES[:0]}
+SIX = np.column_stack([IMAGES, ROTATED[:, [1, 0, 3, 2]], -ROTATED[:, 4]])
+FIVE, SHIFTS = five(BOXES, IMAGES), normal(4, 2, 2, 2)
+ON_MAP = {"roi_indices": IMAGES, "outsize": 2, "spatial_scale": 1}
+NO_BOXES = ON_MAP | {"roi_indices": IMAGES[:0]}
 MANY = {"roi_indices": labels(2, 150), "outsize": 6, "spatial_scale": 1, "sampling_ratio": 2}
 MANY_BOXES = random_boxes(150, 14, 9)
 
@@ -172,16 +172,14 @@ def modulated(x, offset, W, b=None, mask=None, **options):
     return F.deformable_convolution_2d(x, offset, W, b, mask=mask, **options)
 
 
-def with_moves(function):
-    """So that the offsets, and the boxes if they come by position, are inputs."""
+def offset_first(function):
+    """`function` with the offsets before the boxes, so that they can be inputs when the boxes are not."""
     return lambda x, offset, rois, roi_indices, **options: function(x, rois, roi_indices, offset, **options)
 
 
-def refusals(x, **more):
-    """Those of RoIAlign, which the other ops on its boxes share."""
-    return [
-        Bad(Call(bad.call.inputs[0], *x, **bad.call.options | more), bad.error, bad.pattern) for bad in BAD
-    ]
+def align_errors(*inputs, cases=BAD, **options):
+    """The bad calls of RoIAlign, with more arguments, for another op on the same boxes."""
+    return [Bad(Call(*b.call.inputs, *inputs, **b.call.options | options), b.error, b.pattern) for b in cases]
 
 
 def refused(pattern, *inputs, **options):
@@ -266,33 +264,33 @@ OWN = [
         "roi_rotated_align_2d",
         F.roi_rotated_align_2d,
         rotated,
-        [Call(X, TURNED, **PLACED | {"outsize": (2, 3), "spatial_scale": 0.9}, box_grad=True)],
+        [Call(X, ROTATED, **ON_MAP | {"outsize": (2, 3), "spatial_scale": 0.9}, box_grad=True)],
         [
-            Call(X, TURNED[:0], **NO_BOXES, box_grad=True),
-            Call(X, rois=TURNED[:0], **NO_BOXES, sampling_ratio=2),
+            Call(X, ROTATED[:0], **NO_BOXES, box_grad=True),
+            Call(X, rois=ROTATED[:0], **NO_BOXES, sampling_ratio=2),
         ],
         [
             refused(
-                r"rois must be \(R, 5\) as \(cy, cx, h, w, angle\), got shape \(4, 4\)", X, BOXES, **PLACED
+                r"rois must be \(R, 5\) as \(cy, cx, h, w, angle\), got shape \(4, 4\)", X, BOXES, **ON_MAP
             ),
             refused(
-                "rois must be finite, got .*nan.* in row 2", X, with_row(TURNED, (2, 4), np.nan), **PLACED
+                "rois must be finite, got .*nan.* in row 2", X, with_row(ROTATED, (2, 4), np.nan), **ON_MAP
             ),
-            refused("got 7000 in row 3", X, TURNED, **PLACED | {"roi_indices": with_row(IMAGES, 3, 7000)}),
-            refused("at most 67108864 samples", X, TURNED, **PLACED | {"outsize": 99}, sampling_ratio=256),
+            refused("got 7000 in row 3", X, ROTATED, **ON_MAP | {"roi_indices": with_row(IMAGES, 3, 7000)}),
+            refused("at most 67108864 samples", X, ROTATED, **ON_MAP | {"outsize": 99}, sampling_ratio=256),
         ],
         large=[Call(normal(2, 8, 14, 14), np.c_[MANY_BOXES, normal(150)], **MANY, box_grad=True)],
     ),
     Row(
         "roi_deformable_align_2d",
-        with_moves(F.roi_deformable_align_2d),
-        with_moves(moved),
-        [Call(X, MOVES, BOXES, **PLACED, sampling_ratio=(1, 2), gamma=0.2, box_grad=True)],
-        [Call(X, MOVES[:0], rois=BOXES[:0], **NO_BOXES)],
+        offset_first(F.roi_deformable_align_2d),
+        offset_first(offset_align),
+        [Call(X, SHIFTS, BOXES, **ON_MAP, sampling_ratio=(1, 2), gamma=0.2, box_grad=True)],
+        [Call(X, SHIFTS[:0], rois=BOXES[:0], **NO_BOXES)],
         [
-            *refusals([None]),
-            refused(r"offset must have shape \(4, 2, 2, 2\)", X, MOVES[:, :1], BOXES, **PLACED),
-            refused("gamma must be finite", X, MOVES, BOXES, **PLACED, gamma=np.nan),
+            *align_errors(None),
+            refused(r"offset must have shape \(4, 2, 2, 2\)", X, SHIFTS[:, :1], BOXES, **ON_MAP),
+            refused("gamma must be finite", X, SHIFTS, BOXES, **ON_MAP, gamma=np.nan),
         ],
     ),
     Row(
@@ -303,7 +301,7 @@ OWN = [
             Call(
                 PLANES,
                 BOXES,
-                **PLACED | {"outsize": (2, 3, 2)},
+                **ON_MAP | {"outsize": (2, 3, 2)},
                 group_size=2,
                 sampling_ratio=2,
                 box_grad=True,
@@ -311,23 +309,18 @@ OWN = [
         ],
         [Call(PLANES, rois=BOXES[:0], **NO_BOXES, group_size=2)],
         [
-            *refusals([], group_size=1),
-            Bad(
-                Call(*ZERO_RATIO.call.inputs, **ZERO_RATIO.call.options, group_size=1),
-                ValueError,
-                "at least 1",
-            ),
-            refused(r"x must have a multiple of 3 \* 3 channels", PLANES, BOXES, **PLACED, group_size=3),
-            refused("which is 12", PLANES, BOXES, **PLACED | {"outsize": (3, 2, 2)}, group_size=2),
+            *align_errors(cases=[*BAD, ZERO_RATIO], group_size=1),
+            refused(r"x must have a multiple of 3 \* 3 channels", PLANES, BOXES, **ON_MAP, group_size=3),
+            refused("which is 12", PLANES, BOXES, **ON_MAP | {"outsize": (3, 2, 2)}, group_size=2),
         ],
     ),
     Row(
         "ps_roi_average_pooling_2d",
         F.ps_roi_average_pooling_2d,
         ps_pooling,
-        [Call(PLANES, rois=BOXES, **PLACED | {"outsize": (4, 3)}, group_size=2)],
+        [Call(PLANES, rois=BOXES, **ON_MAP | {"outsize": (4, 3)}, group_size=2)],
         [Call(PLANES, rois=BOXES[:0], **NO_BOXES, group_size=2)],
-        refusals([], group_size=1),
+        align_errors(group_size=1),
     ),
 ]
 
@@ -374,7 +367,7 @@ PEERS = [
         "roi_align_rotated",
         mmcv.roi_align_rotated,
         lambda x, rois, output_size, **options: rotated(
-            x, TURNED, IMAGES, output_size, aligned=True, **options
+            x, ROTATED, IMAGES, output_size, aligned=True, **options
         ),
         [Call(X, rois=SIX, output_size=2, spatial_scale=1.1, sampling_ratio=2)],
         [],
@@ -389,10 +382,10 @@ PEERS = [
     Row(
         "deform_roi_pool",
         lambda x, offset, rois, output_size: mmcv.deform_roi_pool(x, rois, offset, output_size),
-        lambda x, offset, rois, output_size: moved(x, *four(rois), offset[:, ::-1], output_size, 1),
-        [Call(X, MOVES, rois=FIVE, output_size=2)],
+        lambda x, offset, rois, output_size: offset_align(x, *four(rois), offset[:, ::-1], output_size, 1),
+        [Call(X, SHIFTS, rois=FIVE, output_size=2)],
         [],
-        [refused(r"offset must have shape \(4, 2, 3, 3\)", X, MOVES, rois=FIVE, output_size=3)],
+        [refused(r"offset must have shape \(4, 2, 3, 3\)", X, SHIFTS, rois=FIVE, output_size=3)],
     ),
 ]
 ROWS = OWN + PEERS

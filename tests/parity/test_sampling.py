@@ -134,7 +134,7 @@ def batched(corners):
     return torch.cat([torch.tensor(sampling.IMAGES)[:, None], corners], 1)
 
 
-X, PLANES, FIVE, SIX, MOVES = sampling.X, sampling.PLANES, sampling.FIVE, sampling.SIX, sampling.MOVES
+X, PLANES, FIVE, SIX, SHIFTS = sampling.X, sampling.PLANES, sampling.FIVE, sampling.SIX, sampling.SHIFTS
 BRIDGED = {
     "DeformConv2d": (
         lambda x, offset, W: bridge.deform_conv2d(x, offset, W, None, (3, 2), (1, 0), (2, 1)),
@@ -158,7 +158,7 @@ BRIDGED = {
     ),
     "DeformRoIPool": (
         lambda x, boxes, offset: bridge.DeformRoIPool(2, 0.9, 2, 0.2)(x, batched(boxes), offset),
-        (X, FIVE[:, 1:], MOVES),
+        (X, FIVE[:, 1:], SHIFTS),
         lambda x, _, offset: mmcv.deform_roi_pool(x, FIVE, offset, 2, 0.9, 2, 0.2),
     ),
     "box_iou_rotated": (bridge.box_iou_rotated, (overlap.A, overlap.B), mmcv.box_iou_rotated),

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from minigrad.backends.devices import Array
 from minigrad.backends.dispatch import Family
+from minigrad.engine import Arrays, Indexes
 from minigrad.functions.normalization.statistics import Grouping, Statistics
 
 
@@ -12,27 +13,15 @@ class Kernels(Protocol):
         self, a: Array, centre_a: Array | None, b: Array, centre_b: Array | None
     ) -> tuple[Array, Array]: ...
     def combine(
-        self,
-        centre: Array | None,
-        alpha: Array,
-        a: Array,
-        shift: Array,
-        beta: Array | None = None,
-        b: Array | None = None,
+        self, centre: Array | None, alpha: Array, a: Array, shift: Array, addend: Arrays = ()
     ) -> Array: ...
     def normalize(
         self, x: Array, gamma: Array, beta: Array, grouping: Grouping
     ) -> tuple[Array, Statistics]: ...
     def normalize_backward(
-        self,
-        x: Array,
-        gamma: Array,
-        gy: Array,
-        statistics: Statistics,
-        grouping: Grouping,
-        wanted: tuple[int, ...],
+        self, x: Array, gamma: Array, gy: Array, statistics: Statistics, grouping: Grouping, wanted: Indexes
     ) -> dict[int, Array]: ...
-    def decay_toward(
+    def update_running(
         self, mean: Array, var: Array, statistics: Statistics, correction: float, decay: float
     ) -> None: ...
 

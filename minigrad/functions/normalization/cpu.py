@@ -5,12 +5,8 @@ import functools
 import numpy as np
 
 from minigrad.backends.devices import Array
-from minigrad.functions.normalization.statistics import (
-    Grouping,
-    Statistics,
-    backward_tables,
-    offset_and_variance,
-)
+from minigrad.engine import Arrays, Indexes
+from minigrad.functions.normalization.statistics import Grouping, Statistics, backward_tables, mean_and_var
 
 
 def moments(a: Array, centre_a: Array | None, b: Array, centre_b: Array | None) -> tuple[Array, Array]:
@@ -19,54 +15,48 @@ def moments(a: Array, centre_a: Array | None, b: Array, centre_b: Array | None) 
     return u.sum(2, np.float64), np.einsum("ncs,ncs->nc", u, v, dtype=np.float64)
 
 
-def combine(
-    centre: Array | None,
-    alpha: Array,
-    a: Array,
-    shift: Array,
-    beta: Array | None = None,
-    b: Array | None = None,
-) -> Array:
+def combine(centre: Array | None, alpha: Array, a: Array, shift: Array, addend: Arrays = ()) -> Array:
+    """`alpha * (a - centre) + shift`, and `+ beta * b` for an `addend` of (beta, b)."""
     if centre is None:
-        out = np.multiply(a, _spread(alpha, a), out=np.empty_like(a))
+        out = np.multiply(a, _broadcast(alpha, a), out=np.empty_like(a))
     else:
-        out = np.subtract(a, _spread(centre, a), out=np.empty_like(a))
-        out *= _spread(alpha, a)
-    out += _spread(shift, a)
-    if beta is not None and b is not None:
-        out += b * _spread(beta, a)
+        out = np.subtract(a, _broadcast(centre, a), out=np.empty_like(a))
+        out *= _broadcast(alpha, a)
+    out += _broadcast(shift, a)
+    if addend:
+        out += addend[1] * _broadcast(addend[0], a)
     return out
 
 
 def normalize(x: Array, gamma: Array, beta: Array, grouping: Grouping) -> tuple[Array, Statistics]:
     average = functools.partial(grouping.average, x.shape)
     centre = average(x.sum(2, np.float64)).astype(x.dtype)
-    offset, variance = offset_and_variance(average, *moments(x, centre, x, centre))
+    offset, variance = mean_and_var(average, *moments(x, centre, x, centre))
     variance = np.maximum(variance, 0)
     scale = gamma * (variance + grouping.eps) ** -0.5
     return combine(centre, scale, x, beta - offset * scale), Statistics(centre, offset, variance)
 
 
 def normalize_backward(
-    x: Array, gamma: Array, gy: Array, statistics: Statistics, grouping: Grouping, wanted: tuple[int, ...]
+    x: Array, gamma: Array, gy: Array, statistics: Statistics, grouping: Grouping, wanted: Indexes
 ) -> dict[int, Array]:
     """The gradients of x, gamma and beta, by their index. At least those that are wanted."""
     (centre, offset, variance), average = statistics, functools.partial(grouping.average, x.shape)
     (g_beta, products), inverse = moments(gy, None, x, centre), (variance + grouping.eps) ** -0.5
     g_gamma, slope, shift = backward_tables(average, gamma, offset, inverse, g_beta, products)
-    found = {0: combine(centre, slope, x, shift, gamma * inverse, gy)} if 0 in wanted else {}
+    found = {0: combine(centre, slope, x, shift, (gamma * inverse, gy))} if 0 in wanted else {}
     return found | {1: g_gamma, 2: g_beta}
 
 
-def decay_toward(mean: Array, var: Array, statistics: Statistics, correction: float, decay: float) -> None:
+def update_running(mean: Array, var: Array, statistics: Statistics, correction: float, decay: float) -> None:
     centre, offset, variance = statistics
     for running, value in (mean, centre + offset), (var, variance * correction):
         running[...] = decay * running.astype(np.float64) + (1 - decay) * value
 
 
 def _centred(a: Array, centre: Array | None) -> Array:
-    return a if centre is None else a - _spread(centre, a)
+    return a if centre is None else a - _broadcast(centre, a)
 
 
-def _spread(table: Array, like: Array) -> Array:
+def _broadcast(table: Array, like: Array) -> Array:
     return table.astype(like.dtype, copy=False)[:, :, None]

@@ -1,7 +1,7 @@
 """Normalization on a GPU, for both orders of an (N, C, S) array in memory.
 
-On a GPU each step of arithmetic on a table costs a launch. So beside the two passes, which give every
-order, the forward and the first backward are here whole.
+On a GPU each step of arithmetic on a table costs a launch. So besides the two passes, which give every
+order of derivative, there are fused kernels for the forward and the first backward.
 """
 
 from typing import Any
@@ -13,12 +13,13 @@ from minigrad.backends.arrays.transpose_cuda import channels_first, channels_las
 from minigrad.backends.devices import Array
 from minigrad.backends.launch import BLOCK, WARP, Source, parts, record
 from minigrad.backends.layout import is_channels_last
+from minigrad.engine import Arrays, Indexes
 from minigrad.functions.normalization.statistics import Grouping, Statistics
 
 NORMALIZATION = Source(*(f"functions/normalization/{name}.cu" for name in ("passes", "fused", "small")))
 
-# The most values that one thread walks. More would leave a few long rows with too few threads.
-WALK = 32
+# The most values that one thread reads. More would leave a few long rows with too few threads.
+VALUES_PER_THREAD = 32
 # The most values of an array that small.cu takes. They stay in the cache between its passes.
 SMALL = 1 << 18
 
@@ -45,23 +46,23 @@ class _Passes:
     def __init__(self, like: Array, width: int = 1, across_batch: bool = False) -> None:
         self.shape, self.dtype = like.shape, like.dtype
         batch, channels, length = like.shape
-        self.interleaved = is_channels_last(like)
-        if self.interleaved:
-            self.chunks = parts(length, WALK * BLOCK // WARP)
+        self.nhwc = is_channels_last(like)
+        if self.nhwc:
+            self.chunks = parts(length, VALUES_PER_THREAD * BLOCK // WARP)
             self.threads = batch * self.chunks * parts(channels, WARP) * BLOCK
         else:
-            self.chunks = parts(length, WALK * WARP)
+            self.chunks = parts(length, VALUES_PER_THREAD * WARP)
             self.threads = batch * channels * self.chunks * WARP
         samples = batch if across_batch else 1
         self.sets = batch * channels // (samples * width)
-        self.is_small = like.size <= min(SMALL, self.sets * WALK * BLOCK)
-        self.problem = record((*like.shape, self.chunks, self.interleaved, width, samples))
+        self.is_small = like.size <= min(SMALL, self.sets * VALUES_PER_THREAD * BLOCK)
+        self.problem = record((*like.shape, self.chunks, self.nhwc, width, samples))
 
     def launch(self, name: str, threads: int, *arguments: Any) -> None:
         NORMALIZATION.launch(name, self.dtype, threads, self.problem, *arguments)
 
     def arranged(self, a: Array) -> Array:
-        return channels_last(a) if self.interleaved else channels_first(a)
+        return channels_last(a) if self.nhwc else channels_first(a)
 
     def tables(self, count: int, dtype: Any = None) -> Array:
         return cupy.empty((count, *self.shape[:2]), dtype or self.dtype)
@@ -82,7 +83,7 @@ class _Passes:
         return self.restored(out)
 
     def restored(self, out: Array) -> Array:
-        return out.transpose(0, 2, 1) if self.interleaved else out
+        return out.transpose(0, 2, 1) if self.nhwc else out
 
 
 def moments(a: Array, centre_a: Array | None, b: Array, centre_b: Array | None) -> tuple[Array, Array]:
@@ -94,19 +95,12 @@ def moments(a: Array, centre_a: Array | None, b: Array, centre_b: Array | None) 
     return totals[0], totals[1]
 
 
-def combine(
-    centre: Array | None,
-    alpha: Array,
-    a: Array,
-    shift: Array,
-    beta: Array | None = None,
-    b: Array | None = None,
-) -> Array:
+def combine(centre: Array | None, alpha: Array, a: Array, shift: Array, addend: Arrays = ()) -> Array:
     if not a.size:
         return cupy.empty(a.shape, a.dtype)
-    run = _Passes(a)
+    run, (beta, b) = _Passes(a), addend or (alpha, None)
     tables = run.tables(4)
-    _stack_tables(0 if centre is None else centre, alpha, shift, alpha if beta is None else beta, *tables)
+    _stack_tables(0 if centre is None else centre, alpha, shift, beta, *tables)
     return run.combine(tables, run.arranged(a), None if b is None else run.arranged(b))
 
 
@@ -124,21 +118,22 @@ def normalize(x: Array, gamma: Array, beta: Array, grouping: Grouping) -> tuple[
     # The first round measures from one of the values. If that is an outlier, the variance loses digits,
     # which float64 sums can spare for float32 but not for float64.
     for _ in range(2 if x.dtype == np.float64 else 1):
-        sums, tables, statistics = run.sums("survey", x, centre), run.tables(4), run.tables(2, np.float64)
+        sums = run.sums("pivoted_moments", x, centre)
+        tables, statistics = run.tables(4), run.tables(2, np.float64)
         run.launch("forward_tables", run.sets * WARP, x, centre, sums, gamma, beta, eps, tables, statistics)
         centre = tables[0]
     return run.combine(tables, x, None), Statistics(tables[0], statistics[0], statistics[1])
 
 
 def normalize_backward(
-    x: Array, gamma: Array, gy: Array, statistics: Statistics, grouping: Grouping, wanted: tuple[int, ...]
+    x: Array, gamma: Array, gy: Array, statistics: Statistics, grouping: Grouping, wanted: Indexes
 ) -> dict[int, Array]:
     width, across_batch, eps = grouping
     if not x.size:
         return {0: cupy.empty(x.shape, x.dtype), 1: cupy.zeros_like(gamma), 2: cupy.zeros_like(gamma)}
     run, (centre, offset, variance), found = _Passes(x, width, across_batch), statistics, {}
     x, gy = run.arranged(x), run.arranged(gy)
-    # Arrays apart, so that the backward walk may hand them out with no copy.
+    # Separate arrays, so that the engine can return them without a copy.
     of_parameters = {i: cupy.empty(gamma.shape, x.dtype) for i in (1, 2)}
     if run.is_small and across_batch and width == 1:
         gx = cupy.empty(x.shape, x.dtype)
@@ -156,7 +151,7 @@ def normalize_backward(
     return found
 
 
-def decay_toward(mean: Array, var: Array, statistics: Statistics, correction: float, decay: float) -> None:
+def update_running(mean: Array, var: Array, statistics: Statistics, correction: float, decay: float) -> None:
     _decay(*statistics, correction, decay, mean, var)
 
 

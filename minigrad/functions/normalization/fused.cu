@@ -2,24 +2,24 @@
 // into the tables of `combine`, and that pass. `statistics` is (2, rows): offset and variance.
 
 // What the sums are measured from: the centre of an earlier round, or else any one of the values.
-__device__ double pivot(const Problem& p, const Sum* x, const Sum* centre, int64 leader) {
-    return centre ? centre[leader] : x[p.row_start(leader)];
+__device__ double pivot(const Problem& p, const Sum* x, const Sum* centre, int64 first_row) {
+    return centre ? centre[first_row] : x[p.row_start(first_row)];
 }
 
-extern "C" __global__ void survey(const Problem p, const Sum* x, const Sum* centre, double* parts) {
-    Walk walk(p);
-    double from = pivot(p, x, centre, p.leader(walk.row)), total = 0, squares = 0;
+extern "C" __global__ void pivoted_moments(const Problem p, const Sum* x, const Sum* centre, double* parts) {
+    ThreadRange range(p);
+    double from = pivot(p, x, centre, p.first_row(range.row)), total = 0, squares = 0;
 #pragma unroll 4
-    for (int64 i = walk.start; i < walk.stop; i += walk.step) {
+    for (int64 i = range.start; i < range.stop; i += range.step) {
         double u = x[i] - from;
         total += u;
         squares += u * u;
     }
-    store_sums(p, walk, total, squares, parts);
+    store_sums(p, range, total, squares, parts);
 }
 
-// The lanes of a warp share out some rows: `width` in a run from `first`, in each of `samples` samples.
-// Calls visit(row, part) for each of their `chunks` parts.
+// The lanes of a warp divide some rows among them: `width` in a run from `first`, in each of `samples`
+// samples. Calls visit(row, part) for each of their `chunks` parts.
 template <class Visit>
 __device__ void for_parts(
     const Problem& p, int64 first, int64 samples, int64 width, int64 chunks, Visit visit
@@ -45,20 +45,20 @@ extern "C" __global__ void forward_tables(
     const Problem p, const Sum* x, const Sum* old_centre, const double* parts, const Sum* gamma,
     const Sum* beta, double eps, Sum* tables, double* statistics
 ) {
-    int64 leader = warp_index() * p.width;
-    if (leader >= p.rows() / p.samples) return;
+    int64 first_row = warp_index() * p.width;
+    if (first_row >= p.rows() / p.samples) return;
     double total = 0, squares = 0;
-    for_parts(p, leader, p.samples, p.width, p.chunks, [&](int64, int64 part) {
+    for_parts(p, first_row, p.samples, p.width, p.chunks, [&](int64, int64 part) {
         total += parts[part];
         squares += parts[p.rows() * p.chunks + part];
     });
-    double from = pivot(p, x, old_centre, leader), distance = warp_sum(total) / p.count();
+    double from = pivot(p, x, old_centre, first_row), distance = warp_sum(total) / p.count();
     double variance = warp_sum(squares) / p.count() - distance * distance;
     if (variance < 0) variance = 0;
     Sum centre = Sum(from + distance);
     double offset = (from - centre) + distance, inverse = 1 / sqrt(variance + eps);
 
-    for_parts(p, leader, p.samples, p.width, 1, [&](int64 row, int64) {
+    for_parts(p, first_row, p.samples, p.width, 1, [&](int64 row, int64) {
         double scale = gamma[row % p.channels] * inverse;
         store_tables(p, tables, row, centre, scale, beta[row % p.channels] - offset * scale, 0);
         statistics[row] = offset;
@@ -66,11 +66,11 @@ extern "C" __global__ void forward_tables(
     });
 }
 
-// One part's shares of the gradients of beta and gamma, from the moments of gy and x.
-struct Shares {
+// One part's terms of the gradients of beta and gamma, from the moments of gy and x.
+struct Terms {
     double beta, gamma;
 
-    __device__ Shares(
+    __device__ Terms(
         const Problem& p, const double* parts, const double* offset, const double* variance, double eps,
         int64 row, int64 part
     ) {
@@ -84,18 +84,18 @@ extern "C" __global__ void backward_tables(
     const Problem p, const double* parts, const double* offset, const double* variance, double eps,
     const Sum* centre, const Sum* gamma, Sum* tables
 ) {
-    int64 leader = warp_index() * p.width;
-    if (leader >= p.rows() / p.samples) return;
+    int64 first_row = warp_index() * p.width;
+    if (first_row >= p.rows() / p.samples) return;
     double of_beta = 0, of_gamma = 0;
-    for_parts(p, leader, p.samples, p.width, p.chunks, [&](int64 row, int64 part) {
-        Shares shares(p, parts, offset, variance, eps, row, part);
-        of_beta += gamma[row % p.channels] * shares.beta;
-        of_gamma += gamma[row % p.channels] * shares.gamma;
+    for_parts(p, first_row, p.samples, p.width, p.chunks, [&](int64 row, int64 part) {
+        Terms terms(p, parts, offset, variance, eps, row, part);
+        of_beta += gamma[row % p.channels] * terms.beta;
+        of_gamma += gamma[row % p.channels] * terms.gamma;
     });
-    double inverse = 1 / sqrt(variance[leader] + eps);
+    double inverse = 1 / sqrt(variance[first_row] + eps);
     double slope = -warp_sum(of_gamma) / p.count() * inverse * inverse;
-    double shift = -(warp_sum(of_beta) / p.count() * inverse + slope * offset[leader]);
-    for_parts(p, leader, p.samples, p.width, 1, [&](int64 row, int64) {
+    double shift = -(warp_sum(of_beta) / p.count() * inverse + slope * offset[first_row]);
+    for_parts(p, first_row, p.samples, p.width, 1, [&](int64 row, int64) {
         store_tables(p, tables, row, centre[row], slope, shift, gamma[row % p.channels] * inverse);
     });
 }
@@ -109,9 +109,9 @@ extern "C" __global__ void parameter_gradients(
     if (channel >= p.channels) return;
     double of_beta = 0, of_gamma = 0;
     for_parts(p, channel, p.batch, 1, p.chunks, [&](int64 row, int64 part) {
-        Shares shares(p, parts, offset, variance, eps, row, part);
-        of_beta += shares.beta;
-        of_gamma += shares.gamma;
+        Terms terms(p, parts, offset, variance, eps, row, part);
+        of_beta += terms.beta;
+        of_gamma += terms.gamma;
     });
     of_gamma = warp_sum(of_gamma);
     of_beta = warp_sum(of_beta);

@@ -1,4 +1,4 @@
-"""`Normalize` and its first backward in Numba, whole.
+"""Fused Numba kernels for `Normalize` and its first backward.
 
 Each is a pass of sums, a little arithmetic on tables, and a pass that combines. Where a sample has its own
 statistics and fits the cache, one task does all three for it, so that its memory is read once.
@@ -30,7 +30,7 @@ def normalize(x: Array, gamma: Array, beta: Array, grouping: Grouping) -> tuple[
         given = passes.parts, passes.centres, affine, passes.length
         _forward_tables(*given, width, across_batch, eps, passes.tables, statistics, first, end)
 
-    y = _in_turn(passes, x, x, None, tables, across_batch, rounds=2 if x.dtype == np.float64 else 1)
+    y = _run_passes(passes, x, x, None, tables, across_batch, rounds=2 if x.dtype == np.float64 else 1)
     return y, Statistics(passes.tables[0], *statistics)
 
 
@@ -42,18 +42,16 @@ def normalize_backward(
     if not x.size:
         return {0: np.empty_like(x), 1: found[0], 2: found[1]}
     passes.centres[1] = passes.tables[0] = centre
-    given = gamma[0].astype(np.float64), offset, (variance + eps) ** -0.5
+    given = gamma[0].astype(np.float64), offset, (variance + eps) ** -0.5, passes.length
 
     def tables(first: int, end: int) -> None:
-        _backward_tables(
-            passes.parts, *given, passes.length, width, across_batch, passes.tables, found, first, end
-        )
+        _backward_tables(passes.parts, *given, width, across_batch, passes.tables, found, first, end)
 
     x, gy = passes.arranged(x), passes.arranged(gy)
-    return {0: _in_turn(passes, gy, x, gy, tables, across_batch), 1: found[0], 2: found[1]}
+    return {0: _run_passes(passes, gy, x, gy, tables, across_batch), 1: found[0], 2: found[1]}
 
 
-def _in_turn(
+def _run_passes(
     passes: Passes,
     a: Array,
     x: Array,
@@ -62,7 +60,7 @@ def _in_turn(
     across_batch: bool,
     rounds: int = 1,
 ) -> Array:
-    """The moments of `a` and `x`, then `tables` of some samples, then the combination of `x` and `b`."""
+    """Take the moments of `a` and `x`, call `tables` on a range of samples, and combine `x` and `b`."""
     out, batch = np.empty(x.shape, x.dtype), len(x)
     if across_batch or x[0].size > blocks.SCRATCH or batch < 4:
         for _ in range(rounds):

@@ -4,11 +4,12 @@ import numpy as np
 
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import run
-from minigrad.functions.normalization.cpu import decay_toward
+from minigrad.engine import Arrays
+from minigrad.functions.normalization.cpu import update_running
 from minigrad.functions.normalization.fused import normalize, normalize_backward
 from minigrad.functions.normalization.passes import Passes
 
-__all__ = ["combine", "decay_toward", "moments", "normalize", "normalize_backward"]
+__all__ = ["combine", "moments", "normalize", "normalize_backward", "update_running"]
 
 
 def moments(a: Array, centre_a: Array | None, b: Array, centre_b: Array | None) -> tuple[Array, Array]:
@@ -20,15 +21,8 @@ def moments(a: Array, centre_a: Array | None, b: Array, centre_b: Array | None) 
     return totals[0], totals[1]
 
 
-def combine(
-    centre: Array | None,
-    alpha: Array,
-    a: Array,
-    shift: Array,
-    beta: Array | None = None,
-    b: Array | None = None,
-) -> Array:
-    passes = Passes(a)
+def combine(centre: Array | None, alpha: Array, a: Array, shift: Array, addend: Arrays = ()) -> Array:
+    passes, (beta, b) = Passes(a), addend or (None, None)
     _fill(passes.tables, centre, alpha, shift, beta)
     a, b = passes.arranged(a), None if b is None else passes.arranged(b)
     out = np.empty(a.shape, a.dtype)

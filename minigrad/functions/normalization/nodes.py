@@ -10,7 +10,7 @@ from minigrad.engine.graph import retained_arrays
 from minigrad.engine.variable import result
 from minigrad.functions.normalization import kernels
 from minigrad.functions.normalization.primitives import Combine, Moments, like_inputs
-from minigrad.functions.normalization.statistics import Grouping, backward_tables, offset_and_variance
+from minigrad.functions.normalization.statistics import Grouping, backward_tables, mean_and_var
 from minigrad.functions.shape import cast, reshape
 from minigrad.functions.sums import sum_to
 
@@ -41,7 +41,7 @@ class Normalize(Op):
             return _Average(self.grouping, x.shape).apply((sums,))[0]
 
         # The saved statistics have the right values, but a graph must know that they depend on x.
-        offset, variance = offset_and_variance(average, *Moments(centre, centre).apply((x, x)))
+        offset, variance = mean_and_var(average, *Moments(centre, centre).apply((x, x)))
         gamma, inverse = cast(gamma, np.float64), (variance + self.grouping.eps) ** -0.5
         g_beta, products = Moments(None, centre).apply((gy, x))
         g_gamma, slope, shift = backward_tables(average, gamma, offset, inverse, g_beta, products)

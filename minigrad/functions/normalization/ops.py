@@ -1,4 +1,4 @@
-"""Each norm, as a choice of which values share their statistics.
+"""The normalization ops, which differ only in which values share their statistics.
 
 `gamma` and `beta` may be None, and of any floating dtype. float16 input is normalized in float32.
 """
@@ -136,18 +136,16 @@ class _BatchView:
 
 @functools.lru_cache(maxsize=1024)
 def _batch_layout(shape: Shape, reduced: tuple[int, ...]) -> tuple[tuple[int, ...] | None, Shape, Shape]:
-    """The order of the axes, or None if it is theirs already; (N, C, S); and the shape of the kept axes."""
+    """The order of the axes, or None if it is unchanged; (N, C, S); and the shape of the kept axes."""
     kept = tuple(a for a in range(len(shape)) if a not in reduced)
     leading = tuple(a for a in reduced if kept and a < kept[0])
     trailing = reduced[len(leading) :]
     if math.prod(shape[a] for a in trailing) == 1:
         # Runs of one value would make the tables as large as x.
         leading, trailing = (), reduced
-    order, flat = (
-        leading + kept + trailing,
-        [math.prod(shape[a] for a in axes) for axes in (leading, kept, trailing)],
-    )
-    return None if list(order) == sorted(order) else order, tuple(flat), tuple(shape[a] for a in kept)
+    order = leading + kept + trailing
+    flat = tuple(math.prod(shape[a] for a in axes) for axes in (leading, kept, trailing))
+    return None if list(order) == sorted(order) else order, flat, tuple(shape[a] for a in kept)
 
 
 def by_batch(
@@ -160,7 +158,7 @@ def by_batch(
     (y,) = node.apply((view.arrange(x), *tables))
     _warn_of_one_value(op, x, node)
     if x.size:
-        running.follow(node)
+        running.update(node)
     return view.restore(y)
 
 
@@ -174,7 +172,7 @@ def by_sample(
     (y,) = node.apply((cast(x, sum_dtype(x.dtype)), *_affine(op, x, gamma, beta, x.shape[1:2])))
     _warn_of_one_value(op, x, node)
     if x.size and running is not None:
-        running.follow(node)
+        running.update(node)
     return cast(y, x.dtype)
 
 

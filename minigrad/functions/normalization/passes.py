@@ -1,7 +1,7 @@
 """The two passes of normalization in Numba, for both orders of an (N, C, S) array in memory.
 
-Their work comes in *items*, so many for each sample. For a *planar* array, which has S innermost, an item is
-a channel. For an *interleaved* one, with C innermost, it is a chunk of S.
+Their work is cut into *items*, the same number for each sample. In NCHW order, with S innermost, an item is
+a channel. In NHWC order, with C innermost, it is a chunk of S.
 """
 
 import numpy as np
@@ -19,44 +19,43 @@ class Passes:
     def __init__(self, like: Array) -> None:
         self.batch, channels, self.length = like.shape
         self.sample_size = channels * self.length
-        self.interleaved = is_channels_last(like)
+        self.nhwc = is_channels_last(like)
         # Several chunks a sample, so that one large image still fills the pool.
-        chunks = max(len(blocks.stream(self.length, channels)), 1) if self.interleaved else 1
-        self.items_each: int = chunks if self.interleaved else channels
+        chunks = max(len(blocks.stream(self.length, channels)), 1) if self.nhwc else 1
+        self.items_each: int = chunks if self.nhwc else channels
         self.centres = np.zeros((2, self.batch, channels), like.dtype)  # of a and of b
         self.parts = np.empty((2, self.batch, chunks, channels))  # the sums of u and of u * v
         self.tables = np.zeros((4, self.batch, channels), like.dtype)  # centre, alpha, shift and beta
 
     def arranged(self, a: Array) -> Array:
-        return channels_last(a) if self.interleaved else channels_first(a)
+        return channels_last(a) if self.nhwc else channels_first(a)
 
     def restored(self, out: Array) -> Array:
-        return out.transpose(0, 2, 1) if self.interleaved else out
+        return out.transpose(0, 2, 1) if self.nhwc else out
 
     def spans(self) -> list[blocks.Span]:
         return blocks.stream(self.batch * self.items_each, self.sample_size // max(self.items_each, 1))
 
     def moments(self, a: Array, b: Array, start: int, stop: int) -> None:
-        (_moments_interleaved if self.interleaved else _moments_planar)(
-            a, b, self.centres, self.parts, start, stop
-        )
+        moments = _moments_nhwc if self.nhwc else _moments_nchw
+        moments(a, b, self.centres, self.parts, start, stop)
 
     def combine(self, a: Array, b: Array | None, out: Array, start: int, stop: int) -> None:
-        """An absent `b` is None, for which Numba compiles its branch away."""
-        if self.interleaved:
-            _combine_interleaved(a, b, self.tables, out, self.items_each, start, stop)
+        """Write some items of `out`. If `b` is None, Numba compiles its branch away."""
+        if self.nhwc:
+            _combine_nhwc(a, b, self.tables, out, self.items_each, start, stop)
         else:
-            _combine_planar(a, b, self.tables, out, start, stop)
+            _combine_nchw(a, b, self.tables, out, start, stop)
 
 
 @exact_kernel
 def _centred(value: float, centre: float) -> float:
-    """Compiled apart, so that the caller's reordering of sums cannot undo the subtraction."""
+    """`value - centre`, compiled separately so that the caller's reordering of sums cannot undo it."""
     return np.float64(value) - np.float64(centre)
 
 
 @kernel
-def _moments_planar(a: Array, b: Array, centres: Array, parts: Array, start: int, stop: int) -> None:
+def _moments_nchw(a: Array, b: Array, centres: Array, parts: Array, start: int, stop: int) -> None:
     _, channels, length = a.shape
     for item in range(start, stop):
         n, c = item // channels, item % channels
@@ -70,7 +69,7 @@ def _moments_planar(a: Array, b: Array, centres: Array, parts: Array, start: int
 
 
 @kernel
-def _moments_interleaved(a: Array, b: Array, centres: Array, parts: Array, start: int, stop: int) -> None:
+def _moments_nhwc(a: Array, b: Array, centres: Array, parts: Array, start: int, stop: int) -> None:
     (_, length, channels), chunks = a.shape, parts.shape[2]
     for item in range(start, stop):
         n, chunk = item // chunks, item % chunks
@@ -99,7 +98,7 @@ def _moments_interleaved(a: Array, b: Array, centres: Array, parts: Array, start
 
 
 @exact_kernel
-def _combine_planar(a: Array, b: Array | None, tables: Array, out: Array, start: int, stop: int) -> None:
+def _combine_nchw(a: Array, b: Array | None, tables: Array, out: Array, start: int, stop: int) -> None:
     _, channels, length = a.shape
     for item in range(start, stop):
         n, c = item // channels, item % channels
@@ -112,7 +111,7 @@ def _combine_planar(a: Array, b: Array | None, tables: Array, out: Array, start:
 
 
 @exact_kernel
-def _combine_interleaved(
+def _combine_nhwc(
     a: Array, b: Array | None, tables: Array, out: Array, chunks: int, start: int, stop: int
 ) -> None:
     _, length, channels = a.shape

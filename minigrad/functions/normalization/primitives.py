@@ -2,7 +2,7 @@
 
 A *table* is a float64 array that broadcasts to (N, C): one number for each run of S values. A *centre*
 is a constant table in the array's own dtype, subtracted before anything else so that a mean far larger
-than the spread costs no accuracy. It is not a statistic: any constant would give the same function.
+than the standard deviation costs no accuracy. Any constant would give the same function.
 """
 
 from minigrad.backends.devices import Array
@@ -13,7 +13,7 @@ from minigrad.functions.sums import sum_to
 
 
 class Moments(Op):
-    """With u = a - centre_a and v = b - centre_b: the tables sum(u) and sum(u * v)."""
+    """The tables sum(u) and sum(u * v), where u = a - centre_a and v = b - centre_b."""
 
     def __init__(self, centre_a: Array | None, centre_b: Array | None) -> None:
         self.centres = centre_a, centre_b
@@ -42,7 +42,7 @@ class Combine(Op):
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(range(len(inputs)))
-        return (kernels(inputs[1]).combine(self.centre, *inputs),)
+        return (kernels(inputs[1]).combine(self.centre, inputs[0], inputs[1], inputs[2], inputs[3:]),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         inputs, (g,) = self.get_retained_inputs(), grads

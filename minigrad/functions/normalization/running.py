@@ -13,7 +13,7 @@ from minigrad.functions.normalization.statistics import Statistics
 
 
 class Running(NamedTuple):
-    """Arrays, or None, that move in place to `decay * running + (1 - decay) * batch`."""
+    """Running statistics: arrays, or None, that move in place to `decay * running + (1 - decay) * batch`."""
 
     mean: Any
     var: Any
@@ -27,17 +27,15 @@ class Running(NamedTuple):
             if array is not None and not is_writable(shaped(op, name, floats(op, name, array), shape).array):
                 raise bad_value(op, name, "be writable, as it is updated in place", "a read-only array")
 
-    def follow(self, node: Normalize) -> None:
+    def update(self, node: Normalize) -> None:
         if config.in_recomputing:  # The first pass has counted this batch.
             return
         given = self.var if self.mean is None else self.mean
         if given is None:
             return
         mean, var = (array_module(given).zeros_like(given) if a is None else a for a in (self.mean, self.var))
-        across_batch = node.grouping.across_batch
-        rows = (
-            table[0] if across_batch else table.sum(0, "float64") / len(table) for table in node.statistics
-        )
+        shared = node.grouping.across_batch
+        rows = (table[0] if shared else table.sum(0, "float64") / len(table) for table in node.statistics)
         correction = node.count / max(node.count - 1, 1) if self.unbiased else 1.0
         statistics = Statistics(*(row.reshape(given.shape) for row in rows))
-        kernels(given).decay_toward(mean, var, statistics, correction, self.decay)
+        kernels(given).update_running(mean, var, statistics, correction, self.decay)

@@ -1,5 +1,5 @@
 // A small array takes less time to normalize than a launch does. Here a block does all the work for one set
-// of rows that share statistics, though with interleaved channels its reads are scattered.
+// of rows that share statistics, though in NHWC order its reads are scattered.
 
 // Every thread of the block must call it, and every thread gets the result.
 __device__ double block_sum(double value) {
@@ -17,11 +17,11 @@ __device__ double block_sum(double value) {
 template <class Visit>
 __device__ void for_set(const Problem& p, Visit visit) {
     for (Index i = threadIdx.x; i < p.count(); i += BLOCK) {
-        Index sample = i, along = p.interleaved ? 0 : peel(sample, p.length), channel = peel(sample, p.width);
-        if (p.interleaved) along = peel(sample, p.length);
+        Index sample = i, along = p.nhwc ? 0 : peel(sample, p.length), channel = peel(sample, p.width);
+        if (p.nhwc) along = peel(sample, p.length);
         Index n = blockIdx.x * Index(p.width) + sample * Index(p.channels) + channel, c = peel(n, p.channels);
         Index channels = p.channels, length = p.length;
-        visit(p.interleaved ? (n * length + along) * channels + c : (n * channels + c) * length + along, c);
+        visit(p.nhwc ? (n * length + along) * channels + c : (n * channels + c) * length + along, c);
     }
 }
 
@@ -29,8 +29,8 @@ extern "C" __global__ void normalize_sets(
     const Problem p, const Sum* x, const Sum* gamma, const Sum* beta, double eps, Sum* y, Sum* centres,
     double* statistics
 ) {
-    int64 leader = blockIdx.x * p.width;
-    double from = x[p.row_start(leader)], total = 0, squares = 0;
+    int64 first_row = blockIdx.x * p.width;
+    double from = x[p.row_start(first_row)], total = 0, squares = 0;
     for_set(p, [&](Index i, Index) { total += x[i] - from; });
     Sum centre = Sum(from + block_sum(total) / p.count());
     total = 0;
@@ -47,7 +47,7 @@ extern "C" __global__ void normalize_sets(
         y[i] = (x[i] - centre) * Sum(scale) + Sum(beta[c] - offset * scale);
     });
     for (Index i = threadIdx.x; i < p.samples * p.width; i += BLOCK) {
-        int64 row = leader + i / p.width * p.channels + i % p.width;
+        int64 row = first_row + i / p.width * p.channels + i % p.width;
         centres[row] = centre;
         statistics[row] = offset;
         statistics[p.rows() + row] = variance;

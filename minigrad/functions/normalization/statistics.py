@@ -29,9 +29,9 @@ class Statistics(NamedTuple):
     variance: Array
 
 
-def offset_and_variance(average: Callable[[Any], Any], sums: Any, squares: Any) -> tuple[Any, Any]:
-    offset = average(sums)
-    return offset, average(squares) - offset * offset
+def mean_and_var(average: Callable[[Any], Any], sums: Any, squares: Any) -> tuple[Any, Any]:
+    mean = average(sums)
+    return mean, average(squares) - mean * mean
 
 
 def backward_tables(

@@ -11,13 +11,13 @@ from minigrad.functions.overlap.geometry import shared_area
 def shared_areas(a: Array, b: Array, paired: bool) -> Array:
     out = np.zeros((len(a), 1 if paired else len(b)))
     for span in blocks.split(len(a), 16 * out.size // blocks.SCRATCH):
-        ours, theirs = a[span.slice, None], b[span.slice, None] if paired else b[None]
-        reach = (ours[..., 2] + ours[..., 3] + (theirs[..., 2] + theirs[..., 3])) / 2
-        near = (abs(ours[..., 0] - theirs[..., 0]) < reach) & (abs(ours[..., 1] - theirs[..., 1]) < reach)
+        these, others = a[span.slice, None], b[span.slice, None] if paired else b[None]
+        reach = (these[..., 2] + these[..., 3] + (others[..., 2] + others[..., 3])) / 2
+        near = (abs(these[..., 0] - others[..., 0]) < reach) & (abs(these[..., 1] - others[..., 1]) < reach)
         rows, columns = np.nonzero(near)
         rows += span.start
         first, second = a[rows], b[rows if paired else columns]
-        meet = _reaches(first, second) & _reaches(second, first)
+        meet = _overlaps_on_axes(first, second) & _overlaps_on_axes(second, first)
         first, second = first[meet], second[meet]
         areas = shared_area(as_variable(first), as_variable(second)).array
         most = np.minimum(first[:, 2] * first[:, 3], second[:, 2] * second[:, 3])
@@ -25,16 +25,12 @@ def shared_areas(a: Array, b: Array, paired: bool) -> Array:
     return out[:, 0] if paired else out
 
 
-def _reaches(a: Array, b: Array) -> Array:
+def _overlaps_on_axes(a: Array, b: Array) -> Array:
     """Whether `a` has an area, and overlaps `b` along both of b's axes."""
     (ay, ax, ah, aw, a_angle), (by, bx, bh, bw, b_angle) = a.T, b.T
     dy, dx, c, s = ay - by, ax - bx, np.cos(b_angle), np.sin(b_angle)
-    cy, cx, c, s = (
-        dy * c - dx * s,
-        dy * s + dx * c,
-        abs(np.cos(a_angle - b_angle)),
-        abs(np.sin(a_angle - b_angle)),
-    )
+    cy, cx = dy * c - dx * s, dy * s + dx * c
+    c, s = abs(np.cos(a_angle - b_angle)), abs(np.sin(a_angle - b_angle))
     return (ah > 0) & (aw > 0) & (2 * abs(cy) < bh + ah * c + aw * s) & (2 * abs(cx) < bw + ah * s + aw * c)
 
 
@@ -42,12 +38,12 @@ def suppress(boxes: Array, run_ends: Array, threshold: float) -> Array:
     """Which boxes are kept. Box i competes with those up to `run_ends[i]`."""
     kept, areas = np.ones(len(boxes), bool), boxes[:, 2] * boxes[:, 3]
     for span in blocks.split(len(boxes), len(boxes) // 32):  # One box at a time would be all overhead.
-        ours = span.start + np.flatnonzero(kept[span.slice])
+        these = span.start + np.flatnonzero(kept[span.slice])
         rest = span.start + np.flatnonzero(kept[span.start : run_ends[span.stop - 1]])
-        shared = shared_areas(boxes[ours], boxes[rest], False)
+        shared = shared_areas(boxes[these], boxes[rest], False)
         with np.errstate(invalid="ignore"):
-            beats = shared / (areas[ours, None] + areas[rest] - shared) > threshold
-        for i, beaten in zip(ours, beats & (rest > ours[:, None]) & (rest < run_ends[ours, None])):
+            beats = shared / (areas[these, None] + areas[rest] - shared) > threshold
+        for i, beaten in zip(these, beats & (rest > these[:, None]) & (rest < run_ends[these, None])):
             if kept[i]:
                 kept[rest[beaten]] = False
     return kept

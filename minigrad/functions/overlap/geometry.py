@@ -1,4 +1,4 @@
-"""The area that two rotated boxes share, by ops, so that it has every derivative.
+"""The area of the intersection of two rotated boxes, written with ops so that it has every derivative.
 
 Seen from box b, clamp the outline of box a into b. What it then encloses is the intersection, whose area is
 the integral of `clamp(x) d clamp(y)` along a's four edges. That is continuous in every input, so edges that
@@ -20,7 +20,7 @@ _DOWN, _ACROSS = np.array([[-1.0, -1, 1, 1, -1], [-1, 1, 1, -1, -1]])[..., None]
 
 
 def shared_area(a: Variable, b: Variable) -> Variable:
-    """Of each row of `a`, (P, 5), with that of `b`. Their sides must be positive."""
+    """The area of the intersection of each row of `a`, (P, 5), with that of `b`. Sides must be positive."""
     (ay, ax, ah, aw, a_angle), (by, bx, bh, bw, b_angle) = separate(a, 1), separate(b, 1)
     dy, dx, c, s = ay - by, ax - bx, cos(b_angle), sin(b_angle)
     cy, cx, c, s = dy * c - dx * s, dy * s + dx * c, cos(a_angle - b_angle), sin(a_angle - b_angle)
@@ -33,7 +33,7 @@ def shared_area(a: Variable, b: Variable) -> Variable:
     return sums.sum((y2 - y1) * (x1 + x2 + (x1 - x2) * (before - after)), 0) * 0.5
 
 
-class _Either(Op):
+class _MaxOrMin(Op):
     """The larger or the smaller of two. Equals share the gradient, so a box on its target gets none."""
 
     def __init__(self, sign: int) -> None:
@@ -50,21 +50,17 @@ class _Either(Op):
 
 
 def larger(a: Variable, b: Variable) -> Variable:
-    return _Either(1).apply((a, b))[0]
+    return _MaxOrMin(1).apply((a, b))[0]
 
 
 def smaller(a: Variable, b: Variable) -> Variable:
-    return _Either(-1).apply((a, b))[0]
+    return _MaxOrMin(-1).apply((a, b))[0]
 
 
 def _clamped(start: Variable, end: Variable, half: Variable) -> tuple[Variable, Variable, Variable, Variable]:
-    """A segment's ends, held within `half` of 0, and the shares of it that are cut off at each."""
+    """A segment's ends, clamped to [-half, half], and the fractions of it that are cut off at each."""
     first, last = (smaller(larger(place, -half), half) for place in (start, end))
     crosses = first.array != last.array
     length = where(crosses, end - start, half.xp.ones(()))
-    return (
-        first,
-        last,
-        zero_outside(crosses, first - start) / length,
-        zero_outside(crosses, end - last) / length,
-    )
+    before = zero_outside(crosses, first - start) / length
+    return first, last, before, zero_outside(crosses, end - last) / length

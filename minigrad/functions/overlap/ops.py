@@ -14,13 +14,13 @@ from minigrad.functions.indexing import GetItem, where, zero_outside
 from minigrad.functions.joining import separate
 from minigrad.functions.overlap import kernels
 from minigrad.functions.overlap.geometry import larger, shared_area, smaller
-from minigrad.functions.roi.arguments import FOUR, ROTATED, box_variable, finite_rows
-from minigrad.functions.roi.geometry import FAR
+from minigrad.functions.roi.arguments import ROTATED, Y_FIRST, box_variable, finite_rows
+from minigrad.functions.roi.geometry import MAX_COORD
 from minigrad.functions.roi.suppression import keep_best
 from minigrad.functions.shape import cast, flatten, reshape
 from minigrad.functions.sparse.forms import blockwise
 
-# The most that a pair of boxes takes, up to its gradient, and what a pair of rotated ones that overlap adds.
+# The most bytes that a pair of boxes and its gradient take, and what an overlapping rotated pair adds.
 _PAIR_BYTES, _OVERLAP_BYTES = 256, 4096
 
 
@@ -32,14 +32,14 @@ def box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
     """
     op = "box_iou"
     check_flags(op, paired=paired)
-    a, b = box_variable(op, "a", a, 4, FOUR), box_variable(op, "b", b, 4, FOUR)
+    a, b = box_variable(op, "a", a, 4, Y_FIRST), box_variable(op, "b", b, 4, Y_FIRST)
     check_pairs(op, "b", a, b, paired)
     return upright_iou(in_float64(op, "a", a), in_float64(op, "b", b), paired, result_dtype(a, b))
 
 
 @on_device("a", "b")
 def rotated_box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
-    """`box_iou` for boxes of (cy, cx, h, w, angle), which turn as in `roi_rotated_align_2d`."""
+    """`box_iou` for boxes of (cy, cx, h, w, angle), with the angle of `roi_rotated_align_2d`."""
     op = "rotated_box_iou"
     check_flags(op, paired=paired)
     a, b = box_variable(op, "a", a, 5, ROTATED), box_variable(op, "b", b, 5, ROTATED)
@@ -49,7 +49,7 @@ def rotated_box_iou(a: Tensor, b: Tensor, *, paired: bool = False) -> Variable:
 
 @on_device("boxes", "scores", "groups")
 def rotated_nms(boxes: Tensor, scores: Tensor, threshold: float, *, groups: "Tensor | None" = None) -> Array:
-    """`nms` for `boxes` of (R, 5) as (cy, cx, h, w, angle), which turn as in `roi_rotated_align_2d`."""
+    """`nms` for `boxes` of (R, 5) as (cy, cx, h, w, angle), with the angle of `roi_rotated_align_2d`."""
     op = "rotated_nms"
     rows = in_float64(op, "boxes", box_variable(op, "boxes", boxes, 5, ROTATED)).array
     return suppress_rotated(op, rows, scores, real(op, "threshold", threshold, 0, 1), groups)
@@ -66,16 +66,15 @@ def suppress_rotated(
 
 def check_pairs(op: str, name: str, a: Variable, b: Variable, paired: bool) -> None:
     if paired and len(a) != len(b):
-        raise bad_value(
-            op, name, f"have a row for each of the {len(a)} boxes it is paired with", f"shape {b.shape}"
-        )
+        rule = f"have a row for each of the {len(a)} boxes it is paired with"
+        raise bad_value(op, name, rule, f"shape {b.shape}")
 
 
 def in_float64(op: str, name: str, boxes: Variable) -> Variable:
-    """Held where their areas are finite. A row that is not finite, with `check_values` off, is zeros."""
+    """The boxes in float64, clipped to keep areas finite. Without `check_values`, a non-finite row is 0."""
     xp, values = boxes.xp, finite_rows(op, name, boxes)
-    held = xp.clip(xp.where(xp.isfinite(values).all(axis=1)[:, None], values, 0.0), -FAR, FAR)
-    return where(held == values, cast(boxes, np.float64), held)
+    clipped = xp.clip(xp.where(xp.isfinite(values).all(axis=1)[:, None], values, 0.0), -MAX_COORD, MAX_COORD)
+    return where(clipped == values, cast(boxes, np.float64), clipped)
 
 
 def result_dtype(a: Variable, b: Variable) -> Any:
@@ -85,7 +84,7 @@ def result_dtype(a: Variable, b: Variable) -> Any:
 
 
 def upright_iou(a: Variable, b: Variable, paired: bool, dtype: Any = np.float64) -> Variable:
-    """Axes before the rows are a batch."""
+    """The IoU of axis-aligned boxes. Axes before the rows are a batch."""
 
     def iou(*boxes: Variable) -> Variable:
         first, second = (separate(x, -1) for x in boxes)
@@ -100,7 +99,7 @@ def upright_iou(a: Variable, b: Variable, paired: bool, dtype: Any = np.float64)
 def rotated_iou(
     a: Variable, b: Variable, paired: bool, over_first: bool = False, dtype: Any = np.float64
 ) -> Variable:
-    """`over_first` divides by the area of the box from `a`, and not by the union."""
+    """The IoU of rotated boxes. `over_first` divides by the area of the box from `a` instead of the union."""
 
     def iou(a: Variable, b: Variable) -> Variable:
         (shared,) = _SharedAreas(bool(paired)).apply((a, b) if paired else (a[:, 0], b[0]))
@@ -111,7 +110,7 @@ def rotated_iou(
 
 
 def _of_pairs(iou: Callable[..., Variable], a: Variable, b: Variable, paired: bool, dtype: Any) -> Variable:
-    """`iou` takes boxes that broadcast against each other."""
+    """`iou` of all pairs, or of paired rows, in blocks. It takes boxes that broadcast against each other."""
     if not paired:
         ones = [(1,) * (max(a.ndim, b.ndim) - x.ndim) for x in (a, b)]
         a = reshape(a, (*ones[0], *a.shape[:-1], 1, a.shape[-1]))
@@ -120,13 +119,13 @@ def _of_pairs(iou: Callable[..., Variable], a: Variable, b: Variable, paired: bo
 
 
 def _ratio(shared: Variable, whole: Variable) -> Variable:
-    # Boxes that are apart must stop the infinite gradient of a log. Below 1 / FAR, derivatives overflow.
-    proper = (shared.array > 0) & (whole.array > 1 / FAR)
-    return zero_outside(proper, shared) / where(proper, whole, whole.xp.ones(()))
+    # Boxes that are apart must stop the infinite gradient of a log. A tiny `whole` overflows derivatives.
+    nonempty = (shared.array > 0) & (whole.array > 1 / MAX_COORD)
+    return zero_outside(nonempty, shared) / where(nonempty, whole, whole.xp.ones(()))
 
 
 class _SharedAreas(Op):
-    """A kernel gives the values. The backward goes through `shared_area`, for the pairs that overlap."""
+    """Areas of intersection, from a kernel. The backward uses `shared_area` on the pairs that overlap."""
 
     def __init__(self, paired: bool) -> None:
         self.paired = paired
@@ -145,6 +144,5 @@ class _SharedAreas(Op):
             picked = [GetItem((own,)).apply((x,))[0] for x, own in zip(boxes, rows)]
             areas = blockwise(shared_area, picked, pairs.shape, _OVERLAP_BYTES, np.float64)
         seeds = GetItem((pairs,)).apply((flatten(grads[0]),))
-        return grad(
-            [areas], [boxes[i] for i in indexes], seeds, enable_double_backprop=config.enable_backprop
-        )
+        wanted = [boxes[i] for i in indexes]
+        return grad([areas], wanted, seeds, enable_double_backprop=config.enable_backprop)

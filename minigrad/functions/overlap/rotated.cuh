@@ -1,6 +1,6 @@
 // A rotated box, and its overlap with another by the method of geometry.py.
 
-// A segment's ends, held within `half` of 0, and the shares of it that are cut off at each.
+// A segment's ends, clamped to [-half, half], and the fractions of it that are cut off at each.
 struct Clamped {
     double first, last, before = 0, after = 0;
 

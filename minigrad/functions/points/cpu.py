@@ -16,20 +16,20 @@ def find_members(frames: Array, ranges: Array, columns: Array, grid: Shape) -> t
     voxels, members = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     for box, ((cx, cy, floor, sx, sy, sz, cos, sin), (first, end)) in enumerate(zip(frames, ranges.T)):
         with np.errstate(invalid="ignore", over="ignore"):
-            # Most points are far away, and one test turns those down.
+            # Most points are far away, and one test rejects those.
             near = first + np.flatnonzero(np.abs(columns[0, first:end] - cx) < sx + sy)
             dx, dy, z = columns[0, near] - cx, columns[1, near] - cy, columns[2, near]
             u, v = dx * cos + dy * sin, dy * cos - dx * sin
             inside = (np.abs(u) < sx / 2) & (np.abs(v) < sy / 2) & (z >= floor) & (z <= floor + sz)
             voxel = np.full(inside.sum(), box)
             for offset, side, n in zip((u + sx / 2, v + sy / 2, z - floor), (sx, sy, sz), grid):
-                voxel = voxel * n + _slots(offset[inside], side, n)
+                voxel = voxel * n + _voxel_indices(offset[inside], side, n)
         voxels.append(voxel)
         members.append(near[inside])
     return np.concatenate(voxels), np.concatenate(members)
 
 
-def _slots(offsets: Array, side: float, count: int) -> Array:
+def _voxel_indices(offsets: Array, side: float, count: int) -> Array:
     slots = np.floor(offsets / side * count)
     # A quotient that is whole may have been rounded down. The two products are then equal.
     slots += (slots + 1) * side - offsets * count <= 0

@@ -57,15 +57,16 @@ def _find(
             dx, dy = xs[p] - cx, ys[p] - cy
             u, v = dx * cos + dy * sin, dy * cos - dx * sin
             if near[p] and abs(u) < sx / 2 and abs(v) < sy / 2 and floor <= zs[p] <= floor + sz:
-                voxel = box * grid[0] + _slot(u + sx / 2, sx, grid[0])
-                voxel = voxel * grid[1] + _slot(v + sy / 2, sy, grid[1])
-                out[0, count], out[1, count] = voxel * grid[2] + _slot(zs[p] - floor, sz, grid[2]), first + p
+                voxel = box * grid[0] + _voxel_index(u + sx / 2, sx, grid[0])
+                voxel = voxel * grid[1] + _voxel_index(v + sy / 2, sy, grid[1])
+                voxel = voxel * grid[2] + _voxel_index(zs[p] - floor, sz, grid[2])
+                out[0, count], out[1, count] = voxel, first + p
                 count += 1
     return count
 
 
 @exact_kernel
-def _slot(offset: float, side: float, count: int) -> int:
+def _voxel_index(offset: float, side: float, count: int) -> int:
     place = np.floor(offset / side * count)
     place += (place + 1) * side - offset * count <= 0  # As in cpu.py.
     return int(min(place, count - 1.0)) if place > 0 else 0

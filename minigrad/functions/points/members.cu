@@ -1,5 +1,5 @@
-// Which points are in which voxel. It is compiled without fused multiply-adds, so that a point on a face
-// falls on the same side as on the CPU.
+// Which points are in which voxel. It is compiled without fused multiply-adds, so that a point on a voxel's
+// boundary falls on the same side as on the CPU.
 
 struct Cloud {
     const double* frames;   // (boxes, 8)
@@ -16,14 +16,14 @@ struct Cloud {
         double bottom = frame[2], sx = frame[3], sy = frame[4], sz = frame[5];
         double u = dx * frame[6] + dy * frame[7], v = dy * frame[6] - dx * frame[7];
         if (!(fabs(u) < sx / 2 && fabs(v) < sy / 2 && z >= bottom && z <= bottom + sz)) return -1;
-        auto slot = [](double offset, double side, int64 count) {
+        auto voxel_index = [](double offset, double side, int64 count) {
             double place = floor(offset / side * count);
             place += (place + 1) * side - offset * count <= 0;  // As in cpu.py.
             return int64(min(max(place, 0.0), count - 1.0));
         };
-        int64 flat = box * grid[0] + slot(u + sx / 2, sx, grid[0]);
-        flat = flat * grid[1] + slot(v + sy / 2, sy, grid[1]);
-        return flat * grid[2] + slot(z - bottom, sz, grid[2]);
+        int64 flat = box * grid[0] + voxel_index(u + sx / 2, sx, grid[0]);
+        flat = flat * grid[1] + voxel_index(v + sy / 2, sy, grid[1]);
+        return flat * grid[2] + voxel_index(z - bottom, sz, grid[2]);
     }
 };
 
@@ -39,9 +39,9 @@ extern "C" __global__ void find_members(const Cloud cloud, int64* counts, int64 
         int64 point = first + lane_index(), voxel = point < end ? cloud.voxel(box, point) : -1;
         unsigned hits = __ballot_sync(ALL_LANES, voxel >= 0);
         if (members && voxel >= 0) {
-            int64 mine = next + __popc(hits & ((1u << lane_index()) - 1));
-            members[mine] = voxel;
-            members[total + mine] = point;
+            int64 at = next + __popc(hits & ((1u << lane_index()) - 1));
+            members[at] = voxel;
+            members[total + at] = point;
         }
         next += __popc(hits);
     }

@@ -1,4 +1,4 @@
-"""Once it is known which points are in which voxel, the pooling is a sparse linear map."""
+"""RoI-aware pooling, as a sparse linear map over the *members*: the pairs of a voxel and a point in it."""
 
 import dataclasses
 import functools
@@ -16,13 +16,13 @@ from minigrad.engine import Tensor, Variable, as_variable
 from minigrad.functions._arguments import floats, on_device
 from minigrad.functions.points import kernels
 from minigrad.functions.roi.arguments import box_variable, finite_rows, row_indices
-from minigrad.functions.sparse.forms import Reads, SparseForm, evaluate
+from minigrad.functions.sparse.forms import SlicedEntries, SparseForm, evaluate
 from minigrad.functions.sparse.nodes import SparseMap
 from minigrad.functions.sparse.patterns import Entries, Winners, run_starts
 from minigrad.functions.sparse.tables import Block, Tile, block_size
 
-_CLOUDS = 1 << 31
-# The most that a point takes for each box that it is in.
+_MAX_CLOUDS = 1 << 31
+# The most bytes that a member takes.
 _MEMBER_BYTES = 160
 
 
@@ -41,7 +41,7 @@ def roi_aware_pooling_3d(
     """Cut each box into voxels, and take the "max" or the "avg" of the features of the points in each.
 
     `features` is (P, C) and `points` is (P, 3). `rois` is (R, 7) as (cx, cy, z, sx, sy, sz, yaw): z is the
-    floor of the box, and a positive yaw turns it anticlockwise. The result is (R, *outsize, C), with 0 for
+    floor of the box, and a positive yaw rotates it anticlockwise. The result is (R, *outsize, C), with 0 for
     an empty voxel. A voxel keeps the `max_points_per_voxel` points with the lowest indices. For a batch,
     `roi_indices` and `point_indices` say which cloud each box and point is in. Only the features get a
     gradient.
@@ -53,9 +53,8 @@ def roi_aware_pooling_3d(
         raise bad_type(op, "roi_indices and point_indices", "be given together", "only one")
     clouds = None if roi_indices is None else (roi_indices, point_indices)
     grid, mode = grid_size(op, "outsize", outsize, 3), one_of(op, "mode", mode, ("max", "avg"))
-    return pool_points(
-        op, ("features", "points"), features, points, rois, grid, mode, max_points_per_voxel, clouds
-    )
+    names = "features", "points"
+    return pool_points(op, names, features, points, rois, grid, mode, max_points_per_voxel, clouds)
 
 
 def pool_points(
@@ -69,18 +68,16 @@ def pool_points(
     cap: int | None,
     clouds: tuple[Any, Any] | None = None,
 ) -> Variable:
-    """`names` is what `op` calls the features and the points."""
+    """Check the arrays and pool the points. `names` is what `op` calls the features and the points."""
     features = floats(op, names[0], features, ndim=2)
     points = box_variable(op, names[1], points, 3, "(P, 3) as (x, y, z)")
     if len(points) != len(features):
-        raise bad_value(
-            op, names[0], f"have a row for each of the {len(points)} points", f"shape {features.shape}"
-        )
+        rule = f"have a row for each of the {len(points)} points"
+        raise bad_value(op, names[0], rule, f"shape {features.shape}")
     if mode == "max" and len(points) > 2**31:  # A winner is an int32.
         raise bad_value(op, names[1], "have at most 2**31 rows for a maximum", f"shape {points.shape}")
-    boxes = finite_rows(
-        op, "rois", box_variable(op, "rois", rois, 7, "(R, 7) as (cx, cy, z, sx, sy, sz, yaw)")
-    )
+    rois = box_variable(op, "rois", rois, 7, "(R, 7) as (cx, cy, z, sx, sy, sz, yaw)")
+    boxes = finite_rows(op, "rois", rois)
     xp, frames = features.xp, features.device.send(_frames(CPU.send(boxes)))
 
     if clouds is None:
@@ -116,16 +113,15 @@ class _Members:
         return Span(*(box * math.prod(self.grid) for box in group))
 
     def of(self, group: Span) -> tuple[Array, Array, Array]:
-        """`_averaging`, with voxels counted from the group's first."""
+        """The voxels, points and weights of a group's members. Voxels count from the group's first."""
         ranges = array_module(self.ranges).ascontiguousarray(self.ranges[:, group.slice])
-        voxels, found = kernels(ranges).find_members(
-            self.frames[group.slice], ranges, self.columns, self.grid
-        )
-        return _averaging(voxels, self.order[found], self.cap)
+        frames = self.frames[group.slice]
+        voxels, found = kernels(ranges).find_members(frames, ranges, self.columns, self.grid)
+        return _first_members(voxels, self.order[found], self.cap)
 
 
 def _maxima(features: Variable, members: _Members, shape: Shape) -> Variable:
-    # Take the winners of the voxels that have points. The map then only puts those in their places.
+    # Take the winners of the voxels that have points. A second map scatters them into the result.
     def winners(group: Span) -> tuple[Array, Array]:
         voxels, points, _ = members.of(group)
         starts = run_starts(voxels)
@@ -144,10 +140,11 @@ def _means(features: Variable, members: _Members, shape: Shape) -> Variable:
         return SparseMap(Entries((features.shape, shape), points, voxels), weights).apply((features,))[0]
     form = SparseForm((features.shape, shape), features.dtype, members.most)
 
-    def weigh(group: Span) -> tuple[Reads, Variable]:
+    def weigh(group: Span) -> tuple[SlicedEntries, Variable]:
         (voxels, points, weights), own = members.of(group), members.voxels(group)
         entries = Entries((form.shapes[0], (own.size, shape[1])), points, voxels)
-        return Reads(entries, slice(None), own.slice), as_variable(weights.astype(sum_dtype(form.dtype)))
+        weights = weights.astype(sum_dtype(form.dtype))
+        return SlicedEntries(entries, slice(None), own.slice), as_variable(weights)
 
     table = [Block(Tile((group.slice,), group), functools.partial(weigh, group)) for group in members.groups]
     return evaluate(form, [features], lambda: table, [])
@@ -188,19 +185,19 @@ def _box_groups(frames: Array, ranges: Array, columns: Array, most: int) -> list
 
 
 def _frames(boxes: Array) -> Array:
-    """(R, 8): the boxes, with the cosine and sine of the yaw, which are the host's on every device.
+    """The boxes as (R, 8), with the cosine and sine of the yaw. The host computes those for every device.
 
     A box that can hold no point is all zeros.
     """
-    proper = np.isfinite(boxes).all(1, keepdims=True) & (boxes[:, 3:6] > 0).all(1, keepdims=True)
-    boxes = np.where(proper, boxes, 0)
+    nonempty = np.isfinite(boxes).all(1, keepdims=True) & (boxes[:, 3:6] > 0).all(1, keepdims=True)
+    boxes = np.where(nonempty, boxes, 0)
     return np.column_stack([boxes[:, :6], np.cos(boxes[:, 6]), np.sin(boxes[:, 6])])
 
 
 def _by_cloud(op: str, roi_indices: Any, point_indices: Any, boxes: int, points: int) -> tuple[Array, Array]:
     """The points in order of cloud, and for each box where its cloud starts and ends among them."""
-    of_box = row_indices(op, "roi_indices", roi_indices, boxes, _CLOUDS)
-    of_point = row_indices(op, "point_indices", point_indices, points, _CLOUDS)
+    of_box = row_indices(op, "roi_indices", roi_indices, boxes, _MAX_CLOUDS)
+    of_point = row_indices(op, "point_indices", point_indices, points, _MAX_CLOUDS)
     xp = array_module(of_box)
     order = xp.argsort(of_point, kind="stable")
     # A bad index is -1, and a bad box must not get the bad points.
@@ -208,15 +205,14 @@ def _by_cloud(op: str, roi_indices: Any, point_indices: Any, boxes: int, points:
     return order, xp.concatenate([xp.searchsorted(clouds, wanted, side)[None] for side in ("left", "right")])
 
 
-def _averaging(voxels: Array, points: Array, cap: int | None) -> tuple[Array, Array, Array]:
-    """Each voxel's first `cap` points, in order of voxel, and their shares in its mean."""
+def _first_members(voxels: Array, points: Array, cap: int | None) -> tuple[Array, Array, Array]:
+    """Each voxel's first `cap` points, in order of voxel, and their weights in its mean."""
     xp = array_module(voxels)
     order = xp.argsort(voxels, kind="stable")
     voxels, points = voxels[order], points[order]
     starts, numbers = run_starts(voxels), xp.arange(len(voxels))
     runs = xp.searchsorted(starts, numbers, "right") - 1
-    counts = xp.minimum(
-        starts[runs + 1] - starts[runs], len(voxels) if cap is None else min(cap, len(voxels))
-    )
+    limit = len(voxels) if cap is None else min(cap, len(voxels))
+    counts = xp.minimum(starts[runs + 1] - starts[runs], limit)
     kept = xp.flatnonzero(numbers - starts[runs] < counts)
     return voxels[kept], points[kept], 1.0 / counts[kept]

@@ -1,5 +1,7 @@
 """Pooling on a GPU."""
 
+from typing import Any
+
 import cupy
 
 from minigrad.backends.arrays.transpose_cuda import channels_last
@@ -29,25 +31,13 @@ def scatter(y: Array, winners: Winners, window: Window) -> Array:
 
 def window_sum(x: Array, window: Window, transposed: bool, count: int) -> Array:
     y = cupy.empty((len(x), *(window.large if transposed else window.small), x.shape[1]), x.dtype)
-    name = "spread_windows" if transposed else "sum_windows"
-    _launch(SUMS, name, window, y, channels_last(x), y, last=(float(count),))
+    name = "sum_windows_adjoint" if transposed else "sum_windows"
+    _launch(SUMS, name, window, y, channels_last(x), y, scalars=(float(count),))
     return move_channels_first(y)
 
 
-def _launch(
-    source: Source, name: str, window: Window, out: Array, *arrays: Array, last: tuple[float, ...] = ()
-) -> None:
-    """A thread for each pack of `out`. The first array is read in packs."""
+def _launch(source: Source, name: str, window: Window, out: Array, *arrays: Array, scalars: Any = ()) -> None:
+    """Launch a thread for each pack of `out`. The first array is read in packs."""
     width = pack_width(out.shape[-1], arrays[0])
-    launch(
-        source,
-        name,
-        out.dtype,
-        out.size // width,
-        window,
-        *arrays,
-        len(out),
-        out.shape[-1] // width,
-        *last,
-        WIDTH=width,
-    )
+    arguments = *arrays, len(out), out.shape[-1] // width, *scalars
+    launch(source, name, out.dtype, out.size // width, window, *arguments, WIDTH=width)

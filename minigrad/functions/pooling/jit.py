@@ -9,8 +9,8 @@ from minigrad.backends.devices import Array, Shape
 from minigrad.backends.layout import move_channels_first
 from minigrad.backends.threads import run
 from minigrad.functions._windows import Window
-from minigrad.functions.pooling import cpu
 from minigrad.functions.pooling.cpu import scatter as scatter
+from minigrad.functions.pooling.cpu import window_sum as window_sum
 
 
 def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
@@ -40,10 +40,7 @@ def _max_pool(
                     cell, values = row * width + column, x[n, row, column]
                     for c in range(channels):
                         # Selects and not branches, so that the loop vectorises.
-                        value, so_far, holder = values[c], best[c], winner[c]
-                        better = (holder < 0) | (value > so_far) | ((value != value) & (so_far == so_far))
+                        value, so_far, best_cell = values[c], best[c], winner[c]
+                        better = (best_cell < 0) | (value > so_far) | ((value != value) & (so_far == so_far))
                         best[c] = value if better else so_far
-                        winner[c] = cell if better else holder
-
-
-window_sum = cpu.window_sum
+                        winner[c] = cell if better else best_cell

@@ -18,7 +18,7 @@ from minigrad.functions.sparse.patterns import Winners
 
 
 class MaxPooling(Op):
-    """Once the winners are known this is a sparse map, which gives every derivative."""
+    """Max pooling. Once the argmax is known it is a sparse map, which gives every derivative."""
 
     def __init__(self, window: Window) -> None:
         self.window = window
@@ -30,11 +30,11 @@ class MaxPooling(Op):
         return (y,)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Routed(self.winners.transposed, self.window).apply(grads)
+        return WindowedSparseMap(self.winners.transposed, self.window).apply(grads)
 
 
-class Routed(Op):
-    """SparseMap, but knowing the window lets a GPU scatter with no atomics."""
+class WindowedSparseMap(Op):
+    """A SparseMap over the winners of max pooling. With the window, a GPU can scatter without atomics."""
 
     def __init__(self, winners: Winners, window: Window) -> None:
         self.winners, self.window = winners, window
@@ -45,7 +45,7 @@ class Routed(Op):
         return SparseMap(self.winners).forward(inputs)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Routed(self.winners.transposed, self.window).apply(grads)
+        return WindowedSparseMap(self.winners.transposed, self.window).apply(grads)
 
 
 class WindowSum(Op):
@@ -76,10 +76,9 @@ def max_pooling_2d(
     `stride` defaults to `ksize`, and `pad`, `cover_all` and the output's size are as in `convolution_2d`.
 
     The first of equal values wins, NaN beats any number, and a window wholly in the padding gives -inf.
-    `return_indices` gives `(y, indices)`: an array like `y` of each winner's flat place in its window.
+    `return_indices` gives `(y, indices)`: an array like `y` of each winner's flat index in its window.
     """
     op = "max_pooling_2d"
-    check_flags(op, cover_all=cover_all, return_indices=return_indices)
     return _max_pooling(op, floats(op, "x", x, ndim=4), ksize, stride, pad, cover_all, return_indices)
 
 
@@ -94,7 +93,6 @@ def max_pooling_nd(
 ) -> Any:
     """`max_pooling_2d` for an `x` of (N, C, ...), with any number of spatial axes."""
     op = "max_pooling_nd"
-    check_flags(op, cover_all=cover_all, return_indices=return_indices)
     return _max_pooling(op, feature_map(op, "x", x), ksize, stride, pad, cover_all, return_indices)
 
 
@@ -139,9 +137,8 @@ def unpooling_2d(
     op = "unpooling_2d"
     check_flags(op, cover_all=cover_all)
     x, ksize = floats(op, "x", x, ndim=4), integers(op, "ksize", ksize, 2, least=1)
-    window = spreading(
-        op, x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, outsize, cover_all
-    )
+    stride = ksize if stride is None else stride
+    window = spreading(op, x.shape[2:], ksize, stride, pad, 1, outsize, cover_all)
     return WindowSum(window, transposed=True).apply((x,))[0]
 
 
@@ -159,13 +156,14 @@ def _average(x: Variable, window: Window) -> Variable:
 def _max_pooling(
     op: str, x: Variable, ksize: Any, stride: Any, pad: Any, cover_all: bool, return_indices: bool
 ) -> Any:
+    check_flags(op, cover_all=cover_all, return_indices=return_indices)
     window = _window(op, x, ksize, stride, pad, cover_all)
     y = MaxPooling(window).apply((x,))[0] if x.ndim == 4 else _max_by_axis(x, window)
     return (y, _winning_taps(x.array, y.array, window)) if return_indices else y
 
 
 def _max_by_axis(x: Variable, window: Window) -> Variable:
-    """The kernels get the pooled axis, and all after it as one. This order keeps the rule for ties."""
+    """Max pooling of one axis at a time, as 2-D pooling. Starting at the last keeps the rule for ties."""
     for axis in reversed(range(x.ndim - 2)):
         large, small, ksize, stride, _, before = (field[axis] for field in dataclasses.astuple(window))
         leading, trailing = x.shape[: axis + 2], x.shape[axis + 3 :]

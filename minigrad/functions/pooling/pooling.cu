@@ -36,7 +36,7 @@ extern "C" __global__ void max_pool(
     for (int k = 0; k < WIDTH; ++k) winners[thread_index() * WIDTH + k] = winner[k];
 }
 
-// Each cell asks the windows over it whether it won, which needs no atomics.
+// Each cell checks whether it is the winner of each window over it, which needs no atomics.
 extern "C" __global__ void scatter(
     const Window window, const T* y, const int64* winners, T* x, int64 batch, int64 packs
 ) {

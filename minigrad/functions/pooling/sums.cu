@@ -32,7 +32,7 @@ extern "C" __global__ void sum_windows(
     store_divided(covered(window, position, image, x + pack * WIDTH, packs), count, y);
 }
 
-extern "C" __global__ void spread_windows(
+extern "C" __global__ void sum_windows_adjoint(
     const Window window, const T* y, T* x, int64 batch, int64 packs, double count
 ) {
     Index flat = thread_index(), place[AXES];

@@ -33,10 +33,10 @@ def roi_average_align_2d(
     `rois` is (R, 4) as (y1, x1, y2, x2), which `spatial_scale` takes to cells of `x`, and `roi_indices`
     says which image each box is in. `sampling_ratio` is the number of samples along a bin, or an (h, w)
     pair; None takes `ceil(bin size)`. `aligned` shifts boxes by half a cell, so that cell k covers
-    [k, k + 1], and lifts their minimum size of one cell.
+    [k, k + 1], and removes their minimum size of one cell.
 
-    The boxes get a gradient only with `box_grad`. The output has kinks where a sample is on a cell and at
-    the minimum size. It jumps where a sample leaves the map and where the automatic ratio steps.
+    The boxes get a gradient only with `box_grad`. That gradient jumps where a sample is on a cell and at
+    the minimum size. The output jumps where a sample leaves the map and where the automatic ratio changes.
 
     The older call, `(x, rois, outh, outw, spatial_scale, sampling_ratio)`, has `rois` of (R, 5) as
     (batch, x1, y1, x2, y2), and a ratio of 0 is automatic too.
@@ -48,10 +48,8 @@ def roi_average_align_2d(
         if (outh is not None and roi_indices is not None) or (by_name and outsize is not None):
             raise bad_type(op, "a call", "have either roi_indices and outsize, or outh and outw", "both")
         size = (outh if roi_indices is None else roi_indices, outw if by_name else outsize)
-        boxes, rule = (
-            with_batch_column(op, x, "rois", rois),
-            sampling(op, sampling_ratio, aligned, zero_is_automatic=True),
-        )
+        boxes = with_batch_column(op, x, "rois", rois)
+        rule = sampling(op, sampling_ratio, aligned, zero_is_automatic=True)
         return boxes.pool(boxes.regions(rule, size, spatial_scale, "outh and outw"), box_grad)
     boxes = with_indices(op, [x], rois, roi_indices)
     return boxes.pool(boxes.regions(sampling(op, sampling_ratio, aligned), outsize, spatial_scale), box_grad)
@@ -72,10 +70,8 @@ def roi_average_align_3d(
     """`roi_average_align_2d` for `x` of (N, C, D, H, W) and `rois` of (R, 6) as (z1, y1, x1, z2, y2, x2)."""
     op = "roi_average_align_3d"
     check_flags(op, aligned=aligned, box_grad=box_grad)
-    boxes, rule = (
-        with_indices(op, [roi_map(op, "x", x, 3)], rois, roi_indices),
-        sampling(op, sampling_ratio, aligned, 3),
-    )
+    boxes = with_indices(op, [roi_map(op, "x", x, 3)], rois, roi_indices)
+    rule = sampling(op, sampling_ratio, aligned, 3)
     return boxes.pool(boxes.regions(rule, outsize, spatial_scale), box_grad)
 
 
@@ -97,11 +93,9 @@ def roi_max_align_2d(
     """
     op = "roi_max_align_2d"
     check_flags(op, aligned=aligned)
-    x = roi_map(op, "x", x)
-    regions = with_indices(op, [x], rois, roi_indices).regions(
-        sampling(op, sampling_ratio, aligned), outsize, spatial_scale
-    )
-    return maximum_of_bins(op, x, regions, empty)
+    boxes = with_indices(op, [roi_map(op, "x", x)], rois, roi_indices)
+    regions = boxes.regions(sampling(op, sampling_ratio, aligned), outsize, spatial_scale)
+    return maximum_of_bins(op, boxes.maps[0], regions, empty)
 
 
 @on_device("xs", "rois", "roi_indices", "levels")
@@ -121,7 +115,7 @@ def roi_pyramid_align_2d(
 
     Each map is (N, C, H, W) at its own size, with an entry in `scales`. The result is (R, C, *outsize), in
     the order of `rois`. `levels` is (R,) and indexes `xs`. By default, for maps that halve in size,
-    it is `floor(4 + log2(sqrt(h * w) / 224) + 1e-6) + log2(scales[0])`, held within the pyramid.
+    it is `floor(4 + log2(sqrt(h * w) / 224) + 1e-6) + log2(scales[0])`, clipped to the pyramid.
     """
     op = "roi_pyramid_align_2d"
     check_flags(op, aligned=aligned, box_grad=box_grad)
@@ -131,12 +125,12 @@ def roi_pyramid_align_2d(
     scales = tuple(positive(op, "scales", scale) for scale in scales)
     boxes = with_indices(op, maps, rois, roi_indices)
     if levels is None:
-        chosen = kernels(boxes.array).levels_by_size(boxes.array, round(math.log2(scales[0])), len(maps))
+        box_levels = kernels(boxes.array).levels_by_size(boxes.array, round(math.log2(scales[0])), len(maps))
     else:
-        chosen = row_indices(op, "levels", levels, len(boxes.array), len(maps))
+        box_levels = row_indices(op, "levels", levels, len(boxes.array), len(maps))
     bins, rule = grid_size(op, "outsize", outsize, 2), sampling(op, sampling_ratio, aligned)
     shapes = tuple(x.shape for x in maps)
-    return boxes.pool(Regions(boxes.array, boxes.images, chosen, shapes, scales, bins, rule), box_grad)
+    return boxes.pool(Regions(boxes.array, boxes.images, box_levels, shapes, scales, bins, rule), box_grad)
 
 
 def _pyramid(op: str, xs: Any) -> list[Variable]:

@@ -9,21 +9,23 @@ import numpy as np
 from minigrad._errors import bad_type, bad_value, grid_size, integer, is_sequence, positive, size
 from minigrad.backends.devices import Array, array_module
 from minigrad.backends.settings import config
-from minigrad.engine import Variable
+from minigrad.engine import Variable, as_variable
 from minigrad.functions._arguments import every_row, floats, for_checks, shaped, variable
+from minigrad.functions.indexing import where
+from minigrad.functions.joining import separate
 from minigrad.functions.roi import kernels
-from minigrad.functions.roi.geometry import Regions
+from minigrad.functions.roi.geometry import MAX_COORD, Regions
 from minigrad.functions.roi.rules import Rule, Sampling
 from minigrad.functions.roi.separable import Pool
 from minigrad.functions.shape import cast, concat
 
-MOST_SAMPLES = 256  # along a bin. Only the automatic ratio has a cost that the map bounds.
-FOUR = "(R, 4) as (y1, x1, y2, x2)"
-FIVE = "(R, 5) as (batch, x1, y1, x2, y2)"
+MAX_RATIO = 256  # The map's size bounds the cost of the automatic ratio, but not that of a fixed one.
+Y_FIRST = "(R, 4) as (y1, x1, y2, x2)"
+BATCH_X_FIRST = "(R, 5) as (batch, x1, y1, x2, y2)"
 ROTATED = "(R, 5) as (cy, cx, h, w, angle)"
 _LAYOUTS = {
-    4: f"{FOUR}, not {FIVE}",
-    5: f"{FIVE}, not {FOUR}",
+    4: f"{Y_FIRST}, not {BATCH_X_FIRST}",
+    5: f"{BATCH_X_FIRST}, not {Y_FIRST}",
     6: "(R, 6) as (z1, y1, x1, z2, y2, x2)",
     7: "(R, 7) as (batch, x1, y1, z1, x2, y2, z2)",
 }
@@ -40,11 +42,25 @@ class Boxes:
     images: Array
 
     def regions(self, rule: Rule, outsize: Any, scale: Any, name: str = "outsize") -> Regions:
-        """For one map. `name` is what the op calls its `outsize`."""
+        """The Regions of these boxes on a single map. `name` is what the op calls its `outsize`."""
         bins = grid_size(self.op, name, outsize, self.maps[0].ndim - 2)
         levels = self.corners.xp.zeros(len(self.array), np.int64)
         scales, shapes = (positive(self.op, "spatial_scale", scale),), (self.maps[0].shape,)
         return Regions(self.array, self.images, levels, shapes, scales, bins, rule)
+
+    def valid(self) -> Array:
+        """Which rows are valid. With `check_values` on, all are."""
+        return self.corners.xp.isfinite(self.array).all(axis=1) & (self.images >= 0)
+
+    def in_cells(self, scale: Any, box_grad: bool) -> list[Variable]:
+        """The columns of 2-D boxes as (R, 1, 1), all but an angle times `scale`. Invalid rows are 0."""
+        scales = [positive(self.op, "spatial_scale", scale)] * 4 + [1.0] * (self.array.shape[1] - 4)
+        xp, send = self.corners.xp, self.corners.device.send
+        reach = send(np.array([MAX_COORD / each for each in scales]))
+        clipped = as_variable(xp.clip(xp.where(self.valid()[:, None], self.array, 0.0), -reach, reach))
+        if box_grad and self.corners.requires_grad:
+            clipped = where(clipped.array == self.array, cast(self.corners, np.float64), clipped)
+        return list(separate((clipped * send(np.array(scales)))[..., None, None], 1))
 
     def pool(self, regions: Regions, box_grad: bool = False) -> Variable:
         if not (box_grad and self.corners.requires_grad):
@@ -59,23 +75,20 @@ def with_indices(
     columns, layout = (5, ROTATED) if rotated else (2 * (maps[0].ndim - 2), None)
     corners = box_variable(op, "rois", rois, columns, layout)
     array = finite_rows(op, "rois", corners)
-    return Boxes(
-        op, maps, corners, array, row_indices(op, "roi_indices", roi_indices, len(array), len(maps[0]))
-    )
+    images = row_indices(op, "roi_indices", roi_indices, len(array), len(maps[0]))
+    return Boxes(op, maps, corners, array, images)
 
 
 def with_batch_column(op: str, x: Variable, name: str, rois: Any) -> Boxes:
-    """Each row is an image's index and two corners, which come fastest axis first."""
+    """Boxes from rows of an image's index and two corners, which come fastest axis first."""
     axes = x.ndim - 2
     columns = box_variable(op, name, rois, 1 + 2 * axes)
     array = finite_rows(op, name, columns)
     images = row_indices(op, f"the first column of {name}", array[:, 0], len(array), len(x))
     order = [(slice(None), slice(i, i - axes, -1)) for i in (axes, 2 * axes)]
-    corners = (
-        concat([columns[index] for index in order])
-        if columns.requires_grad
-        else Variable(array, requires_grad=False)
-    )
+    corners = Variable(array, requires_grad=False)
+    if columns.requires_grad:
+        corners = concat([columns[index] for index in order])
     return Boxes(op, [x], corners, x.xp.concatenate([array[index] for index in order], 1), images)
 
 
@@ -104,7 +117,7 @@ def finite_rows(op: str, name: str, boxes: Variable) -> Array:
 
 
 def row_indices(op: str, name: str, indices: Any, rows: int, limit: int) -> Array:
-    """Floats pass if they are whole, since indices are often a column cut from the boxes."""
+    """One int64 index for each row. Whole floats are accepted, as indices are often a column of the boxes."""
     checked = shaped(op, name, variable(op, name, indices), (rows,))
     if checked.dtype.kind not in "iuf":
         raise bad_type(op, name, "hold integers", checked.dtype)
@@ -115,7 +128,7 @@ def row_indices(op: str, name: str, indices: Any, rows: int, limit: int) -> Arra
 
 
 def peer_sampling(op: str, ratio: Any, aligned: bool, axes: int = 2) -> Sampling:
-    """As torchvision and mmcv spell it: one integer, which is automatic if 0 or less."""
+    """The rule for torchvision's and mmcv's ratio: one integer, which is automatic if 0 or less."""
     return sampling(op, max(integer(op, "sampling_ratio", ratio), 0), aligned, axes, zero_is_automatic=True)
 
 
@@ -125,6 +138,6 @@ def sampling(op: str, ratio: Any, aligned: bool, axes: int = 2, zero_is_automati
         raise bad_value(op, "sampling_ratio", f"be None, an integer or {axes} of those", ratio)
     name, least = ("sampling_ratio", 0) if zero_is_automatic else ("sampling_ratio (None is automatic)", 1)
     ratios = tuple(None if r is None else size(op, name, r, least) or None for r in each)
-    if any(r and r > MOST_SAMPLES for r in ratios):
-        raise bad_value(op, "sampling_ratio", f"be at most {MOST_SAMPLES}", ratio)
+    if any(r and r > MAX_RATIO for r in ratios):
+        raise bad_value(op, "sampling_ratio", f"be at most {MAX_RATIO}", ratio)
     return Sampling(ratios, bool(aligned))

@@ -10,22 +10,21 @@ import numpy as np
 from minigrad.backends.arrays.cpu import channels_last
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.layout import move_channels_first
-from minigrad.functions.roi.geometry import FAR, Regions
+from minigrad.functions.roi.geometry import MAX_COORD, Regions
 
 
 def indices_within(indices: Array, limit: int) -> Array:
-    """As int64, with -1 for any that is not a whole number in [0, limit)."""
+    """The indices as int64, with -1 for any that is not a whole number in [0, limit)."""
     values = indices.astype(np.float64)
-    return np.where((values >= 0) & (values < limit) & (values == np.floor(values)), values, -1).astype(
-        np.int64
-    )
+    valid = (values >= 0) & (values < limit) & (values == np.floor(values))
+    return np.where(valid, values, -1).astype(np.int64)
 
 
 def levels_by_size(boxes: Array, shift: int, count: int) -> Array:
-    corners = np.clip(np.nan_to_num(boxes), -FAR, FAR)
+    corners = np.clip(np.nan_to_num(boxes), -MAX_COORD, MAX_COORD)
     # A box with no area belongs to the finest level.
     sides = np.maximum(corners[:, 2:] - corners[:, :2], 0)
-    side = np.maximum(np.sqrt(sides[:, 0] * sides[:, 1]), 1 / FAR)
+    side = np.maximum(np.sqrt(sides[:, 0] * sides[:, 1]), 1 / MAX_COORD)
     return np.clip(np.floor(4 + np.log2(side / 224) + 1e-6) + shift, 0, count - 1).astype(np.int64)
 
 
@@ -38,7 +37,7 @@ def pool(xs: Sequence[Array], regions: Regions) -> Array:
     return move_channels_first(out).astype(dtype, copy=False)
 
 
-def spread(y: Array, regions: Regions) -> list[Array]:
+def pool_adjoint(y: Array, regions: Regions) -> list[Array]:
     source = channels_last(y)
     maps = [np.zeros((batch, *size, channels), source.dtype) for batch, channels, *size in regions.shapes]
     for level, row, cells, matrices in _boxes(regions, source.dtype):
@@ -99,7 +98,7 @@ def _products(values: Array, matrices: dict[int, Array]) -> Array:
             out = (A @ out.reshape(*before, A.shape[1], math.prod(after))).reshape(*before, len(A), *after)
         if np.isfinite(out).all():
             return out
-        # Zero times NaN or inf is NaN, which would reach cells that have no share in that value.
+        # Zero times NaN or inf is NaN, which would reach cells whose weight for that value is 0.
         for axis, A in matrices.items():
             values = np.stack(
                 [np.tensordot(row[row != 0], values.compress(row != 0, axis), (0, axis)) for row in A], axis

@@ -14,7 +14,7 @@ from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.launch import BLOCK, WARP, Source, address, parts, record
 from minigrad.backends.layout import move_channels_first
 from minigrad.backends.settings import config
-from minigrad.functions.roi.geometry import FAR, Regions
+from minigrad.functions.roi.geometry import MAX_COORD, Regions
 from minigrad.functions.roi.rules import Integration, Rounding, Sampling
 
 WEIGHTS = Source(
@@ -27,8 +27,8 @@ SUPPRESSION = Source("functions/roi/upright.cuh", "functions/roi/suppression.cu"
 # In the order of regions.cuh.
 _RULES = (Sampling, Integration, Rounding)
 # Warps that keep a large GPU busy.
-_BUSY = 1 << 14
-# Boxes to a word of suppression.cu.
+_FULL_OCCUPANCY = 1 << 14
+# Boxes in one bit mask of suppression.cu.
 _BITS = 64
 
 indices_within = cupy.ElementwiseKernel(
@@ -53,13 +53,19 @@ _levels = cupy.ElementwiseKernel(
 
 
 def levels_by_size(boxes: Array, shift: int, count: int) -> Array:
-    return _levels(*boxes.T, FAR, shift, count)
+    return _levels(*boxes.T, MAX_COORD, shift, count)
 
 
 def launch(
-    source: Source, name: str, dtype: Any, warps: int, regions: Regions, *arguments: Any, by_run: bool = True
+    source: Source,
+    name: str,
+    dtype: Any,
+    warps: int,
+    regions: Regions,
+    *arguments: Any,
+    chunked: bool = True,
 ) -> None:
-    """Run a kernel that takes `regions` first. `by_run` gives it that many warps for each run of channels."""
+    """Run a kernel that takes `regions` first. With `chunked`, `warps` is for each chunk of channels."""
     batch, channels = regions.shapes[0][:2]
     sizes, rule = [shape[2:] for shape in regions.shapes], regions.rule
     flags = [getattr(rule, flag, False) for flag in ("aligned", "inclusive", "single", "exact")]
@@ -67,15 +73,15 @@ def launch(
     numbers = len(regions.boxes), batch, channels, *_table_lengths(regions), _RULES.index(type(rule)), *flags
     packed = record((*numbers, *ratios, *regions.outsize, *itertools.chain(*sizes), *regions.scales))
 
-    width = 1 if channels <= WARP or not by_run else 4 if channels <= 4 * WARP else 8
-    threads = warps * (parts(channels, WARP * width) if by_run else 1) * WARP
+    width = 1 if channels <= WARP or not chunked else 4 if channels <= 4 * WARP else 8
+    threads = warps * (parts(channels, WARP * width) if chunked else 1) * WARP
     constants = {"AXES": len(regions.outsize), "LEVELS": len(sizes), "WIDTH": width}
     source.launch(name, dtype, threads, packed, *arguments, reach=sum(_cells(regions)), **constants)
 
 
 def _table_lengths(regions: Regions) -> tuple[int, int]:
-    most_bins = max(regions.outsize)
-    return most_bins, max(max(shape[2:]) for shape in regions.shapes) + 3 * most_bins
+    max_bins = max(regions.outsize)
+    return max_bins, max(max(shape[2:]) for shape in regions.shapes) + 3 * max_bins
 
 
 def _cells(regions: Regions) -> list[int]:
@@ -86,17 +92,17 @@ def _tables(regions: Regions, dtype: Any) -> tuple[Array, Array]:
     """The spans and weights of regions.cuh."""
     dtype = sum_dtype(dtype)
     if dtype not in regions.gpu_tables:
-        shape, (most_bins, slots) = (len(regions.boxes), len(regions.outsize)), _table_lengths(regions)
-        tables = cupy.empty((*shape, most_bins + 1, 4), np.int32), cupy.empty((*shape, slots), dtype)
+        shape, (max_bins, slots) = (len(regions.boxes), len(regions.outsize)), _table_lengths(regions)
+        tables = cupy.empty((*shape, max_bins + 1, 4), np.int32), cupy.empty((*shape, slots), dtype)
         arrays = _given_arrays(regions)
         arguments = regions.boxes, regions.images, regions.levels, _given(regions, arrays), *tables
-        launch(WEIGHTS, "build_weights", dtype, math.prod(shape), regions, *arguments, by_run=False)
+        launch(WEIGHTS, "build_weights", dtype, math.prod(shape), regions, *arguments, chunked=False)
         regions.gpu_tables[dtype] = tables
     return regions.gpu_tables[dtype]
 
 
 def _given_arrays(regions: Regions) -> list[Array]:
-    """The caller must hold these until it has launched, as the struct has only their addresses."""
+    """The arrays of `regions.given`. Keep them alive until the launch, which gets only their addresses."""
     return [cupy.ascontiguousarray(array) for arrays in zip(*regions.given) for array in arrays]
 
 
@@ -114,27 +120,20 @@ def pool(xs: Sequence[Array], regions: Regions) -> Array:
     return move_channels_first(y)
 
 
-def spread(y: Array, regions: Regions) -> list[Array]:
+def pool_adjoint(y: Array, regions: Regions) -> list[Array]:
     # Atomics on float16 would round at every step.
     allocate = cupy.empty if config.deterministic and y.size else cupy.zeros
     maps = [allocate((n, *size, channels), sum_dtype(y.dtype)) for n, channels, *size in regions.shapes]
     if y.size:
         shared = *_tables(regions, y.dtype), channels_last(y), _pointers(maps)
         if config.deterministic:
-            launch(
-                SEPARABLE,
-                "spread_by_cell",
-                y.dtype,
-                sum(_cells(regions)),
-                regions,
-                *_sorted_by_map(regions),
-                *shared,
-            )
+            order = _sorted_by_map(regions)
+            launch(SEPARABLE, "adjoint_by_cell", y.dtype, sum(_cells(regions)), regions, *order, *shared)
         else:
             # A few large boxes need more warps each, but no more than they have cells to share.
-            crew = min(max(_BUSY // len(y), 8), parts(max(_cells(regions)), 16))
-            arguments = regions.images, regions.levels, *shared, crew
-            launch(SEPARABLE, "spread_by_box", y.dtype, len(y) * crew, regions, *arguments)
+            warps_per_box = min(max(_FULL_OCCUPANCY // len(y), 8), parts(max(_cells(regions)), 16))
+            arguments = regions.images, regions.levels, *shared, warps_per_box
+            launch(SEPARABLE, "adjoint_by_box", y.dtype, len(y) * warps_per_box, regions, *arguments)
     return [move_channels_first(x.astype(y.dtype, copy=False)) for x in maps]
 
 
@@ -142,16 +141,9 @@ def weight_gradient(xs: Sequence[Array], y: Array, regions: Regions, axis: int) 
     gradient = cupy.zeros(regions.given[axis].cells.shape)
     if y.size:
         maps, gy, arrays = [channels_last(x) for x in xs], channels_last(y), _given_arrays(regions)
-        arguments = (
-            regions.images,
-            regions.levels,
-            _given(regions, arrays),
-            _pointers(maps),
-            gy,
-            axis,
-            gradient,
-        )
-        launch(WEIGHT_GRADIENT, "weight_gradient", y.dtype, gradient.size, regions, *arguments, by_run=False)
+        given = _given(regions, arrays)
+        arguments = regions.images, regions.levels, given, _pointers(maps), gy, axis, gradient
+        launch(WEIGHT_GRADIENT, "weight_gradient", y.dtype, gradient.size, regions, *arguments, chunked=False)
     return gradient
 
 

@@ -12,8 +12,8 @@ from minigrad.backends.devices import Array, Shape
 from minigrad.backends.placement import CPU
 from minigrad.functions.roi.rules import Entries, Rule, Side
 
-# Coordinates are held within this, so that their differences and products stay finite in float64.
-FAR = 1e150
+# Coordinates are clipped to this, so that their differences and products stay finite in float64.
+MAX_COORD = 1e150
 
 
 class Weights(NamedTuple):
@@ -25,16 +25,16 @@ class Weights(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Boxes of one map and of about one size. Tables are as wide as their widest box, hence the latter."""
+    """Boxes of one map and of about one size. Their tables are as wide as the widest box."""
 
-    rows: Array  # their places in the output
+    rows: Array  # their indices in the output
     images: Array
     axes: list[Weights]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Regions:
-    """All that pooling and its transpose need to know, apart from the values."""
+    """All that pooling and its adjoint need to know, apart from the values."""
 
     boxes: Array  # float64, as the near corner and then the far one: (y1, x1, y2, x2)
     images: Array  # With check_values off, bad rows get this far, as -1 here or in `levels`.
@@ -66,7 +66,7 @@ class Regions:
         batch: list[list[Group]] = [[] for _ in self.shapes]
         size, is_all = 0, True
         for level in range(len(self.shapes)):
-            for rows, sides in self.alike(level):
+            for rows, sides in self.size_groups(level):
                 if size > 4 * blocks.SCRATCH:
                     yield batch
                     batch, size, is_all = [[] for _ in self.shapes], 0, False
@@ -80,39 +80,37 @@ class Regions:
     def size_classes(self) -> Array:
         """On the host, each box's longest side in cells, rounded up to a power of 4 of at least 64."""
         boxes, levels = CPU.send([self.boxes, self.levels])
-        near, far = np.hsplit(np.clip(np.nan_to_num(boxes), -FAR, FAR), 2)
+        near, far = np.hsplit(np.clip(np.nan_to_num(boxes), -MAX_COORD, MAX_COORD), 2)
         sides = np.abs(far - near).max(axis=1) * np.array(self.scales)[levels]
-        # Far past the map's size, more costs nothing more.
+        # Once a box is far larger than the map, its cost stops growing.
         most = 64 * np.array([max(shape[2:]) for shape in self.shapes])[levels]
         return 4 ** np.ceil(np.log2(np.clip(sides, 64, most)) / 2)
 
-    def alike(self, level: int) -> Iterator[tuple[Array, list[Side]]]:
-        """The good rows of one level, a few of about one size at a time, and their sides."""
+    def size_groups(self, level: int) -> Iterator[tuple[Array, list[Side]]]:
+        """The valid rows of one level and their sides, in small groups of about one size."""
         rows = np.flatnonzero(
             np.isfinite(self.boxes).all(axis=1) & (self.images >= 0) & (self.levels == level)
         )
         size, scale = self.shapes[level][2:], self.scales[level]
-        near, far = np.hsplit(np.clip(self.boxes[rows], -FAR / scale, FAR / scale) * scale, 2)
+        near, far = np.hsplit(np.clip(self.boxes[rows], -MAX_COORD / scale, MAX_COORD / scale) * scale, 2)
         spans = self.size_classes[rows]
         for span in np.unique(spans):
-            alike = np.flatnonzero(spans == span)
+            group = np.flatnonzero(spans == span)
             along = max(int(min(span, 2 * max(size))), *(n or 0 for n in getattr(self.rule, "ratios", [0])))
-            scratch = len(alike) * max(self.outsize) * along
-            for part in blocks.split(len(alike), scratch // blocks.SCRATCH):
-                some = alike[part.slice]
+            scratch = len(group) * max(self.outsize) * along
+            for part in blocks.split(len(group), scratch // blocks.SCRATCH):
+                some = group[part.slice]
                 start, end = near[some, :, None, None], far[some, :, None, None]
-                yield (
-                    rows[some],
-                    [Side(a, start[:, a], end[:, a], n, self.outsize[a]) for a, n in enumerate(size)],
-                )
+                sides = [Side(a, start[:, a], end[:, a], n, self.outsize[a]) for a, n in enumerate(size)]
+                yield rows[some], sides
 
 
 def _dense(cells: Array, weights: Array) -> Weights:
-    live = (cells >= 0) & (weights != 0)
-    first = cells.min(axis=(1, 2), where=live, initial=np.iinfo(np.int32).max)
-    count = np.maximum(cells.max(axis=(1, 2), where=live, initial=-1) + 1 - first, 0)
+    valid = (cells >= 0) & (weights != 0)
+    first = cells.min(axis=(1, 2), where=valid, initial=np.iinfo(np.int32).max)
+    count = np.maximum(cells.max(axis=(1, 2), where=valid, initial=-1) + 1 - first, 0)
     first[count == 0] = 0
     shape = (*cells.shape[:2], int(count.max(initial=0)))
     origins = np.arange(shape[0] * shape[1]).reshape(*shape[:2], 1) * shape[2] - first[:, None, None]
-    table = np.bincount((origins + cells)[live], weights[live], shape[0] * shape[1] * shape[2])
+    table = np.bincount((origins + cells)[valid], weights[valid], shape[0] * shape[1] * shape[2])
     return Weights(first, count, table.astype(np.float64, copy=False).reshape(shape))

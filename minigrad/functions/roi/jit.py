@@ -1,4 +1,4 @@
-"""RoI kernels in Numba. A zero weight is skipped, which saves work and keeps NaN where it belongs.
+"""RoI kernels in Numba. A zero weight is skipped, which saves work and avoids 0 * NaN.
 
 They work on volumes, and take a plane as a volume of depth 1.
 """
@@ -20,7 +20,7 @@ from minigrad.engine import Arrays
 from minigrad.functions.roi.cpu import indices_within, levels_by_size
 from minigrad.functions.roi.geometry import Group, Regions, Weights
 
-__all__ = ["indices_within", "levels_by_size", "pool", "spread", "suppress", "weight_gradient"]
+__all__ = ["indices_within", "levels_by_size", "pool", "pool_adjoint", "suppress", "weight_gradient"]
 
 
 def pool(xs: Sequence[Array], regions: Regions) -> Array:
@@ -38,14 +38,14 @@ def pool(xs: Sequence[Array], regions: Regions) -> Array:
     return move_channels_first(out).astype(dtype, copy=False)
 
 
-def spread(y: Array, regions: Regions) -> list[Array]:
+def pool_adjoint(y: Array, regions: Regions) -> list[Array]:
     source = _volume(channels_last(y))
     maps = [np.zeros((batch, *size, channels), source.dtype) for batch, channels, *size in regions.shapes]
 
     def fill_band(task: tuple[list[Any], Array, blocks.Span]) -> None:
         groups, out, band = task
         for group in groups:
-            _spread(source, group, out, *band)
+            _pool_adjoint(source, group, out, *band)
 
     for batch in regions.batches():
         tasks = []
@@ -62,16 +62,14 @@ def spread(y: Array, regions: Regions) -> list[Array]:
 
 def weight_gradient(xs: Sequence[Array], y: Array, regions: Regions, axis: int) -> Array:
     count, flat = len(y), 3 - len(regions.given)
-    cells = (np.zeros((count, 1, 1), np.int64),) * flat + tuple(
-        np.array(e.cells, order="C") for e in regions.given
-    )
-    weights = (np.ones((count, 1, 1)),) * flat + tuple(np.array(e.weights, order="C") for e in regions.given)
+    cells = (np.zeros((count, 1, 1), np.int64),) * flat + tuple(e.cells.copy("C") for e in regions.given)
+    weights = (np.ones((count, 1, 1)),) * flat + tuple(e.weights.copy("C") for e in regions.given)
     gy, gradient, tasks = _volume(channels_last(y)), np.zeros(cells[flat + axis].shape), []
     for level, x in enumerate(xs):
-        rows = np.flatnonzero(regions.levels == level)
-        arguments = _volume(channels_last(x)), gy, rows, regions.images, cells, weights, flat + axis, gradient
+        source, rows = _volume(channels_last(x)), np.flatnonzero(regions.levels == level)
+        arguments = regions.images, cells, weights, flat + axis, gradient
         spans = blocks.stream(len(rows), 4 * math.prod(y.shape[1:]))
-        tasks += [functools.partial(_weight_gradient, *arguments, *span) for span in spans]
+        tasks += [functools.partial(_weight_gradient, source, gy, rows[s.slice], *arguments) for s in spans]
     run(lambda task: task(), tasks)
     return gradient
 
@@ -81,7 +79,7 @@ def _volume(array: Array) -> Array:
 
 
 def _unpacked(group: Group, dtype: Any) -> Any:
-    """Plain tuples, since Numba's cache pickles the class of a named one and breaks if that is renamed."""
+    """The group as plain tuples. Numba's cache pickles a named tuple's class, and breaks on a rename."""
     count = len(group.rows)
     flat = Weights(np.zeros(count, np.int64), np.ones(count, np.int64), np.ones((count, 1, 1)))
     axes = [flat] * (3 - len(group.axes)) + group.axes
@@ -119,7 +117,7 @@ def _pool(x: Array, group: Any, out: Array, start: int, stop: int) -> None:
 
 
 @kernel
-def _spread(y: Array, group: Any, out: Array, start: int, stop: int) -> None:
+def _pool_adjoint(y: Array, group: Any, out: Array, start: int, stop: int) -> None:
     rows, images, (fronts, depths, Az), (tops, heights, Ay), (lefts, widths, Ax) = group
     (_, bins_z, bins_y, _, channels), (batch, depth, height, width, _) = y.shape, out.shape
     lines = out.reshape(batch * depth * height, width * channels)
@@ -130,19 +128,18 @@ def _spread(y: Array, group: Any, out: Array, start: int, stop: int) -> None:
             ready = False
             for d in range(depths[box]):
                 top = (images[box] * depth + fronts[box] + d) * height + tops[box]
-                for k in range(
-                    max(start - top, 0), min(stop - top, heights[box] if Az[box, h, d] != 0 else 0)
-                ):
+                count = heights[box] if Az[box, h, d] != 0 else 0
+                for k in range(max(start - top, 0), min(stop - top, count)):
                     if Ay[box, i, k] == 0:
                         continue
                     if not ready:
                         ready = True
-                        _spread_along(line, Ax[box], widths[box], y[rows[box], h, i])
+                        _adjoint_along_x(line, Ax[box], widths[box], y[rows[box], h, i])
                     _add_scaled(lines[top + k, left : left + line.size], Az[box, h, d] * Ay[box, i, k], line)
 
 
 @kernel
-def _spread_along(line: Array, A: Array, width: int, values: Array) -> None:
+def _adjoint_along_x(line: Array, A: Array, width: int, values: Array) -> None:
     bins, channels = values.shape
     line[:] = 0
     for j in range(bins):
@@ -153,19 +150,10 @@ def _spread_along(line: Array, A: Array, width: int, values: Array) -> None:
 
 @kernel
 def _weight_gradient(
-    x: Array,
-    y: Array,
-    rows: Array,
-    images: Array,
-    cells: Arrays,
-    weights: Arrays,
-    axis: int,
-    out: Array,
-    start: int,
-    stop: int,
+    x: Array, y: Array, rows: Array, images: Array, cells: Arrays, weights: Arrays, axis: int, out: Array
 ) -> None:
     (cz, cy, cx), (wz, wy, wx) = cells, weights
-    for box in rows[start:stop]:
+    for box in rows:
         for h, d, i, k in np.ndindex(cz.shape[1], cz.shape[2], cy.shape[1], cy.shape[2]):
             if cz[box, h, d] < 0 or cy[box, i, k] < 0 or wz[box, h, d] == 0 or wy[box, i, k] == 0:
                 continue
@@ -188,7 +176,7 @@ def suppress(columns: Array, run_ends: Array, threshold: float) -> Array:
         if kept[i]:
             top, left, bottom, right = y1[i], x1[i], y2[i], x2[i]
             area = max(bottom - top, 0.0) * max(right - left, 0.0)
-            # Unsigned indices spare the test for negative ones, and let the loop vectorise.
+            # Unsigned indices avoid the test for negative ones, and let the loop vectorise.
             for j in range(np.uint64(i + 1), np.uint64(run_ends[i])):
                 height = max(min(bottom, y2[j]) - max(top, y1[j]), 0.0)
                 shared = height * max(min(right, x2[j]) - max(left, x1[j]), 0.0)

@@ -54,11 +54,9 @@ def roi_max_pooling_2d(
     The first of equal cells wins, and NaN beats any number.
     """
     op = "roi_max_pooling_2d"
-    x = roi_map(op, "x", x)
-    regions = with_indices(op, [x], rois, roi_indices).regions(
-        Rounding(inclusive=False, exact=True), outsize, spatial_scale
-    )
-    return maximum_of_bins(op, x, regions, empty)
+    boxes = with_indices(op, [roi_map(op, "x", x)], rois, roi_indices)
+    regions = boxes.regions(Rounding(inclusive=False, exact=True), outsize, spatial_scale)
+    return maximum_of_bins(op, boxes.maps[0], regions, empty)
 
 
 @on_device("x", "rois")
@@ -68,8 +66,6 @@ def roi_pooling_2d(x: Tensor, rois: Tensor, outh: int, outw: int, spatial_scale:
     It is `roi_max_pooling_2d`, but a box includes its far corner and a bin off the map gives 0.
     """
     op = "roi_pooling_2d"
-    x = roi_map(op, "x", x)
-    regions = with_batch_column(op, x, "rois", rois).regions(
-        Rounding(inclusive=True, exact=True), (outh, outw), spatial_scale, "outh and outw"
-    )
-    return maximum_of_bins(op, x, regions, 0)
+    x, rule = roi_map(op, "x", x), Rounding(inclusive=True, exact=True)
+    boxes = with_batch_column(op, x, "rois", rois)
+    return maximum_of_bins(op, x, boxes.regions(rule, (outh, outw), spatial_scale, "outh and outw"), 0)

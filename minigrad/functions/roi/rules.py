@@ -36,12 +36,15 @@ class Entries(NamedTuple):
     weights: Any
 
 
-class Probes(NamedTuple):
-    """For each bin, the `counts` places that a maximum is taken over: `cells` plus `fractions`, if any."""
+class Candidates(NamedTuple):
+    """For each bin, the `counts` positions that a maximum is taken over: `cells` plus any `fractions`."""
 
     counts: Array  # (boxes, bins)
-    cells: Array  # (boxes, bins, the largest count), with the last place repeated to fill a row
+    cells: Array  # (boxes, bins, the largest count), with the last one repeated to fill a row
     fractions: Array | None
+
+    def astype(self, dtype: Any) -> "Candidates":
+        return self if self.fractions is None else self._replace(fractions=self.fractions.astype(dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,28 +55,27 @@ class Sampling:
     aligned: bool
 
     def entries(self, side: Side) -> Entries:
-        places, live, divisor = self._samples(side)
-        xp, low = side.xp, side.xp.floor(_values(places))
-        fraction, cells = places - low, low.astype(np.int64)
-        neighbours = [xp.where(live, cells, -1), xp.where(live & (low < side.size - 1), cells + 1, -1)]
+        coords, valid, divisor = self._samples(side)
+        xp, low = side.xp, side.xp.floor(_values(coords))
+        fraction, cells = coords - low, low.astype(np.int64)
+        neighbours = [xp.where(valid, cells, -1), xp.where(valid & (low < side.size - 1), cells + 1, -1)]
         shares = [(1 - fraction) / divisor, fraction / divisor]
-        weights = concat(shares, 2) if isinstance(places, Variable) else xp.concatenate(shares, 2)
+        weights = concat(shares, 2) if isinstance(coords, Variable) else xp.concatenate(shares, 2)
         return Entries(xp.concatenate(neighbours, 2), weights)
 
-    def probes(self, side: Side) -> Probes:
-        places, live, _ = self._samples(side)
-        count = live.sum(axis=2)
-        places = np.take_along_axis(places, _runs(live.argmax(axis=2), count), axis=2)
-        return Probes(count, places.astype(np.int64), places % 1)
+    def candidates(self, side: Side) -> Candidates:
+        coords, valid, _ = self._samples(side)
+        count = valid.sum(axis=2)
+        coords = np.take_along_axis(coords, _padded_ranges(valid.argmax(axis=2), count), axis=2)
+        return Candidates(count, coords.astype(np.int64), coords % 1)
 
     def leaves_map(self, side: Side) -> Array:
         """Whether a bin has a sample that is off the map, as (boxes, bins, 1)."""
         edges, length, samples = self._bins(side)
         divisor = side.xp.maximum(samples, 1)
-        first, last = (_places(side, edges, length, divisor, number) for number in (0, divisor - 1))
-        return (
-            (samples < 1) | (side.xp.minimum(first, last) < -1) | (side.xp.maximum(first, last) > side.size)
-        )
+        first, last = (_sample_coords(side, edges, length, divisor, number) for number in (0, divisor - 1))
+        low, high = side.xp.minimum(first, last), side.xp.maximum(first, last)
+        return (samples < 1) | (low < -1) | (high > side.size)
 
     def _bins(self, side: Side) -> tuple[Any, Any, Array]:
         """Each bin's start times the number of bins, the box's length, and the samples in a bin."""
@@ -81,49 +83,49 @@ class Sampling:
         start = side.start - 0.5 * self.aligned
         length = side.end - 0.5 * self.aligned - start
         if not self.aligned:
-            length = _choose(_values(length) >= 1, length, 1.0)
+            length = _where(_values(length) >= 1, length, 1.0)
         edges = start * side.bins + xp.arange(side.bins)[:, None] * length
         if ratio is None:
             return edges, length, xp.maximum(xp.ceil(_values(length) / side.bins), 0)
         return edges, length, xp.full_like(_values(length), ratio)
 
     def _samples(self, side: Side) -> tuple[Any, Array, Array]:
-        """The places, held on the map; which of them count; and how many samples a bin has in all."""
+        """The samples' coordinates, clipped to the map; which are valid; and the number in a bin."""
         xp, ratio, (edges, length, samples) = side.xp, self.ratios[side.axis], self._bins(side)
         if ratio is None:
             # A huge box has any number of samples, but they are over half a cell apart. So start at the
             # last one before the map, and take no more than can fall on it.
             before = (-side.bins - _values(edges)) * samples / xp.maximum(_values(length), 1)
             numbers = xp.where(samples > 2, xp.maximum(xp.floor(before) - 1, 0), 0)
-            numbers = numbers + xp.arange(_most(xp.minimum(samples, 2 * side.size + 6)))
+            numbers = numbers + xp.arange(_max_count(xp.minimum(samples, 2 * side.size + 6)))
         else:
             numbers = xp.arange(ratio)
         divisor = xp.maximum(samples, 1)
-        places = _places(side, edges, length, divisor, numbers)
-        live = (numbers < samples) & (_values(places) >= -1) & (_values(places) <= side.size)
-        return _held(places, 0, side.size - 1), live, divisor
+        coords = _sample_coords(side, edges, length, divisor, numbers)
+        valid = (numbers < samples) & (_values(coords) >= -1) & (_values(coords) <= side.size)
+        return _clip(coords, 0, side.size - 1), valid, divisor
 
 
 @dataclasses.dataclass(frozen=True)
 class Integration:
-    """Precise pooling: the mean over a bin of each cell's tent, `max(0, 1 - |distance|)`."""
+    """Precise pooling: the mean over a bin of each cell's tent function, `max(0, 1 - |distance|)`."""
 
     def entries(self, side: Side) -> Entries:
         xp, length = side.xp, side.end - side.start
-        proper = _values(length) / side.bins > 0
-        length = _choose(proper, length, 1.0)
+        nonempty = _values(length) / side.bins > 0
+        length = _where(nonempty, length, 1.0)
         low, high = (side.start + (xp.arange(side.bins)[:, None] + i) * length / side.bins for i in (0, 1))
         first = xp.clip(xp.floor(_values(low)), 0, side.size)
-        end = xp.where(proper, xp.clip(xp.floor(_values(high)) + 2, 0, side.size), first)
-        cells = first + xp.arange(_most(end - first))
+        end = xp.where(nonempty, xp.clip(xp.floor(_values(high)) + 2, 0, side.size), first)
+        cells = first + xp.arange(_max_count(end - first))
         low, high, weights = low - cells, high - cells, 0
-        # From the edges as they were rounded. Dividing by the bin's width would cost a thin box its digits.
-        span = _choose(_values(high) > _values(low), high - low, 1.0)
+        # From the edges as they were rounded. Dividing by the bin's width is inaccurate for a thin box.
+        span = _where(_values(high) > _values(low), high - low, 1.0)
         for foot, slope in ((-1, 1), (0, -1)):
-            # The part of the bin under one flank of the tent, times the height at the middle of that part.
-            a, b = _held(low, foot, foot + 1), _held(high, foot, foot + 1)
+            # The part of the bin under one half of the tent, times the height at the middle of that part.
+            a, b = _clip(low, foot, foot + 1), _clip(high, foot, foot + 1)
             whole = (_values(low) >= foot) & (_values(high) < foot + 1)
-            weights = _choose(~whole, (b - a) / span, 1.0) * (1 + (a + b) * (slope / 2)) + weights
+            weights = _where(~whole, (b - a) / span, 1.0) * (1 + (a + b) * (slope / 2)) + weights
         return Entries(xp.where(cells < end, cells, -1).astype(np.int64), weights)
 
 
@@ -136,34 +138,34 @@ class Rounding:
     exact: bool = False  # edge i is `i * length / bins`, and not i times a rounded width as in torchvision
 
     def entries(self, side: Side) -> Entries:
-        count, cells, _ = self.probes(side)
+        count, cells, _ = self.candidates(side)
         used = np.arange(cells.shape[2]) < count[..., None]
         return Entries(np.where(used, cells, -1), used / np.maximum(count, 1)[..., None])
 
-    def probes(self, side: Side) -> Probes:
+    def candidates(self, side: Side) -> Candidates:
         first, count = self.cells(side)
-        return Probes(count, _runs(first, count), None)
+        return Candidates(count, _padded_ranges(first, count), None)
 
     def cells(self, side: Side) -> tuple[Array, Array]:
         """The first cell of each bin and its number of cells, as (boxes, bins)."""
-        start, end = (_round(self._narrow(corner[..., 0])) for corner in (side.start, side.end))
-        length, steps = self._narrow(np.maximum(end - start + self.inclusive, 1)), np.arange(side.bins + 1)
+        start, end = (_round(self._to_single(corner[..., 0])) for corner in (side.start, side.end))
+        length, steps = self._to_single(np.maximum(end - start + self.inclusive, 1)), np.arange(side.bins + 1)
         if self.exact:
             edges = steps * length / side.bins
         else:
-            edges = self._narrow(steps * self._narrow(length / side.bins))
+            edges = self._to_single(steps * self._to_single(length / side.bins))
         first = np.clip(start + np.floor(edges[:, :-1]), 0, side.size).astype(np.int64)
         return first, np.clip(start + np.ceil(edges[:, 1:]), 0, side.size).astype(np.int64) - first
 
-    def _narrow(self, values: Array) -> Array:
+    def _to_single(self, values: Array) -> Array:
         return np.clip(values, -1e38, 1e38).astype(np.float32).astype(np.float64) if self.single else values
 
 
 Rule = Sampling | Integration | Rounding
 
 
-def _places(side: Side, edges: Any, length: Any, samples: Array, numbers: Any) -> Any:
-    """With one division, at the end, so that a sample that is on a cell comes out exactly there."""
+def _sample_coords(side: Side, edges: Any, length: Any, samples: Array, numbers: Any) -> Any:
+    """The samples' coordinates. One division, at the end, keeps a sample that is on a cell exactly there."""
     return (edges * samples + (numbers + 0.5) * length) / (side.bins * samples)
 
 
@@ -171,30 +173,28 @@ def _values(x: Any) -> Array:
     return x.array if isinstance(x, Variable) else x
 
 
-def _choose(condition: Array, x: Any, constant: Any) -> Any:
+def _where(condition: Array, x: Any, constant: Any) -> Any:
     xp = array_module(condition)
-    return (
-        where(condition, x, xp.asarray(constant))
-        if isinstance(x, Variable)
-        else xp.where(condition, x, constant)
-    )
+    if isinstance(x, Variable):
+        return where(condition, x, xp.asarray(constant))
+    return xp.where(condition, x, constant)
 
 
-def _held(x: Any, low: Any, high: Any) -> Any:
+def _clip(x: Any, low: Any, high: Any) -> Any:
     """`clip`, with the derivative from above at either bound, so that adjacent ranges never both pass it."""
     clipped = array_module(_values(x)).clip(_values(x), low, high)
-    return _choose((x.array >= low) & (x.array < high), x, clipped) if isinstance(x, Variable) else clipped
+    return _where((x.array >= low) & (x.array < high), x, clipped) if isinstance(x, Variable) else clipped
 
 
-def _most(counts: Array) -> int:
+def _max_count(counts: Array) -> int:
     return max(int(counts.max()), 1) if counts.size else 1
 
 
-def _runs(first: Array, count: Array) -> Array:
-    return first[..., None] + np.minimum(np.arange(_most(count)), np.maximum(count - 1, 0)[..., None])
+def _padded_ranges(first: Array, count: Array) -> Array:
+    return first[..., None] + np.minimum(np.arange(_max_count(count)), np.maximum(count - 1, 0)[..., None])
 
 
 def _round(values: Array) -> Array:
-    """Halves go away from zero."""
+    """The nearest whole numbers, with halves rounded away from zero."""
     whole = np.trunc(values)
     return whole + np.sign(values) * (np.abs(values - whole) >= 0.5)

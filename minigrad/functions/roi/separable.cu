@@ -1,6 +1,6 @@
-// Pooling by per-axis weights, and its transpose. A warp works on one bin or one cell at a time, with its
+// Pooling by per-axis weights, and its adjoint. A warp works on one bin or one cell at a time, with its
 // lanes across the channels: values are read coalesced, and weights once for the whole warp. A zero weight
-// is skipped, which keeps NaN where it belongs.
+// is skipped, which avoids 0 * NaN.
 
 using Box = Tables<const int, const Sum>;
 
@@ -11,7 +11,7 @@ struct Sums : Channels {
 
     __device__ void add(const T* array, int64 row, Sum weight) {
 #pragma unroll
-        for (int k = 0; k < WIDTH; ++k) values[k] += weight * Sum(array[row * count + held(k)]);
+        for (int k = 0; k < WIDTH; ++k) values[k] += weight * Sum(array[row * count + clamped(k)]);
     }
 };
 
@@ -32,7 +32,7 @@ __device__ void add_cells(
     }
 }
 
-// A warp for each run of each bin of each box.
+// A warp for each chunk of each bin of each box.
 extern "C" __global__ void pool(
     const __grid_constant__ Regions regions, const int64* images, const int64* levels, const int* all_spans,
     const Sum* weights, const Maps<const T> maps, T* y
@@ -56,11 +56,11 @@ extern "C" __global__ void pool(
     sums.each([&](int64 c, int k) { y[row * regions.channels + c] = T(sums.values[k]); });
 }
 
-// The bins of one box that hold the cell at `place`. Every lane of the warp must come here, to test one.
-struct Holders {
+// The bins of one box that cover the cell at `place`. All lanes of the warp must call it: each tests a bin.
+struct CoveringBins {
     int first[AXES], end[AXES];
 
-    __device__ Holders(const Regions& regions, const Box& box, const int (&place)[AXES]) {
+    __device__ CoveringBins(const Regions& regions, const Box& box, const int (&place)[AXES]) {
 #pragma unroll
         for (int axis = 0; axis < AXES; ++axis) {
             first[axis] = regions.bins[axis];
@@ -82,32 +82,32 @@ struct Holders {
 template <int AXIS = 0>
 __device__ bool add_bins(
     Sums& sums, const T* y, const Regions& regions, const Box& box, const int (&place)[AXES],
-    const Holders& holders, int64 row, Sum weight
+    const CoveringBins& covering, int64 row, Sum weight
 ) {
     bool any = AXIS == AXES;
     if constexpr (AXIS == AXES) {
         sums.add(y, row, weight);
     } else {
-        for (int bin = holders.first[AXIS]; bin < holders.end[AXIS]; ++bin) {
+        for (int bin = covering.first[AXIS]; bin < covering.end[AXIS]; ++bin) {
             Span span = box.span(AXIS, bin);
             Sum share = span.holds(place[AXIS]) ? box.weight(AXIS, span, place[AXIS]) : 0;
             if (share == 0) continue;
             int64 inner = row * regions.bins[AXIS] + bin;
-            any |= add_bins<AXIS + 1>(sums, y, regions, box, place, holders, inner, weight * share);
+            any |= add_bins<AXIS + 1>(sums, y, regions, box, place, covering, inner, weight * share);
         }
     }
     return any;
 }
 
-// `crew` warps share the footprint of each run of each box. They sum over the bins first, which leaves
-// one atomic for each cell and channel. The maps start as zeros.
-extern "C" __global__ void spread_by_box(
+// `warps_per_box` warps share the footprint of each chunk of each box. They sum over the bins first, which
+// leaves one atomic for each cell and channel. The maps start as zeros.
+extern "C" __global__ void adjoint_by_box(
     const __grid_constant__ Regions regions, const int64* images, const int64* levels, const int* spans,
-    const Sum* weights, const T* y, const Maps<Sum> maps, int64 crew
+    const Sum* weights, const T* y, const Maps<Sum> maps, int64 warps_per_box
 ) {
     Index work = warp_index();
     Sums sums(work, regions.channels);
-    Index member = peel(work, crew), cells = 1;
+    Index warp = peel(work, warps_per_box), cells = 1;
     if (work >= regions.boxes) return;
 
     Box box(regions, spans, weights, work);
@@ -117,14 +117,14 @@ extern "C" __global__ void spread_by_box(
         footprint[axis] = box.footprint(axis);
         cells *= max(footprint[axis].end - footprint[axis].first, 0);
     }
-    for (Index i = member; i < cells; i += Index(crew)) {
+    for (Index i = warp; i < cells; i += Index(warps_per_box)) {
         int place[AXES];
         Index rest = i;
 #pragma unroll
         for (int axis = AXES - 1; axis >= 0; --axis) {
             place[axis] = footprint[axis].first + peel(rest, footprint[axis].end - footprint[axis].first);
         }
-        if (!add_bins(sums, y, regions, box, place, Holders(regions, box, place), work, 1)) continue;
+        if (!add_bins(sums, y, regions, box, place, CoveringBins(regions, box, place), work, 1)) continue;
         int64 level = levels[work], cell = images[work];
 #pragma unroll
         for (int axis = 0; axis < AXES; ++axis) cell = cell * regions.size[level][axis] + place[axis];
@@ -135,9 +135,9 @@ extern "C" __global__ void spread_by_box(
     }
 }
 
-// With no atomics: a warp for each run of each cell of each map adds the boxes over it, in order.
+// With no atomics: a warp for each chunk of each cell of each map adds the boxes over it, in order.
 // `order` lists the boxes by level and image, and `starts` says where each of those pairs begins in it.
-extern "C" __global__ void spread_by_cell(
+extern "C" __global__ void adjoint_by_cell(
     const __grid_constant__ Regions regions, const int64* order, const int64* starts, const int* spans,
     const Sum* weights, const T* y, const Maps<Sum> maps
 ) {
@@ -168,7 +168,7 @@ extern "C" __global__ void spread_by_cell(
         for (unsigned hits = __ballot_sync(ALL_LANES, hit); hits; hits &= hits - 1) {
             int64 number = order[first + __ffs(hits) - 1];
             Box box(regions, spans, weights, number);
-            add_bins(sums, y, regions, box, place, Holders(regions, box, place), number, 1);
+            add_bins(sums, y, regions, box, place, CoveringBins(regions, box, place), number, 1);
         }
     }
     sums.each([&](int64 c, int k) { maps.of(level)[cell * regions.channels + c] = sums.values[k]; });

@@ -1,8 +1,8 @@
 """Pooling by per-axis weights, and all its derivatives.
 
-`sum(y * pool(maps))` is linear in the maps, in y and in each axis's weights. Pool and Spread are its
-gradients in y and in the maps, with weights that the kernels build. Only a gradient in the boxes needs
-the weights as Variables, and Face is any gradient of that form.
+The *form* `sum(y * pool(maps))` is linear in the maps, in y and in each axis's weights. Pool and PoolAdjoint
+are its gradients in y and in the maps, with weights that the kernels build. Only a gradient in the boxes
+needs the weights as Variables, and uses FormGradient.
 """
 
 import dataclasses
@@ -18,18 +18,18 @@ from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables,
 from minigrad.functions.indexing import where
 from minigrad.functions.masking import apply_mask
 from minigrad.functions.roi import kernels
-from minigrad.functions.roi.geometry import FAR, Regions
+from minigrad.functions.roi.geometry import MAX_COORD, Regions
 from minigrad.functions.roi.rules import Entries, Integration, Side
 from minigrad.functions.shape import concat
 from minigrad.functions.sparse.nodes import ChannelsLast
 from minigrad.functions.sparse.tables import block_size
 
 # What the entries and their graph take, for each cell or sample along a box.
-_BYTES_A_CELL = 400
+_CELL_BYTES = 400
 
 
 class Pool(Op):
-    """Inputs: the maps, and then the boxes in float64 if they are to get a gradient."""
+    """RoI pooling. Inputs: the maps, and then the boxes in float64 if they are to get a gradient."""
 
     def __init__(self, regions: Regions) -> None:
         self.regions, self.levels = regions, len(regions.shapes)
@@ -43,14 +43,14 @@ class Pool(Op):
         kept, found = self.get_retained_inputs(), {}
         maps, boxes = kept[: self.levels], kept[self.levels :]
         if indexes[0] < self.levels:
-            found = dict(enumerate(Spread(self.regions).apply((*grads, *boxes))))
+            found = dict(enumerate(PoolAdjoint(self.regions).apply((*grads, *boxes))))
         if self.levels in indexes:
             found[self.levels] = _box_gradient(self.regions, boxes[0], maps, grads[0])
         return [found[i] for i in indexes]
 
 
-class Spread(Op):
-    """Inputs: the pooled values, and then the boxes as in Pool."""
+class PoolAdjoint(Op):
+    """The adjoint of Pool. Inputs: the pooled values, and then the boxes as in Pool."""
 
     def __init__(self, regions: Regions) -> None:
         self.regions = regions
@@ -58,23 +58,21 @@ class Spread(Op):
     def forward(self, inputs: Arrays) -> Arrays:
         if len(inputs) > 1:
             self.retain_inputs((0, 1))
-        return tuple(kernels(inputs[0]).spread(inputs[0], self.regions))
+        return tuple(kernels(inputs[0]).pool_adjoint(inputs[0], self.regions))
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         kept, maps = self.get_retained_inputs(), _with_zeros(grads, self.regions)
-        return [
-            _box_gradient(self.regions, kept[1], maps, kept[0])
-            if i
-            else Pool(self.regions).apply((*maps, *kept[1:]))[0]
-            for i in indexes
-        ]
+        gradients = [Pool(self.regions).apply((*maps, *kept[1:]))[0]] if 0 in indexes else []
+        if 1 in indexes:
+            gradients.append(_box_gradient(self.regions, kept[1], maps, kept[0]))
+        return gradients
 
 
 # The operands of the form, each a list of Variables: the maps, y, and then the weights of each axis.
 MAPS, Y, WEIGHTS = range(3)
 
 
-class Face(Op):
+class FormGradient(Op):
     """The gradient of the form in one operand. Its inputs are the others, in order."""
 
     def __init__(self, regions: Regions, cells: list[Array], operand: int) -> None:
@@ -93,7 +91,7 @@ class Face(Op):
         given = [Entries(c, w[0] if w else xp.ones(c.shape)) for c, w in zip(self.cells, weights)]
         regions = dataclasses.replace(self.regions, given=tuple(given))
         if self.operand == MAPS:
-            return tuple(family.spread(y[0], regions))
+            return tuple(family.pool_adjoint(y[0], regions))
         if self.operand == Y:
             return (family.pool(maps, regions),)
         return (family.weight_gradient(maps, y[0], regions, self.operand - WEIGHTS),)
@@ -103,14 +101,13 @@ class Face(Op):
         found: dict[int, Variable] = {}
         operands[self.operand] = _with_zeros(grads, self.regions) if self.operand == MAPS else list(grads)
         for k in sorted({self.owners[i] for i in indexes}):
-            found |= dict(enumerate(Face(self.regions, self.cells, k).of(operands), self.owners.index(k)))
+            gradients = FormGradient(self.regions, self.cells, k).of(operands)
+            found |= dict(enumerate(gradients, self.owners.index(k)))
         return [found[i] for i in indexes]
 
     def _operands(self, inputs: Sequence[Any]) -> list[list[Any]]:
-        return [
-            [x for x, owner in zip(inputs, self.owners) if owner == k]
-            for k in range(WEIGHTS + len(self.cells))
-        ]
+        count = WEIGHTS + len(self.cells)
+        return [[x for x, owner in zip(inputs, self.owners) if owner == k] for k in range(count)]
 
 
 def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
@@ -118,40 +115,39 @@ def _box_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y
         return Variable(boxes.xp.zeros_like(boxes.array), requires_grad=False)
     maps, groups = ChannelsLast().apply(list(maps)), _groups(regions)
     if len(groups) < 2:
-        return _gradient_of_alike(regions, boxes, maps, y)
+        return _group_gradient(regions, boxes, maps, y)
     parts = []
     for rows in groups:
-        some = {
-            name: getattr(regions, name)[boxes.device.send(rows)] for name in ("boxes", "images", "levels")
-        }
+        index = boxes.device.send(rows)
+        some = {name: getattr(regions, name)[index] for name in ("boxes", "images", "levels")}
         with force_backprop_mode():
             corners = boxes[rows]
-        parts.append(_gradient_of_alike(dataclasses.replace(regions, **some), corners, maps, y[rows]))
+        parts.append(_group_gradient(dataclasses.replace(regions, **some), corners, maps, y[rows]))
     return concat(parts, 0)[np.argsort(np.concatenate(groups))]
 
 
 def _groups(regions: Regions) -> list[Array]:
-    """Rows of boxes whose entries fit a block. Those are as long as their largest box's, so it is by size."""
+    """Groups of rows whose entries fit a block. The largest box sets their length, so sizes are not mixed."""
     ratios, bins, groups = getattr(regions.rule, "ratios", [None]), max(regions.outsize), []
     sides = np.full(len(regions.boxes), bins * max(ratio or 1 for ratio in ratios))
     if None in ratios:
         sides = np.maximum(sides, regions.size_classes)
     for side in np.unique(sides).astype(int).tolist():
         rows = np.flatnonzero(sides == side)
-        most = block_size(regions.boxes, _BYTES_A_CELL, len(rows) * side) // side
+        most = block_size(regions.boxes, _CELL_BYTES, len(rows) * side) // side
         groups += [rows[span.slice] for span in blocks.every(len(rows), max(most, 1))]
     return groups
 
 
-def _gradient_of_alike(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
+def _group_gradient(regions: Regions, boxes: Variable, maps: Sequence[Variable], y: Variable) -> Variable:
     with force_backprop_mode():
         entries = _entries(regions, boxes)
     cells, weights = [e.cells for e in entries], [e.weights for e in entries]
     y = _without_empty_bins(y, entries)
     operands = [list(maps), ChannelsLast().apply([y]), *([w] for w in weights)]
-    gradients = [Face(regions, cells, WEIGHTS + axis).of(operands)[0] for axis in range(len(cells))]
+    gradients = [FormGradient(regions, cells, WEIGHTS + axis).of(operands)[0] for axis in range(len(cells))]
     if isinstance(regions.rule, Integration):
-        # A cell at the very foot of its tent has no weight and no slope. Its NaN must not get through.
+        # A cell at the very end of its tent function has no weight or slope. Its NaN must be dropped.
         xp = boxes.xp
         gradients = [
             where((w.array != 0) | xp.isfinite(g.array), g, xp.zeros(())) for w, g in zip(weights, gradients)
@@ -160,7 +156,7 @@ def _gradient_of_alike(regions: Regions, boxes: Variable, maps: Sequence[Variabl
 
 
 def _without_empty_bins(y: Variable, entries: Sequence[Entries]) -> Variable:
-    """A bin that reads nothing is flat, and must stop an infinite gradient."""
+    """`y` with 0 for NaN and infinity in the bins that read nothing, as those do not depend on the boxes."""
     reads: Any = True
     for axis, (cells, weights) in enumerate(entries):
         shape = [n if a in (0, 2 + axis) else 1 for a, n in enumerate(y.shape)]
@@ -173,17 +169,16 @@ def _without_empty_bins(y: Variable, entries: Sequence[Entries]) -> Variable:
 def _entries(regions: Regions, boxes: Variable) -> list[Entries]:
     """The weights of all levels at once, by differentiable ops."""
     xp, axes = boxes.xp, len(regions.outsize)
-    usable = (xp.isfinite(boxes.array).all(axis=1) & (regions.images >= 0) & (regions.levels >= 0))[:, None]
-    by_level = [(scale, FAR / scale, *shape[2:]) for scale, shape in zip(regions.scales, regions.shapes)]
+    valid = (xp.isfinite(boxes.array).all(axis=1) & (regions.images >= 0) & (regions.levels >= 0))[:, None]
+    by_level = [(s, MAX_COORD / s, *shape[2:]) for s, shape in zip(regions.scales, regions.shapes)]
     scale, reach, *sizes = xp.asarray(by_level, np.float64)[xp.maximum(regions.levels, 0)].T[..., None]
-    held = xp.clip(xp.where(usable, boxes.array, 0), -reach, reach)
-    corners = (where(held == boxes.array, boxes, held) * scale)[..., None, None]
+    clipped = xp.clip(xp.where(valid, boxes.array, 0), -reach, reach)
+    corners = (where(clipped == boxes.array, boxes, clipped) * scale)[..., None, None]
     entries = []
     for a, bins in enumerate(regions.outsize):
-        cells, weights = regions.rule.entries(
-            Side(a, corners[:, a], corners[:, axes + a], sizes[a][..., None], bins)
-        )
-        entries.append(Entries(xp.where(usable[..., None], cells, -1), weights))
+        side = Side(a, corners[:, a], corners[:, axes + a], sizes[a][..., None], bins)
+        cells, weights = regions.rule.entries(side)
+        entries.append(Entries(xp.where(valid[..., None], cells, -1), weights))
     return entries
 
 

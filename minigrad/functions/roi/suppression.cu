@@ -6,7 +6,7 @@
 using Word = unsigned long long;
 constexpr int BITS = 64;
 
-// Which later boxes of its own run each box would suppress. A warp's lanes take neighbouring rows, so
+// Which later boxes of its own group each box would suppress. A warp's lanes take neighbouring rows, so
 // they all read the same other box at once.
 extern "C" __global__ void find_overlaps(
     const double* boxes, const int64* run_ends, double threshold, int64 count, int64 first_row, int64 rows,
@@ -27,22 +27,22 @@ extern "C" __global__ void find_overlaps(
 extern "C" __global__ void keep_in_order(
     const Word* overlaps, int64 first_row, int64 rows, int64 words, Word* removed, bool* kept
 ) {
-    __shared__ Word among_themselves[BITS];
+    __shared__ Word within_word[BITS];
     for (int64 row = 0; row < rows; row += BITS) {
         int64 word = (first_row + row) / BITS;
-        int count = min(rows - row, int64(BITS)), me = threadIdx.x;
-        if (me < count) among_themselves[me] = overlaps[(row + me) * words + word];
+        int count = min(rows - row, int64(BITS)), thread = threadIdx.x;
+        if (thread < count) within_word[thread] = overlaps[(row + thread) * words + word];
         __syncthreads();
 
-        Word gone = removed[word];
+        Word suppressed = removed[word];
         for (int i = 0; i < count; ++i) {
-            if (!(gone >> i & 1)) gone |= among_themselves[i];
+            if (!(suppressed >> i & 1)) suppressed |= within_word[i];
         }
-        if (me < count) kept[first_row + row + me] = !(gone >> me & 1);
-        for (int64 later = word + 1 + me; later < words; later += BLOCK) {
+        if (thread < count) kept[first_row + row + thread] = !(suppressed >> thread & 1);
+        for (int64 later = word + 1 + thread; later < words; later += BLOCK) {
             Word bits = removed[later];
             for (int i = 0; i < count; ++i) {
-                if (!(gone >> i & 1)) bits |= overlaps[(row + i) * words + later];
+                if (!(suppressed >> i & 1)) bits |= overlaps[(row + i) * words + later];
             }
             removed[later] = bits;
         }

@@ -12,7 +12,7 @@ from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import index_array, on_device, shaped, variable
 from minigrad.functions.roi import kernels
 from minigrad.functions.roi.arguments import box_variable, finite_rows
-from minigrad.functions.roi.geometry import FAR
+from minigrad.functions.roi.geometry import MAX_COORD
 
 
 @on_device("boxes", "scores", "groups")
@@ -33,7 +33,7 @@ def suppress(
     xp, corners = boxes.xp, finite_rows(op, "boxes", boxes)
 
     def kept(rows: Array, run_ends: Array) -> Array:
-        columns = xp.ascontiguousarray(xp.clip(corners[rows], -FAR, FAR).T)
+        columns = xp.ascontiguousarray(xp.clip(corners[rows], -MAX_COORD, MAX_COORD).T)
         return kernels(corners).suppress(columns, run_ends, threshold)
 
     return keep_best(op, len(corners), scores, groups, name, kept)
@@ -42,7 +42,10 @@ def suppress(
 def keep_best(
     op: str, count: int, scores: Any, groups: Any, name: str, kept: Callable[[Array, Array], Array]
 ) -> Array:
-    """`kept` takes the rows in order, and where each one's run ends. `name` is what `op` calls the groups."""
+    """The indices of the kept boxes, by falling score. `name` is what `op` calls the groups.
+
+    `kept` takes the sorted rows and the end of each one's group, and returns a mask.
+    """
     scores = shaped(op, "scores", variable(op, "scores", scores), (count,))
     if scores.dtype.kind not in "iuf":
         raise bad_type(op, "scores", "hold real numbers", scores.dtype)

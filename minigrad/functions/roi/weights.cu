@@ -40,5 +40,5 @@ extern "C" __global__ void build_weights(
     }
     footprint.first = warp_reduce(footprint.first, [](int a, int b) { return min(a, b); });
     footprint.end = warp_reduce(footprint.end, [](int a, int b) { return max(a, b); });
-    if (lane_index() == 0) store(tables.place(axis, regions.most_bins), footprint);
+    if (lane_index() == 0) store(tables.place(axis, regions.max_bins), footprint);
 }

@@ -1,1 +1,1 @@
-"""Ops that read a map between its cells. Each is some geometry, and then the sparse map."""
+"""Ops that read a map between its cells. Each computes coordinates, and then applies the sparse map."""

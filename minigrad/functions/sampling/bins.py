@@ -1,4 +1,4 @@
-"""The mean of RoIAlign's samples, for bins that are turned, moved or read from planes of their own."""
+"""The means of bins that are rotated, have offsets, or read planes of their own."""
 
 import dataclasses
 import functools
@@ -13,17 +13,15 @@ from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.engine import Variable, as_variable
 from minigrad.functions.indexing import GetItem, where
-from minigrad.functions.joining import separate
 from minigrad.functions.roi.arguments import Boxes
-from minigrad.functions.roi.geometry import FAR
-from minigrad.functions.sampling.interpolation import CORNER_BYTES, NOWHERE, corners, evenly, linear, reads
-from minigrad.functions.shape import cast, flatten
-from minigrad.functions.sparse.forms import Reads, SparseForm, evaluate
+from minigrad.functions.sampling.interpolation import CORNER_BYTES, OFF_MAP, corners, linear, sliced
+from minigrad.functions.shape import flatten
+from minigrad.functions.sparse.forms import SlicedEntries, SparseForm, evaluate
 from minigrad.functions.sparse.tables import Block, Table, Tile, block_size, spans, tiled, tiles
 from minigrad.functions.sums import broadcast_to
 
 # In one call. It bounds the time, as memory does not depend on it.
-MOST_SAMPLES = 2**26
+MAX_SAMPLES = 2**26
 
 
 class Planes(NamedTuple):
@@ -41,16 +39,16 @@ class Planes(NamedTuple):
     def origins_of(self, tile: Tile) -> Array:
         return functools.reduce(lambda a, b: a + b, map(tile.of, self.origins))
 
-    def reads(self, tile: Tile, sources: Array, targets: Array) -> Reads:
+    def sliced(self, tile: Tile, sources: Array, targets: Array | None) -> SlicedEntries:
         cells = Span(0, self.shape[0] * math.prod(self.shape[2:]))
-        return reads(sources, targets, cells, tile.flat, self.shape[1])
+        return sliced(sources, targets, cells, tile.flat, self.shape[1])
 
     def pooled(
-        self, x: Variable, shape: Shape, table: Table, entries: int, places: list[Variable]
+        self, x: Variable, shape: Shape, table: Table, entries: int, coords: list[Variable]
     ) -> Variable:
-        """(R, C, oh, ow), for a `shape` of (R, oh, ow)."""
+        """The result, (R, C, oh, ow), for a `shape` of (R, oh, ow)."""
         form = SparseForm((x.shape, (shape[0], x.shape[1], *shape[1:])), x.dtype, entries)
-        return evaluate(form, [x], table, places)
+        return evaluate(form, [x], table, coords)
 
 
 class Lattice:
@@ -78,11 +76,12 @@ def lattice_table(
     like: Array,
     bytes_each: int,
     lattice_of: Callable[[Tile], Lattice],
-    weigh: Callable[..., tuple[Reads, Variable]],
+    weigh: Callable[..., tuple[SlicedEntries, Variable]],
 ) -> tuple[Table, int]:
     """The table of bins that differ in their numbers of points, and how many points there are in all.
 
-    `weigh` takes a tile, the two results of `Lattice.points`, and the places. A block may end inside a bin.
+    `weigh` takes a tile, the two results of `Lattice.points`, and the coordinates.
+    A block may end inside a bin.
     """
     parts, counts = tiles(shape, block_size(like, bytes_each)), []
     lattice = functools.lru_cache(1)(lambda i: lattice_of(parts[i]))
@@ -91,8 +90,8 @@ def lattice_table(
         check_count(op, sum(counts))
     most = block_size(like, bytes_each, sum(counts))
 
-    def weigh_span(i: int, span: Span, *places: Variable) -> tuple[Reads, Variable]:
-        return weigh(parts[i], *lattice(i).points(span), *places)
+    def weigh_span(i: int, span: Span, *coords: Variable) -> tuple[SlicedEntries, Variable]:
+        return weigh(parts[i], *lattice(i).points(span), *coords)
 
     def table() -> Iterator[Block]:
         for i, count in enumerate(counts):
@@ -114,15 +113,15 @@ class Bins:
     def mean(
         self, x: Variable, starts: list[Variable], lengths: list[Variable], frame: Sequence[Variable] = ()
     ) -> Variable:
-        """(R, C, oh, ow), from Variables that are in cells and broadcast to (R, oh, ow).
+        """The bins' means, (R, C, oh, ow), from Variables that are in cells and broadcast to (R, oh, ow).
 
-        Turned boxes lie along their own axes, and have a `frame`: cy, cx, and the angle's cosine and sine.
+        Rotated boxes lie along their own axes, and have a `frame`: cy, cx, and the angle's cosine and sine.
         """
-        xp, shape, places = x.xp, (len(starts[0]), *self.outsize), [*starts, *lengths, *frame]
+        xp, shape, coords = x.xp, (len(starts[0]), *self.outsize), [*starts, *lengths, *frame]
         each = math.prod(ratio or 1 for ratio in self.ratios)
         check_count(self.op, count := math.prod(shape) * each)
         if None in self.ratios:
-            arrays = [place.array for place in places]
+            arrays = [coord.array for coord in coords]
             lattice_of = functools.partial(self._lattice, arrays)
             table, count = lattice_table(self.op, shape, x.array, 4 * CORNER_BYTES, lattice_of, self._weigh)
         else:
@@ -131,13 +130,13 @@ class Bins:
             table = tiled(
                 shape, most, lambda tile, *parts: self._weigh(tile, None, [down[:, None], across], *parts)
             )
-        return self.planes.pooled(x, shape, table, 4 * count, places)
+        return self.planes.pooled(x, shape, table, 4 * count, coords)
 
     def _weigh(
-        self, tile: Tile, owners: Array | None, numbers: list[Array], *places: Variable
-    ) -> tuple[Reads, Variable]:
-        """For samples with those `numbers` in their bins. With no `owners`, every bin has them all."""
-        planes, xp, dtype = self.planes, places[0].xp, sum_dtype(self.planes.dtype)
+        self, tile: Tile, owners: Array | None, numbers: list[Array], *coords: Variable
+    ) -> tuple[SlicedEntries, Variable]:
+        """The entries and weights of samples `numbers` of bins `owners`, or of every bin if that is None."""
+        planes, xp, dtype = self.planes, coords[0].xp, sum_dtype(self.planes.dtype)
 
         def each(values: Any) -> Any:
             if isinstance(values, float):
@@ -148,46 +147,64 @@ class Bins:
                 return GetItem((owners,)).apply((flatten(broadcast_to(values, tile.shape)),))[0]
             return xp.broadcast_to(values, tile.shape).reshape(-1)[owners]
 
-        along, shares = [], 1.0
+        along, inverse_count = [], 1.0
         for axis, (n, ratio, number) in enumerate(zip(self.outsize, self.ratios, numbers)):
-            length = places[2 + axis]
+            length = coords[2 + axis]
             count = float(ratio) if ratio else xp.maximum(xp.ceil(length.array / n), 1)
             # One division, at the end, so that a sample that is on a cell comes out exactly there.
-            edges, counts = _edges(tile, axis, places[axis], length, n) * count, each(count)
+            edges, counts = _edges(tile, axis, coords[axis], length, n) * count, each(count)
             along.append((each(edges) + each(length) * (number + 0.5)) / (counts * n))
-            shares = shares / counts
+            inverse_count = inverse_count / counts
         v, u = along
-        if frame := places[4:]:
+        if frame := coords[4:]:
             cy, cx, cos, sin = map(each, frame)
             v, u = cy + v * cos + u * sin, cx - v * sin + u * cos
         axes = []
         for source, size, stride in zip((v, u), planes.size, (planes.size[1] * planes.step, planes.step)):
             at = source.array
-            held = xp.where((at >= -1) & (at <= size), xp.clip(at, 0.0, size - 1.0), -2.0)
-            axes.append(linear(source, held, (at >= 0) & (at < size - 1), size, stride, dtype))
-        factors = shares if owners is None else xp.asarray(shares).astype(dtype)
+            clipped = xp.where((at >= -1) & (at <= size), xp.clip(at, 0.0, size - 1.0), -2.0)
+            axes.append(linear(source, clipped, (at >= 0) & (at < size - 1), size, stride, dtype))
+        factors = inverse_count if owners is None else xp.asarray(inverse_count).astype(dtype)
         sources, weights = corners(axes, each(planes.origins_of(tile)), factors)
-        targets = evenly(len(sources), tile.flat.size if owners is None else len(owners), sources)
-        return planes.reads(tile, sources, targets if owners is None else owners[targets]), weights
+        if owners is None:
+            return planes.sliced(tile, sources, None), weights
+        return planes.sliced(tile, sources, owners[xp.arange(len(sources)) // 4]), weights
 
     def _lattice(self, arrays: list[Array], tile: Tile) -> Lattice:
-        """A huge box has any number of samples, so this has only those that may fall on the map."""
-        xp, places, firsts, taken = array_module(arrays[0]), list(map(tile.of, arrays)), [], []
-        for axis, (low, high) in enumerate(_reach(self.planes.size, places[4:])):
-            n, ratio, length = self.outsize[axis], self.ratios[axis], places[2 + axis]
+        """The samples of a tile that may fall on the map. A huge box has far more in all."""
+        xp, coords, firsts, taken = array_module(arrays[0]), list(map(tile.of, arrays)), [], []
+        for axis, (low, high) in enumerate(_map_bounds(self.planes.size, coords[4:])):
+            n, ratio, length = self.outsize[axis], self.ratios[axis], coords[2 + axis]
             count = xp.full_like(length, ratio) if ratio else xp.maximum(xp.ceil(length / n), 0)
             first, end = xp.zeros_like(count), count
             if not ratio:
-                edge = _edges(tile, axis, places[axis], length, n) / n
+                edge = _edges(tile, axis, coords[axis], length, n) / n
                 step = xp.maximum(length / n / xp.maximum(count, 1), 0.5)
                 first, end = (
-                    xp.where(count > 1, xp.clip(xp.floor((place - edge) / step) + more, 0, count), few)
-                    for place, more, few in ((low, -1, first), (high, 2, end))
+                    xp.where(count > 1, xp.clip(xp.floor((coord - edge) / step) + more, 0, count), few)
+                    for coord, more, few in ((low, -1, first), (high, 2, end))
                 )
                 end = xp.minimum(end, first + 2 * (high - low) // 1 + 4)
             firsts.append(first)
             taken.append(xp.where(end > first, end - first, 0))
         return Lattice(tile, firsts, taken)
+
+
+def mean_of_cells(op: str, x: Variable, planes: Planes, firsts: list[Array], counts: list[Array]) -> Variable:
+    """The means of bins of whole cells. `firsts` and `counts` each have an (R, oh) and an (R, ow)."""
+    xp, shape = x.xp, (*firsts[0].shape, firsts[1].shape[1])
+    firsts, counts = ([down[:, :, None], across[:, None]] for down, across in (firsts, counts))
+
+    def lattice_of(tile: Tile) -> Lattice:
+        return Lattice(tile, list(map(tile.of, firsts)), list(map(tile.of, counts)))
+
+    def weigh(tile: Tile, owners: Array, cells: list[Array]) -> tuple[SlicedEntries, Variable]:
+        origins = xp.broadcast_to(planes.origins_of(tile), tile.shape).reshape(-1)
+        sources = origins[owners] + (cells[0] * planes.size[1] + cells[1]) * planes.step
+        weights = 1.0 / (tile.of(counts[0]) * tile.of(counts[1])).reshape(-1)[owners]
+        return planes.sliced(tile, sources, owners), as_variable(weights.astype(sum_dtype(planes.dtype)))
+
+    return planes.pooled(x, shape, *lattice_table(op, shape, x.array, CORNER_BYTES, lattice_of, weigh), [])
 
 
 def _edges(tile: Tile, axis: int, start: Any, length: Any, bins: int) -> Any:
@@ -197,46 +214,27 @@ def _edges(tile: Tile, axis: int, start: Any, length: Any, bins: int) -> Any:
     return start * bins + length * (numbers if axis else numbers[:, None])
 
 
-def _reach(size: Shape, frame: list[Array]) -> list[tuple[Any, Any]]:
+def _map_bounds(size: Shape, frame: list[Array]) -> list[tuple[Any, Any]]:
     """The bounds of the map along each axis of a box."""
     if not frame:
         return [(-1.0, float(n)) for n in size]
     cy, cx, cos, sin = frame
-    dy, dx, half_y, half_x = (
-        (size[0] - 1) / 2 - cy,
-        (size[1] - 1) / 2 - cx,
-        (size[0] + 1) / 2,
-        (size[1] + 1) / 2,
-    )
+    dy, dx = (size[0] - 1) / 2 - cy, (size[1] - 1) / 2 - cx
+    half_y, half_x = (size[0] + 1) / 2, (size[1] + 1) / 2
     middles = dy * cos - dx * sin, dy * sin + dx * cos
     halves = half_y * abs(cos) + half_x * abs(sin), half_y * abs(sin) + half_x * abs(cos)
     return [(middle - half, middle + half) for middle, half in zip(middles, halves)]
 
 
 def check_count(op: str, samples: int) -> None:
-    if samples > MOST_SAMPLES:
-        raise bad_value(
-            op, "the boxes", f"have at most {MOST_SAMPLES} samples in one call", f"{samples} or more"
-        )
+    if samples > MAX_SAMPLES:
+        rule = f"have at most {MAX_SAMPLES} samples in one call"
+        raise bad_value(op, "the boxes", rule, f"{samples} or more")
 
 
-def in_cells(boxes: Boxes, scales: list[float], box_grad: bool) -> list[Variable]:
-    """Each column times its scale, as (R, 1, 1) in float64. A bad row, with `check_values` off, is zeros."""
-    xp, send = boxes.corners.xp, boxes.corners.device.send
-    reach = send(np.array([FAR / scale for scale in scales]))
-    held = as_variable(xp.clip(xp.where(usable(boxes)[:, None], boxes.array, 0.0), -reach, reach))
-    if box_grad and boxes.corners.requires_grad:
-        held = where(held.array == boxes.array, cast(boxes.corners, np.float64), held)
-    return list(separate((held * send(np.array(scales)))[..., None, None], 1))
-
-
-def usable(boxes: Boxes) -> Array:
-    return boxes.corners.xp.isfinite(boxes.array).all(axis=1) & (boxes.images >= 0)
-
-
-def first_cells(boxes: Boxes, cells_an_image: int) -> Array:
-    """That of each box's image, as (R, 1, 1)."""
-    return boxes.corners.xp.where(usable(boxes), boxes.images * cells_an_image, NOWHERE)[:, None, None]
+def first_cells(boxes: Boxes, cells_per_image: int) -> Array:
+    """The first cell of each box's image, as (R, 1, 1)."""
+    return boxes.corners.xp.where(boxes.valid(), boxes.images * cells_per_image, OFF_MAP)[:, None, None]
 
 
 def at_least(x: Variable, least: float) -> Variable:

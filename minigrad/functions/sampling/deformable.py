@@ -1,4 +1,4 @@
-"""Deformable convolution: `sum(y * W * shares * x[sources])` is linear in each of its four operands."""
+"""Deformable convolution: `sum(y * W * weights * x[sources])` is linear in each of its four operands."""
 
 import dataclasses
 import math
@@ -16,14 +16,16 @@ from minigrad.functions._arguments import floats, on_device, shaped
 from minigrad.functions._windows import Window, sliding
 from minigrad.functions.channelwise import bias
 from minigrad.functions.joining import separate
-from minigrad.functions.sampling.interpolation import CORNER_BYTES, corners, evenly, linear, reads, spoil
+from minigrad.functions.sampling.interpolation import CORNER_BYTES, corners, linear, mark_nan, sliced
 from minigrad.functions.shape import cast, reshape, transpose
 from minigrad.functions.sparse import kernels
-from minigrad.functions.sparse.forms import Form, Maps, Reads, evaluate
+from minigrad.functions.sparse.forms import Form, Maps, SlicedEntries, evaluate
 from minigrad.functions.sparse.nodes import ChannelsLast
 from minigrad.functions.sparse.tables import Tile, block_size, tiled
 
 X, WEIGHTS, Y = range(3)
+# The sources of a tile's corners, and the tile's output positions.
+_Pattern = tuple[Array, blocks.Span]
 
 
 @on_device("x", "offset", "W", "b", "mask")
@@ -76,7 +78,7 @@ def deform(
     groups: Any,
     mask: Any,
 ) -> Variable:
-    """`names` is what `op` calls x, W and b."""
+    """Check the arguments and run the convolution. `names` is what `op` calls x, W and b."""
     x, W, offset = floats(op, names[0], x, 4), floats(op, names[1], W, 4), floats(op, "offset", offset, 4)
     if W.size == 0:
         raise bad_value(op, names[1], "have no empty axis", f"shape {W.shape}")
@@ -86,11 +88,9 @@ def deform(
         rule = f"have {W.shape[1] * groups} channels, as {names[1]} is {W.shape} and groups is {groups}"
         raise bad_value(op, names[0], rule, f"shape {x.shape}")
     window = sliding(op, x.shape[2:], W.shape[2:], stride, pad, dilate, False)
-    parts, rest = divmod(offset.shape[1], 2 * window.taps)
-    if rest or not parts or x.shape[1] % parts:
-        rule = (
-            f"have {2 * window.taps} channels, or that many for each of some groups that divide {x.shape[1]}"
-        )
+    channels, (parts, rest) = x.shape[1], divmod(offset.shape[1], 2 * window.taps)
+    if rest or not parts or channels % parts:
+        rule = f"have {2 * window.taps} channels, or that many for each of some groups that divide {channels}"
         raise bad_value(op, "offset", rule, f"shape {offset.shape}")
     shaped(op, "offset", offset, (len(x), offset.shape[1], *window.small))
     if mask is not None:
@@ -101,54 +101,43 @@ def deform(
     (wide,) = ChannelsLast().apply((cast(x, sum_dtype(x.dtype)),))
     positions, each = (len(x), *window.small), window.taps * parts
     shapes, samples = (x.shape, W.shape, (len(x), len(W), *window.small)), math.prod(positions) * each
-    taps = _Taps(shapes, wide.dtype, 4 * samples, window, parts, int(groups))
+    taps = _DeformableForm(shapes, wide.dtype, 4 * samples, window, parts, int(groups))
     table = tiled(positions, block_size(x.array, 4 * CORNER_BYTES, samples) // each, taps.weigh)
-    moves = separate(reshape(offset, (len(x), each, 2, *window.small)), 2)
-    places = [
+    offsets = separate(reshape(offset, (len(x), each, 2, *window.small)), 2)
+    coords = [
         transpose(reshape(values, (len(x), parts, *window.ksize, *window.small)), (0, 4, 5, 2, 3, 1))
-        for values in (moves if mask is None else (*moves, mask))
+        for values in (offsets if mask is None else (*offsets, mask))
     ]
-    y = spoil(evaluate(taps, [wide, cast(W, wide.dtype)], table, places), _lost(offset.array, taps))
+    y = mark_nan(evaluate(taps, [wide, cast(W, wide.dtype)], table, coords), _nan_outputs(offset.array, taps))
     return cast(y if b is None else bias(y, b), x.dtype)
 
 
 @dataclasses.dataclass
-class _Taps(Form):
-    """The form. Its places are dy, dx and any mask, each by image, position, tap and part."""
+class _DeformableForm(Form):
+    """The convolution as a Form. Its coordinates are dy, dx and any mask, by image, position, tap, part."""
 
     window: Window
     parts: int  # of the input channels, each with its own offsets. Each part of a cell counts as a cell.
     groups: int
 
-    def weigh(self, tile: Tile, *places: Variable) -> tuple[tuple[Array, blocks.Span], Variable]:
-        """The sources of the tile's corners, its positions, and the corners' shares."""
-        xp, window, parts, (height, width) = places[0].xp, self.window, self.parts, self.window.large
+    def weigh(self, tile: Tile, *coords: Variable) -> tuple[_Pattern, Variable]:
+        xp, window, parts, (height, width) = coords[0].xp, self.window, self.parts, self.window.large
         images, *lines = (xp.arange(n) + own.start for n, own in zip(tile.shape, tile.slices))
         axes = []
-        for axis, source in enumerate(places[:2]):
+        for axis, source in enumerate(coords[:2]):
             starts = lines[axis] * float(window.stride[axis]) - window.before[axis]
             plain = starts[:, None] + xp.arange(window.ksize[axis]) * float(window.dilate[axis])
             plain = plain[None, :, None, :, None] if axis else plain[:, None, :, None, None]
             moved, stride = source.array.astype(np.float64, "C") + plain, parts * (1 if axis else width)
             axes.append(linear(source, moved, 1.0, window.large[axis], stride, self.dtype))
         origins = images.reshape(len(images), 1, 1, 1, 1, 1) * (height * width * parts) + xp.arange(parts)
-        sources, shares = corners(axes, origins, cast(places[2], self.dtype) if places[2:] else None)
-        return (sources, tile.flat), shares
+        sources, weights = corners(axes, origins, cast(coords[2], self.dtype) if coords[2:] else None)
+        return (sources, tile.flat), weights
 
-    def add(
-        self,
-        pattern: tuple[Array, blocks.Span],
-        weights: Array,
-        given: Maps,
-        out: Maps,
-        products: Array | None,
-    ) -> None:
+    def add(self, pattern: _Pattern, weights: Array, given: Maps, out: Maps, products: Array | None) -> None:
         xp, sparse, arrays = array_module(pattern[0]), kernels(pattern[0]), array_kernels(pattern[0])
-        groups, outputs, width = (
-            self.groups,
-            self.shapes[Y][1] // self.groups,
-            self.shapes[X][1] // self.parts,
-        )
+        groups, width = self.groups, self.shapes[X][1] // self.parts
+        outputs = self.shapes[Y][1] // groups
         flat = (1, -1, width), (groups, outputs, -1), (-1, groups, outputs)
         given, out = ({k: a.reshape(flat[k]) for k, a in maps.items()} for maps in (given, out))
         for rows, own, (entries, cells, _) in self._columns(*pattern):
@@ -167,7 +156,9 @@ class _Taps(Form):
                 if products is not None:
                     sparse.products(given[X][0, cells], columns[0], entries, products[own])
 
-    def _columns(self, sources: Array, positions: blocks.Span) -> Iterator[tuple[slice, slice, Reads]]:
+    def _columns(
+        self, sources: Array, positions: blocks.Span
+    ) -> Iterator[tuple[slice, slice, SlicedEntries]]:
         """Some of the positions, their entries, and the map from the cells of their images to their taps.
 
         The samples of all channels exist for those positions only.
@@ -184,37 +175,30 @@ class _Taps(Form):
             own = slice(4 * each * span.start, 4 * each * span.stop)
             images = blocks.Span(start // per_image * cells, -(-stop // per_image) * cells)
             taps = blocks.Span(0, span.size * each)
-            targets = evenly(4 * taps.size, taps.size, sources)
-            yield (
-                slice(start, stop),
-                own,
-                reads(sources[own] - images.start, targets, images, taps, channels // self.parts),
-            )
+            entries = sliced(sources[own] - images.start, None, images, taps, channels // self.parts)
+            yield slice(start, stop), own, entries
 
     def _by_group(self, columns: Array) -> Array:
-        """From a row for each position, tap and part, to (groups, positions, taps * channels a group)."""
+        """The columns, which have a row for each position, tap and part, as (groups, positions, -1)."""
         depth, taps = self.shapes[WEIGHTS][1], self.window.taps
         grouped = columns.reshape(-1, taps, self.groups, depth).transpose(2, 0, 1, 3)
         return grouped.reshape(self.groups, -1, taps * depth)
 
     def _by_part(self, grouped: Array) -> Array:
         """The inverse of `_by_group`."""
-        columns = grouped.reshape(self.groups, -1, self.window.taps, self.shapes[WEIGHTS][1]).transpose(
-            1, 2, 0, 3
-        )
-        return (
-            array_module(grouped).ascontiguousarray(columns).reshape(1, -1, self.shapes[X][1] // self.parts)
-        )
+        columns = grouped.reshape(self.groups, -1, self.window.taps, self.shapes[WEIGHTS][1])
+        columns = array_module(grouped).ascontiguousarray(columns.transpose(1, 2, 0, 3))
+        return columns.reshape(1, -1, self.shapes[X][1] // self.parts)
 
 
-def _lost(offset: Array, taps: _Taps) -> Array:
+def _nan_outputs(offset: Array, taps: _DeformableForm) -> Array:
     """The outputs that a NaN offset moves: those of the groups that read its part of the channels."""
     xp, (batch, outputs, *size) = array_module(offset), taps.shapes[Y]
-    lost = xp.isnan(offset)
+    is_nan = xp.isnan(offset)
     if taps.parts == 1 or taps.groups == 1:
-        return lost.any(1, keepdims=True)
-    lost = lost.reshape(batch, taps.parts, offset.shape[1] // taps.parts, *size).any(2)
+        return is_nan.any(1, keepdims=True)
+    is_nan = is_nan.reshape(batch, taps.parts, offset.shape[1] // taps.parts, *size).any(2)
     pieces = math.lcm(taps.parts, taps.groups)  # Each lies in one part and in one group.
-    lost = lost[:, xp.arange(pieces) * taps.parts // pieces]
-    lost = lost.reshape(batch, taps.groups, pieces // taps.groups, *size).any(2)
-    return lost[:, xp.arange(outputs) * taps.groups // outputs]
+    is_nan = is_nan[:, xp.arange(pieces) * taps.parts // pieces]
+    is_nan = is_nan.reshape(batch, taps.groups, pieces // taps.groups, *size).any(2)
+    return is_nan[:, xp.arange(outputs) * taps.groups // outputs]

@@ -11,22 +11,14 @@ from minigrad.backends.devices import Array, Shape, array_module, sum_dtype
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device
 from minigrad.functions.joining import separate
-from minigrad.functions.linear_algebra import linear as linear_layer
+from minigrad.functions.linear_algebra import linear
 from minigrad.functions.roi.arguments import roi_map
-from minigrad.functions.sampling.interpolation import (
-    CORNER_BYTES,
-    corners,
-    evenly,
-    linear,
-    nearest,
-    reads,
-    spoil,
-)
+from minigrad.functions.sampling import interpolation
 from minigrad.functions.shape import cast, reshape, rollaxis
-from minigrad.functions.sparse.forms import Reads, SparseForm, evaluate
+from minigrad.functions.sparse.forms import SlicedEntries, SparseForm, evaluate
 from minigrad.functions.sparse.tables import Tile, block_size, tiled
 
-_LONGEST_SIDE = 2**24
+_MAX_SIDE = 2**24
 
 
 @on_device("x", "grid")
@@ -73,7 +65,7 @@ def affine_grid(theta: Tensor, size: Any, align_corners: bool = False) -> Variab
     check_flags(op, align_corners=align_corners)
     if not is_sequence(size) or len(size) not in (4, 5):
         raise bad_value(op, "size", "be (N, C, H, W) or (N, C, D, H, W)", repr(size))
-    sides = grid_size(op, "size", size[2:], len(size) - 2, _LONGEST_SIDE)
+    sides = grid_size(op, "size", size[2:], len(size) - 2, _MAX_SIDE)
     theta = _matrices(op, theta, len(sides))
     if integer(op, "size", size[0]) != len(theta):
         raise bad_value(op, "size", f"start with theta's batch, {len(theta)}", repr(size))
@@ -89,7 +81,7 @@ def spatial_transformer_grid(theta: Tensor, output_shape: Any) -> Variable:
     As in Chainer, the cell of a side of 1 is at -1, and not in the middle.
     """
     op = "spatial_transformer_grid"
-    sides = grid_size(op, "output_shape", output_shape, 2, _LONGEST_SIDE)
+    sides = grid_size(op, "output_shape", output_shape, 2, _MAX_SIDE)
     return _transformed(_matrices(op, theta, 2), sides, [1.0, 1.0])
 
 
@@ -101,50 +93,47 @@ def _matrices(op: str, theta: Any, axes: int) -> Variable:
 
 
 def _transformed(theta: Variable, sides: Shape, ends: list[float]) -> Variable:
-    """(N, axes, *sides), for cells that run from `-end` to `end` on each axis."""
+    """The grid as (N, axes, *sides), for cells that run from `-end` to `end` on each axis."""
     axes, points = len(sides), theta.xp.ones((*sides, len(sides) + 1), sum_dtype(theta.dtype))
     for axis, (n, end) in enumerate(zip(sides, ends)):
         line = np.linspace(-end, end, n).reshape(n, *[1] * (axes - 1 - axis))
         points[..., axes - 1 - axis] = theta.device.send(line)
     rows = cast(reshape(theta, (len(theta) * axes, axes + 1)), points.dtype)
-    return cast(
-        reshape(linear_layer(rows, points.reshape(-1, axes + 1)), (len(theta), axes, *sides)), theta.dtype
-    )
+    grid = linear(rows, points.reshape(-1, axes + 1))
+    return cast(reshape(grid, (len(theta), axes, *sides)), theta.dtype)
 
 
 def _sample(x: Variable, coordinates: Any, mode: str, padding: str, align_corners: bool) -> Variable:
-    """`coordinates` has an (N, ...) for each axis, slowest first."""
+    """Read `x` at `coordinates`, which has an (N, ...) for each axis, slowest first."""
     xp, (batch, channels, *sides), shape = x.xp, x.shape, coordinates[0].shape
     dtype, cells, count = sum_dtype(x.dtype), math.prod(sides), math.prod(shape)
 
-    def weigh(tile: Tile, *parts: Variable) -> tuple[Reads, Variable]:
+    def weigh(tile: Tile, *parts: Variable) -> tuple[SlicedEntries, Variable]:
         axes, images = [], tile.slices[0]
         for axis, (source, size) in enumerate(zip(parts, sides)):
             with np.errstate(over="ignore", invalid="ignore"):
-                places, slope = _places(source.array.astype(np.float64), size, padding, align_corners)
+                coords, slope = _to_cells(source.array.astype(np.float64), size, padding, align_corners)
             stride = math.prod(sides[axis + 1 :])
             if mode == "nearest":
-                axes.append(nearest(source, places, size, stride, dtype))
+                axes.append(interpolation.nearest(source, coords, size, stride, dtype))
             else:
-                axes.append(linear(source, places, slope, size, stride, dtype))
+                axes.append(interpolation.linear(source, coords, slope, size, stride, dtype))
         origins = xp.arange(tile.shape[0]).reshape(tile.shape[0], *[1] * len(sides)) * cells
-        sources, weights = corners(axes, origins)
-        targets, own = (
-            evenly(len(sources), tile.flat.size, sources),
-            Span(images.start * cells, images.stop * cells),
-        )
-        return reads(sources, targets, own, tile.flat, channels), weights
+        sources, weights = interpolation.corners(axes, origins)
+        own = Span(images.start * cells, images.stop * cells)
+        return interpolation.sliced(sources, None, own, tile.flat, channels), weights
 
     each = 1 if mode == "nearest" else 2 ** len(sides)
     form = SparseForm((x.shape, (batch, channels, *shape[1:])), x.dtype, count * each)
-    table = tiled(shape, block_size(x.array, CORNER_BYTES * 2 ** len(sides), count), weigh)
-    lost = xp.zeros(shape, bool)
+    table = tiled(shape, block_size(x.array, interpolation.CORNER_BYTES * 2 ** len(sides), count), weigh)
+    is_nan = xp.zeros(shape, bool)
     for source, size in zip(coordinates, sides):
-        lost |= ~xp.isfinite(source.array) if padding == "reflection" and size > 1 else xp.isnan(source.array)
-    return spoil(evaluate(form, [x], table, coordinates), lost[:, None])
+        reflects = padding == "reflection" and size > 1  # Infinity has no reflection.
+        is_nan |= ~xp.isfinite(source.array) if reflects else xp.isnan(source.array)
+    return interpolation.mark_nan(evaluate(form, [x], table, coordinates), is_nan[:, None])
 
 
-def _places(values: Array, size: int, padding: str, align_corners: bool) -> tuple[Array, Array | float]:
+def _to_cells(values: Array, size: int, padding: str, align_corners: bool) -> tuple[Array, Array | float]:
     """Coordinates in cells, and their slope."""
     xp, span = array_module(values), float(size - align_corners)
     if size == 1 and (align_corners or padding != "zeros"):  # Every number, infinity too, is at the one cell.
@@ -157,10 +146,8 @@ def _places(values: Array, size: int, padding: str, align_corners: bool) -> tupl
         # Whole periods go first, which is exact, and keeps a huge value from overflowing.
         values = values - 4 * xp.rint(values / 4)
         mirrored = (values < -1) | (values >= 1)
-        values, signs = (
-            xp.where(mirrored, 2 * xp.sign(values) - values, values),
-            xp.where(mirrored, -1.0, 1.0),
-        )
-    places = (values + 1) * (span / 2) - margin
-    slope = xp.where((places > 0) & (places < size - 1), signs * span / 2, 0.0)
-    return xp.where(xp.isnan(places), places, xp.clip(places, 0.0, size - 1.0)), slope
+        values = xp.where(mirrored, 2 * xp.sign(values) - values, values)
+        signs = xp.where(mirrored, -1.0, 1.0)
+    coords = (values + 1) * (span / 2) - margin
+    slope = xp.where((coords > 0) & (coords < size - 1), signs * span / 2, 0.0)
+    return xp.where(xp.isnan(coords), coords, xp.clip(coords, 0.0, size - 1.0)), slope

@@ -5,31 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._errors import bad_value, check_flags, grid_size, integer, is_sequence, positive
+from minigrad._errors import bad_value, check_flags, grid_size, integer, is_sequence
 from minigrad.backends.arrays import kernels
-from minigrad.backends.devices import Array, Shape, sum_dtype
+from minigrad.backends.devices import Shape
 from minigrad.backends.layout import is_channels_last
 from minigrad.backends.placement import CPU
-from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
+from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import on_device
 from minigrad.functions.roi.arguments import Boxes, roi_map, sampling, with_indices
 from minigrad.functions.roi.rules import Rounding, Sampling, Side
-from minigrad.functions.sampling.bins import (
-    Bins,
-    Lattice,
-    Planes,
-    at_least,
-    check_count,
-    first_cells,
-    in_cells,
-    lattice_table,
-)
-from minigrad.functions.sampling.interpolation import CORNER_BYTES
+from minigrad.functions.sampling.bins import Bins, Planes, at_least, check_count, first_cells, mean_of_cells
 from minigrad.functions.shape import transpose
-from minigrad.functions.sparse.forms import Reads
-from minigrad.functions.sparse.tables import Tile
 
-_LEAST_SIDE = 0.1  # of a box, in cells
+_MIN_SIDE = 0.1  # of a box, in cells
 
 
 @on_device("x", "rois", "roi_indices")
@@ -69,43 +57,37 @@ def ps_roi_average_pooling_2d(
     boxes = with_indices(op, [roi_map(op, "x", x)], rois, roi_indices)
     bins, groups = _sizes(boxes, outsize, group_size)
     (x, planes), xp, firsts, counts = _planes(boxes, "x", bins, groups), boxes.corners.xp, [], []
-    corners = [column.array[:, 0] for column in _corners(boxes, spatial_scale, False)]
+    corners = [column.array[:, 0] for column in boxes.in_cells(spatial_scale, False)]
     for start, end, n, size in zip(corners[:2], corners[2:], bins, planes.size):
         # One division, at the end, so that an edge that is whole comes out so.
         steps = xp.arange(n + 1)
-        edges = (start * (n - steps) + xp.maximum(end, start + _LEAST_SIDE) * steps) / n
+        edges = (start * (n - steps) + xp.maximum(end, start + _MIN_SIDE) * steps) / n
         firsts.append(xp.clip(xp.floor(edges[:, :-1]), 0, size).astype(np.int64))
         counts.append(xp.clip(xp.ceil(edges[:, 1:]), 0, size).astype(np.int64) - firsts[-1])
-    return _mean_of_cells(op, x, planes, firsts, counts)
+    return mean_of_cells(op, x, planes, firsts, counts)
 
 
 def ps_align(
     boxes: Boxes, name: str, outsize: Shape, groups: Shape, scale: Any, rule: Sampling, box_grad: bool
 ) -> Variable:
-    """`name` is what the op calls its map."""
-    (x, planes), (top, left, bottom, right) = (
-        _planes(boxes, name, outsize, groups),
-        _corners(boxes, scale, box_grad),
-    )
+    """Position-sensitive align of checked boxes. `name` is what the op calls its map."""
+    x, planes = _planes(boxes, name, outsize, groups)
+    top, left, bottom, right = boxes.in_cells(scale, box_grad)
     starts, lengths = [top, left], [bottom - top, right - left]
     if rule.aligned:
         starts = [start - 0.5 for start in starts]
     else:
-        lengths = [at_least(length, _LEAST_SIDE) for length in lengths]
+        lengths = [at_least(length, _MIN_SIDE) for length in lengths]
     return Bins(boxes.op, planes, outsize, rule.ratios).mean(x, starts, lengths)
 
 
 def ps_rounded_pooling(boxes: Boxes, name: str, outsize: Shape, scale: Any, rule: Rounding) -> Variable:
-    """With the bins of `roi_average_pooling_2d`, on the map less its last row and column."""
+    """torchvision's `ps_roi_pool`: bins with rounded corners, on the map without its last row and column."""
     (x, planes), send = _planes(boxes, name, outsize, outsize), boxes.corners.device.send
-    corners = CPU.send([column.array for column in _corners(boxes, scale, False)])
+    corners = CPU.send([column.array for column in boxes.in_cells(scale, False)])
     sides = [Side(a, corners[a], corners[2 + a], planes.size[a] - 1, outsize[a]) for a in (0, 1)]
     firsts, counts = (send(list(pair)) for pair in zip(*map(rule.cells, sides)))
-    return _mean_of_cells(boxes.op, x, planes, firsts, counts)
-
-
-def _corners(boxes: Boxes, scale: Any, box_grad: bool) -> list[Variable]:
-    return in_cells(boxes, [positive(boxes.op, "spatial_scale", scale)] * 4, box_grad)
+    return mean_of_cells(boxes.op, x, planes, firsts, counts)
 
 
 def _sizes(boxes: Boxes, outsize: Any, group_size: Any) -> tuple[Shape, Shape]:
@@ -116,25 +98,6 @@ def _sizes(boxes: Boxes, outsize: Any, group_size: Any) -> tuple[Shape, Shape]:
             rule = f"have outsize[0] * group_size**2 channels, which is {channels * groups**2}"
             raise bad_value(op, "x", rule, f"shape {shape}")
     return grid_size(op, "outsize", outsize, 2), grid_size(op, "group_size", groups, 2)
-
-
-def _mean_of_cells(
-    op: str, x: Variable, planes: Planes, firsts: list[Array], counts: list[Array]
-) -> Variable:
-    """`firsts` and `counts` have an (R, oh) and an (R, ow)."""
-    xp, shape = x.xp, (*firsts[0].shape, firsts[1].shape[1])
-    firsts, counts = ([down[:, :, None], across[:, None]] for down, across in (firsts, counts))
-
-    def lattice_of(tile: Tile) -> Lattice:
-        return Lattice(tile, list(map(tile.of, firsts)), list(map(tile.of, counts)))
-
-    def weigh(tile: Tile, owners: Array, cells: list[Array]) -> tuple[Reads, Variable]:
-        origins = xp.broadcast_to(planes.origins_of(tile), tile.shape).reshape(-1)
-        sources = origins[owners] + (cells[0] * planes.size[1] + cells[1]) * planes.step
-        weights = 1.0 / (tile.of(counts[0]) * tile.of(counts[1])).reshape(-1)[owners]
-        return planes.reads(tile, sources, owners), as_variable(weights.astype(sum_dtype(planes.dtype)))
-
-    return planes.pooled(x, shape, *lattice_table(op, shape, x.array, CORNER_BYTES, lattice_of, weigh), [])
 
 
 def _planes(boxes: Boxes, name: str, outsize: Shape, groups: Shape) -> tuple[Variable, Planes]:
@@ -152,16 +115,13 @@ def _planes(boxes: Boxes, name: str, outsize: Shape, groups: Shape) -> tuple[Var
     else:
         source, shape = x, (batch, channels // regions, regions * cells)
         step, apart = 1, cells
-    origins = [
-        first_cells(boxes, cells * regions),
-        down[None, :, None] * (groups[1] * apart),
-        across[None, None] * apart,
-    ]
-    return _Regrouped(shape).apply((source,))[0], Planes(shape, x.dtype, x.shape[2:], origins, step)
+    origins = [first_cells(boxes, cells * regions)]
+    origins += [down[None, :, None] * (groups[1] * apart), across[None, None] * apart]
+    return _FastReshape(shape).apply((source,))[0], Planes(shape, x.dtype, x.shape[2:], origins, step)
 
 
-class _Regrouped(Op):
-    """A reshape whose copy of a channels-last gradient is the tuned one."""
+class _FastReshape(Op):
+    """A reshape that copies a channels-last array with the fast transposing kernel."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -170,4 +130,4 @@ class _Regrouped(Op):
         return (kernels(inputs[0]).channels_first(inputs[0]).reshape(self.shape),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return _Regrouped(self.inputs[0].shape).apply(grads)
+        return _FastReshape(self.inputs[0].shape).apply(grads)

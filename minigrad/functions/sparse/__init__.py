@@ -1,4 +1,4 @@
-"""The sparse linear map, which every op that picks, pools members or interpolates comes down to."""
+"""The sparse linear map, on which the maxima, the pooling of points and interpolation are built."""
 
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,7 +13,7 @@ class Kernels(Protocol):
     def add_entries(self, x: Array, entries: Entries, weights: Array, out: Array) -> None: ...
     def add_winners(self, x: Array, winners: Winners, out: Array) -> None: ...
     def products(self, x: Array, y: Array, entries: Entries, out: Array) -> None:
-        """Into zeros, for arrays of (cells, C)."""
+        """Put each entry's `x[source] @ y[target]` into `out`, which is zeros. Arrays are (cells, C)."""
 
 
 kernels: Family[Kernels] = Family(__name__)

@@ -27,7 +27,7 @@ def add_entries(x: Array, entries: Entries, weights: Array, out: Array) -> None:
 
 
 def _sums(x: Array, sources: Array, weights: Array) -> Array:
-    """Along the first axis of `sources`, which is (length, runs)."""
+    """The weighted sums of `x` along the first axis of `sources`, which is (length, runs)."""
     if len(sources) <= SHORT_RUN:
         terms = x.take(sources, 1)
         terms *= weights
@@ -46,7 +46,7 @@ def add_winners(x: Array, winners: Winners, out: Array) -> None:
     for span in blocks.split(count, winners.cells.size // blocks.SCRATCH):
         cells, values = winners.cells[span.slice], small[span.slice]
         images = winners.images[span.slice].reshape(-1, *[1] * (cells.ndim - 1))
-        places = (images * math.prod(size) + cells) * channels + np.arange(channels)
+        indices = (images * math.prod(size) + cells) * channels + np.arange(channels)
         for down, across in [(0, 0)] if winners.fractions is None else np.ndindex(2, 2):
             used, step, share = cells >= 0, 0, np.float32(1)
             if winners.fractions is not None:
@@ -55,13 +55,13 @@ def add_winners(x: Array, winners: Winners, out: Array) -> None:
                 used &= shares != 0
                 step, share = (down * size[1] + across) * channels, shares[used]
             if winners.scatters:
-                np.add.at(out.reshape(-1), places[used] + step, values[used] * share)
+                np.add.at(out.reshape(-1), indices[used] + step, values[used] * share)
             else:
-                values[used] += x.reshape(-1)[places[used] + step] * share
+                values[used] += x.reshape(-1)[indices[used] + step] * share
 
 
 def products(x: Array, y: Array, entries: Entries, out: Array) -> None:
-    live = np.flatnonzero((entries.sources >= 0) & (entries.targets >= 0))
-    for span in blocks.split(len(live), 4 * len(live) * x.shape[1] // blocks.SCRATCH):
-        some = live[span.slice]
+    valid = np.flatnonzero((entries.sources >= 0) & (entries.targets >= 0))
+    for span in blocks.split(len(valid), 4 * len(valid) * x.shape[1] // blocks.SCRATCH):
+        some = valid[span.slice]
         out[some] = np.einsum("ec,ec->e", x.take(entries.sources[some], 0), y.take(entries.targets[some], 0))

@@ -27,10 +27,10 @@ def add_winners(x: Array, winners: Winners, out: Array) -> None:
     sizes = cells.itemsize, cells.size, cells[0].size, channels, math.prod(size), winners.map_shape[-1]
     arguments = x.dtype, cells.size, record((*pointers, *sizes)), x
     if winners.scatters and config.deterministic:
-        places, terms = cupy.empty(cells.size, np.int64), cupy.empty(cells.size, out.dtype)
+        indices, terms = cupy.empty(cells.size, np.int64), cupy.empty(cells.size, out.dtype)
         for corner in range(1 if fractions is None else 4):
-            SPARSE.launch("list_winners", *arguments, corner, places, terms)
-            add_in_order(out, places, terms)
+            SPARSE.launch("list_winners", *arguments, corner, indices, terms)
+            add_in_order(out, indices, terms)
     else:
         SPARSE.launch("add_winners", *arguments, int(winners.scatters), out)
 

@@ -1,8 +1,8 @@
 """Sums that are linear in some maps and in a table of weights, with every derivative in bounded memory.
 
 An op is the gradient of such a *form* in its result. The backward of a gradient in a map is the same form
-with that map replaced. That of a gradient in the places is the same form on the table's `tangent`. So a pass
-of any order holds one block of the table at a time, and the graph keeps only maps and places.
+with that map replaced. That of a gradient in the coordinates is the same form on the table's `tangent`. So a
+pass of any order holds one block of the table at a time, and the graph keeps only maps and coordinates.
 """
 
 import abc
@@ -24,7 +24,7 @@ from minigrad.functions.sparse.nodes import ChannelsLast, channels_last_zeros
 from minigrad.functions.sparse.patterns import Entries
 from minigrad.functions.sparse.tables import Block, Table, block_size, tangent, tiled
 
-# Operands go by number: the maps, of which the result is the last, and then the places.
+# Operands go by number: the maps, of which the result is the last, and then the coordinates.
 Maps = dict[int, Array]
 
 
@@ -36,15 +36,15 @@ class Form(abc.ABC):
 
     @abc.abstractmethod
     def add(self, pattern: Any, weights: Array, given: Maps, out: Maps, products: Array | None) -> None:
-        """Add one block's gradients to the maps in `out`, and put that in its weights into `products`.
+        """Add one block's gradients to the maps in `out`, and put its weights' gradient in `products`.
 
         Maps are contiguous and channels-last. `products` is zeros, or None if it is not wanted. An operand
         may be absent or empty if its own gradient is all that is wanted.
         """
 
 
-class Reads(NamedTuple):
-    """Entries that count their cells from the start of a slice of those of `x`, and of the result's."""
+class SlicedEntries(NamedTuple):
+    """Entries between a slice of the cells of `x` and a slice of the result's. Each slice counts from 0."""
 
     entries: Entries
     sources: slice
@@ -52,17 +52,18 @@ class Reads(NamedTuple):
 
 
 class SparseForm(Form):
-    """`sum(y[targets] * weights * x[sources])`. A weight of 0 reads nothing, which keeps NaN in its place."""
+    """`sum(y[targets] * weights * x[sources])`. A weight of 0 reads nothing, which avoids 0 * NaN."""
 
-    def add(self, pattern: Reads, weights: Array, given: Maps, out: Maps, products: Array | None) -> None:
+    def add(
+        self, pattern: SlicedEntries, weights: Array, given: Maps, out: Maps, products: Array | None
+    ) -> None:
         def cells(maps: Maps, k: int) -> Array:
             return maps[k].reshape(1, -1, self.shapes[k][1])[:, pattern.targets if k else pattern.sources]
 
         family, entries = kernels(pattern.entries.sources), pattern.entries
         for k in out:
-            family.add_entries(
-                cells(given, 1 - k), entries if k else entries.transposed, weights, cells(out, k)
-            )
+            directed = entries if k else entries.transposed
+            family.add_entries(cells(given, 1 - k), directed, weights, cells(out, k))
         if products is not None:
             family.products(cells(given, 0)[0], cells(given, 1)[0], entries, products)
 
@@ -79,43 +80,43 @@ class _ValueForm(Form):
             products[...] = given[0][0, pattern.slice]
 
 
-def evaluate(form: Form, maps: Sequence[Variable], table: Table, places: Sequence[Variable]) -> Variable:
+def evaluate(form: Form, maps: Sequence[Variable], table: Table, coords: Sequence[Variable]) -> Variable:
     """The form's last map, from the others. A table of one block is kept, and not computed again."""
     first, *more = itertools.islice(table(), 2)
-    source: Table | _Kept = table
+    source: Table | _CachedBlock = table
     if more:
-        places = [place * 1 for place in places]  # Copies, as the caller may refill its own.
+        coords = [coord * 1 for coord in coords]  # Copies, as the caller may refill its own.
     else:
-        pattern, weights = first.weigh(*places)
-        source, places = _Kept(pattern, weights.size), [weights]
-    if form.entries and any(place.requires_grad for place in places):
+        pattern, weights = first.weigh(*coords)
+        source, coords = _CachedBlock(pattern, weights.size), [weights]
+    if form.entries and any(coord.requires_grad for coord in coords):
         maps = [ChannelsLast().apply((x,))[0] for x in maps[:1]] + list(maps[1:])
-    operands = dict(enumerate(maps)) | dict(enumerate(places, len(maps) + 1))
+    operands = dict(enumerate(maps)) | dict(enumerate(coords, len(maps) + 1))
     return _partials(form, source, operands, [len(maps)])[len(maps)]
 
 
 def blockwise(
-    function: Callable[..., Variable], places: Sequence[Variable], shape: Shape, bytes_each: int, dtype: Any
+    function: Callable[..., Variable], coords: Sequence[Variable], shape: Shape, bytes_each: int, dtype: Any
 ) -> Variable:
-    """`function(*places)` as `dtype`, where each value of `shape` depends on its own part of the places."""
+    """`function(*coords)` as `dtype`, where each value of `shape` depends on its part of `coords`."""
     count = math.prod(shape)
-    if count <= (most := block_size(places[0].array, bytes_each, count)):
-        return cast(function(*places), dtype)
+    if count <= (most := block_size(coords[0].array, bytes_each, count)):
+        return cast(function(*coords), dtype)
     table = tiled(shape, most, lambda tile, *parts: (tile.flat, flatten(function(*parts))))
-    return reshape(evaluate(_ValueForm(((1, count),), dtype, count), [], table, places), shape)
+    return reshape(evaluate(_ValueForm(((1, count),), dtype, count), [], table, coords), shape)
 
 
-class _Kept(NamedTuple):
-    """In place of a table: its one block, whose weights are an operand in which the form is linear."""
+class _CachedBlock(NamedTuple):
+    """The only block of a table, already computed. Its weights are an operand in which the form is linear."""
 
     pattern: Any
     size: int
 
 
 def _partials(
-    form: Form, table: Table | _Kept, operands: dict[int, Variable], wanted: list[int]
+    form: Form, table: Table | _CachedBlock, operands: dict[int, Variable], wanted: list[int]
 ) -> dict[int, Variable]:
-    linear = len(form.shapes) + isinstance(table, _Kept)
+    linear = len(form.shapes) + isinstance(table, _CachedBlock)
     given = sorted(k for k in operands if k >= linear or wanted != [k])
     varying = [k for k in given if operands[k].requires_grad]
     retained = [k for k in given if k >= linear or varying != [k]]
@@ -128,7 +129,7 @@ class _Partials(Op):
     """The form's gradients in the `wanted` operands, in one pass, as they share most of their work."""
 
     form: Form
-    table: Table | _Kept
+    table: Table | _CachedBlock
     linear: int  # The form is linear in the operands before this one.
     given: list[int]
     retained: list[int]
@@ -136,44 +137,47 @@ class _Partials(Op):
 
     def forward(self, inputs: Arrays) -> Arrays:
         self.retain_inputs(map(self.given.index, self.retained))
-        form, table, count = self.form, self.table, len(self.form.shapes)
+        form, table, wanted, count = self.form, self.table, self.wanted, len(self.form.shapes)
         xp, dtype, arrays = array_module(inputs[0]), sum_dtype(form.dtype), dict(zip(self.given, inputs))
-        maps = [k for k in self.wanted if k < count]
-        slopes = {
-            k: xp.zeros(table.size, dtype) if isinstance(table, _Kept) else xp.zeros_like(arrays[k])
-            for k in self.wanted
+        maps = [k for k in wanted if k < count]
+        coord_grads = {
+            k: xp.zeros(table.size, dtype) if isinstance(table, _CachedBlock) else xp.zeros_like(arrays[k])
+            for k in wanted
             if k >= count
         }
         if not (form.entries and all(map(math.prod, form.shapes))):
             return tuple(
-                xp.zeros(form.shapes[k], form.dtype) if k in maps else slopes[k] for k in self.wanted
+                coord_grads[k] if k in coord_grads else xp.zeros(form.shapes[k], form.dtype) for k in wanted
             )
         out = {k: channels_last_zeros(xp, form.shapes[k], dtype, form.entries) for k in maps}
         given = {k: array_kernels(a).channels_last(a) for k, a in arrays.items() if k < count}
-        if isinstance(table, _Kept):
+        if isinstance(table, _CachedBlock):
             weights = xp.ascontiguousarray(arrays[count]) if count in arrays else xp.zeros(0, dtype)
-            form.add(table.pattern, weights, given, out, slopes.get(count))
+            form.add(table.pattern, weights, given, out, coord_grads.get(count))
         else:
-            places = {k: a for k, a in arrays.items() if k >= count}
-            with using_config("enable_backprop", bool(slopes)):
+            coords = {k: a for k, a in arrays.items() if k >= count}
+            with using_config("enable_backprop", bool(coord_grads)):
                 for block in table():
-                    self._add(block, places, given, out, slopes)
-        found = {k: move_channels_first(a.astype(form.dtype, copy=False)) for k, a in out.items()} | slopes
-        return tuple(found[k] for k in self.wanted)
+                    self._add(block, coords, given, out, coord_grads)
+        found = {
+            k: move_channels_first(a.astype(form.dtype, copy=False)) for k, a in out.items()
+        } | coord_grads
+        return tuple(found[k] for k in wanted)
 
-    def _add(self, block: Block, places: Maps, given: Maps, out: Maps, slopes: Maps) -> None:
-        parts = {k: Variable(block.tile.of(a), requires_grad=k in slopes) for k, a in places.items()}
+    def _add(self, block: Block, coords: Maps, given: Maps, out: Maps, coord_grads: Maps) -> None:
+        parts = {k: Variable(block.tile.of(a), requires_grad=k in coord_grads) for k, a in coords.items()}
         pattern, weights = block.weigh(*parts.values())
         if not weights.size:
             return
-        products = weights.xp.zeros(weights.size, weights.dtype) if slopes else None
+        products = weights.xp.zeros(weights.size, weights.dtype) if coord_grads else None
         self.form.add(pattern, weights.xp.ascontiguousarray(weights.array), given, out, products)
         del pattern
-        if slopes:
-            for total, slope in zip(slopes.values(), grad([weights], [parts[k] for k in slopes], [products])):
-                if slope is not None:
+        if coord_grads:
+            gradients = grad([weights], [parts[k] for k in coord_grads], [products])
+            for total, gradient in zip(coord_grads.values(), gradients):
+                if gradient is not None:
                     own = block.tile.of(total)
-                    own += slope.array
+                    own += gradient.array
 
     def backward(self, indexes: Indexes, grads: Sequence[Variable | None]) -> Gradients:
         operands = dict(zip(self.retained, self.get_retained_inputs()))
@@ -183,12 +187,12 @@ class _Partials(Op):
         for k, g in seeds.items():
             if k < self.linear and (others := [other for other in asked if other != k]):
                 if k < count and config.enable_backprop and self.form.entries and others[-1] >= count:
-                    (g,) = ChannelsLast().apply((g,))  # It is kept, for passes that each would transpose it.
+                    (g,) = ChannelsLast().apply((g,))  # Once, and not in each later pass.
                 terms.append(_partials(self.form, self.table, operands | {k: g}, others))
-        if moved := [k for k in seeds if k >= self.linear]:
-            assert not isinstance(self.table, _Kept)
-            directions = dict(enumerate((seeds[k] for k in moved), self.given[-1] + 1))
-            table = tangent(self.table, [k - count for k in moved])
+        if wrt := [k for k in seeds if k >= self.linear]:
+            assert not isinstance(self.table, _CachedBlock)
+            directions = dict(enumerate((seeds[k] for k in wrt), self.given[-1] + 1))
+            table = tangent(self.table, [k - count for k in wrt])
             terms.append(_partials(self.form, table, operands | directions, asked))
         totals: dict[int, Variable] = {}
         for k, term in itertools.chain(*(found.items() for found in terms)):

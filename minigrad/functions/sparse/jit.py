@@ -15,7 +15,7 @@ from minigrad.functions.sparse.patterns import SHORT_RUN, Entries, Winners
 # Channels that fill a cache line, which two threads should not share.
 _LINE = 16
 # The most tasks that each read all of a table, to find their own part of it.
-_READERS = 4
+_MAX_READERS = 4
 
 
 def add_entries(x: Array, entries: Entries, weights: Array, out: Array) -> None:
@@ -23,7 +23,7 @@ def add_entries(x: Array, entries: Entries, weights: Array, out: Array) -> None:
     wanted = len(blocks.stream(len(x) * len(targets), x.shape[2] // 8 + 2))
     copies = blocks.split(len(x), wanted)
     low, end = _extent(targets)
-    bands = blocks.split(end - low, min(wanted // len(copies), wanted if entries.in_order else _READERS))
+    bands = blocks.split(end - low, min(wanted // len(copies), wanted if entries.in_order else _MAX_READERS))
     add = _add_entries
     if x.dtype != np.float64 and len(targets) > SHORT_RUN:
         if entries.in_order and (targets[SHORT_RUN::SHORT_RUN] == targets[:-SHORT_RUN:SHORT_RUN]).any():
@@ -56,12 +56,9 @@ def _add_entries(
         values, sums = x[b].reshape(-1), out[b].reshape(-1)
         for e in range(len(targets)):
             if low <= targets[e] < end and sources[e] >= 0 and weights[e] != 0:
-                source, target, weight = (
-                    np.uint64(sources[e]) * channels,
-                    np.uint64(targets[e]) * channels,
-                    weights[e],
-                )
-                if channels == 1:  # Spares the tests that lead into a vector loop.
+                source, target = np.uint64(sources[e]) * channels, np.uint64(targets[e]) * channels
+                weight = weights[e]
+                if channels == 1:  # Skips the tests that lead into a vector loop.
                     sums[target] += weight * values[source]
                     continue
                 for c in range(channels):
@@ -81,7 +78,7 @@ def _add_to_few(
 def _add_long_runs(
     x: Array, sources: Array, targets: Array, weights: Array, out: Array, low: int, end: int
 ) -> None:
-    """`_add_entries` for entries in order of target, which keeps the digits of a sum of many."""
+    """`_add_entries` for entries in order of target, with long sums kept accurate in float64."""
     channels = np.uint64(x.shape[2])
     short, total = np.zeros(x.shape[2], out.dtype), np.zeros(x.shape[2])
     for b in range(len(x)):
@@ -129,7 +126,7 @@ def add_winners(x: Array, winners: Winners, out: Array) -> None:
     arguments = large[0], small.reshape(flat), winners.scatters, *tables
     wanted = len(blocks.stream(small.size, 1))
     images = blocks.split(int(winners.images.max()) + 1, wanted)
-    lines = blocks.split(-(-channels // _LINE), min(wanted, _READERS) // max(len(images), 1))
+    lines = blocks.split(-(-channels // _LINE), min(wanted, _MAX_READERS) // max(len(images), 1))
     parts = [(*i, line.start * _LINE, min(line.stop * _LINE, channels)) for i in images for line in lines]
     run(lambda part: _add_winners(*arguments, part), parts)
 

@@ -14,7 +14,7 @@ from minigrad.functions.sparse.patterns import Entries, Winners
 class SparseMap(Op):
     """`y[targets] += weights * x[sources]`. `Entries` come with weights, and `Winners` have their own.
 
-    A weight of 0 reads nothing, which keeps NaN in its place.
+    A weight of 0 reads nothing, which avoids 0 * NaN.
     """
 
     def __init__(self, pattern: Entries | Winners, weights: Array | None = None) -> None:

@@ -22,7 +22,7 @@ class Entries:
 
     @cached_property
     def by_target(self) -> Array:
-        """The entries' numbers. Those of one target, a *run*, keep their order."""
+        """The entries' indices, sorted by target. Those of one target, a *run*, keep their order."""
         xp = array_module(self.targets)
         return xp.arange(len(self.targets)) if self.in_order else xp.argsort(self.targets, kind="stable")
 
@@ -32,7 +32,7 @@ class Entries:
 
 
 class Winners(NamedTuple):
-    """The short form for one entry a value, with a source of its own in each channel and a weight of 1."""
+    """The argmax of a maximum, as a pattern: each value has one source, in its own channel, of weight 1."""
 
     shapes: tuple[Shape, Shape]
     images: Array  # (R,): the image that each item of the small array reads

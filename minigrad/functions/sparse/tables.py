@@ -1,13 +1,13 @@
-"""Tables of weights that are too large to keep, and are computed from their places a block at a time.
+"""Tables of weights that are too large to keep, and are computed from coordinates a block at a time.
 
-*Places* are the Variables that the weights depend on: grids, offsets or boxes. Their leading axes broadcast
-to one shape, which is cut into tiles.
+The *coordinates* are the Variables that the weights depend on: grids, offsets, masks or boxes. Their leading
+axes broadcast to one shape, which is cut into tiles.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from minigrad.backends import blocks
@@ -16,11 +16,11 @@ from minigrad.backends.settings import config, force_backprop_mode
 from minigrad.engine import Variable, grad
 
 # Items in the smallest block, whatever the workspace. A block costs hundreds of calls.
-FEWEST = 256
+MIN_BLOCK_SIZE = 256
 
 
 class Tile(NamedTuple):
-    """A part of an array that is one run in C order."""
+    """A part of an array that is contiguous in C order."""
 
     slices: tuple[slice, ...]  # of the leading axes
     flat: blocks.Span
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
 
 
 class Block(NamedTuple):
-    """`weigh` takes the tile's part of each place, and returns what the weights apply to and the weights."""
+    """A part of a table. `weigh` takes the tile's part of the coordinates, and gives pattern and weights."""
 
     tile: Tile
     weigh: Callable[..., tuple[Any, Variable]]
@@ -48,7 +48,7 @@ def block_size(like: Array, bytes_each: int, count: float = math.inf) -> int:
     """How many of `count` items go in a block. It is all of them if their table is small enough to keep."""
     kept = (blocks.WORKSPACE if is_cuda(like) else 128 * blocks.SCRATCH) // bytes_each
     # A GPU pays for each launch, and a CPU for each array that leaves the cache.
-    return max(kept if count <= kept or is_cuda(like) else kept // 4, FEWEST)
+    return max(kept if count <= kept or is_cuda(like) else kept // 4, MIN_BLOCK_SIZE)
 
 
 def tiles(shape: Shape, most: int) -> list[Tile]:
@@ -71,32 +71,29 @@ def spans(count: int, most: int) -> list[blocks.Span]:
 
 
 def tiled(shape: Shape, most: int, weigh: Callable[..., tuple[Any, Variable]]) -> Table:
-    """The table with a block for each tile. `weigh` takes the tile, and then its part of each place."""
+    """The table with a block for each tile. `weigh` takes the tile, and then its coordinates."""
     found = [Block(tile, functools.partial(weigh, tile)) for tile in tiles(shape, most)]
     return lambda: found
 
 
-def tangent(table: Table, moved: Sequence[int]) -> Table:
-    """The table of the weights' derivative along a direction in each of the `moved` places.
+def tangent(table: Table, wrt: Sequence[int]) -> Table:
+    """The table of the weights' derivative along a direction in each of the coordinates `wrt`.
 
-    Its places are those of `table`, and then the directions.
+    Its coordinates are those of `table`, and then the directions.
     """
 
     def weigh(block: Block, *parts: Variable) -> tuple[Any, Variable]:
-        places, directions = list(parts[: -len(moved)]), parts[-len(moved) :]
-        for i in moved:
-            places[i] = places[i] if places[i].requires_grad else Variable(places[i].array)
+        coords, directions = list(parts[: -len(wrt)]), parts[-len(wrt) :]
+        for i in wrt:
+            coords[i] = coords[i] if coords[i].requires_grad else Variable(coords[i].array)
         # A backward is linear in its seed, so the backward of one is the forward derivative.
         with force_backprop_mode():
-            pattern, weights = block.weigh(*places)
+            pattern, weights = block.weigh(*coords)
         seed = Variable(weights.xp.zeros(weights.shape, weights.dtype))
-        slopes = grad([weights], [places[i] for i in moved], [seed], enable_double_backprop=True)
-        used = [i for i, slope in enumerate(slopes) if slope is not None]
-        ends, starts = [slopes[i] for i in used], [directions[i] for i in used]
+        coord_grads = grad([weights], [coords[i] for i in wrt], [seed], enable_double_backprop=True)
+        used = [i for i, gradient in enumerate(coord_grads) if gradient is not None]
+        ends, starts = [coord_grads[i] for i in used], [directions[i] for i in used]
         (along,) = grad(ends, [seed], starts, enable_double_backprop=config.enable_backprop, unused="zeros")
         return pattern, along
 
-    def derived() -> Iterator[Block]:
-        return (Block(block.tile, functools.partial(weigh, block)) for block in table())
-
-    return derived
+    return lambda: (Block(block.tile, functools.partial(weigh, block)) for block in table())

@@ -23,15 +23,6 @@ def bin_maxima(x: Array, regions: Regions, empty: float) -> tuple[Array, Array, 
     y, cells = cupy.empty(shape, x.dtype), cupy.empty(shape, np.int32)
     fractions = cupy.empty((2, *shape), sum_dtype(x.dtype)) if isinstance(regions.rule, Sampling) else None
     if y.size:
-        arguments = (
-            regions.boxes,
-            regions.images,
-            regions.levels,
-            channels_last(x),
-            empty,
-            y,
-            cells,
-            fractions,
-        )
-        launch(MAXIMA, "bin_maxima", x.dtype, math.prod(shape[:-1]), regions, *arguments)
+        inputs = regions.boxes, regions.images, regions.levels, channels_last(x), empty
+        launch(MAXIMA, "bin_maxima", x.dtype, math.prod(shape[:-1]), regions, *inputs, y, cells, fractions)
     return move_channels_first(y), cells, fractions

@@ -13,20 +13,20 @@ from minigrad.backends.layout import move_channels_first
 from minigrad.backends.threads import run
 from minigrad.engine import Arrays
 from minigrad.functions.roi.geometry import Regions
-from minigrad.functions.roi.maxima.cpu import probes_of, unfilled
+from minigrad.functions.roi.maxima.cpu import candidates_of, empty_results
 
 
 def bin_maxima(x: Array, regions: Regions, empty: float) -> tuple[Array, Array, Array | None]:
-    source, tasks, held = channels_last(x), [], 0
-    y, cells, fractions = unfilled(source, regions, empty)
-    for rows, down, across in probes_of(regions, source.dtype):
+    source, tasks, pending = channels_last(x), [], 0
+    y, cells, fractions = empty_results(source, regions, empty)
+    for rows, down, across in candidates_of(regions, source.dtype):
         arguments = source, rows, regions.images, (*down[:2], *across[:2]), y, cells
-        between = None if fractions is None else (down.fractions, across.fractions, fractions)
+        bilinear = None if fractions is None else (down.fractions, across.fractions, fractions)
         spans = blocks.stream(len(rows), 4 * math.prod(y.shape[1:]))
-        tasks += [functools.partial(_maxima, *arguments, between, *span) for span in spans]
-        if (held := held + down.cells.size + across.cells.size) > 2 * blocks.SCRATCH:
-            run(lambda task: task(), tasks)  # Tasks hold their probes.
-            tasks, held = [], 0
+        tasks += [functools.partial(_maxima, *arguments, bilinear, *span) for span in spans]
+        if (pending := pending + down.cells.size + across.cells.size) > 2 * blocks.SCRATCH:
+            run(lambda task: task(), tasks)  # This frees the candidates that the tasks hold.
+            tasks, pending = [], 0
     run(lambda task: task(), tasks)
     return move_channels_first(y).astype(x.dtype, copy=False), cells, fractions
 
@@ -36,14 +36,14 @@ def _maxima(
     x: Array,
     rows: Array,
     images: Array,
-    probes: Arrays,
+    candidates: Arrays,
     y: Array,
     cells: Array,
-    between: Arrays | None,
+    bilinear: Arrays | None,
     start: int,
     stop: int,
 ) -> None:
-    counts_y, tops, counts_x, lefts = probes
+    counts_y, tops, counts_x, lefts = candidates
     _, _, width, channels = x.shape
     samples = np.empty(channels, x.dtype)
     for box in range(start, stop):
@@ -54,16 +54,13 @@ def _maxima(
                 for p in range(counts_y[box, i]):
                     for q in range(counts_x[box, j]):
                         top, left = tops[box, i, p], lefts[box, j, q]
-                        cell, first, values = (
-                            np.int32(top * width + left),
-                            p == 0 and q == 0,
-                            image[top, left],
-                        )
-                        if between is not None:
-                            fy, fx = between[0][box, i, p], between[1][box, j, q]
+                        cell, first = np.int32(top * width + left), p == 0 and q == 0
+                        values = image[top, left]
+                        if bilinear is not None:
+                            fy, fx = bilinear[0][box, i, p], bilinear[1][box, j, q]
                             values = _interpolate(image, top, left, fy, fx, samples)
-                            _keep(between[2][0, row, i, j], fy, values, best, first)
-                            _keep(between[2][1, row, i, j], fx, values, best, first)
+                            _keep(bilinear[2][0, row, i, j], fy, values, best, first)
+                            _keep(bilinear[2][1, row, i, j], fx, values, best, first)
                         _take_better(best, winner, values, cell, first)
 
 
@@ -71,9 +68,9 @@ def _maxima(
 def _take_better(best: Array, winner: Array, values: Array, cell: int, first: bool) -> None:
     for c in range(len(best)):
         # `max` changes nothing that is kept. Without it the compiler emits a masked store, which is slow.
-        value, so_far, holder = values[c], best[c], max(winner[c], np.int32(0))
+        value, so_far, best_cell = values[c], best[c], max(winner[c], np.int32(0))
         better = first | _beats(value, so_far)
-        winner[c] = cell if better else holder
+        winner[c] = cell if better else best_cell
         best[c] = value if better else so_far
 
 
@@ -86,7 +83,7 @@ def _beats(value: float, best: float) -> bool:
 @exact_kernel
 def _keep(kept: Array, new: float, values: Array, best: Array, first: bool) -> None:
     for c in range(len(kept)):
-        old = abs(kept[c])  # Likewise.
+        old = abs(kept[c])  # `abs` avoids a masked store, as `max` does above.
         kept[c] = new if first | _beats(values[c], best[c]) else old
 
 

@@ -1,10 +1,10 @@
 // The largest cell or sample of each bin. It is compiled without fused multiply-adds, so that the same
 // sample wins as on the CPU.
 
-// Equal ends give exactly their value, so that rounding breaks no ties.
-__device__ Sum between(Sum a, Sum b, Sum fraction) { return a == b ? a : a * (1 - fraction) + b * fraction; }
+// Linear interpolation. Equal ends give exactly their value, so that rounding breaks no ties.
+__device__ Sum lerp(Sum a, Sum b, Sum fraction) { return a == b ? a : a * (1 - fraction) + b * fraction; }
 
-// A warp for each run of each bin of each box. `fractions` is (2, as many as y), or null for whole cells.
+// A warp for each chunk of each bin of each box. `fractions` is (2, as many as y), or null for whole cells.
 extern "C" __global__ void bin_maxima(
     const __grid_constant__ Regions regions, const double* boxes, const int64* images, const int64* levels,
     const T* x, double empty, T* y, int* cells, Sum* fractions
@@ -24,19 +24,19 @@ extern "C" __global__ void bin_maxima(
         winner[k] = -1;
     }
     int64 image = images[box];
-    down.for_probes(i, [&](int top, Sum fy) {
-        across.for_probes(j, [&](int left, Sum fx) {
+    down.for_candidates(i, [&](int top, Sum fy) {
+        across.for_candidates(j, [&](int left, Sum fx) {
             const T* near = x + ((image * down.size + top) * across.size + left) * regions.channels;
             int64 right = fx > 0 ? regions.channels : 0, below = fy > 0 ? across.size * regions.channels : 0;
             Sum values[WIDTH];
 #pragma unroll
-            for (int k = 0; k < WIDTH; ++k) values[k] = Sum(near[channels.held(k)]);
+            for (int k = 0; k < WIDTH; ++k) values[k] = Sum(near[channels.clamped(k)]);
             if (fractions) {
 #pragma unroll
                 for (int k = 0; k < WIDTH; ++k) {
-                    const T* cell = near + channels.held(k);
-                    Sum lower = between(Sum(cell[below]), Sum(cell[below + right]), fx);
-                    values[k] = between(between(values[k], Sum(cell[right]), fx), lower, fy);
+                    const T* cell = near + channels.clamped(k);
+                    Sum lower = lerp(Sum(cell[below]), Sum(cell[below + right]), fx);
+                    values[k] = lerp(lerp(values[k], Sum(cell[right]), fx), lower, fy);
                 }
             }
 #pragma unroll

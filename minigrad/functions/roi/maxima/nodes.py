@@ -1,4 +1,4 @@
-"""Once the winners are known this is a sparse map, which gives every derivative."""
+"""The maximum of each bin. Once the argmax is known it is a sparse map, which gives every derivative."""
 
 import numbers
 from typing import Any
