@@ -71,7 +71,7 @@ def test_without_value_checks_a_bad_row_is_zero_and_harms_no_other(ops):
     assert_allclose(grad([y], [x])[0], grad([alone], [x])[0])
 
 
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("bad_value", [np.nan, np.inf])
 def test_a_bad_value_reaches_only_the_bins_and_cells_that_weight_it(bad_value, ops):
     def both_ways(pixel):
         x = Variable(np.zeros_like(X))
