@@ -1,4 +1,4 @@
-"""One wording for bad input: the op, the argument, the rule and the value received."""
+"""Argument checks and their errors. A message names the op, the argument, the rule and the value received."""
 
 import math
 import numbers
@@ -35,7 +35,7 @@ def no_chainerx(owner: object) -> NoReturn:
 def integer(op: str, name: str, value: Any, least: int | None = None) -> int:
     if type(value) is int and (least is None or value >= least):
         return value
-    value = _unwrapped(value)
+    value = _as_scalar(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise bad_type(op, name, "be an integer", repr(value))
     if least is not None and int(value) < least:
@@ -51,7 +51,7 @@ def size(op: str, name: str, value: Any, least: int) -> int:
 
 
 def integers(op: str, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:
-    """One integer an axis, from either a single integer or a sequence."""
+    """One integer for each axis, from either a single integer or a sequence."""
     values = list(value) if is_sequence(value) else [value] * count
     if len(values) != count:
         raise bad_value(op, name, f"be an integer or {count} of them", repr(value))
@@ -72,7 +72,7 @@ def check_result_size(op: str, name: str, values: int) -> None:
 
 
 def real(op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    value = _unwrapped(value)
+    value = _as_scalar(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise bad_type(op, name, "be a real number", repr(value))
     # Not math.isfinite, which raises for an int that is too large for a float.
@@ -103,7 +103,7 @@ def one_of(op: str, name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
-def _unwrapped(value: Any) -> Any:
+def _as_scalar(value: Any) -> Any:
     return value[()] if isinstance(value, np.ndarray) and value.ndim == 0 else value
 
 

@@ -4,7 +4,7 @@
 or a tuple, and runs once. Results are Variables, and are in a tuple where `inputs` or the outputs are.
 
 With `create_graph` the results can be differentiated again, in `inputs`, in `v` and in all that `func` reads.
-By default it is on only inside the `func` of another of these calls, so they nest as they are. Where an
+By default it is on only inside the `func` of another of these calls, so calls can be nested. Where an
 output does not depend on an input the derivative is 0, or with `strict` an error.
 """
 
@@ -19,6 +19,7 @@ from minigrad.backends.placement import device_scope
 from minigrad.backends.settings import config, force_backprop_mode
 from minigrad.engine import Variable, as_variable, grad
 from minigrad.engine.variable import check_gradient_of
+from minigrad.functions._context import assigned
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
 
@@ -34,7 +35,7 @@ def vjp(
     func: Function, inputs: Any, v: Any = None, create_graph: bool | None = None, strict: bool = False
 ) -> tuple[Any, Any]:
     """`func(*inputs)`, and `v` times its Jacobian. `v` is like the outputs, or None for a single number."""
-    check_flags("vjp", create_graph=create_graph is not None and create_graph, strict=strict)
+    _check_arguments("vjp", func, create_graph, strict=strict)
     call = _Call("vjp", func, inputs, create_graph, strict)
     return call.value(), call.vjp(v)
 
@@ -46,17 +47,17 @@ def jvp(
 
     It costs two backward passes.
     """
-    check_flags("jvp", create_graph=create_graph is not None and create_graph, strict=strict)
+    _check_arguments("jvp", func, create_graph, strict=strict)
     call = _Call("jvp", func, inputs, create_graph, strict)
     found = pushforward(call.ys, call.xs, call.record)(call.vectors(v, call.xs))
-    return call.value(), call.like_outputs(call.filled(found, call.ys, "output"))
+    return call.value(), call.pack_outputs(call.with_zeros(found, call.ys, "output"))
 
 
 def hvp(
     func: Function, inputs: Any, v: Any = None, create_graph: bool | None = None, strict: bool = False
 ) -> tuple[Any, Any]:
     """`func(*inputs)`, which is a single number, and its Hessian times `v`. `v` is like `inputs`."""
-    check_flags("hvp", create_graph=create_graph is not None and create_graph, strict=strict)
+    _check_arguments("hvp", func, create_graph, strict=strict)
     gradient = _Gradient("hvp", func, strict)
     call = _Call("hvp", gradient, inputs, create_graph, strict)
     return call.result(gradient.value), call.vjp(v)  # A Hessian is symmetric, which saves a backward.
@@ -75,12 +76,10 @@ def jacobian(
     "reverse-mode" takes a backward for each element of the outputs, and "forward-mode" for each of the
     inputs. `vectorize` has no effect.
     """
-    check_flags(
-        "jacobian", create_graph=create_graph is not None and create_graph, strict=strict, vectorize=vectorize
-    )
+    _check_arguments("jacobian", func, create_graph, strict=strict, vectorize=vectorize)
     one_of("jacobian", "strategy", strategy, _STRATEGIES)
     call = _Call("jacobian", func, inputs, create_graph, strict)
-    return call.like_outputs(call.jacobian(strategy))
+    return call.pack_outputs(call.jacobian(strategy))
 
 
 def hessian(
@@ -92,12 +91,10 @@ def hessian(
     outer_jacobian_strategy: str = "reverse-mode",
 ) -> Any:
     """The `jacobian` of the gradient of `func`, which returns a single number."""
-    check_flags(
-        "hessian", create_graph=create_graph is not None and create_graph, strict=strict, vectorize=vectorize
-    )
+    _check_arguments("hessian", func, create_graph, strict=strict, vectorize=vectorize)
     one_of("hessian", "outer_jacobian_strategy", outer_jacobian_strategy, _STRATEGIES)
     call = _Call("hessian", _Gradient("hessian", func, strict), inputs, create_graph, strict)
-    return call.like_inputs(call.jacobian(outer_jacobian_strategy))
+    return call.pack_inputs(call.jacobian(outer_jacobian_strategy))
 
 
 def pullback(ys: Sequence[Variable | None], xs: Sequence[Variable], record: bool) -> Linear:
@@ -111,7 +108,7 @@ def pullback(ys: Sequence[Variable | None], xs: Sequence[Variable], record: bool
 
 
 def pushforward(ys: Sequence[Variable], xs: Sequence[Variable], record: bool) -> Linear:
-    """The Jacobian itself. A backward is linear in its upstream gradient, so this is the backward of one."""
+    """The Jacobian of `ys` in `xs`. It is the backward of a backward, which is linear in its cotangent."""
     upstream = [Variable(_zeros(y)) for y in ys]
     return pullback(pullback(ys, xs, record=True)(upstream), upstream, record)
 
@@ -120,30 +117,22 @@ class _Call:
     """One run of `func`, with its graph."""
 
     def __init__(self, op: str, func: Function, inputs: Any, record: bool | None, strict: bool) -> None:
-        if not callable(func):
-            raise bad_type(op, "func", "be callable", type(func).__name__)
         self.op, self.strict = op, strict
         self.record = _nested.get() and config.enable_backprop if record is None else bool(record)
-        given, self.like_inputs = _unpack(op, "inputs", inputs)
+        given, self.pack_inputs = _unpack(op, "inputs", inputs)
         for x in given:
             if x.dtype.kind != "f":
                 raise bad_type(op, "inputs", "be floating", x.dtype)
-        token = _nested.set(True)
-        try:
-            with force_backprop_mode():
-                # Each is new, so `func` may also read the caller's Variable, or get it twice.
-                self.xs = [
-                    F.identity(x) if self.record and x.requires_grad else Variable(x.array) for x in given
-                ]
-                self.ys, self.like_outputs = _unpack(op, "what func returns", func(*self.xs))
-        finally:
-            _nested.reset(token)
+        with assigned(_nested, True), force_backprop_mode():
+            # Each is new, so `func` may also read the caller's Variable, or get it twice.
+            self.xs = [F.identity(x) if self.record and x.requires_grad else Variable(x.array) for x in given]
+            self.ys, self.pack_outputs = _unpack(op, "what func returns", func(*self.xs))
 
     def result(self, y: Variable) -> Variable:
         return y if self.record else as_variable(y.array)
 
     def value(self) -> Any:
-        return self.like_outputs([self.result(y) for y in self.ys])
+        return self.pack_outputs([self.result(y) for y in self.ys])
 
     def vectors(self, v: Any, like: list[Variable]) -> list[Variable]:
         if v is None:
@@ -157,7 +146,7 @@ class _Call:
             check_gradient_of(self.op, f"v[{i}]" if len(vs) > 1 else "v", vector, x)
         return vs
 
-    def filled(self, found: Sequence[Variable | None], like: list[Variable], kind: str) -> list[Variable]:
+    def with_zeros(self, found: Sequence[Variable | None], like: list[Variable], kind: str) -> list[Variable]:
         for i, x in enumerate(found):
             if x is None and self.strict:
                 raise bad_value(self.op, f"{kind} {i}", "have a derivative, as strict is on", "none")
@@ -165,7 +154,7 @@ class _Call:
 
     def vjp(self, v: Any) -> Any:
         found = pullback(self.ys, self.xs, self.record)(self.vectors(v, self.ys))
-        return self.like_inputs(self.filled(found, self.xs, "input"))
+        return self.pack_inputs(self.with_zeros(found, self.xs, "input"))
 
     def jacobian(self, strategy: str) -> list[Any]:
         xs, ys = self.xs, self.ys
@@ -176,7 +165,7 @@ class _Call:
             blocks = [list(row) for row in zip(*transposed)]
         with force_backprop_mode():
             return [
-                self.like_inputs([block.reshape(y.shape + x.shape) for block, x in zip(row, xs)])
+                self.pack_inputs([block.reshape(y.shape + x.shape) for block, x in zip(row, xs)])
                 for row, y in zip(blocks, ys)
             ]
 
@@ -190,7 +179,7 @@ class _Call:
             lines = []
             for k in range(source.size):
                 vs[i] = as_variable(_zeros(source, one_at=k))
-                lines.append(self.filled(apply(vs), targets, kind))
+                lines.append(self.with_zeros(apply(vs), targets, kind))
             with force_backprop_mode():
                 stacked = [F.stack(parts, axis) for parts in zip(*lines)]
             blocks.append(stacked or [as_variable(_zeros(x).ravel()[:0]) for x in targets])
@@ -203,8 +192,6 @@ class _Gradient:
     value: Variable
 
     def __init__(self, op: str, func: Function, strict: bool) -> None:
-        if not callable(func):
-            raise bad_type(op, "func", "be callable", type(func).__name__)
         self.op, self.func, self.strict = op, func, strict
 
     def __call__(self, *xs: Variable) -> tuple[Variable, ...]:
@@ -215,8 +202,14 @@ class _Gradient:
         return call.vjp(None)
 
 
+def _check_arguments(op: str, func: Any, create_graph: bool | None, **flags: bool) -> None:
+    check_flags(op, create_graph=create_graph is not None and create_graph, **flags)
+    if not callable(func):
+        raise bad_type(op, "func", "be callable", type(func).__name__)
+
+
 def _unpack(op: str, name: str, value: Any) -> tuple[list[Variable], Callable[[Sequence[Any]], Any]]:
-    """The Variables of one or of a tuple, and a function that packs others in the same way."""
+    """The Variables in one value or in a tuple, and a function that packs others in the same way."""
     is_tuple = isinstance(value, tuple | list)
     items = value if is_tuple else [value]
     if not items or not all(isinstance(x, Variable) or hasattr(x, "dtype") for x in items):

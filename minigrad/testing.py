@@ -9,7 +9,7 @@ from minigrad._errors import bad_value, check_flags, integer
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.backends.placement import CPU, Device, get_gpu, using_device
 from minigrad.backends.settings import force_backprop_mode
-from minigrad.engine import Variable, grad
+from minigrad.engine import Variable, as_array, grad
 from minigrad.functions._arguments import variable
 from minigrad.functions.tracing.audit import unaudited
 from minigrad.gradient_check.values import Function, input_arrays
@@ -49,7 +49,7 @@ def assert_cpu_gpu_equal(
     op = "assert_cpu_gpu_equal"
     arrays, order = CPU.send(input_arrays(op, "inputs", inputs)), integer(op, "order", order, least=0)
     gpu = get_gpu(op, device)
-    expected, actual = (_derivatives(func, arrays, order, place, seed) for place in (CPU, gpu))
+    expected, actual = (_derivatives(func, arrays, order, target, seed) for target in (CPU, gpu))
     if rtol is None:
         sizes = [a.itemsize for a in (*arrays, *expected[0].values()) if a.dtype.kind == "f"]
         rtol = _TOLERANCE[min(sizes, default=8)]
@@ -57,12 +57,12 @@ def assert_cpu_gpu_equal(
     for wanted, found in zip(expected, actual):
         if list(found) != list(wanted):
             raise AssertionError(f"{op}: the CPU gives {list(wanted)}, and {gpu} gives {list(found)}")
-        least = rtol * max(map(_largest, wanted.values()), default=0) / 10 if atol is None else atol
+        floor = rtol * max(map(_largest, wanted.values()), default=0) / 10 if atol is None else atol
         for name, want in wanted.items():
             got, what = found[name], f"{op}: {name} differs between the CPU and {gpu}"
             if (got.shape, got.dtype) != (want.shape, want.dtype):
                 raise AssertionError(f"{what}: {want.dtype} {want.shape} against {got.dtype} {got.shape}")
-            allowed = least + rtol * _largest(want) if want.dtype.kind == "f" else 0
+            allowed = floor + rtol * _largest(want) if want.dtype.kind == "f" else 0
             np.testing.assert_allclose(got, want, rtol=0, atol=allowed, err_msg=what)
 
 
@@ -95,13 +95,11 @@ def _derivatives(
 
 
 def _outputs(result: Any, device: Device) -> dict[str, Variable]:
-    outputs = {}
+    op, outputs = "assert_cpu_gpu_equal", {}
     for i, y in enumerate(result if isinstance(result, tuple | list) else [result]):
-        y = outputs[f"output {i}"] = variable("assert_cpu_gpu_equal", f"output {i}", y)
+        y = outputs[f"output {i}"] = variable(op, f"output {i}", y)
         if y.device != device:
-            raise bad_value(
-                "assert_cpu_gpu_equal", f"output {i}", f"be on {device}, as the inputs are", y.device
-            )
+            raise bad_value(op, f"output {i}", f"be on {device}, as the inputs are", y.device)
     return outputs
 
 
@@ -110,5 +108,5 @@ def _largest(array: Array) -> float:
 
 
 def _on_host(value: Any) -> Any:
-    array = value.array if isinstance(value, Variable) else value
+    array = as_array(value)
     return array.get() if is_cuda(array) else array

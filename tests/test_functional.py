@@ -9,6 +9,8 @@ import minigrad.functions as F
 import minigrad.links as L
 from minigrad.functional import hessian, hvp, jacobian, jvp, vjp
 
+from .engine.nodes import linear_op
+
 STRATEGIES = ["reverse-mode", "forward-mode"]
 
 
@@ -132,24 +134,13 @@ def test_bad_input(call, error, message):
     assert jvp(F.exp, X, X)[1].creator is None  # No call is left open.
 
 
-class Scale(minigrad.FunctionNode):
-    def __init__(self, gradient):
-        self.gradient = gradient
-
-    def forward(self, inputs):
-        return (inputs[0] * 2,)
-
-    def backward(self, indexes, grads):
-        return (self.gradient(grads[0]),)
-
-
 def test_forward_mode_refuses_a_backward_on_arrays_that_it_needs():
     def doubled(x, gradient=lambda gy: minigrad.Variable(gy.array * 2)):
-        return Scale(gradient).apply((x,))[0]
+        return linear_op(2, gradient)(x)
 
     x, v = np.array([1.0, 2.0]), np.array([3.0, 5.0])
     for call in (lambda f: jvp(f, x, v), lambda f: jacobian(f, x, strategy="forward-mode")):
-        with pytest.raises(ValueError, match="Scale: backward must compute with the Variables"):
+        with pytest.raises(ValueError, match="Custom: backward must compute with the Variables"):
             call(lambda x: doubled(F.sin(x)) + x)
     assert vjp(doubled, x, v)[1].array.tolist() == [6, 10]
     for func, expected in [

@@ -1,4 +1,4 @@
-"""Variables, the nodes that ops are made of, and the backward walk. Nothing here knows any op."""
+"""The autograd engine: Variables, function nodes and the backward pass. It imports no op."""
 
 from minigrad.engine.backprop import grad as grad
 from minigrad.engine.function import Arrays as Arrays

@@ -1,4 +1,4 @@
-"""The reverse walk over a graph, which serves both `Variable.backward` and `grad`."""
+"""The backward pass, shared by `Variable.backward` and `grad`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
@@ -10,8 +10,8 @@ from minigrad._errors import bad_type, bad_value, check_flags, one_of, positive
 from minigrad.backends.memory import pooled
 from minigrad.backends.placement import device_scope
 from minigrad.backends.settings import current, using_config
-from minigrad.engine.function import FunctionNode, Gradients, Indexes, PartialRead, Variables, stop_at_nan
-from minigrad.engine.ownership import Table
+from minigrad.engine.function import FunctionNode, Gradients, Indexes, PartialRead, Variables, raise_on_nan
+from minigrad.engine.ownership import GradientTable
 from minigrad.engine.variable import (
     Tensor,
     Variable,
@@ -30,28 +30,28 @@ IsTarget = Callable[[VariableNode], bool]
 def backward(y: Variable, retain_grad: bool, enable_double_backprop: bool, scale: float | None) -> None:
     if y.grad_var is None and y.size != 1:
         raise bad_value("backward", "a variable whose grad is not set", "have size 1", f"shape {y.shape}")
-    seed = _ones("backward", y, scale) if y.grad_var is None else y.grad_var
+    seed = _default_seed("backward", y, scale) if y.grad_var is None else y.grad_var
     if y.creator is None:
         y.grad_var = seed
         return
 
     def is_target(node: VariableNode) -> bool:
-        # Nobody could read the gradient of a Variable that is gone.
+        # The gradient of a deleted Variable could not be read.
         return (retain_grad or node.creator is None) and node.variable() is not None
 
     with using_config("enable_backprop", enable_double_backprop):
-        found = Table(may_own=not enable_double_backprop)
-        found.add(y._node, seed)
-        pooled(_walk, found, is_target, 0)
-        found.pop(y._node, None)
-        for node in list(found):
+        table = GradientTable(may_own=not enable_double_backprop)
+        table.add(y._node, seed)
+        pooled(_backpropagate, table, is_target, 0)
+        table.pop(y._node, None)
+        for node in list(table):
             if (x := node.variable()) is not None:
                 if x.grad_var is None or node.creator is not None:
-                    set_gradient(x, found.take(node, x), scale)
+                    set_gradient(x, table.take(node, x), scale)
                 else:
                     factor = (scale or 1) / loss_scale(x)
                     earlier = x.grad_var if factor == 1 else x.grad_var * factor
-                    set_gradient(x, ops.accumulated(earlier, found.pop(node)), scale)
+                    set_gradient(x, ops.accumulate(earlier, table.pop(node)), scale)
     y.grad_var = seed if retain_grad else None
 
 
@@ -69,61 +69,60 @@ def grad(
 ) -> list[Any]:
     """The gradients of `outputs` with respect to `inputs`, as a list of Variables.
 
-    `grad_outputs` start the walk (ones by default, times `loss_scale`), and the inputs' gradients start
+    `grad_outputs` seed the pass (ones by default, times `loss_scale`), and the inputs' gradients start
     at `grad_inputs`. `set_grad` also stores the result on the inputs, and `retain_grad` stores the gradients
-    of the variables in between. For an input that the outputs do not depend on, `unused` chooses
+    of the intermediate variables. For an input that the outputs do not depend on, `unused` chooses
     between "none", "zeros" and "raise".
     """
     check_flags(
         "grad", set_grad=set_grad, retain_grad=retain_grad, enable_double_backprop=enable_double_backprop
     )
     one_of("grad", "unused", unused, ("none", "zeros", "raise"))
-    starts = _paired("outputs", outputs, grad_outputs)
-    extras = _paired("inputs", inputs, grad_inputs)
+    seeds = _checked_gradients("outputs", outputs, grad_outputs)
+    initial = _checked_gradients("inputs", inputs, grad_inputs)
     wanted = {x._node for x in inputs}
 
     def is_target(node: VariableNode) -> bool:
         return node in wanted or (retain_grad and node.creator is not None and node.variable() is not None)
 
     with using_config("enable_backprop", enable_double_backprop):
-        found = Table(may_own=not enable_double_backprop)
-        for y, start in zip(outputs, starts):
-            found.add(y._node, _ones("grad", y, loss_scale) if start is None else start)
-        for x, extra in zip(inputs, extras):
-            if extra is not None:
-                found.add(x._node, extra)
-        pooled(_walk, found, is_target, min((node.rank for node in wanted), default=0))
+        table = GradientTable(may_own=not enable_double_backprop)
+        for y, seed in zip(outputs, seeds):
+            table.add(y._node, _default_seed("grad", y, loss_scale) if seed is None else seed)
+        for x, gradient in zip(inputs, initial):
+            if gradient is not None:
+                table.add(x._node, gradient)
+        pooled(_backpropagate, table, is_target, min((node.rank for node in wanted), default=0))
 
         results: list[Variable | None] = []
-        places = {x._node: i for i, x in enumerate(inputs)}  # The last, if an input comes twice.
+        last_index = {x._node: i for i, x in enumerate(inputs)}  # An input may come twice.
         for i, x in enumerate(inputs):
-            if x._node in found:
-                results.append(
-                    found.take(x._node, x) if places[x._node] == i else ops.copy(found[x._node], x)
-                )
+            if x._node in table:
+                is_last = last_index[x._node] == i
+                results.append(table.take(x._node, x) if is_last else ops.copy(table[x._node], x))
             elif unused == "raise":
                 raise bad_value("grad", f"inputs[{i}]", "lead to the outputs", "one that has no gradient")
             else:
-                results.append(Variable(_filled(x, 0)) if unused == "zeros" else None)
+                results.append(Variable(_full_like(x, 0)) if unused == "zeros" else None)
 
-        for node in list(found):
-            if (between := node.variable()) is not None:
-                between.grad_var = found.take(node, between)
+        for node in list(table):
+            if (intermediate := node.variable()) is not None:
+                intermediate.grad_var = table.take(node, intermediate)
     for x, result in zip(inputs, results):
         if set_grad or (retain_grad and x.creator is not None and result is not None):
             set_gradient(x, result, loss_scale)
     return results
 
 
-def _walk(table: Table, is_target: IsTarget, lowest_rank: int) -> None:
-    """Carry the gradients in `table` toward the inputs, and leave there those of the targets."""
+def _backpropagate(table: GradientTable, is_target: IsTarget, lowest_rank: int) -> None:
+    """Propagate the gradients in `table` toward the inputs. Only those of the targets stay in it."""
     for function, indexes in reversed(_plan(table, is_target, lowest_rank).items()):
         grad_outputs: list[Any] = []
-        reached, lent = None, []
+        reached, shared = None, []
         for reference in function.outputs:
             node = reference()
-            if (table.parts or table.carried) and node is not None and node.creator is function:
-                table.settle(node)
+            if (table.parts or table.wide_sums) and node is not None and node.creator is function:
+                table.flush(node)
             if node is None or node.creator is not function or node not in table:
                 grad_outputs.append(None)
                 continue
@@ -134,16 +133,17 @@ def _walk(table: Table, is_target: IsTarget, lowest_rank: int) -> None:
                 reached = table.pop(node)
             grad_outputs.append(reached)
             if node not in table.owned:
-                lent.append(reached._array)
+                shared.append(reached._array)
         if reached is not None and isinstance(function, PartialRead):
             table.add_part(function, reached)
         elif reached is not None:
-            call = ops.guarded if function._is_audited and current().enable_backprop else call_backward
+            is_guarded = function._is_audited and current().enable_backprop
+            call = ops.guarded_backward if is_guarded else call_backward
             gradients = call(function, indexes, tuple(grad_outputs), reached._array)
-            table.add_all(function, indexes, gradients, lent)
+            table.add_all(function, indexes, gradients, shared)
             del gradients
-    for node in [*table.parts, *table.carried]:
-        table.settle(node)
+    for node in [*table.parts, *table.wide_sums]:
+        table.flush(node)
     for node in [node for node in table if not is_target(node)]:
         del table[node]
 
@@ -176,7 +176,7 @@ def _plan(
 
 
 def call_backward(function: FunctionNode, indexes: Indexes, grad_outputs: Variables, array: Any) -> Gradients:
-    """Where `array` is, and in the mode of the forward. Gives one gradient for each of `indexes`."""
+    """One gradient for each of `indexes`, computed on the device of `array` in the mode of the forward."""
     config = current()
     if function._train == config.train and type(array) is ndarray:
         gradients = function.backward(indexes, grad_outputs)
@@ -191,10 +191,8 @@ def call_backward(function: FunctionNode, indexes: Indexes, grad_outputs: Variab
     if not isinstance(gradients, (tuple, list)):
         raise bad_type(function.label, "backward", "return a tuple or list", type(gradients).__name__)
     if len(gradients) != len(indexes):
-        if len(gradients) != len(function.inputs):
-            rule = (
-                f"return a gradient for each input ({len(function.inputs)}) or each target ({len(indexes)})"
-            )
+        if len(gradients) != (count := len(function.inputs)):
+            rule = f"return a gradient for each input ({count}) or each target ({len(indexes)})"
             raise bad_value(function.label, "backward", rule, len(gradients))
         gradients = [gradients[i] for i in indexes]
 
@@ -207,22 +205,22 @@ def call_backward(function: FunctionNode, indexes: Indexes, grad_outputs: Variab
         if got.shape != node.shape or got.dtype != node.dtype:
             check_gradient(function.label, f"the gradient of input {i}", gradient, node.shape, node.dtype)
     if config.debug:
-        stop_at_nan(f"the backward of {function.label}", gradients)
+        raise_on_nan(f"the backward of {function.label}", gradients)
     return gradients
 
 
-def _ones(op: str, y: Variable, loss_scale: float | None) -> Variable:
+def _default_seed(op: str, y: Variable, loss_scale: float | None) -> Variable:
     value = 1 if loss_scale is None else positive(op, "loss_scale", loss_scale)
-    return Variable(_filled(y, value), requires_grad=False)
+    return Variable(_full_like(y, value), requires_grad=False)
 
 
-def _filled(like: Variable, value: float) -> Any:
+def _full_like(like: Variable, value: float) -> Any:
     with device_scope(like.array):
         return like.xp.full_like(like.array, value)
 
 
-def _paired(name: str, variables: Any, gradients: Any) -> list[Variable | None]:
-    """Check a list of Variables and the optional list of gradients that goes with it."""
+def _checked_gradients(name: str, variables: Any, gradients: Any) -> list[Variable | None]:
+    """A gradient or None for each of `variables`, after a check of both lists."""
     if not isinstance(variables, tuple | list):
         raise bad_type("grad", name, "be a tuple or list", type(variables).__name__)
     if gradients is None:

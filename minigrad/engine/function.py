@@ -15,7 +15,15 @@ from minigrad.backends.memory import pooled
 from minigrad.backends.placement import common_scope, device_scope, one_device
 from minigrad.backends.settings import current
 from minigrad.engine.type_check import check_types
-from minigrad.engine.variable import Tensor, Variable, VariableNode, as_variable, ops, result, stand_in
+from minigrad.engine.variable import (
+    Tensor,
+    Variable,
+    VariableNode,
+    as_variable,
+    ops,
+    output_variable,
+    variable_at,
+)
 
 Arrays: TypeAlias = tuple[Array, ...]
 Indexes: TypeAlias = tuple[int, ...]
@@ -35,7 +43,7 @@ class FunctionNode:
 
     Set `gives_up_gradients = True` in a class whose backward keeps none of the gradients that it gets or
     returns, and returns only new arrays or views of those it got. They are then not copied, but added to
-    in place and handed to the user.
+    in place and returned to the user.
     """
 
     inputs: tuple[VariableNode, ...] = ()
@@ -55,7 +63,7 @@ class FunctionNode:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # So that the ops which have no check do not pay for a call.
+        # Ops that have no check then skip the call.
         cls._has_type_check = cls.check_type_forward is not FunctionNode.check_type_forward
 
     @property
@@ -84,7 +92,7 @@ class FunctionNode:
 
         if self._has_type_check:
             check_types(self, arrays)
-        traced = ops.trace(self) if self._is_audited or observer.get() else None
+        after_forward = ops.trace(self) if self._is_audited or observer.get() else None
         if on_host:
             results = pooled(self.forward, tuple(arrays))
         else:
@@ -95,28 +103,28 @@ class FunctionNode:
             raise bad_type(self.label, "forward", "return a tuple of arrays", type(results).__name__)
         self._applied = True
 
-        outputs, config = tuple([result(y, requires_grad) for y in results]), current()
+        outputs, config = tuple([output_variable(y, requires_grad) for y in results]), current()
         if config.debug:
-            stop_at_nan(self.label, outputs)
+            raise_on_nan(self.label, outputs)
         if requires_grad and config.enable_backprop:
             self.inputs, self.rank = tuple(nodes), rank
-            self.outputs = list(map(self._adopt, outputs))
+            self.outputs = list(map(self._register_output, outputs))
             self._train, self._deterministic = config.train, config.deterministic
             if self._input_indexes:
                 self._input_arrays = [arrays[i] for i in self._input_indexes]
             if self._output_indexes:
                 self._output_arrays = [outputs[i]._array for i in self._output_indexes]
-            if traced:
-                traced(arrays, outputs)
+            if after_forward:
+                after_forward(arrays, outputs)
         return outputs
 
-    def _adopt(self, output: Variable) -> weakref.ref[VariableNode]:
+    def _register_output(self, output: Variable) -> weakref.ref[VariableNode]:
         node = output._node
         node.creator, node.rank = self, self.rank + 1
         return weakref.ref(node)
 
     def check_type_forward(self, in_types: Any) -> None:
-        """Override this to check the input arrays before `forward`, as in `Function.check_type_forward`."""
+        """Check the input arrays before `forward`. Override it, as `Function.check_type_forward`."""
 
     def forward(self, inputs: Arrays) -> tuple[Any, ...]:
         """Compute the outputs. Override this, or `forward_cpu` and `forward_gpu`."""
@@ -138,36 +146,36 @@ class FunctionNode:
         raise NotImplementedError(f"{self.label} defines no backward, so it cannot be differentiated")
 
     def retain_inputs(self, indexes: Iterable[int]) -> None:
-        """Call in `forward`, to keep these inputs for `get_retained_inputs`."""
+        """Keep these inputs for `get_retained_inputs`. Call it in `forward`."""
         self._input_indexes = tuple(indexes)
 
     def retain_outputs(self, indexes: Iterable[int]) -> None:
-        """Call in `forward`, to keep these outputs for `get_retained_outputs`."""
+        """Keep these outputs for `get_retained_outputs`. Call it in `forward`."""
         self._output_indexes = tuple(indexes)
 
     def get_retained_inputs(self) -> Variables:
-        """In `backward`: the retained inputs, as Variables in their places in the graph."""
+        """The retained inputs, as Variables connected to the graph. Call it in `backward`."""
         kept = zip(self._input_indexes, self._input_arrays)
-        inputs: list[Any] = [a if a is None else stand_in(self.inputs[i], a) for i, a in kept]
+        inputs: list[Any] = [a if a is None else variable_at(self.inputs[i], a) for i, a in kept]
         return tuple(inputs)
 
     @property
     def output_data(self) -> tuple[Any, ...]:
-        """In `backward`: each output's array, or None where it was not retained. These are constants."""
+        """Each output's array, or None where it was not retained. To a `backward` these are constants."""
         kept = dict(zip(self._output_indexes, self._output_arrays))
         return tuple(kept.get(i) for i in range(len(self.outputs)))
 
     def get_retained_outputs(self) -> Variables:
-        """In `backward`: the retained outputs, as Variables in their places in the graph."""
+        """The retained outputs, as Variables connected to the graph. Call it in `backward`."""
         outputs: list[Any] = []
         for i, array in zip(self._output_indexes, self._output_arrays):
             node: Any = self.outputs[i]()
             if array is None or (node is not None and node.creator is self):
-                outputs.append(None if array is None else stand_in(node, array))
+                outputs.append(None if array is None else variable_at(node, array))
             else:
                 # The output was dropped or unchained, yet higher derivatives must flow through it.
                 outputs.append(Variable(array))
-                self.outputs[i] = self._adopt(outputs[-1])
+                self.outputs[i] = self._register_output(outputs[-1])
         return tuple(outputs)
 
 
@@ -181,7 +189,7 @@ class Op(FunctionNode):
 class PartialRead(Op):
     """An op that reads a part of its only input.
 
-    Its gradient is as large as that input, however small the part, so the walk asks for many at once.
+    Its gradient is as large as that input, however small the part, so many are computed at once.
     """
 
     def backward_of_all(self, reads: Sequence[Self], grad_outputs: Sequence[Variable]) -> Variable:
@@ -189,7 +197,7 @@ class PartialRead(Op):
         raise NotImplementedError
 
 
-def stop_at_nan(where: str, variables: Iterable[Variable | None]) -> None:
+def raise_on_nan(where: str, variables: Iterable[Variable | None]) -> None:
     for x in variables:
         if x is not None and x.array is not None and x.dtype.kind == "f":
             with device_scope(x.array):

@@ -1,19 +1,25 @@
-"""Reading a graph, for the few ops that must."""
+"""Functions that inspect a graph."""
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from minigrad.backends.devices import Array
 from minigrad.engine.function import FunctionNode
-from minigrad.engine.variable import Variable, VariableNode
+from minigrad.engine.variable import Variable, VariableNode, variable_at
 
 
 def node_of(x: Variable) -> VariableNode:
     return x._node
 
 
+def placeholder(node: VariableNode, xp: Any) -> Variable:
+    """A Variable at `node` with its shape and dtype, whose values must not be read."""
+    return variable_at(node, xp.broadcast_to(xp.empty((), node.dtype), node.shape))
+
+
 def creators(nodes: Iterable[VariableNode], above: int = -1) -> dict[FunctionNode, None]:
-    """The functions that these nodes were computed by, as far back as nodes have a rank `above` that."""
+    """The functions that computed these nodes, directly or not. The search stops at rank `above`."""
     stack, found = list(nodes), dict[FunctionNode, None]()
     while stack:
         node = stack.pop()

@@ -1,9 +1,9 @@
 """The sum of each node's gradients, and who may write into its array.
 
-The walk *owns* a gradient if nothing else can reach its memory, and only then adds to it in place or hands
-it to the user without a copy. It owns the sums that it makes, and what an op that `gives_up_gradients`
-returns, unless that overlaps another gradient or one that the walk did not own. While a graph of the
-backward is being recorded it owns nothing, as that graph may keep any gradient.
+The backward pass *owns* a gradient if nothing else refers to its memory. Only then does it add to it in place
+or return it without a copy. It owns the sums that it makes. It also owns what an op with `gives_up_gradients`
+returns, unless that overlaps another result or a gradient that it does not own. While the backward is being
+recorded it owns nothing, because the new graph may keep any gradient.
 """
 
 import dataclasses
@@ -17,13 +17,13 @@ from minigrad.backends.pointwise import pointwise
 from minigrad.engine.function import FunctionNode, Gradients, Indexes, PartialRead
 from minigrad.engine.variable import Variable, VariableNode, ops
 
-# By item size: how many terms are added in their own dtype, and the dtype in which such runs are added.
+# By item size: how many terms are added in their own dtype, and the dtype in which those sums are added.
 # Term by term, a float16 sum of ones would stop at 2,048.
-_RUNS = {2: (1, "float32"), 4: (16, "float64")}
+_WIDENING = {2: (1, "float32"), 4: (16, "float64")}
 
 
 @dataclasses.dataclass
-class _Parts:
+class _PendingReads:
     """Reads of one node, the gradients of their results, and the number of values in those."""
 
     reads: list[PartialRead] = dataclasses.field(default_factory=list)
@@ -31,24 +31,24 @@ class _Parts:
     size: int = 0
 
 
-class Table(dict[VariableNode, Variable]):
-    """The gradient of each node so far. Call `settle` before reading one."""
+class GradientTable(dict[VariableNode, Variable]):
+    """The gradient of each node so far. Call `flush` before reading one."""
 
     def __init__(self, may_own: bool) -> None:
         self.may_own = may_own
         self.owned: set[VariableNode] = set()
         self.additions: dict[VariableNode, int] = {}
-        # What is not in a node's entry yet: the sum of the earlier runs, and gradients of its parts.
-        self.carried: dict[VariableNode, Variable] = {}
-        self.parts: dict[VariableNode, _Parts] = {}
+        # What is not in a node's entry yet: the sum of the earlier terms, and the gradients of its slices.
+        self.wide_sums: dict[VariableNode, Variable] = {}
+        self.parts: dict[VariableNode, _PendingReads] = {}
 
     def add(self, node: VariableNode, gradient: Variable, owned: bool = False) -> None:
         if (earlier := self.get(node)) is not None:
             count = self.additions[node] = self.additions.get(node, 0) + 1
-            run = _RUNS.get(earlier._array.itemsize)
-            if run and count % run[0] == 0:
-                total = self.carried.get(node)
-                self.carried[node] = earlier if total is None else _wide_sum(total, earlier)
+            widening = _WIDENING.get(earlier._array.itemsize)
+            if widening and count % widening[0] == 0:
+                total = self.wide_sums.get(node)
+                self.wide_sums[node] = earlier if total is None else _wide_sum(total, earlier)
                 self.owned.discard(node)
             elif node in self.owned and is_whole(earlier._array):
                 pointwise(operator.iadd, earlier._array, gradient._array)
@@ -61,19 +61,19 @@ class Table(dict[VariableNode, Variable]):
         if owned:
             self.owned.add(node)
 
-    def add_all(self, function: FunctionNode, indexes: Indexes, found: Gradients, lent: list[Any]) -> None:
-        """Add what a backward gave. `lent` are the arrays that it got and the walk did not own."""
+    def add_all(self, function: FunctionNode, indexes: Indexes, found: Gradients, shared: list[Any]) -> None:
+        """Add the results of a backward. `shared` are the gradients that it got and that are not owned."""
         gives_up = self.may_own and function.gives_up_gradients
-        may_share = gives_up and (lent or len(found) > 1)
-        shared = overlapping([g if g is None else g._array for g in found] + lent) if may_share else ()
+        may_share = gives_up and (shared or len(found) > 1)
+        aliased = overlapping([g if g is None else g._array for g in found] + shared) if may_share else ()
         for k, gradient in enumerate(found):
             if gradient is not None:
-                self.add(function.inputs[indexes[k]], gradient, gives_up and k not in shared)
+                self.add(function.inputs[indexes[k]], gradient, gives_up and k not in aliased)
 
     def add_part(self, read: PartialRead, gradient: Variable) -> None:
-        """Parts wait until they are as large as their node, so filling its gradient takes linear time."""
+        """Queue a slice's gradient. They are joined once as large as the node, which takes linear time."""
         (node,) = read.inputs
-        parts = self.parts.setdefault(node, _Parts())
+        parts = self.parts.setdefault(node, _PendingReads())
         parts.reads.append(read)
         parts.gradients.append(gradient)
         parts.size += gradient.size
@@ -84,19 +84,19 @@ class Table(dict[VariableNode, Variable]):
         parts = self.parts.pop(node)
         self.add(node, parts.reads[0].backward_of_all(parts.reads, parts.gradients), self.may_own)
 
-    def settle(self, node: VariableNode) -> None:
+    def flush(self, node: VariableNode) -> None:
         """Complete the entry of `node`."""
         if node in self.parts:
             self._join_parts(node)
-        if node in self.carried:
-            total, last = self.carried.pop(node), self[node]
-            is_one_sum = total.dtype == last.dtype  # Which rounds once in any dtype.
-            self[node] = total + last if is_one_sum else ops.cast(_wide_sum(total, last), last.dtype)
+        if node in self.wide_sums:
+            total, last = self.wide_sums.pop(node), self[node]
+            has_two_terms = total.dtype == last.dtype  # Their sum is rounded once in any dtype.
+            self[node] = total + last if has_two_terms else ops.cast(_wide_sum(total, last), last.dtype)
             if self.may_own:
                 self.owned.add(node)
 
     def take(self, node: VariableNode, x: Variable) -> Variable:
-        """Remove the gradient of `x`, and give it as `copy` would."""
+        """Remove and return the gradient of `x`, in memory of its own that has the layout of `x`."""
         gradient = self.pop(node)
         array = gradient._array
         if node in self.owned and is_whole(array) and is_channels_last(array) == is_channels_last(x._array):
@@ -105,5 +105,5 @@ class Table(dict[VariableNode, Variable]):
 
 
 def _wide_sum(total: Variable, term: Variable) -> Variable:
-    _, dtype = _RUNS[term.dtype.itemsize]
+    _, dtype = _WIDENING[term.dtype.itemsize]
     return ops.cast(total, dtype) + ops.cast(term, dtype)

@@ -1,7 +1,7 @@
-"""Variables, which own arrays, and the light nodes that stand for them in the graph.
+"""Variables, which own arrays, and their graph nodes, which do not.
 
 Strong references run only toward the inputs: Variable, node, creator, input nodes. So there is no
-cycle, and reference counting frees a graph as soon as its last Variable goes.
+cycle, and reference counting frees a graph as soon as its last Variable is deleted.
 """
 
 from __future__ import annotations
@@ -33,21 +33,21 @@ Tensor: TypeAlias = "Variable | Array"
 Operand: TypeAlias = "Variable | Array | np.number[Any] | float"
 Operator: TypeAlias = "Callable[[Variable, Operand], Variable]"
 
-# What the operators and the rest of the engine compute with. `functions/operators.py` fills it.
+# The ops that the engine calls. `functions/operators.py` fills it.
 ops = types.SimpleNamespace()
 
 
-def _both_ways(name: str) -> tuple[Operator, Operator]:
+def _operator_pair(name: str) -> tuple[Operator, Operator]:
     """The methods for `variable op other` and for `other op variable`."""
     return (lambda x, other: getattr(ops, name)(x, other)), (lambda x, other: getattr(ops, name)(other, x))
 
 
 class VariableNode:
-    """What the graph knows of a Variable. It holds no array."""
+    """The graph's record of a Variable. It holds no array."""
 
     __slots__ = ("__weakref__", "creator", "dtype", "name", "rank", "requires_grad", "shape", "variable")
 
-    name: str | None  # Set only where the Variable was given one, which spares every op a store.
+    name: str | None  # Set only where the Variable was given one, which saves time in every op.
 
     def __init__(self, variable: Variable, requires_grad: bool) -> None:
         self.variable = weakref.ref(variable)
@@ -74,7 +74,7 @@ class Variable:
     _array: Any = None
     _grad_var: Variable | None = None
     _loss_scale: float | None = None
-    # Of a float16 gradient that `accumulated` made: the float32 sum that it was rounded from.
+    # The float32 sum that a float16 gradient was rounded from. See `ops.accumulate`.
     _unrounded: Any = None
 
     def __init__(
@@ -95,7 +95,7 @@ class Variable:
 
     @property
     def name(self) -> str | None:
-        """Shown when it is printed, and in `computational_graph`."""
+        """The name that is shown in printing and in `computational_graph`."""
         return self._name
 
     @name.setter
@@ -199,11 +199,11 @@ class Variable:
 
     @property
     def device(self) -> Device:
-        """Where the array is."""
+        """The device of the array."""
         return device_of(self._array)
 
     def to_device(self, device: Any) -> None:
-        """Move the array and the gradient, in place. A later backward crosses back to the graph's device."""
+        """Move the array and the gradient, in place. A later backward returns to the graph's device."""
         device = get_device(device)
         if self.device == device:
             return
@@ -215,11 +215,11 @@ class Variable:
         self._grad_var = None if gradient is None else Variable(gradient)
 
     def to_cpu(self) -> None:
-        """`to_device`, to the CPU."""
+        """Move to the CPU, as `to_device` does."""
         self.to_device(CPU)
 
     def to_gpu(self, device: Any = None) -> None:
-        """`to_device`, to the current GPU unless `device` names another."""
+        """Move to the GPU `device`, or to the current one, as `to_device` does."""
         self.to_device(get_gpu("to_gpu", device))
 
     to_chx = from_chx = no_chainerx
@@ -241,7 +241,7 @@ class Variable:
     ) -> None:
         """Add this variable's gradient to the `grad` of every leaf that it was computed from.
 
-        The walk starts from `self.grad`, or from 1 if that is None and the size is 1. `retain_grad` keeps
+        The pass starts from `self.grad`, or from 1 if that is None and the size is 1. `retain_grad` keeps
         intermediate gradients too. `loss_scale` multiplies the starting 1, and optimizers divide it out.
         """
         check_flags("backward", retain_grad=retain_grad, enable_double_backprop=enable_double_backprop)
@@ -277,10 +277,10 @@ class Variable:
         if self._grad_var is None:
             set_gradient(self, moved * 1, loss_scale(var))  # The product has its own memory.
         else:
-            self.grad_var = ops.accumulated(self._grad_var, moved * (loss_scale(self) / loss_scale(var)))
+            self.grad_var = ops.accumulate(self._grad_var, moved * (loss_scale(self) / loss_scale(var)))
 
     def unchain(self) -> None:
-        """Forget the creator, which makes this a leaf."""
+        """Remove the creator, which makes this a leaf."""
         self._node.creator = None
 
     def unchain_backward(self) -> None:
@@ -303,11 +303,11 @@ class Variable:
 
     @property
     def T(self) -> Variable:
-        """With the axes reversed."""
+        """A view with the axes reversed."""
         return ops.transpose(self)
 
     def mean(self, axis: Any = None, *, weights: Tensor | None = None, keepdims: bool = False) -> Variable:
-        """`F.mean`."""
+        """The mean over `axis`, as `F.mean`."""
         return ops.mean(self, axis, weights, keepdims)
 
     def __getitem__(self, index: Any) -> Variable:
@@ -328,19 +328,19 @@ class Variable:
     def __abs__(self) -> Variable:
         return ops.absolute(self)
 
-    __add__ = __radd__ = _both_ways("add")[0]
-    __mul__ = __rmul__ = _both_ways("multiply")[0]
-    __sub__, __rsub__ = _both_ways("subtract")
-    __truediv__, __rtruediv__ = _both_ways("divide")
-    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
-    __mod__, __rmod__ = _both_ways("remainder")
-    __pow__, __rpow__ = _both_ways("power")
-    __matmul__, __rmatmul__ = _both_ways("matmul")
+    __add__ = __radd__ = _operator_pair("add")[0]
+    __mul__ = __rmul__ = _operator_pair("multiply")[0]
+    __sub__, __rsub__ = _operator_pair("subtract")
+    __truediv__, __rtruediv__ = _operator_pair("divide")
+    __floordiv__, __rfloordiv__ = _operator_pair("floor_divide")
+    __mod__, __rmod__ = _operator_pair("remainder")
+    __pow__, __rpow__ = _operator_pair("power")
+    __matmul__, __rmatmul__ = _operator_pair("matmul")
 
-    def _use_the_array(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_as_array(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("a Variable cannot be compared, tested for truth or given to NumPy: use its .array")
 
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __array__ = _use_the_array
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __array__ = _refuse_as_array
     __hash__ = object.__hash__
 
     def __getstate__(self) -> dict[str, Any]:
@@ -375,8 +375,8 @@ def as_variable(obj: Tensor) -> Variable:
     return obj if isinstance(obj, Variable) else Variable(obj, requires_grad=False)
 
 
-def result(array: Any, requires_grad: bool) -> Variable:
-    """The constructor's work for an op's result, in a third of its time."""
+def output_variable(array: Any, requires_grad: bool) -> Variable:
+    """The Variable for an op's output. It is made three times as fast as by the constructor."""
     if type(array) is not np.ndarray and not is_cuda(array):
         return Variable(array, requires_grad=requires_grad and array is not None)
     variable, dtype = object.__new__(Variable), array.dtype
@@ -385,15 +385,15 @@ def result(array: Any, requires_grad: bool) -> Variable:
     return variable
 
 
-def stand_in(node: VariableNode, array: Array) -> Variable:
-    """A Variable at an existing node, whose own Variable may be gone."""
+def variable_at(node: VariableNode, array: Array) -> Variable:
+    """A Variable at an existing node, whose own Variable may have been deleted."""
     variable = object.__new__(Variable)
     variable._node, variable._array = node, array
     return variable
 
 
 def loss_scale(x: Variable) -> float:
-    """What the gradient of `x` has been multiplied by."""
+    """The factor that the gradient of `x` has been multiplied by."""
     return x._loss_scale or 1
 
 

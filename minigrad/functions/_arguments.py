@@ -20,7 +20,7 @@ R = TypeVar("R")
 def on_device(*names: str, op: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Check that an op's arguments of these names are on one device, and run it with that one current.
 
-    A node does as much by itself. This is for ops that also compute outside their nodes, and it lets the
+    A node does this by itself. This is for ops that also compute outside their nodes, and it lets the
     error name the argument. `op` is for a method, whose own name would say little.
     """
 
@@ -29,15 +29,15 @@ def on_device(*names: str, op: str | None = None) -> Callable[[Callable[P, R]], 
         fixed, starred = spec.args, [spec.varargs] if spec.varargs else []
 
         @functools.wraps(function)
-        def placed(*args: P.args, **kwargs: P.kwargs) -> R:
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
             if "cupy" not in sys.modules:
                 return function(*args, **kwargs)
             given = dict(zip(fixed, args), **kwargs) | {name: args[len(fixed) :] for name in starred}
-            named = (pair for name in names for pair in _arrays(name, given.get(name)))
+            named = (pair for name in names for pair in _named_arrays(name, given.get(name)))
             with common_scope(_leaves(map(given.get, names))) or one_device(op or function.__name__, named):
                 return function(*args, **kwargs)
 
-        return placed
+        return wrapper
 
     return decorate
 
@@ -52,10 +52,10 @@ def _leaves(values: Iterable[Any]) -> list[Any]:
     return found
 
 
-def _arrays(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+def _named_arrays(name: str, value: Any) -> Iterator[tuple[str, Array]]:
     if isinstance(value, tuple | list):
         for i, item in enumerate(value):
-            yield from _arrays(f"{name}[{i}]", item)
+            yield from _named_arrays(f"{name}[{i}]", item)
     elif is_array(array := value.array if isinstance(value, Variable) else value):
         yield name, array
 
@@ -96,6 +96,13 @@ def feature_map(op: str, name: str, x: Any) -> Variable:
     checked = floats(op, name, x)
     if checked.ndim < 3:
         raise bad_value(op, name, "have batch, channel and spatial axes", f"shape {checked.shape}")
+    return checked
+
+
+def batch_of(op: str, name: str, x: Any, second_axis: str) -> Variable:
+    checked = floats(op, name, x)
+    if checked.ndim < 2:
+        raise bad_value(op, name, f"have a batch axis and {second_axis}", f"shape {checked.shape}")
     return checked
 
 
@@ -141,7 +148,7 @@ def some_axes(op: str, name: str, axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def for_checks(array: Array) -> Array:
-    """The array, on the host if it is small. A check waits for the GPU anyway, and there costs no launch."""
+    """The array, on the host if it is small. A check waits for the GPU anyway, and this saves launches."""
     return CPU.send(array) if array.size <= 1 << 16 else array
 
 

@@ -13,14 +13,14 @@ from minigrad.backends.pointwise import leaked, masked, pointwise, rectified, su
 from minigrad.backends.settings import is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.engine.graph import retained_arrays
-from minigrad.engine.variable import result
+from minigrad.engine.variable import output_variable
 from minigrad.functions import sums
 from minigrad.functions._arguments import floats, on_device, one_axis, variable
 from minigrad.functions.elementwise import Unary, clip, exp
-from minigrad.functions.masking import ApplyMask, apply_mask
+from minigrad.functions.masking import apply_mask, zero_outside
 from minigrad.functions.shape import cast
 
-# A probability that no two of a row can have.
+# At most one class of a row has a probability above this.
 _DOMINANT = 0.6
 
 
@@ -33,7 +33,7 @@ class ReLU(Op):
         (y,) = retained_arrays(self)
         if is_recorded():
             return WherePositive().apply((grads[0], y))
-        return (result(pointwise(where_positive, grads[0]._array, y), True),)
+        return (output_variable(pointwise(where_positive, grads[0]._array, y), True),)
 
 
 class WherePositive(Op):
@@ -47,8 +47,8 @@ class WherePositive(Op):
         return WherePositive().apply((grads[0], *retained_arrays(self)))
 
 
-class Leak(Op):
-    """Multiplies the first input by `slope` where the last is not positive. Of one, it is the leaky ReLU."""
+class LeakyReLU(Op):
+    """The first input, times `slope` where the last is not positive. With two, it is the gradient."""
 
     def __init__(self, slope: float) -> None:
         self.slope = slope
@@ -61,7 +61,7 @@ class Leak(Op):
         return (pointwise(functools.partial(leaked, self.slope), inputs[0], inputs[-1]),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return Leak(self.slope).apply((grads[0], *retained_arrays(self)))
+        return LeakyReLU(self.slope).apply((grads[0], *retained_arrays(self)))
 
 
 class ELU(Unary):
@@ -74,7 +74,7 @@ class ELU(Unary):
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
         linear = x.array > 0
-        return gy * (ApplyMask(~linear).apply((exp(clip(x, None, 0)) * self.alpha,))[0] + linear)
+        return gy * (zero_outside(~linear, exp(clip(x, None, 0)) * self.alpha) + linear)
 
 
 class Softplus(Unary):
@@ -117,7 +117,7 @@ class Sigmoid(Unary):
 
 
 class TimesSechSquared(Op):
-    """`a * height / cosh(rate * x)**2`. Made from an output that rounds to 1, such a slope would be 0."""
+    """`a * height / cosh(rate * x)**2`. Computed from an output that rounds to 1, it would be 0."""
 
     def __init__(self, rate: float, height: float) -> None:
         self.rate, self.height = rate, height
@@ -149,30 +149,30 @@ class Softmax(Unary):
         return (self.value(array_module(inputs[0]), inputs[0]),)
 
     def value(self, xp: Any, x: Array) -> Array:
-        powers = xp.exp(_below_zero(x, self.axis))
-        # The largest power is 1, unless all are masked.
-        return (powers / xp.maximum(_total(powers, self.axis), 1)).astype(x.dtype, copy=False)
+        exps = xp.exp(_subtract_max(x, self.axis))
+        # The largest exponential is 1, unless all are masked.
+        return (exps / xp.maximum(_sum_keepdims(exps, self.axis), 1)).astype(x.dtype, copy=False)
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
-        gy = apply_mask(y.array != 0, gy)  # One infinity at a masked class would spoil all the others.
+        gy = apply_mask(y.array != 0, gy)  # One infinity at a masked class would make the whole row NaN.
         gx = y * (gy - _row_sums(y * gy, self.axis))
-        return _balanced(gx, y.array > _DOMINANT, self.axis)
+        return _zero_sum_rows(gx, y.array > _DOMINANT, self.axis)
 
 
 class LogSoftmax(Softmax):
     def value(self, xp: Any, x: Array) -> Array:
-        shifted = _below_zero(x, self.axis)
+        shifted = _subtract_max(x, self.axis)
         if x.size:
-            shifted -= log_of_total(shifted, self.axis)
+            shifted -= log_sum_exp_shifted(shifted, self.axis)
         return shifted
 
     def gradient(self, y: Variable, gy: Variable) -> Variable:
         gx = gy - exp(y) * _row_sums(gy, self.axis)
-        return _balanced(gx, y.array > math.log(_DOMINANT), self.axis)
+        return _zero_sum_rows(gx, y.array > math.log(_DOMINANT), self.axis)
 
 
-class Balance(Op):
-    """Puts minus the sum of a row's other values at its `dominant` place, if it has one.
+class ZeroSumRows(Op):
+    """The input, with a row's `dominant` value replaced by minus the sum of the others.
 
     A softmax's gradient sums to 0, so this changes only its rounding: at a probability near 1 the usual
     formula subtracts two numbers that are almost equal.
@@ -183,47 +183,47 @@ class Balance(Op):
 
     def forward(self, inputs: Arrays) -> Arrays:
         others = masked(inputs[0], ~self.dominant)
-        others -= masked(_total(others, self.axis), self.dominant)
+        others -= masked(_sum_keepdims(others, self.axis), self.dominant)
         return (others,)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        at_dominant = _row_sums(ApplyMask(self.dominant).apply(grads)[0], self.axis)
-        return ApplyMask(~self.dominant).apply((grads[0] - at_dominant,))
+        at_dominant = _row_sums(zero_outside(self.dominant, grads[0]), self.axis)
+        return (zero_outside(~self.dominant, grads[0] - at_dominant),)
 
 
-def _balanced(gx: Variable, dominant: Array, axis: int) -> Variable:
-    return Balance(dominant, axis).apply((gx,))[0] if is_cuda(dominant) or dominant.any() else gx
+def _zero_sum_rows(gx: Variable, dominant: Array, axis: int) -> Variable:
+    return ZeroSumRows(dominant, axis).apply((gx,))[0] if is_cuda(dominant) or dominant.any() else gx
 
 
 def _row_sums(x: Variable, axis: int) -> Variable:
     return sums.Sum((axis,), (*x.shape[:axis], 1, *x.shape[axis + 1 :])).apply((x,))[0]
 
 
-def log_of_total(shifted: Array, axis: int) -> Array:
+def log_sum_exp_shifted(shifted: Array, axis: int) -> Array:
     """`log(sum(exp(shifted)))` of rows whose largest value is 0, or 0 if all is -inf. The axis is kept.
 
-    Where the other powers are small, the largest stays out of the sum, which would round them away.
+    Where the other terms are small, the largest stays out of the sum, which would round them away.
     """
     xp = array_module(shifted)
-    powers = xp.exp(shifted)
-    others = _total(powers, axis) - 1
+    exps = xp.exp(shifted)
+    others = _sum_keepdims(exps, axis) - 1
     small = others < 0.5
     if is_cuda(small) or small.any():
-        powers -= shifted == 0
-        others = xp.where(small, _total(powers, axis), others)
+        exps -= shifted == 0
+        others = xp.where(small, _sum_keepdims(exps, axis), others)
     return xp.log1p(others)
 
 
-def _total(x: Array, axis: int) -> Array:
-    """The sum, with the axis kept. It is pairwise only along memory, so a long one across takes float64."""
+def _sum_keepdims(x: Array, axis: int) -> Array:
+    """The sum, with the axis kept. NumPy's is pairwise only if contiguous, so other long ones use float64."""
     shape = x.shape
     if x.itemsize > 2 and (shape[axis] <= 64 or (type(x) is np.ndarray and x.strides[axis] == x.itemsize)):
         return x.sum(axis, keepdims=True)
     return summed(x, (axis,), x.dtype).reshape(*shape[:axis], 1, *shape[axis + 1 :])
 
 
-def _below_zero(x: Array, axis: int) -> Array:
-    """Less the largest value. A row of nothing but -inf stays that."""
+def _subtract_max(x: Array, axis: int) -> Array:
+    """`x` minus its maximum along `axis`. A row that is all -inf stays so."""
     if not x.size:
         return x.copy()
     return widen(x) - array_module(x).maximum(x.max(axis, keepdims=True), np.finfo(x.dtype).min)
@@ -237,7 +237,7 @@ def relu(x: Tensor) -> Variable:
 def leaky_relu(x: Tensor, slope: float = 0.2) -> Variable:
     """`x` where it is positive, and `slope * x` elsewhere. The derivative at 0 is `slope`."""
     slope = real("leaky_relu", "slope", slope)
-    return (Leak(slope) if slope else ReLU()).apply((floats("leaky_relu", "x", x),))[0]
+    return (LeakyReLU(slope) if slope else ReLU()).apply((floats("leaky_relu", "x", x),))[0]
 
 
 def elu(x: Tensor, alpha: float = 1.0) -> Variable:
@@ -253,7 +253,7 @@ def softplus(x: Tensor, beta: float = 1.0) -> Variable:
 
 @on_device("inputs")
 def identity(*inputs: Tensor) -> Any:
-    """A new Variable for each input, holding the same array: one bare, and several as a tuple."""
+    """A new Variable for each input, holding the same array. Several are returned as a tuple."""
     outputs = Identity().apply([variable("identity", f"inputs[{i}]", x) for i, x in enumerate(inputs)])
     return outputs[0] if len(outputs) == 1 else outputs
 
@@ -269,7 +269,7 @@ def sigmoid(x: Tensor) -> Variable:
 
 
 def softmax(x: Tensor, axis: int = 1) -> Variable:
-    """`exp(x)`, scaled to sum to 1 along `axis`. A row of nothing but -inf gives zeros."""
+    """`exp(x)`, scaled to sum to 1 along `axis`. A row that is all -inf gives zeros."""
     x = floats("softmax", "x", x)
     return Softmax(one_axis("softmax", "axis", axis, x.ndim)).apply((x,))[0]
 

@@ -1,4 +1,4 @@
-"""What Variable's operators compute. Operands broadcast, and results have the Variable's dtype."""
+"""The ops of Variable's operators. Operands broadcast, and results have the Variable's dtype."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from minigrad.backends.placement import common_scope, device_scope, one_device
 from minigrad.backends.pointwise import pointwise
 from minigrad.backends.settings import config, is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Operand, Tensor, Variable, Variables
-from minigrad.engine.variable import result
+from minigrad.engine.variable import output_variable
 from minigrad.functions._arguments import broadcast_shape, floats, same_dtype, variable
 from minigrad.functions.elementwise import log
 from minigrad.functions.masking import apply_mask
@@ -22,8 +22,8 @@ from minigrad.functions.shape import cast
 from minigrad.functions.sums import sum_to
 
 _NUMBERS = (int, float, np.integer, np.floating)
-# By item size, the magnitudes that float16 and float32 hold with all their digits.
-_NORMAL = {2: (6.2e-5, 65504.0), 4: (1.2e-38, 3.4e38)}
+# By item size, the magnitudes that float16 and float32 hold at full precision.
+_NORMAL_RANGE = {2: (6.2e-5, 65504.0), 4: (1.2e-38, 3.4e38)}
 
 
 class Binary(Op):
@@ -62,7 +62,7 @@ class Multiply(Binary):
 
     def partial(self, index: int, gy: Variable) -> Variable:
         if not is_recorded():
-            return result(pointwise(operator.mul, gy._array, self._input_arrays[1 - index]), True)
+            return output_variable(pointwise(operator.mul, gy._array, self._input_arrays[1 - index]), True)
         return Multiply().apply((gy, self.get_retained_inputs()[1 - index]))[0]
 
 
@@ -125,11 +125,11 @@ class Scale(Op):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         if not is_recorded():
-            return (result(pointwise(self._scaled, grads[0]._array), True),)
+            return (output_variable(pointwise(self._scaled, grads[0]._array), True),)
         return Scale(self.factor).apply(grads)
 
 
-class RaiseTo(Op):
+class PowerScalar(Op):
     """A power with a number for its exponent, for which NumPy has fast paths."""
 
     def __init__(self, exponent: float) -> None:
@@ -162,11 +162,11 @@ def negative(x: Tensor) -> Variable:
 
 
 def add(a: Operand, b: Operand) -> Variable:
-    return _applied(Add(), "add", a, b)
+    return _apply_binary(Add(), "add", a, b)
 
 
 def subtract(a: Operand, b: Operand) -> Variable:
-    return _applied(Subtract(), "subtract", a, b)
+    return _apply_binary(Subtract(), "subtract", a, b)
 
 
 def multiply(a: Operand, b: Operand) -> Variable:
@@ -174,31 +174,31 @@ def multiply(a: Operand, b: Operand) -> Variable:
         factor = float(b)
         if 1.2e-38 < abs(factor) < 3.4e38 or not factor:
             return Scale(factor).apply((a,))[0]
-    return _applied(Multiply(), "multiply", a, b)
+    return _apply_binary(Multiply(), "multiply", a, b)
 
 
 def divide(a: Operand, b: Operand) -> Variable:
     if _is_float(a) and a.dtype == np.float16 and isinstance(b, _NUMBERS) and b != 0:
         return a * (1 / float(b))  # A count to divide by may not fit float16. See Scale.
     floats("divide", "the operands", a if isinstance(a, Variable) else b)
-    return _applied(Divide(), "divide", a, b)
+    return _apply_binary(Divide(), "divide", a, b)
 
 
 def floor_divide(a: Operand, b: Operand) -> Variable:
-    return _applied(FloorDivide(), "floor_divide", a, b)
+    return _apply_binary(FloorDivide(), "floor_divide", a, b)
 
 
 def remainder(a: Operand, b: Operand) -> Variable:
-    return _applied(Remainder(), "remainder", a, b)
+    return _apply_binary(Remainder(), "remainder", a, b)
 
 
 def power(a: Operand, b: Operand) -> Variable:
-    if _is_float(a) and isinstance(b, _NUMBERS) and _holds(a, float(b)):
-        return RaiseTo(float(b)).apply((a,))[0]
-    return _applied(Power(), "power", a, b)
+    if _is_float(a) and isinstance(b, _NUMBERS) and _is_representable(a, float(b)):
+        return PowerScalar(float(b)).apply((a,))[0]
+    return _apply_binary(Power(), "power", a, b)
 
 
-def matched(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
+def match_operands(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
     """Two Variables of one dtype, from operands of which at least one is a Variable."""
     if not isinstance(a, Variable):
         b = variable(op, "an operand", b)
@@ -212,7 +212,7 @@ def matched(op: str, a: Operand, b: Operand) -> tuple[Variable, Variable]:
     return a, b
 
 
-def _applied(node: Binary, op: str, a: Operand, b: Operand) -> Variable:
+def _apply_binary(node: Binary, op: str, a: Operand, b: Operand) -> Variable:
     if isinstance(a, Variable) and isinstance(b, Variable):
         # The usual case, which needs none of the checks below.
         x, y = a._array, b._array
@@ -228,8 +228,8 @@ def _applied(node: Binary, op: str, a: Operand, b: Operand) -> Variable:
         given, constant = (a, b) if isinstance(a, Variable) else (b, a)
         if _is_float(given) and (dtype := _needed_dtype(given, constant)):
             wide = cast(given, dtype)
-            return cast(_applied(node, op, *((wide, b) if given is a else (a, wide))), given.dtype)
-    a, b = matched(op, a, b)
+            return cast(_apply_binary(node, op, *((wide, b) if given is a else (a, wide))), given.dtype)
+    a, b = match_operands(op, a, b)
     if a.shape != b.shape and a.shape and b.shape:
         broadcast_shape(op, "the operands", a.shape, b.shape)
     return node.apply((a, b))[0]
@@ -237,12 +237,12 @@ def _applied(node: Binary, op: str, a: Operand, b: Operand) -> Variable:
 
 def _needed_dtype(x: Variable, constant: Any) -> str | None:
     """A wider dtype to compute in, if `constant` might overflow or vanish in that of `x`."""
-    if x.dtype.itemsize not in _NORMAL:
+    if x.dtype.itemsize not in _NORMAL_RANGE:
         return None
     if type(constant) is np.ndarray and not constant.ndim:
         constant = constant[()]
     if isinstance(constant, _NUMBERS):
-        return None if _holds(x, float(constant)) else "float64"
+        return None if _is_representable(x, float(constant)) else "float64"
     if x.dtype == np.float16 and is_array(constant) and not np.can_cast(constant.dtype, x.dtype):
         return "float32"
     if is_cuda(constant) and not constant.ndim and constant.dtype == np.float64:
@@ -250,8 +250,8 @@ def _needed_dtype(x: Variable, constant: Any) -> str | None:
     return None
 
 
-def _holds(x: Variable, number: float) -> bool:
-    least, most = _NORMAL.get(x.dtype.itemsize, (0, math.inf))
+def _is_representable(x: Variable, number: float) -> bool:
+    least, most = _NORMAL_RANGE.get(x.dtype.itemsize, (0, math.inf))
     return not (0 < abs(number) < least or most < abs(number) < math.inf)
 
 
@@ -278,7 +278,7 @@ def _constant(op: str, value: Any, like: Variable) -> Variable:
 
 
 def _check_fits(op: str, value: Any, dtype: np.dtype[Any]) -> None:
-    """A conversion to a narrower integer would wrap around without a word."""
+    """Refuse a constant that would wrap around in the integer `dtype`."""
     if is_array(value) and (not value.size or (is_cuda(value) and not config.check_values)):
         return
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

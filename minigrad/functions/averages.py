@@ -14,18 +14,17 @@ from minigrad.functions.sums import Sum, reduced_shape, sum
 
 @on_device("x", "weights")
 def mean(x: Tensor, axis: Any = None, weights: "Tensor | None" = None, keepdims: bool = False) -> Variable:
-    """The mean over `axis`. `weights` has the shape of the axes averaged over. Of no elements, it is NaN."""
+    """The mean over `axis`. `weights` has the shape of the axes averaged over. With no elements it is NaN."""
     check_flags("mean", keepdims=keepdims)
     x = floats("mean", "x", x)
     axes = some_axes("mean", "axis", axis, x.ndim)
     if weights is not None:
         sizes = tuple(n for a, n in enumerate(x.shape) if a in axes)
-        shares = cast(
-            shaped("mean", "weights", floats("mean", "weights", weights), sizes), sum_dtype(x.dtype)
-        )
-        shares = reshape(shares / sum(shares), [n if a in axes else 1 for a, n in enumerate(x.shape)])
-        counted = x if shares.requires_grad else apply_mask(shares.array != 0, x)
-        return cast(sum(cast(counted, shares.dtype) * shares, axes, keepdims), x.dtype)
+        weights = shaped("mean", "weights", floats("mean", "weights", weights), sizes)
+        weights = cast(weights, sum_dtype(x.dtype))
+        weights = reshape(weights / sum(weights), [n if a in axes else 1 for a, n in enumerate(x.shape)])
+        masked = x if weights.requires_grad else apply_mask(weights.array != 0, x)
+        return cast(sum(cast(masked, weights.dtype) * weights, axes, keepdims), x.dtype)
     count = math.prod(x.shape[a] for a in axes)
     return Sum(axes, reduced_shape(x.shape, axes, keepdims), count).apply((x,))[0]
 

@@ -1,4 +1,4 @@
-"""Adding and multiplying by an array that is lined up with some of the axes."""
+"""Adding and multiplying by an array that matches some of the axes."""
 
 from typing import Any
 
@@ -13,17 +13,17 @@ from minigrad.functions.sums import broadcasts
 def bias(x: Tensor, y: Tensor, axis: int = 1) -> Variable:
     """`x + y`, where the axes of `y` are those of `x` from `axis` on."""
     x = floats("bias", "x", x)
-    return x + _lined_up("bias", x, y, axis)
+    return x + _aligned("bias", x, y, axis)
 
 
 @on_device("x", "y")
 def scale(x: Tensor, y: Tensor, axis: int = 1) -> Variable:
     """`x * y`, where the axes of `y` are those of `x` from `axis` on."""
     x = floats("scale", "x", x)
-    return x * _lined_up("scale", x, y, axis)
+    return x * _aligned("scale", x, y, axis)
 
 
-def _lined_up(op: str, x: Variable, y: Any, axis: int) -> Variable:
+def _aligned(op: str, x: Variable, y: Any, axis: int) -> Variable:
     y, axis = floats(op, "y", y), integer(op, "axis", axis, least=0)
     same_dtype(op, "y", y, x)
     shape = (1,) * axis + y.shape + (1,) * (x.ndim - axis - y.ndim)

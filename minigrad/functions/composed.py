@@ -1,4 +1,4 @@
-"""Layers of older networks, which are a few other ops each."""
+"""PReLU, local response normalization and max unpooling, each composed of other ops."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ from minigrad._errors import bad_value, check_flags, integer, integers, real
 from minigrad.backends.devices import sum_dtype
 from minigrad.backends.layout import move_channels_last
 from minigrad.engine import Tensor, Variable
-from minigrad.functions._arguments import floats, index_array, on_device
+from minigrad.functions._arguments import batch_of, floats, index_array, on_device
 from minigrad.functions._windows import spreading
 from minigrad.functions.indexing import counted_labels, where
 from minigrad.functions.pooling.ops import Routed, average_pooling_2d
@@ -30,15 +30,13 @@ def local_response_normalization(
 ) -> Variable:
     """`x / (k + alpha * s)**beta`, where `s` sums `x**2` over the channels at most `n // 2` away."""
     op = "local_response_normalization"
-    x, reach = floats(op, "x", x), integer(op, "n", n, least=1) // 2
+    x, radius = batch_of(op, "x", x, "a channel axis"), integer(op, "n", n, least=1) // 2
     k, alpha, beta = real(op, "k", k), real(op, "alpha", alpha), real(op, "beta", beta)
-    if x.ndim < 2:
-        raise bad_value(op, "x", "have a batch axis and a channel axis", f"shape {x.shape}")
     if not x.size:
         return x
-    wide, width = cast(x, sum_dtype(x.dtype)), 2 * reach + 1
+    wide, width = cast(x, sum_dtype(x.dtype)), 2 * radius + 1
     squares = reshape(wide * wide, (len(x), 1, x.shape[1], math.prod(x.shape[2:])))
-    means = reshape(average_pooling_2d(squares, (width, 1), 1, (reach, 0)), x.shape)
+    means = reshape(average_pooling_2d(squares, (width, 1), 1, (radius, 0)), x.shape)
     return cast(wide * (means * (alpha * width) + k) ** -beta, x.dtype)
 
 
@@ -59,9 +57,8 @@ def upsampling_2d(
     op = "upsampling_2d"
     check_flags(op, cover_all=cover_all)
     x, ksize = floats(op, "x", x, ndim=4), integers(op, "ksize", ksize, 2, least=1)
-    window = spreading(
-        op, x.shape[2:], ksize, ksize if stride is None else stride, pad, 1, outsize, cover_all
-    )
+    stride = ksize if stride is None else stride
+    window = spreading(op, x.shape[2:], ksize, stride, pad, 1, outsize, cover_all)
     taps = index_array(op, "indexes", indexes, x.shape).astype("int64")
     counted_labels(op, "indexes", taps, window.taps, None)
     xp, (height, width) = x.xp, window.large

@@ -1,5 +1,6 @@
 """Einstein summation, as a sequence of matrix products."""
 
+import functools
 import itertools
 import math
 import re
@@ -19,7 +20,7 @@ from minigrad.functions.shape import cast, reshape, transpose
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _TERM = r"[A-Za-z]*(?:\.\.\.)?[A-Za-z]*"
-# An axis has a letter, or under an ellipsis its distance from the end of that.
+# An axis's letter. Under an ellipsis, its distance from the end of the ellipsis.
 Label = str | int
 
 
@@ -28,7 +29,7 @@ class _Term(NamedTuple):
     labels: list[Label]
 
     def arranged(self, *groups: list[Label]) -> Variable:
-        """With one axis for each group of labels. The other labels are summed over."""
+        """The operand with one axis for each group of labels. The other labels are summed over."""
         sizes, kept = dict(zip(self.labels, self.x.shape)), [label for group in groups for label in group]
         others = [label for label in self.labels if label not in kept]
         x = transpose(self.x, [self.labels.index(label) for label in kept + others])
@@ -49,15 +50,13 @@ def einsum(*operands: Any) -> Variable:
         own = dict(zip(labels, x.shape))
         for label, n in zip(labels, x.shape):
             if own[label] != n or (n != 1 and sizes.setdefault(label, n) != n):
-                shapes = f"{subscripts!r} and shapes {[x.shape for x in xs]}"
-                raise bad_value("einsum", "the axes of one label", "have one size", shapes)
+                raise _bad_subscripts("the axes of one label", "have one size", subscripts, xs)
     dtype = np.result_type(*(x.dtype for x in xs))
     with one_device("einsum", [(f"operand {i}", x.array) for i, x in enumerate(xs)]):
-        terms = [_plain(cast(x, sum_dtype(dtype)), labels) for x, labels in zip(xs, inputs)]
+        terms = [_simplified(cast(x, sum_dtype(dtype)), labels) for x, labels in zip(xs, inputs)]
         while len(terms) > 1:
-            pairs = {
-                pair: _remaining(terms, pair, output) for pair in itertools.combinations(range(len(terms)), 2)
-            }
+            candidates = itertools.combinations(range(len(terms)), 2)
+            pairs = {pair: _remaining(terms, pair, output) for pair in candidates}
             i, j = min(pairs, key=lambda pair: math.prod(sizes[label] for label in pairs[pair]))
             terms[i] = _product(terms[i], terms.pop(j), pairs[i, j], sizes)
         y = terms[0].arranged([label for label in output if label in sizes])
@@ -82,11 +81,12 @@ def _split(operands: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
     return subscripts, operands[::2]
 
 
+def _bad_subscripts(name: str, rule: str, subscripts: str, xs: list[Variable]) -> ValueError:
+    return bad_value("einsum", name, rule, f"{subscripts!r} and shapes {[x.shape for x in xs]}")
+
+
 def _labels(subscripts: str, xs: list[Variable]) -> tuple[list[list[Label]], list[Label]]:
-    def refuse(rule: str) -> ValueError:
-        return bad_value(
-            "einsum", "the subscripts", rule, f"{subscripts!r} and shapes {[x.shape for x in xs]}"
-        )
+    refuse = functools.partial(_bad_subscripts, "the subscripts", subscripts=subscripts, xs=xs)
 
     def expanded(term: str, extra: int) -> list[Label]:
         before, dots, after = term.partition("...")
@@ -109,8 +109,8 @@ def _labels(subscripts: str, xs: list[Variable]) -> tuple[list[list[Label]], lis
     return inputs, expanded(right, max(extras))
 
 
-def _plain(x: Variable, labels: list[Label]) -> _Term:
-    """With each label once, by taking diagonals, and with no axis of size 1, which is how those broadcast."""
+def _simplified(x: Variable, labels: list[Label]) -> _Term:
+    """The term with diagonals taken for repeated labels, and without axes of size 1, which broadcast."""
     labels = [label for label, n in zip(labels, x.shape) if n != 1]
     x, distinct = reshape(x, [n for n in x.shape if n != 1]), list(dict.fromkeys(labels))
     if distinct != labels:
@@ -122,9 +122,8 @@ def _plain(x: Variable, labels: list[Label]) -> _Term:
 def _remaining(terms: list[_Term], pair: tuple[int, int], output: list[Label]) -> list[Label]:
     """The labels of two terms that are still needed after their product."""
     needed = {*output, *(label for i, term in enumerate(terms) if i not in pair for label in term.labels)}
-    return [
-        label for label in dict.fromkeys(terms[pair[0]].labels + terms[pair[1]].labels) if label in needed
-    ]
+    a, b = (terms[i].labels for i in pair)
+    return [label for label in dict.fromkeys(a + b) if label in needed]
 
 
 def _product(a: _Term, b: _Term, remaining: list[Label], sizes: dict[Label, int]) -> _Term:

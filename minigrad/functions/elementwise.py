@@ -8,17 +8,17 @@ from minigrad.backends.pointwise import pointwise, signs_of
 from minigrad.backends.settings import is_recorded
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.engine.graph import retained_arrays
-from minigrad.engine.variable import result
+from minigrad.engine.variable import output_variable
 from minigrad.functions._arguments import floats
-from minigrad.functions.masking import ApplyMask, apply_mask
+from minigrad.functions.masking import apply_mask, zero_outside
 from minigrad.functions.no_nan import divide_no_nan
 
 
 class Unary(Op):
-    """Keeps the one array that its derivative is written in: the input, or else the output."""
+    """An op of one input. It retains the array that its derivative needs: the input or the output."""
 
     keeps_output = False
-    # `gradient` uses nothing but operators, so with no graph to record it can run on bare arrays.
+    # `gradient` uses nothing but operators, so with no graph to record it can run on plain arrays.
     only_operators = False
 
     def value(self, xp: Any, x: Array) -> Array:
@@ -34,7 +34,7 @@ class Unary(Op):
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         if self.only_operators and not is_recorded():
             (array,), formula = retained_arrays(self), cast(Any, self.gradient)
-            return (result(pointwise(formula, array, grads[0]._array), True),)
+            return (output_variable(pointwise(formula, array, grads[0]._array), True),)
         (kept,) = self.get_retained_outputs() if self.keeps_output else self.get_retained_inputs()
         return (self.gradient(kept, grads[0]),)
 
@@ -89,7 +89,7 @@ class Absolute(Unary):
         if is_recorded():
             return (gy * slopes,)
         slopes *= gy._array
-        return (result(slopes, True),)
+        return (output_variable(slopes, True),)
 
 
 class Clip(Unary):
@@ -101,7 +101,7 @@ class Clip(Unary):
         return xp.clip(x, self.low, self.high).astype(x.dtype, copy=False)
 
     def gradient(self, x: Variable, gy: Variable) -> Variable:
-        return ApplyMask((x.array >= self.low) & (x.array <= self.high)).apply((gy,))[0]
+        return zero_outside((x.array >= self.low) & (x.array <= self.high), gy)
 
 
 def exp(x: Tensor) -> Variable:
@@ -135,7 +135,7 @@ def absolute(x: Tensor) -> Variable:
 
 
 def clip(x: Tensor, x_min: float | None, x_max: float | None) -> Variable:
-    """`x` held within the bounds, of which one may be None. The gradient passes at the bounds themselves."""
+    """`x` limited to the bounds, of which one may be None. The gradient passes at the bounds themselves."""
     try:
         low, high = float("-inf" if x_min is None else x_min), float("inf" if x_max is None else x_max)
     except (TypeError, ValueError):

@@ -10,14 +10,13 @@ from minigrad.backends.devices import array_module, sum_dtype
 from minigrad.backends.pointwise import pointwise
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions._arguments import float_pair, floats, on_device, one_axis, some_axes
-from minigrad.functions.activation import log_of_total, softmax
+from minigrad.functions.activation import log_sum_exp_shifted, softmax
 from minigrad.functions.arithmetic import Binary
-from minigrad.functions.indexing import zero_outside
-from minigrad.functions.masking import apply_mask
+from minigrad.functions.masking import apply_mask, zero_outside
 from minigrad.functions.shape import cast, reshape, squeeze, transpose
 
 
-class Choose(Binary):
+class MaximumOrMinimum(Binary):
     def __init__(self, larger: bool) -> None:
         self.larger = larger
 
@@ -32,8 +31,8 @@ class Choose(Binary):
         return zero_outside(~first_wins if index else first_wins, gy)
 
 
-class Extreme(Op):
-    """Keeps the axes that it reduces, with size 1."""
+class MaxOrMin(Op):
+    """The maximum or minimum over `axes`, which are kept with size 1."""
 
     def __init__(self, largest: bool, axes: tuple[int, ...]) -> None:
         self.largest, self.axes = largest, axes
@@ -58,7 +57,7 @@ class Extreme(Op):
 
 
 class LogSumExp(Op):
-    """Keeps the axis that it reduces, with size 1."""
+    """`log(sum(exp(x)))` over `axis`, which is kept with size 1."""
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
@@ -67,7 +66,7 @@ class LogSumExp(Op):
         self.retain_inputs((0,))
         (x,) = inputs
         xp, largest = array_module(x), x.max(self.axis, keepdims=True)
-        return (largest + log_of_total(x - xp.where(xp.isfinite(largest), largest, 0), self.axis),)
+        return (largest + log_sum_exp_shifted(x - xp.where(xp.isfinite(largest), largest, 0), self.axis),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,) = self.get_retained_inputs()
@@ -77,45 +76,43 @@ class LogSumExp(Op):
 @on_device("x1", "x2")
 def maximum(x1: Tensor, x2: Tensor) -> Variable:
     """The larger of each pair of values, with broadcasting. In a tie, `x1` gets the gradient."""
-    return Choose(larger=True).apply(float_pair("maximum", x1, x2))[0]
+    return MaximumOrMinimum(larger=True).apply(float_pair("maximum", x1, x2))[0]
 
 
 @on_device("x1", "x2")
 def minimum(x1: Tensor, x2: Tensor) -> Variable:
     """The smaller of each pair of values, with broadcasting. In a tie, `x1` gets the gradient."""
-    return Choose(larger=False).apply(float_pair("minimum", x1, x2))[0]
+    return MaximumOrMinimum(larger=False).apply(float_pair("minimum", x1, x2))[0]
 
 
 def max(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The largest value over `axis` (an integer, several, or None for all).
 
-    Equal maxima share the gradient evenly. NaN beats any number.
+    Equal maxima share the gradient evenly. If a value is NaN, so is the result.
     """
-    check_flags("max", keepdims=keepdims)
     return _extreme("max", x, axis, keepdims)
 
 
 def min(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
     """The smallest value over `axis`, by the rules of `max`."""
-    check_flags("min", keepdims=keepdims)
     return _extreme("min", x, axis, keepdims)
 
 
 @on_device("x")
 def argmax(x: Tensor, axis: int | None = None) -> Variable:
     """The int32 index of the first largest value along `axis`, or in the flattened `x` if that is None."""
-    return _place("argmax", x, axis)
+    return _arg_extreme("argmax", x, axis)
 
 
 @on_device("x")
 def argmin(x: Tensor, axis: int | None = None) -> Variable:
     """The int32 index of the first smallest value along `axis`, or in the flattened `x` if that is None."""
-    return _place("argmin", x, axis)
+    return _arg_extreme("argmin", x, axis)
 
 
 @on_device("x")
 def logsumexp(x: Tensor, axis: Any = None) -> Variable:
-    """`log(sum(exp(x), axis))`, without overflow. Of nothing but -inf, it is -inf, with zero gradients."""
+    """`log(sum(exp(x), axis))`, without overflow. If all is -inf, it is -inf, with zero gradients."""
     x, axes = _reducible("logsumexp", x, axis)
     wide, kept = cast(x, sum_dtype(x.dtype)), [a for a in range(x.ndim) if a not in axes]
     shape = [x.shape[a] for a in kept]
@@ -126,16 +123,17 @@ def logsumexp(x: Tensor, axis: Any = None) -> Variable:
 
 
 def _extreme(op: str, x: Any, axis: Any, keepdims: bool) -> Variable:
+    check_flags(op, keepdims=keepdims)
     x, axes = _reducible(op, x, axis)
-    (y,) = Extreme(op == "max", axes).apply((x,))
+    (y,) = MaxOrMin(op == "max", axes).apply((x,))
     return y if keepdims else squeeze(y, axes)
 
 
-def _place(op: str, x: Any, axis: int | None) -> Variable:
+def _arg_extreme(op: str, x: Any, axis: int | None) -> Variable:
     x, _ = _reducible(op, x, axis)
-    places = getattr(x.array, op)(None if axis is None else one_axis(op, "axis", axis, x.ndim))
+    indices = getattr(x.array, op)(None if axis is None else one_axis(op, "axis", axis, x.ndim))
     # Only an index that int32 cannot hold stays wider.
-    return Variable(places.astype(np.int32) if x.size <= 2**31 else places)
+    return Variable(indices.astype(np.int32) if x.size <= 2**31 else indices)
 
 
 def _reducible(op: str, x: Any, axis: Any) -> tuple[Variable, tuple[int, ...]]:

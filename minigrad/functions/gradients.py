@@ -1,4 +1,4 @@
-"""The ops with which the engine hands gradients to the user."""
+"""The ops with which the engine accumulates and copies the gradients that the user gets."""
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
 from minigrad.functions.shape import cast
 
 
-def accumulated(earlier: Variable, term: Variable) -> Variable:
-    """The sum of two gradients. In float16 it carries its lost digits on, so that it does not stall."""
+def accumulate(earlier: Variable, term: Variable) -> Variable:
+    """The sum of two gradients. In float16 it keeps a float32 copy, so that small terms are not lost."""
     if earlier.dtype != np.float16:
         return earlier + term
     wide, unrounded = cast(earlier, np.float32), earlier._unrounded
@@ -24,7 +24,7 @@ def accumulated(earlier: Variable, term: Variable) -> Variable:
 
 
 def copy(gradient: Variable, x: Variable) -> Variable:
-    """In memory of its own, which is channels-last if that of `x` is, and else contiguous."""
+    """A copy of `gradient`, which is channels-last if `x` is, and otherwise contiguous."""
     return _Copy(is_channels_last(x.array)).apply((gradient,))[0]
 
 

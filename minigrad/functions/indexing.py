@@ -1,4 +1,4 @@
-"""Ops that pick values."""
+"""Indexing, scattering and selection."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from minigrad.functions._arguments import (
     shaped,
     variable,
 )
-from minigrad.functions.masking import ApplyMask
+from minigrad.functions.masking import zero_outside
 from minigrad.functions.shape import reshape
 from minigrad.functions.sums import sum_to
 
@@ -36,27 +36,27 @@ class GetItem(PartialRead):
         return (inputs[0][self.index],)
 
     def backward_of_all(self, reads: Sequence[Self], grads: Sequence[Variable]) -> Variable:
-        node = PutItem([read.index for read in reads], self.inputs[0].shape)
+        node = GetItemGrad([read.index for read in reads], self.inputs[0].shape)
         if not any(read._deterministic for read in reads):
             return node.apply(grads)[0]
         with using_config("deterministic", True):
             return node.apply(grads)[0]
 
 
-class PutItem(Op):
+class GetItemGrad(Op):
     """The transpose of GetItem: adds each input into zeros, at its own index."""
 
-    def __init__(self, places: Sequence[tuple[Any, ...]], shape: Shape) -> None:
-        self.places, self.shape = places, shape
+    def __init__(self, indices: Sequence[tuple[Any, ...]], shape: Shape) -> None:
+        self.indices, self.shape = indices, shape
 
     def forward(self, inputs: Arrays) -> Arrays:
         xp, dtype = array_module(inputs[0]), inputs[0].dtype
-        if len(inputs) == 1 and not any(map(is_array, self.places[0])):
+        if len(inputs) == 1 and not any(map(is_array, self.indices[0])):
             out = xp.zeros(self.shape, dtype)
-            out[self.places[0]] = inputs[0]
+            out[self.indices[0]] = inputs[0]
             return (out,)
         out = xp.zeros(self.shape, sum_dtype(dtype))
-        for index, values in zip(self.places, inputs):
+        for index, values in zip(self.indices, inputs):
             if any(map(is_array, index)):  # An index array may name one element twice.
                 kernels(out).add_at(out, index, values)
             else:
@@ -64,7 +64,7 @@ class PutItem(Op):
         return (out.astype(dtype, copy=False),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return [GetItem(self.places[i]).apply(grads)[0] for i in indexes]
+        return [GetItem(self.indices[i]).apply(grads)[0] for i in indexes]
 
 
 def get_item(x: Tensor, slices: Any) -> Variable:
@@ -75,7 +75,7 @@ def get_item(x: Tensor, slices: Any) -> Variable:
     x = variable("get_item", "x", x)
     if is_cuda(x.array) and (flat := _flat_index(x, slices)) is not None:
         x, slices = reshape(x, (math.prod(x.shape[: len(slices)]), *x.shape[len(slices) :])), flat
-    return _picked("get_item", "x", x, slices)[0]
+    return _get_item("get_item", "x", x, slices)[0]
 
 
 @on_device("a", "b")
@@ -87,8 +87,8 @@ def scatter_add(a: Tensor, slices: Any, b: Tensor) -> Variable:
     op = "scatter_add"
     a, b = floats(op, "a", a), floats(op, "b", b)
     same_dtype(op, "b", b, a)
-    picked, index = _picked(op, "a", as_variable(a.array), slices)
-    return a + PutItem([index], a.shape).apply((shaped(op, "b", b, picked.shape),))[0]
+    picked, index = _get_item(op, "a", as_variable(a.array), slices)
+    return a + GetItemGrad([index], a.shape).apply((shaped(op, "b", b, picked.shape),))[0]
 
 
 @on_device("x", "W")
@@ -115,15 +115,18 @@ def select_item(x: Tensor, t: Tensor) -> Variable:
     return x[x.xp.arange(len(x)), columns]
 
 
-def counted_labels(op: str, name: str, labels: Array, count: int, ignore_label: int | None) -> Array:
-    """Where `labels` is not `ignore_label`, having checked that it is in [0, count) there."""
-    xp, rule = array_module(labels), f"be in [0, {count})"
+def not_ignored(op: str, labels: Array, ignore_label: int | None) -> Array:
+    xp = array_module(labels)
     if ignore_label is None:
-        counted = xp.ones(labels.shape, bool)
-    else:
-        counted = xp.asarray(labels != integer(op, "ignore_label", ignore_label))
-        rule += f" or be ignore_label ({ignore_label})"
+        return xp.ones(labels.shape, bool)
+    return xp.asarray(labels != integer(op, "ignore_label", ignore_label))
+
+
+def counted_labels(op: str, name: str, labels: Array, count: int, ignore_label: int | None) -> Array:
+    """The mask of the labels that are not `ignore_label`. Those must be in [0, count)."""
+    counted, rule = not_ignored(op, labels, ignore_label), f"be in [0, {count})"
     if config.check_values:
+        rule += "" if ignore_label is None else f" or be ignore_label ({ignore_label})"
         every_label(op, name, rule, ~counted | ((labels >= 0) & (labels < count)), labels)
     return counted
 
@@ -139,18 +142,17 @@ def along(axis: int, part: Any) -> tuple[Any, ...]:
     return (slice(None),) * axis + (part,)
 
 
-def _picked(op: str, name: str, x: Variable, slices: Any) -> tuple[Variable, tuple[Any, ...]]:
+def _get_item(op: str, name: str, x: Variable, slices: Any) -> tuple[Variable, tuple[Any, ...]]:
     """`x[slices]`, and the index as it was applied."""
     if isinstance(slices, list) and any(isinstance(s, slice | EllipsisType | None) for s in slices):
-        slices = tuple(slices)  # As Chainer reads it. NumPy no longer does.
+        slices = tuple(slices)  # Chainer reads such a list as a tuple. NumPy refuses it.
+    parts = slices if isinstance(slices, tuple) else (slices,)
     try:
-        index = tuple(
-            _frozen(op, name, x, part) for part in (slices if isinstance(slices, tuple) else (slices,))
-        )
+        index = tuple(_copied_index(op, name, x, part) for part in parts)
         if is_cuda(x.array):
             with device_scope(x.array):
                 _check_bounds(index, x.shape)
-                index = tuple(_sent(part, x) if is_array(part) else part for part in index)
+                index = tuple(_to_device(part, x) if is_array(part) else part for part in index)
         return GetItem(index).apply((x,))[0], index
     except IndexError as error:
         raise IndexError(f"{op}: slices must fit {name}'s shape {x.shape}, got: {error}") from None
@@ -164,12 +166,12 @@ def _flat_index(x: Variable, slices: Any) -> Array | None:
         return None
     try:
         return np.asarray(np.ravel_multi_index(slices, x.shape[: len(slices)]))
-    except ValueError:  # Negative or wrong, which the general path sorts out.
+    except ValueError:  # Negative or wrong, which the general path handles.
         return None
 
 
-def _frozen(op: str, name: str, x: Variable, part: Any) -> Any:
-    """Index arrays are copied, since the caller may refill them before the backward."""
+def _copied_index(op: str, name: str, x: Variable, part: Any) -> Any:
+    """One part of an index. An array is copied, since the caller may refill it before the backward."""
     if isinstance(part, Variable):
         part = part.array
     if isinstance(part, list | tuple | range):
@@ -181,13 +183,13 @@ def _frozen(op: str, name: str, x: Variable, part: Any) -> Any:
     return part.copy() if is_array(part) else part
 
 
-def _sent(part: Array, x: Variable) -> Array:
+def _to_device(part: Array, x: Variable) -> Array:
     # CuPy 13 wraps a negative index around in its own dtype, which can overflow.
     return x.device.send(part if part.dtype.kind == "b" else part.astype(np.int64, copy=False))
 
 
 def _check_bounds(index: tuple[Any, ...], shape: Shape) -> None:
-    """CuPy wraps an index array around, however far out of range it is, and truncates an index of 1.5."""
+    """Raise NumPy's errors. CuPy wraps any index that is out of range, and truncates an index of 1.5."""
 
     def axes_taken(part: Any) -> int:
         if is_array(part) and part.dtype.kind == "b":
@@ -204,13 +206,13 @@ def _check_bounds(index: tuple[Any, ...], shape: Shape) -> None:
             part.indices(0)  # Raises NumPy's TypeError for a bound that is no integer.
         if is_array(part) and part.dtype.kind not in "biu":
             raise IndexError(f"an index array of {part.dtype}, where integers or booleans are needed")
-        for value in _extremes(part):
+        for value in _index_range(part):
             if not -shape[axis] <= value < shape[axis]:
                 raise IndexError(f"index {value} is out of bounds for axis {axis} with size {shape[axis]}")
         axis += spare if part is Ellipsis else axes_taken(part)
 
 
-def _extremes(part: Any) -> list[int]:
+def _index_range(part: Any) -> list[int]:
     if not is_array(part):
         return [int(part)] if isinstance(part, int | np.integer) and not isinstance(part, bool) else []
     if part.dtype.kind == "b" or not part.size or (is_cuda(part) and not config.check_values):
@@ -233,12 +235,10 @@ class Where(Op):
 @on_device("condition", "x", "y")
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Variable:
     """`x` where `condition` holds and `y` elsewhere, with broadcasting."""
-    # A NumPy scalar belongs to no device.
-    placed = next((as_variable(v) for v in (condition, x, y) if isinstance(v, Variable) or is_array(v)), None)
-    if placed is not None:
-        condition, x, y = (
-            placed.device.send(v) if isinstance(v, np.generic) else v for v in (condition, x, y)
-        )
+    operands = condition, x, y
+    placed = next((as_variable(v) for v in operands if isinstance(v, Variable) or is_array(v)), None)
+    if placed is not None:  # A NumPy scalar belongs to no device.
+        condition, x, y = (placed.device.send(v) if isinstance(v, np.generic) else v for v in operands)
     condition = variable("where", "condition", condition)
     x, y = variable("where", "x", x), variable("where", "y", y)
     if condition.dtype != bool:
@@ -246,8 +246,3 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Variable:
     same_dtype("where", "y", y, x)
     broadcast_shape("where", "condition, x and y", condition.shape, x.shape, y.shape)
     return Where().apply((condition, x, y))[0]
-
-
-def zero_outside(mask: Array, x: Variable) -> Variable:
-    """`x` where `mask` holds and 0 elsewhere, even where a product would give NaN."""
-    return ApplyMask(mask).apply((x,))[0]

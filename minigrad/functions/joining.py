@@ -1,4 +1,4 @@
-"""Stacking, splitting and repeating, which all come down to `concat` and its transpose."""
+"""Stacking, splitting and repeating, which are all built on `concat` and its transpose."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ from minigrad.functions.sums import broadcast_to
 
 
 class Split(Op):
-    """One node for all the pieces, so that the backward fills the gradient once."""
+    """Splits along an axis. All pieces share one node, so that the backward fills the gradient once."""
 
     def __init__(self, edges: Sequence[int], axis: int) -> None:
         self.spans, self.axis = list(itertools.pairwise(edges)), axis
@@ -39,8 +39,8 @@ def stack(xs: Sequence[Tensor], axis: int = 0) -> Variable:
     """Join variables of one shape along a new axis, which is `axis` of the result."""
     parts = parts_of("stack", xs)
     shape, axis = parts[0].shape, one_axis("stack", "axis", axis, parts[0].ndim + 1)
-    raised = [expand_dims(shaped("stack", f"xs[{i}]", x, shape), axis) for i, x in enumerate(parts)]
-    return join("stack", raised, axis)
+    expanded = [expand_dims(shaped("stack", f"xs[{i}]", x, shape), axis) for i, x in enumerate(parts)]
+    return join("stack", expanded, axis)
 
 
 @on_device("xs")
@@ -57,9 +57,9 @@ def hstack(xs: Sequence[Tensor]) -> Variable:
 
 
 def split_axis(x: Tensor, indices_or_sections: Any, axis: int, force_tuple: bool = True) -> Any:
-    """A tuple of views: `x` cut along `axis` into that many equal pieces, or at those ascending places.
+    """A tuple of views: `x` cut along `axis` into that many equal pieces, or at those ascending indices.
 
-    A single piece comes bare if `force_tuple` is false.
+    A single piece is not put in a tuple if `force_tuple` is false.
     """
     check_flags("split_axis", force_tuple=force_tuple)
     op, name = "split_axis", "indices_or_sections"
@@ -120,10 +120,10 @@ def _copies(x: Variable, axis: int, count: int, new_axis: int) -> Variable:
     """Broadcast along a new axis beside `axis`, and merge the two."""
     if count == 1:
         return x
-    raised = expand_dims(x, new_axis)
+    expanded = expand_dims(x, new_axis)
     # `concat` copies, where `reshape` alone might leave a read-only view whose entries share memory.
-    spread = concat([broadcast_to(raised, resized(raised.shape, new_axis, count))], 0)
-    return reshape(spread, resized(x.shape, axis, x.shape[axis] * count))
+    tiled = concat([broadcast_to(expanded, resized(expanded.shape, new_axis, count))], 0)
+    return reshape(tiled, resized(x.shape, axis, x.shape[axis] * count))
 
 
 def _counts(op: str, name: str, counts: Any) -> list[int]:

@@ -11,10 +11,9 @@ from minigrad.backends.devices import array_module, sum_dtype
 from minigrad.backends.pointwise import summed
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables
 from minigrad.functions import sums
-from minigrad.functions._arguments import broadcast_shape, floats, on_device, shaped, some_axes
-from minigrad.functions.masking import ApplyMask
+from minigrad.functions._arguments import batch_of, broadcast_shape, floats, on_device, shaped, some_axes
+from minigrad.functions.masking import zero_outside
 from minigrad.functions.shape import cast, reshape, squeeze
-from minigrad.functions.sums import sum_to
 
 
 class MatMul(Op):
@@ -35,14 +34,14 @@ class MatMul(Op):
             (b, gy, tb, True) if ta else (gy, b, False, not tb),
             (gy, a, True, ta) if tb else (a, gy, not ta, False),
         )
-        return [sum_to(matmul(*products[i]), self.inputs[i].shape) for i in indexes]
+        return [sums.sum_to(matmul(*products[i]), self.inputs[i].shape) for i in indexes]
 
 
 @on_device("a", "b")
 def matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> Variable:
     """`a @ b` by NumPy's rules. `transa` and `transb` first swap that operand's last two axes.
 
-    Of two dtypes, the result has the wider.
+    If the dtypes differ, the result has the wider one.
     """
     check_flags("matmul", transa=transa, transb=transb)
     a, b = floats("matmul", "a", a), floats("matmul", "b", b)
@@ -66,7 +65,7 @@ def matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> 
 def batch_matmul(a: Tensor, b: Tensor, transa: bool = False, transb: bool = False) -> Variable:
     """`matmul` of two batches of matrices, (B, rows, columns). Vectors, (B, n), count as columns."""
     check_flags("batch_matmul", transa=transa, transb=transb)
-    a, b = _with_rows("batch_matmul", "a", a), _with_rows("batch_matmul", "b", b)
+    a, b = (batch_of("batch_matmul", name, x, "at least one more") for name, x in (("a", a), ("b", b)))
     a, b = (reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in (a, b))
     return matmul(a, b, transa, transb)
 
@@ -87,7 +86,7 @@ def linear(x: Tensor, W: Tensor, b: "Tensor | None" = None, n_batch_axes: int = 
 
 
 class Norm(Op):
-    """Keeps the axes that it reduces, with size 1."""
+    """The Euclidean norm over `axes`, which are kept with size 1."""
 
     def __init__(self, axes: tuple[int, ...]) -> None:
         self.axes = axes
@@ -97,19 +96,19 @@ class Norm(Op):
         self.retain_outputs((0,))
         (x,) = inputs
         xp, wide, unit = array_module(x), x.astype(np.float64), 1
-        # float64 holds the square of any float32. Its own stay in range in units of the largest value.
+        # float64 holds the square of any float32. A float64 is first divided by the largest value.
         if x.dtype == np.float64 and x.size:
             largest = xp.abs(x).max(self.axes, keepdims=True) if self.axes else xp.abs(x)
             unit = xp.where((largest > 0) & xp.isfinite(largest), largest, 1)
             wide /= unit
         wide *= wide
-        squares = summed(wide, self.axes).reshape([1 if a in self.axes else n for a, n in enumerate(x.shape)])
+        squares = summed(wide, self.axes).reshape(sums.reduced_shape(x.shape, self.axes, keepdims=True))
         return ((xp.sqrt(squares) * unit).astype(x.dtype, copy=False),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         (x,), (y,) = self.get_retained_inputs(), self.get_retained_outputs()
         zero = y.array == 0
-        return (x / (y + zero) * ApplyMask(~zero).apply(grads)[0],)
+        return (x / (y + zero) * zero_outside(~zero, grads[0]),)
 
 
 def norm(x: Tensor, axis: Any = None, keepdims: bool = False) -> Variable:
@@ -130,12 +129,5 @@ def normalize(x: Tensor, eps: float = 1e-5, axis: Any = 1) -> Variable:
 
 def batch_l2_norm_squared(x: Tensor) -> Variable:
     """The sum of squares of each sample: (N, ...) to (N,)."""
-    x = _with_rows("batch_l2_norm_squared", "x", x)
+    x = batch_of("batch_l2_norm_squared", "x", x, "at least one more")
     return cast(sums.sum(cast(x, sum_dtype(x.dtype)) ** 2, tuple(range(1, x.ndim))), x.dtype)
-
-
-def _with_rows(op: str, name: str, x: Any) -> Variable:
-    checked = floats(op, name, x)
-    if checked.ndim < 2:
-        raise bad_value(op, name, "have a batch axis and at least one more", f"shape {checked.shape}")
-    return checked

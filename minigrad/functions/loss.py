@@ -3,18 +3,18 @@
 import functools
 from typing import Any
 
-from minigrad._errors import bad_type, bad_value, check_flags, integer, one_of, positive
+from minigrad._errors import bad_type, bad_value, check_flags, one_of, positive
 from minigrad.backends.devices import Array, sum_dtype
 from minigrad.backends.formulas import binary_cross_entropy, huber, logistic_error
 from minigrad.backends.pointwise import pointwise
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Tensor, Variable, Variables, as_variable
 from minigrad.functions import averages, sums
-from minigrad.functions._arguments import floats, index_array, on_device, shaped, variable
+from minigrad.functions._arguments import batch_of, floats, index_array, on_device, shaped, variable
 from minigrad.functions.activation import log_softmax, times_sigmoid_slope
 from minigrad.functions.elementwise import Unary, absolute, clip
-from minigrad.functions.indexing import counted_labels, every_label, zero_outside
-from minigrad.functions.masking import apply_mask
+from minigrad.functions.indexing import counted_labels, every_label, not_ignored
+from minigrad.functions.masking import apply_mask, zero_outside
 from minigrad.functions.shape import cast, reshape
 
 
@@ -42,7 +42,7 @@ def softmax_cross_entropy(
     check_flags(
         op, normalize=normalize, cache_score=cache_score, enable_double_backprop=enable_double_backprop
     )
-    x, t = _logits(op, "x", x), variable(op, "t", t)
+    x, t = batch_of(op, "x", x, "a class axis"), variable(op, "t", t)
     one_of(op, "reduce", reduce, ("mean", "no"))
     one_of(op, "soft_target_loss", soft_target_loss, ("cross-entropy", "kl-divergence"))
     if t.dtype.kind == "f" and t.ndim == x.ndim:
@@ -58,15 +58,15 @@ def softmax_cross_entropy(
     if class_weight is not None:
         weights = shaped(op, "class_weight", floats(op, "class_weight", class_weight), (classes,))
         weights = reshape(cast(weights, sum_dtype(x.dtype)), (classes,) + (1,) * (x.ndim - 2))
-    chosen = labels[:, None] == xp.arange(classes).reshape((classes,) + (1,) * (x.ndim - 2))
+    one_hot = labels[:, None] == xp.arange(classes).reshape((classes,) + (1,) * (x.ndim - 2))
     if weights is not None and not weights.requires_grad:
-        used = counted & (chosen & (weights.array != 0)).any(1)
-    # Selecting, where a product would turn the -inf of a masked class or ignored row into NaN.
+        used = counted & (one_hot & (weights.array != 0)).any(1)
+    # A mask, because a product would turn the -inf of a masked class or ignored row into NaN.
     scores = log_softmax(apply_mask(used[:, None], _wide(x)))
-    chosen &= used[:, None]
-    picked = zero_outside(chosen, -scores)
+    one_hot &= used[:, None]
+    picked = zero_outside(one_hot, -scores)
     if weights is not None:
-        picked = zero_outside(chosen, picked * weights)
+        picked = zero_outside(one_hot, picked * weights)
     loss = _reduce(sums.sum(picked, 1), counted, normalize, reduce, x.dtype)
     vars(loss)["_ignore_label"] = ignore_label  # For a Classifier's accuracy.
     return loss
@@ -74,10 +74,10 @@ def softmax_cross_entropy(
 
 def _soft_losses(x: Variable, t: Array, divergence: bool) -> Variable:
     scores = log_softmax(_wide(x))
-    shares = t.astype(scores.dtype)
+    targets = t.astype(scores.dtype)
     if divergence:
-        scores = scores - x.xp.log(shares + (shares == 0))
-    return -sums.sum(zero_outside(shares != 0, scores) * shares, 1)
+        scores = scores - x.xp.log(targets + (targets == 0))
+    return -sums.sum(zero_outside(targets != 0, scores) * targets, 1)
 
 
 class SigmoidCrossEntropy(Op):
@@ -98,9 +98,8 @@ class SigmoidError(Op):
         return (pointwise(logistic_error, *inputs),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return [
-            -grads[0] if i else times_sigmoid_slope(grads[0], *self.get_retained_inputs()) for i in indexes
-        ]
+        (x,) = self.get_retained_inputs()
+        return [-grads[0] if i else times_sigmoid_slope(grads[0], x) for i in indexes]
 
 
 @on_device("x", "t")
@@ -173,26 +172,22 @@ def mean_absolute_error(x0: Tensor, x1: Tensor) -> Variable:
 
 @on_device("y", "t")
 def accuracy(y: Tensor, t: Tensor, ignore_label: int | None = None) -> Variable:
-    """The share of the labels `t`, (N, ...), at which the scores `y`, (N, classes, ...), are largest.
+    """The fraction of the labels `t`, (N, ...), at which the scores `y`, (N, classes, ...), are largest.
 
     Labels equal to `ignore_label` are left out, and with none left the result is 0. It has no gradient.
     """
     op = "accuracy"
-    y, t = _logits(op, "y", y), variable(op, "t", t)
+    y, t = batch_of(op, "y", y, "a class axis"), variable(op, "t", t)
     if y.shape[1] == 0:
         raise bad_value(op, "y", "have at least one class", f"shape {y.shape}")
     shape = y.shape[:1] + y.shape[2:]
     while len(shape) > max(t.ndim, 1) and shape[-1] == 1:  # As global pooling leaves them.
         shape = shape[:-1]
     labels = index_array(op, "t", t, shape)
-    counted = (
-        y.xp.ones(shape, bool)
-        if ignore_label is None
-        else labels != integer(op, "ignore_label", ignore_label)
-    )
-    right = (y.array.argmax(1).reshape(shape) == labels) & counted
+    counted = not_ignored(op, labels, ignore_label)
+    correct = (y.array.argmax(1).reshape(shape) == labels) & counted
     count = counted.sum()
-    return _mean_of(count, as_variable((right.sum() / y.xp.maximum(count, 1)).astype(y.dtype)))
+    return _with_count(count, as_variable((correct.sum() / y.xp.maximum(count, 1)).astype(y.dtype)))
 
 
 def _wide(x: Variable) -> Variable:
@@ -203,13 +198,6 @@ def _difference(op: str, x: Variable, name: str, other: Any) -> Variable:
     return _wide(x) - cast(shaped(op, name, floats(op, name, other), x.shape), sum_dtype(x.dtype))
 
 
-def _logits(op: str, name: str, x: Any) -> Variable:
-    checked = floats(op, name, x)
-    if checked.ndim < 2:
-        raise bad_value(op, name, "have a batch axis and a class axis", f"shape {checked.shape}")
-    return checked
-
-
 def _mean(losses: Variable) -> Variable:
     return averages.mean(losses) if losses.size else sums.sum(losses)
 
@@ -218,10 +206,10 @@ def _reduce(losses: Variable, counted: Array, normalize: bool, reduce: str, dtyp
     if reduce == "no":
         return cast(losses, dtype)
     count = counted.sum() if normalize or not counted.ndim else len(counted)
-    return _mean_of(count, cast(sums.sum(losses) / losses.xp.maximum(count, 1), dtype))
+    return _with_count(count, cast(sums.sum(losses) / losses.xp.maximum(count, 1), dtype))
 
 
-def _mean_of(count: Any, mean: Variable) -> Variable:
-    """`mean`, which then knows its number of labels. An Evaluator weighs the batch by that."""
+def _with_count(count: Any, mean: Variable) -> Variable:
+    """`mean`, with its number of labels attached. An Evaluator weighs the batch by that."""
     vars(mean)["_count"] = count
     return mean

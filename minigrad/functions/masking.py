@@ -7,7 +7,7 @@ from minigrad.functions.sums import sum_to
 
 
 class ApplyMask(Op):
-    """Passes values where a boolean mask holds, with broadcasting, and gives 0 elsewhere."""
+    """The input where a boolean mask is true, and 0 elsewhere, with broadcasting."""
 
     def __init__(self, mask: Array) -> None:
         self.mask = mask
@@ -16,9 +16,14 @@ class ApplyMask(Op):
         return (pointwise(masked, inputs[0], self.mask),)
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
-        return (sum_to(ApplyMask(self.mask).apply(grads)[0], self.inputs[0].shape),)
+        return (sum_to(zero_outside(self.mask, grads[0]), self.inputs[0].shape),)
+
+
+def zero_outside(mask: Array, x: Variable) -> Variable:
+    """`x` where `mask` is true and 0 elsewhere, even where a product would give NaN."""
+    return ApplyMask(mask).apply((x,))[0]
 
 
 def apply_mask(mask: Array, x: Variable) -> Variable:
-    """`x` where `mask` holds, and 0 elsewhere. The CPU skips a mask that is all true. A GPU does not look."""
-    return x if not is_cuda(mask) and mask.all() else ApplyMask(mask).apply((x,))[0]
+    """`zero_outside`, or `x` itself if the mask is on the CPU and all true."""
+    return x if not is_cuda(mask) and mask.all() else zero_outside(mask, x)

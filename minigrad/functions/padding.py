@@ -13,8 +13,9 @@ from minigrad.engine import Tensor, Variable
 from minigrad.functions import extrema
 from minigrad.functions._arguments import floats, on_device
 from minigrad.functions.averages import mean
-from minigrad.functions.indexing import along, zero_outside
+from minigrad.functions.indexing import along
 from minigrad.functions.joining import resized
+from minigrad.functions.masking import zero_outside
 from minigrad.functions.shape import cast, concat, expand_dims, reshape
 from minigrad.functions.sums import broadcast_to
 
@@ -53,13 +54,12 @@ def pad(x: Tensor, pad_width: Any, mode: str, **keywords: Any) -> Variable:
 
     for axis in np.flatnonzero(widths.any(axis=1)).tolist():
         if x.shape[axis] == 0 and mode not in ("constant", "empty"):
-            raise bad_value(
-                "pad", "x", f"have values along axis {axis} for mode {mode!r}", f"shape {x.shape}"
-            )
+            rule = f"have values along axis {axis} for mode {mode!r}"
+            raise bad_value("pad", "x", rule, f"shape {x.shape}")
         if mode in ("edge", "wrap", "reflect", "symmetric"):
-            borders = _mirrored(x, axis, widths[axis], mode) if odd else _copied(x, axis, widths[axis], mode)
+            borders = (_odd_reflection if odd else _copied_borders)(x, axis, widths[axis], mode)
         else:
-            borders = [_filled(x, axis, s, widths[axis, s], mode, settings[axis, s].item()) for s in (0, 1)]
+            borders = [_border(x, axis, s, widths[axis, s], mode, settings[axis, s].item()) for s in (0, 1)]
         x = concat([borders[0], x, borders[1]], axis)
     return x
 
@@ -79,43 +79,43 @@ def _pairs(name: str, value: Any, ndim: int, least: int | None) -> Any:
     return pairs if least is None else pairs.astype(np.int64)
 
 
-def _copied(x: Variable, axis: int, widths: Any, mode: Any) -> list[Variable]:
+def _copied_borders(x: Variable, axis: int, widths: Any, mode: Any) -> list[Variable]:
     size = x.shape[axis]
     sources = np.pad(np.arange(size), widths, mode)
     return [x[along(axis, part)] for part in (sources[: widths[0]], sources[widths[0] + size :])]
 
 
-def _mirrored(x: Variable, axis: int, widths: Any, mode: Any) -> list[Variable]:
-    """An odd reflection: the even one with a sign, plus whole multiples of the two ends."""
-    size, borders = x.shape[axis], _copied(x, axis, widths, mode)
-    run = size - (mode == "reflect")  # The cells from one mirror to the next.
-    if not run:
+def _odd_reflection(x: Variable, axis: int, widths: Any, mode: Any) -> list[Variable]:
+    """The borders of an odd reflection: the even ones with a sign, plus whole multiples of the two ends."""
+    size, borders = x.shape[axis], _copied_borders(x, axis, widths, mode)
+    period = size - (mode == "reflect")  # The cells from one mirror to the next.
+    if not period:
         return borders
     wide, shape = sum_dtype(x.dtype), resized((1,) * x.ndim, axis, -1)
     ends = [cast(x[along(axis, part)], wide) for part in (slice(1), slice(-1, None))]
     for side, border in enumerate(borders):
         distances = np.arange(widths[side])[:: 1 if side else -1].reshape(shape)
-        mirrors = distances // run + 1
+        mirrors = distances // period + 1
         odd = mirrors % 2
         signs, near, far = x.device.send([1 - 2 * odd, mirrors + odd, mirrors - odd])
         # The far end may be infinite, and most borders do not reach it.
         total = cast(border, wide) * signs + ends[side] * near
-        if widths[side] > run:
+        if widths[side] > period:
             total = total - zero_outside(far != 0, ends[1 - side]) * far
         borders[side] = cast(total, x.dtype)
     return borders
 
 
-def _filled(x: Variable, axis: int, side: int, width: int, mode: str, setting: Any) -> Variable:
+def _border(x: Variable, axis: int, side: int, width: int, mode: str, setting: Any) -> Variable:
     """The border before (side 0) or after (side 1), for the modes that compute it."""
 
     def nearest(count: int) -> Variable:
         return x[along(axis, slice(-count, None) if side else slice(count))]
 
     if mode == "linear_ramp":
-        shares = (np.arange(width) / max(width, 1))[:: -1 if side else 1].copy()
-        shares = x.device.send(shares.reshape(resized((1,) * x.ndim, axis, width)))
-        return (nearest(1) - setting) * shares + setting
+        fractions = (np.arange(width) / max(width, 1))[:: -1 if side else 1].copy()
+        fractions = x.device.send(fractions.reshape(resized((1,) * x.ndim, axis, width)))
+        return (nearest(1) - setting) * fractions + setting
     if mode in _STATISTICS:
         value = expand_dims(_STATISTICS[mode](nearest(setting), axis), axis)
     else:

@@ -1,4 +1,4 @@
-"""Trading time for memory: a stretch of the graph is dropped, and built again by the backward."""
+"""Activation checkpointing: `forget` drops a part of the graph, and the backward builds it again."""
 
 import contextlib
 import copy
@@ -16,10 +16,10 @@ from minigrad.backends.settings import Settings, config, using_config
 from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Op, Variable, Variables, grad
 from minigrad.engine.graph import node_of
 from minigrad.functions._arguments import on_device, variable
-from minigrad.functions.noise.draws import Draws
-from minigrad.functions.tracing.fingerprint import Shared, are_equal, digest
-from minigrad.functions.tracing.section import Section
-from minigrad.functions.tracing.tape import Step, is_continuous, leaves, observed
+from minigrad.functions.noise.draws import RandomStates
+from minigrad.functions.tracing.digests import MutableDigest, are_equal, digest
+from minigrad.functions.tracing.subgraph import Subgraph
+from minigrad.functions.tracing.tape import Step, is_floating, leaves, observed
 
 
 class _Call:
@@ -46,7 +46,7 @@ def _is_input(x: Any) -> bool:
 
 
 class _Run:
-    """One call of `func`: its Section, and digests of the ops in that and of all that they read from outside.
+    """One call of `func`: its Subgraph, and digests of its ops and of all that they read from outside.
 
     Ops compute the same from the same inputs, so nothing in between needs a digest.
     """
@@ -57,18 +57,18 @@ class _Run:
 
         def watched(*arguments: Variable) -> Variables:
             self.rank = node_of(arguments[0]).rank
-            with observed(self._note):
+            with observed(self._on_step):
                 return func(*arguments)
 
-        self.section = section = Section(watched, xs)
-        places = {node_of(x): i for i, x in enumerate([*section.arguments, *section.captured])}
-        places |= {y(): (k, i) for k, f in enumerate(section.functions) for i, y in enumerate(f.outputs)}  # type: ignore[misc]
+        self.subgraph = subgraph = Subgraph(watched, xs)
+        positions = {node_of(x): i for i, x in enumerate([*subgraph.arguments, *subgraph.captured])}
+        positions |= {y(): (k, i) for k, f in enumerate(subgraph.functions) for i, y in enumerate(f.outputs)}  # type: ignore[misc]
         self.digests: list[Any] = []
-        for function in section.functions:
-            self.digests.append((type(function), [(places.get(x), x.shape) for x in function.inputs]))
+        for function in subgraph.functions:
+            self.digests.append((type(function), [(positions.get(x), x.shape) for x in function.inputs]))
             self.digests += self.steps.get(function, ())
 
-    def _note(self, step: Step) -> None:
+    def _on_step(self, step: Step) -> None:
         function, options, arrays, outputs, stored = step
         if function.rank < self.rank:  # Its result is read from outside, if at all.
             return
@@ -78,7 +78,7 @@ class _Run:
         if isinstance(function, Op):
             digests = list(map(digest, leaves(options)))
         else:  # It may draw numbers of its own, and hold state that its gradient does not depend on.
-            values = [leaf for leaf in stored if is_array(leaf) or is_continuous(leaf)]
+            values = [leaf for leaf in stored if is_array(leaf) or is_floating(leaf)]
             digests = [*map(digest, values + [y.array for y in outputs]), *_option_digests(options)]
         self.steps[function] = digests
         for node, array in zip(function.inputs, arrays):
@@ -90,7 +90,7 @@ class _Run:
 
 
 def _option_digests(options: dict[str, Any]) -> Iterator[Any]:
-    """Of a user's op. Its outputs need not show them, as with the factor of a gradient reversal."""
+    """Digests of a user's op's options. Its outputs may not depend on them, as in a gradient reversal."""
 
     def plain(value: Any) -> list[Any]:
         # A flag may say whether this is the second call.
@@ -98,21 +98,21 @@ def _option_digests(options: dict[str, Any]) -> Iterator[Any]:
 
     for value in options.values():
         if is_array(value):
-            yield Shared(weakref.ref(value), digest(value))
-        elif callable(value) and hasattr(value, "__weakref__"):  # Such as an old-style Function.
-            yield Shared(weakref.ref(value), plain(value))
+            yield MutableDigest(weakref.ref(value), digest(value))
+        elif callable(value) and hasattr(value, "__weakref__"):  # Such as a `minigrad.Function`.
+            yield MutableDigest(weakref.ref(value), plain(value))
         elif isinstance(value, int | float | str | tuple | np.generic):
             yield plain(value)
 
 
 class Forget(FunctionNode):
-    """Stands for a whole Section. Its inputs are the arguments, and then what the section captured."""
+    """One node for a whole Subgraph. Its inputs are the arguments, and then the captured Variables."""
 
     _is_audited = False
 
-    def __init__(self, func: Callable[..., Variables], first: _Run, draws: Draws) -> None:
-        self.func, self.count, self.draws = func, len(first.section.arguments), draws
-        self.results, self.digests = tuple(y.array for y in first.section.outputs), first.digests
+    def __init__(self, func: Callable[..., Variables], first: _Run, states: RandomStates) -> None:
+        self.func, self.count, self.states = func, len(first.subgraph.arguments), states
+        self.results, self.digests = tuple(y.array for y in first.subgraph.outputs), first.digests
         self.settings = {name: getattr(config, name) for name in vars(Settings) if not name.startswith("_")}
         self.settings["in_recomputing"] = True
         del self.settings["debug"], self.settings["deterministic"]
@@ -127,22 +127,22 @@ class Forget(FunctionNode):
             for name, value in self.settings.items():
                 if getattr(config, name) is not value:
                     stack.enter_context(using_config(name, value))
-            section = self._repeated()
-            sources = section.sources()
-        outputs, seeds = zip(*((y, g) for y, g in zip(section.outputs, grads) if g is not None))
+            subgraph = self._recompute()
+            sources = subgraph.sources()
+        outputs, seeds = zip(*((y, g) for y, g in zip(subgraph.outputs, grads) if g is not None))
         wanted = [sources[i] for i in indexes]
         return grad(outputs, wanted, seeds, enable_double_backprop=config.enable_backprop)
 
-    def _repeated(self) -> Section:
-        rewinds = self.draws.rewinds()
+    def _recompute(self) -> Subgraph:
+        rewinds = self.states.rewinds()
         state = GlobalState.now() if len(rewinds) > 1 else None
         for rewind in rewinds:
             if rewind and state:  # Undo the draws of the first try.
                 state.restore()
-            with self.draws.repeated(rewind):
+            with self.states.repeated(rewind):
                 run = _Run(self.func, self.get_retained_inputs())
             if are_equal(run.digests, self.digests):
-                return run.section
+                return run.subgraph
         rule = "do the same at every call (pass its links, generators and other changing values as arguments)"
         got = "other ops, weights, constants or random draws in the backward than in the forward"
         raise bad_value("forget", "func", rule, got)
@@ -168,10 +168,10 @@ def forget(func: Callable[..., Any], *xs: Any, **kwargs: Any) -> Any:
     )
     call = _Call(func, xs, kwargs)
     if config.enable_backprop and (inputs := call.take_variables()):
-        draws = Draws()
-        with draws.recorded():
+        states = RandomStates()
+        with states.recorded():
             first = _Run(call, inputs)
-        outputs = Forget(call, first, draws).apply((*inputs, *first.section.captured))
+        outputs = Forget(call, first, states).apply((*inputs, *first.subgraph.captured))
     else:
         outputs = _outputs(func(*xs, **kwargs))
     return outputs[0] if len(outputs) == 1 else outputs

@@ -22,10 +22,10 @@ def resize_images(
 
     On an axis that goes from n cells to m, output i is read at:
 
-    | `mode` | `align_corners` | Place |
+    | `mode` | `align_corners` | Position |
     |---|---|---|
     | "bilinear" | True | `i * (n - 1) / (m - 1)` |
-    | "bilinear" | False | `(i + 0.5) * n / m - 0.5`, held within the map |
+    | "bilinear" | False | `(i + 0.5) * n / m - 0.5`, clipped to the map |
     | "nearest" | either | `i * n // m` |
     """
     op = "resize_images"
@@ -34,12 +34,13 @@ def resize_images(
     if 0 in x.shape[2:]:
         raise bad_value(op, "x", "have no empty spatial axis", f"shape {x.shape}")
     one_of(op, "mode", mode, ("bilinear", "nearest"))
-    # Each axis is resampled where it lies in memory, with all that comes after it for channels.
+    # Each axis is resampled in memory order, and the axes after it count as channels.
     order = memory_order(x.array)
     y = transpose(cast(x, sum_dtype(x.dtype)), order)
     # Picking along the width is the slower pass, so it gets the fewer rows.
     for axis in (3, 2) if size[0] > x.shape[2] else (2, 3):
-        y = _resampled(y, order.index(axis), *_places(x.shape[axis], size[axis - 2], mode, align_corners))
+        positions = _source_positions(x.shape[axis], size[axis - 2], mode, align_corners)
+        y = _resampled(y, order.index(axis), *positions)
     return cast(transpose(y, inverse_permutation(order)), x.dtype)
 
 
@@ -54,8 +55,8 @@ def _resampled(x: Variable, axis: int, numerators: Array, denominator: int) -> V
     return reshape(SparseMap(entries, weights).apply((reshape(x, old),))[0], (*before, len(below), *after))
 
 
-def _places(old: int, new: int, mode: str, align_corners: bool) -> tuple[Array, int]:
-    """As fractions. In floats, a place that is whole could fall just short of its cell."""
+def _source_positions(old: int, new: int, mode: str, align_corners: bool) -> tuple[Array, int]:
+    """Each output's position in the input, as a fraction. In floats, a whole one could be rounded down."""
     i = np.arange(new, dtype=np.int64)
     if mode == "nearest":
         return i * old // new, 1

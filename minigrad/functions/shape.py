@@ -29,7 +29,7 @@ class Reshape(Op):
 def reshape(x: Tensor, shape: Any) -> Variable:
     """The same values in another shape, in which one size may be -1.
 
-    Beside a 0, where NumPy gives up, -1 is what is left of x's nonzero sizes: (0, 3, 4) to (0, -1)
+    If another size is 0, which NumPy refuses, -1 is inferred from x's nonzero sizes: (0, 3, 4) to (0, -1)
     gives (0, 12).
     """
     x = variable("reshape", "x", x)

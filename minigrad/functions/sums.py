@@ -23,7 +23,7 @@ class Sum(Op):
 
     def backward(self, indexes: Indexes, grads: Variables) -> Gradients:
         shape = self.inputs[0].shape
-        gy = reshape(grads[0], _with_ones(shape, self.axes))
+        gy = reshape(grads[0], reduced_shape(shape, self.axes, keepdims=True))
         return (broadcast_to(gy if self.count <= 1 else gy * (1 / self.count), shape),)
 
 
@@ -73,9 +73,5 @@ def broadcasts(small: Shape, large: Shape) -> bool:
     return len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1]))
 
 
-def _with_ones(shape: Shape, axes: tuple[int, ...]) -> Shape:
-    return tuple(1 if a in axes else size for a, size in enumerate(shape))
-
-
 def reduced_shape(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> Shape:
-    return _with_ones(shape, axes) if keepdims else tuple(n for a, n in enumerate(shape) if a not in axes)
+    return tuple(1 if a in axes else n for a, n in enumerate(shape) if keepdims or a not in axes)

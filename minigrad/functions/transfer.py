@@ -5,7 +5,7 @@ import weakref
 from minigrad.backends.placement import Device, device_of
 from minigrad.backends.settings import force_backprop_mode
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
-from minigrad.engine.variable import stand_in
+from minigrad.engine.variable import variable_at
 
 
 class Move(Op):
@@ -26,7 +26,7 @@ def move(x: Variable, target: Device) -> Variable:
 
 def move_in_place(x: Variable, target: Device) -> None:
     """Make `x` the output of a Move, whose input takes its old place in the graph."""
-    before = stand_in(x._node, x.array)
+    before = variable_at(x._node, x.array)
     with force_backprop_mode():
         after = move(before, target)
     before._node.variable, after._node.variable = weakref.ref(before), weakref.ref(x)

@@ -1,7 +1,7 @@
 """Compare derivatives with central differences.
 
 The checks follow random directions, which come from a generator of their own with a fixed seed: a check
-gives the same verdict every time, and leaves `numpy.random` alone. A failure is an AssertionError.
+gives the same result every time, and does not change `numpy.random`. A failure is an AssertionError.
 """
 
 from minigrad.gradient_check.any_order import check_gradients

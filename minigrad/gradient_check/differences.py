@@ -9,7 +9,7 @@ import numpy as np
 from minigrad._errors import bad_type, bad_value, check_flags, positive
 from minigrad.backends.devices import Array, is_array
 from minigrad.backends.placement import CPU, device_scope
-from minigrad.gradient_check.values import copies, like
+from minigrad.gradient_check.values import like, on_host
 
 
 class NondifferentiableError(Exception):
@@ -30,15 +30,14 @@ def numerical_grad(
 
     `f` takes no arguments and reads `inputs`, whose elements are moved in place and put back.
     `detect_nondifferentiable` raises if five points along an element miss their parabola by more than
-    `diff_atol + diff_rtol * their range`. `center_outputs` spares it the call at the middle one.
+    `diff_atol + diff_rtol * their range`. `center_outputs` saves the call at the middle one.
     """
-    check_flags("numerical_grad", detect_nondifferentiable=detect_nondifferentiable)
-    eps = positive("numerical_grad", "eps", eps)
+    op = "numerical_grad"
+    check_flags(op, detect_nondifferentiable=detect_nondifferentiable)
+    eps = positive(op, "eps", eps)
     for i, x in enumerate(inputs):
         if not is_array(x) or x.dtype.kind != "f":
-            raise bad_type(
-                "numerical_grad", f"inputs[{i}]", "be a floating array", getattr(x, "dtype", type(x))
-            )
+            raise bad_type(op, f"inputs[{i}]", "be a floating array", getattr(x, "dtype", type(x)))
 
     def slope(x: Array, index: tuple[int, ...]) -> float:
         original = np.asarray(CPU.send(x[index]))[()]
@@ -47,39 +46,37 @@ def numerical_grad(
             with device_scope(x):
                 x[index] = original + step
             # The step that the dtype really took, and copies, as an output may be a view of x.
-            return float(x[index]), copies(f())
+            return float(x[index]), on_host(f())
 
         try:
             (low, before), (high, after) = at(-eps), at(eps)
             if high == low:
-                raise bad_value(
-                    "numerical_grad", "eps", f"be large enough to change {x.dtype} {original}", eps
-                )
+                raise bad_value(op, "eps", f"be large enough to change {x.dtype} {original}", eps)
             if detect_nondifferentiable:
-                middle = at(0)[1] if center_outputs is None else copies(center_outputs)
+                middle = at(0)[1] if center_outputs is None else on_host(center_outputs)
                 check_smooth([before, at(-eps / 2)[1], middle, at(eps / 2)[1], after], diff_atol, diff_rtol)
         finally:
             with device_scope(x):
                 x[index] = original
-        return change(before, after, grad_outputs) / (high - low)
+        return weighted_change(before, after, grad_outputs) / (high - low)
 
     slopes = [[slope(x, index) for index in np.ndindex(x.shape)] for x in inputs]
     return [like(np.reshape(values, x.shape), x) for x, values in zip(inputs, slopes)]
 
 
-def change(before: list[Array], after: list[Array], gys: Sequence[Array | None]) -> float:
+def weighted_change(before: list[Array], after: list[Array], gys: Sequence[Array | None]) -> float:
     if len(gys) != len(after):
         raise bad_value("gradient_check", "the output gradients", f"number {len(after)}", len(gys))
     total = 0.0
     for low, high, gy in zip(before, after, gys):
         if gy is not None:
-            moved = low != high  # An output that stays at -inf has not changed by NaN.
+            moved = low != high  # For an output that stays at -inf, the difference would be NaN.
             total += dot(high[moved] - low[moved], np.broadcast_to(CPU.send(gy), low.shape)[moved])
     return total
 
 
 def check_smooth(points: list[list[Array]], atol: float, rtol: float) -> None:
-    """Five evenly spaced evaluations of a smooth function lie close to a parabola."""
+    """Raise unless five evenly spaced evaluations lie close to a parabola, as a smooth function's do."""
     powers = np.vander(np.arange(-2, 3), 3)
     off_parabola = np.eye(5) - powers @ np.linalg.pinv(powers)
     for i, outputs in enumerate(zip(*points)):

@@ -14,8 +14,8 @@ from minigrad.backends.settings import force_backprop_mode
 from minigrad.engine import Variable, grad
 from minigrad.functions import cast
 from minigrad.functions.tracing.audit import unaudited
-from minigrad.gradient_check.differences import change, check_smooth, compare, dot
-from minigrad.gradient_check.values import Function, as_tuple, copies, input_arrays, like, output_variables
+from minigrad.gradient_check.differences import check_smooth, compare, dot, weighted_change
+from minigrad.gradient_check.values import Function, as_tuple, input_arrays, like, on_host, output_variables
 
 
 def check_backward(
@@ -70,13 +70,13 @@ def check_backward(
             else x.array
             for i, x in enumerate(leaves)
         ]
-        with _holding(params, arrays[len(xs) :]), force_backprop_mode():
-            return copies(func(*map(Variable, arrays[: len(xs)])))
+        with _substituted(params, arrays[len(xs) :]), force_backprop_mode():
+            return on_host(func(*map(Variable, arrays[: len(xs)])))
 
     before, after = at(-eps), at(eps)
     if detect_nondifferentiable:
         check_smooth([before, at(-eps / 2), at(0), at(eps / 2), after], 0, 1e-2)
-    numerical = change(before, after, gys) / (2 * eps)
+    numerical = weighted_change(before, after, gys) / (2 * eps)
     analytic = sum(dot(gradients[i].array, directions[i]) for i in moving if gradients[i] is not None)
     compare(op, analytic, numerical, atol + rtol * abs(numerical), eps)
 
@@ -116,19 +116,9 @@ def check_double_backward(
     cotangents = as_tuple(x_grad_grad) + as_tuple(params_grad_grad)
     if len(as_tuple(x_grad_grad)) == len(xs):
         cotangents = tuple(g for g, skip in zip(cotangents, skipped + [False] * len(params)) if not skip)
+    no_grads, settings = skipped + [False] * len(gys), (dtype, detect_nondifferentiable)
     try:
-        check_backward(
-            first_gradients,
-            xs + gys,
-            cotangents,
-            params,
-            eps,
-            atol,
-            rtol,
-            skipped + [False] * len(gys),
-            dtype,
-            detect_nondifferentiable,
-        )
+        check_backward(first_gradients, xs + gys, cotangents, params, eps, atol, rtol, no_grads, *settings)
     except AssertionError as error:
         raise AssertionError(str(error).replace("check_backward", op, 1)) from None
 
@@ -149,7 +139,7 @@ def _cotangents(op: str, ys: list[Variable], y_grad: Any) -> list[Array | None]:
 
 
 @contextlib.contextmanager
-def _holding(params: Sequence[Variable], arrays: Sequence[Array]) -> Iterator[None]:
+def _substituted(params: Sequence[Variable], arrays: Sequence[Array]) -> Iterator[None]:
     originals = [param.array for param in params]
     try:
         for param, array in zip(params, arrays):

@@ -1,4 +1,4 @@
-"""What the checks take from, and give to, the function under test."""
+"""Conversions of the inputs and outputs of the function under test."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from minigrad._errors import bad_type
 from minigrad.backends.devices import Array, is_array
 from minigrad.backends.placement import CPU, device_of
-from minigrad.engine import Variable, as_variable
+from minigrad.engine import Variable, as_array, as_variable
 
 Function = Callable[..., Any]
 
@@ -31,16 +31,12 @@ def output_variables(result: Any) -> list[Variable]:
     return list(as_tuple(result))
 
 
-def copies(result: Any) -> list[Array]:
-    """In float64 and on the host, where all the arithmetic of a check is done."""
+def on_host(result: Any) -> list[Array]:
+    """Copies of the outputs in float64 on the host, where all the arithmetic of a check is done."""
     outputs = (result,) if isinstance(result, float) else as_tuple(result)
-    return [np.array(CPU.send(y.array if isinstance(y, Variable) else y), np.float64) for y in outputs]
+    return [np.array(CPU.send(as_array(y)), np.float64) for y in outputs]
 
 
 def like(values: Array, array: Array, dtype: Any = None) -> Array:
     """Host values on the device of `array`, and in its dtype unless another is given."""
     return device_of(array).send(np.asarray(values, dtype or array.dtype))
-
-
-def widened(array: Array) -> Array:
-    return like(CPU.send(array), array, np.float64) if array.dtype.kind == "f" else array

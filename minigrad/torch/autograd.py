@@ -1,8 +1,8 @@
 """A minigrad function as one node of torch's graph.
 
 The node keeps minigrad's graph of the call. Its backward is `minigrad.grad` over that graph, which is a
-minigrad function too, and so becomes a node of the same kind. Every order follows. Forward mode
-is the backward of that backward, in its upstream gradient.
+minigrad function too, and so becomes a node of the same kind. This gives every order.
+Forward mode is the backward of that backward, in its upstream gradient.
 """
 
 import collections
@@ -21,13 +21,13 @@ from minigrad.backends.nested import pick
 from minigrad.backends.placement import Device
 from minigrad.backends.settings import config, force_backprop_mode, using_config
 from minigrad.engine import Variable, VariableNode, as_variable, grad
-from minigrad.engine.graph import creators, node_of, retained_arrays
-from minigrad.engine.variable import stand_in
+from minigrad.engine.graph import creators, node_of, placeholder, retained_arrays
+from minigrad.engine.variable import variable_at
 from minigrad.functional import pushforward
 from minigrad.functions.noise.draws import drawing_from
-from minigrad.functions.tracing.fingerprint import are_equal, digest
+from minigrad.functions.tracing.digests import are_equal, digest
 from minigrad.torch import private
-from minigrad.torch.crossing import as_array, common_device, exportable, following_torch, owner
+from minigrad.torch.interop import as_array, base_id, common_device, exportable, torch_context
 
 
 def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,11 +43,11 @@ def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(func):
         raise bad_type("wrap", "func", "be callable", type(func).__name__)
-    return bridged(func, getattr(func, "__name__", type(func).__name__), makes_results=False)
+    return bridged(func, getattr(func, "__name__", type(func).__name__), fresh_results=False)
 
 
-def bridged(func: Callable[..., Any], op: str, makes_results: bool) -> Callable[..., Any]:
-    """`wrap`. Unless `func` is known to make its results, they may be views of weights, and are copied."""
+def bridged(func: Callable[..., Any], op: str, fresh_results: bool) -> Callable[..., Any]:
+    """The work of `wrap`. Without `fresh_results`, results may be views of weights, and are copied."""
 
     @functools.wraps(func, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ def bridged(func: Callable[..., Any], op: str, makes_results: bool) -> Callable[
         for x in tensors:
             if x.is_complex() and x.requires_grad:
                 raise bad_type(op, "a tensor that requires a gradient", "be real", x.dtype)
-        _refuse_recording(op, tensors)
+        _refuse_tracing(op, tensors)
         device, put_results = common_device(op, tensors), []
 
         def flat(*variables: Variable) -> list[Variable]:
@@ -66,7 +66,7 @@ def bridged(func: Callable[..., Any], op: str, makes_results: bool) -> Callable[
             put_results.append(put)
             return [as_variable(y) for y in results]
 
-        call = _Call(op, flat, device, makes_results=makes_results)
+        call = _Call(op, flat, device, fresh_results=fresh_results)
         outputs = in_wide_dtypes(functools.partial(_run, call), tensors)
         return put_results[0](outputs)
 
@@ -74,7 +74,7 @@ def bridged(func: Callable[..., Any], op: str, makes_results: bool) -> Callable[
 
 
 def _seeded_by_torch() -> np.random.RandomState:
-    """Activation checkpointing runs a function twice, and rewinds only torch's generator in between."""
+    """A generator seeded from torch's, which is the only one that activation checkpointing rewinds."""
     return np.random.RandomState(torch.randint(2**32, (4,), device="cpu").tolist())
 
 
@@ -88,29 +88,27 @@ def in_wide_dtypes(
     return outputs
 
 
-def is_stand_in(x: torch.Tensor) -> bool:
+def has_custom_dispatch(x: torch.Tensor) -> bool:
     """Whether its class runs torch's ops in its own way, as FakeTensor does. It may have no memory."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _refuse_recording(op: str, tensors: Sequence[torch.Tensor]) -> None:
-    if private.is_recorded():
+def _refuse_tracing(op: str, tensors: Sequence[torch.Tensor]) -> None:
+    if private.is_tracing():
         raise RuntimeError(
             f"{op}: torch.jit.trace, torch.export and make_fx cannot record a wrapped function, forward "
             "mode, or the backward of a call that they did not record. torch.compile can run these"
         )
-    for x in filter(is_stand_in, tensors):
+    for x in filter(has_custom_dispatch, tensors):
         raise bad_type(op, "a tensor", "hold its own values", f"a {type(x).__name__}")
 
 
 def _is_narrow(x: torch.Tensor) -> bool:
-    return x.dtype == torch.bfloat16 or (
-        x.dtype == torch.float16 and torch.is_autocast_enabled(x.device.type)
-    )
+    return torch.is_autocast_enabled(x.device.type) if x.dtype == torch.float16 else x.dtype == torch.bfloat16
 
 
-def _stamp(x: torch.Tensor) -> tuple[int, int]:
-    """Changes with a tensor's values, and when its storage is resized, which frees what our array reads."""
+def _version_key(x: torch.Tensor) -> tuple[int, int]:
+    """A key that changes when `x` is written to, or when its storage is resized and so freed."""
     return private.version(x), x.data_ptr()
 
 
@@ -121,17 +119,17 @@ class _Call:
     op: str
     function: Callable[..., list[Variable]]
     device: Device
-    # A gradient keeps the memory layout of its tensor, as torch would have it.
+    # A gradient keeps the memory layout of its tensor, as in torch.
     is_backward: bool = False
     # Where its graph starts and ends. A backward starts at the nodes of its forward, and then at its own.
     inputs: Sequence[VariableNode] = ()
     outputs: Sequence[VariableNode] | None = None
     # For each tensor, whether a derivative in it may be asked for.
     tracked: Sequence[bool] = ()
-    # The tensors whose memory the graph reads, each with its `_stamp`.
+    # The tensors whose memory the graph reads, each with its `_version_key`.
     watched: Sequence[tuple[torch.Tensor, tuple[int, int]]] = ()
     # No array that outlives the call shares memory with a result.
-    makes_results: bool = True
+    fresh_results: bool = True
     # Under vmap, the digests of each sample's results. A second run must give one of them.
     samples: collections.deque[list[Any]] | None = None
     # For a second run, which may come later, or on a GPU in a thread of torch's.
@@ -139,23 +137,22 @@ class _Call:
     deterministic: bool = dataclasses.field(default_factory=lambda: config.deterministic)
 
     def watch(self, tensors: Sequence[torch.Tensor], arrays: Sequence[Array]) -> None:
-        """Saving is not enough: under checkpointing or `save_on_cpu`, torch no longer looks for changes."""
-        read = {
-            owner(array) for function in creators(self.outputs or ()) for array in retained_arrays(function)
-        }
-        kept = [x for x, array in zip(tensors, arrays) if owner(array) in read and not x.is_inference()]
-        self.watched = [*self.watched, *((x.detach(), _stamp(x)) for x in kept)]
+        """Note the tensors that the graph reads. Under checkpointing or `save_on_cpu`, torch does not."""
+        functions = creators(self.outputs or ())
+        read = {base_id(array) for function in functions for array in retained_arrays(function)}
+        kept = [x for x, array in zip(tensors, arrays) if base_id(array) in read and not x.is_inference()]
+        self.watched = [*self.watched, *((x.detach(), _version_key(x)) for x in kept)]
 
     def check_unchanged(self) -> None:
-        for x, stamp in self.watched:
-            if _stamp(x) != stamp:
+        for x, key in self.watched:
+            if _version_key(x) != key:
                 raise RuntimeError(
                     f"{self.op}: a tensor of shape {tuple(x.shape)} that the backward reads has been "
                     "modified by an inplace operation. Change a clone of it instead"
                 )
 
-    def again(self, xs: Sequence[Variable], wanted: Sequence[int]) -> list[Variable]:
-        """For when vmap ran one call for each sample, and their graphs are gone."""
+    def rerun(self, xs: Sequence[Variable], wanted: Sequence[int]) -> list[Variable]:
+        """The results of a second run. It is needed after vmap, which keeps no graph of its samples."""
         for i in wanted:
             xs[i].requires_grad = True
         deterministic = using_config("deterministic", self.deterministic or config.deterministic)
@@ -176,10 +173,10 @@ class _Call:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(call: _Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    # Inside torch.func, `requires_grad` speaks for the innermost transform only.
+    # Inside torch.func, `requires_grad` describes the innermost transform only.
     transformed = private.is_transformed()
     call.tracked = [torch.is_grad_enabled() and (transformed or x.requires_grad) for x in tensors]
-    if private.may_have_tangents():  # Which `no_grad` does not stop.
+    if private.may_have_tangents():  # `no_grad` does not turn forward mode off.
         dual = [transformed or forward_ad.unpack_dual(x).tangent is not None for x in tensors]
         call.tracked = [a or b for a, b in zip(call.tracked, dual)]
     return _Node.apply(call, *tensors)
@@ -188,28 +185,28 @@ def _run(call: _Call, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]
 class _Node(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with following_torch(call.device), using_config("enable_backprop", any(call.tracked)):
+        with torch_context(call.device), using_config("enable_backprop", any(call.tracked)):
             arrays = [as_array(x, call.device) for x in tensors]
-            is_blind = any(call.tracked) and not private.COUNTS_VERSIONS
-            if is_blind:  # The graph then shares no memory with any tensor.
+            must_copy = any(call.tracked) and not private.COUNTS_VERSIONS
+            if must_copy:  # The graph then shares no memory with any tensor.
                 arrays = [array.copy() for array in arrays]
-            xs = [stand_in(node, array) for node, array in zip(call.inputs, arrays)]
+            xs = [variable_at(node, array) for node, array in zip(call.inputs, arrays)]
             xs += [Variable(arrays[i], requires_grad=call.tracked[i]) for i in range(len(xs), len(arrays))]
             ys = call.function(*xs)
             if call.samples is not None:
                 call.samples.append([digest(y.array) for y in ys])
 
-            # Torch counts the changes of each tensor apart, so no two may share memory.
-            results, taken = [], set(map(owner, arrays))
+            # Torch has a version counter for each tensor, so no two may share memory.
+            results, taken = [], set(map(base_id, arrays))
             for y in ys:
                 array = exportable(y.array, contiguous=not call.is_backward)
-                is_lent = (is_blind or not call.makes_results) and owner(array) == owner(y.array)
-                results.append(array.copy() if is_lent or owner(array) in taken else array)
-                taken.add(owner(results[-1]))
+                may_be_shared = (must_copy or not call.fresh_results) and base_id(array) == base_id(y.array)
+                results.append(array.copy() if may_be_shared or base_id(array) in taken else array)
+                taken.add(base_id(results[-1]))
             outputs = tuple(torch.from_dlpack(array) for array in results)
             if any(call.tracked):
                 call.inputs, call.outputs = list(map(node_of, xs)), list(map(node_of, ys))
-                if not is_blind:
+                if not must_copy:
                     call.watch([*tensors, *outputs], [*arrays, *results])
             return outputs
 
@@ -225,10 +222,10 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # For compiled autograd.
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         saved, call, count = ctx.saved_tensors, ctx.call, len(ctx.needs_input_grad) - 1
-        _refuse_recording(call.op, [gy for gy in grads if gy is not None])
+        _refuse_tracing(call.op, [gy for gy in grads if gy is not None])
         call.check_unchanged()
         if not private.keeps_graph():
-            ctx.call = None  # Torch frees its saved tensors now, and a loss may outlive them by long.
+            ctx.call = None  # Torch frees its saved tensors now, and a loss may live much longer.
         wanted = [i for i in range(count) if ctx.needs_input_grad[1 + i]]
         given = [i for i, gy in enumerate(grads) if gy is not None]
         if not given:
@@ -237,10 +234,10 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         def pull(*variables: Variable) -> list[Variable]:
             xs, gys = variables[:count], variables[count:]
             if call.outputs is None:
-                again = call.again(xs, wanted)
-                ys = [again[i] for i in given]
+                outputs = call.rerun(xs, wanted)
+                ys = [outputs[i] for i in given]
             else:
-                ys = [stand_in(call.outputs[i], gy.array) for i, gy in zip(given, gys)]
+                ys = [variable_at(call.outputs[i], gy.array) for i, gy in zip(given, gys)]
             record = config.enable_backprop
             return grad(ys, [xs[i] for i in wanted], gys, enable_double_backprop=record, unused="zeros")
 
@@ -256,10 +253,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
 
         def push(*variables: Variable) -> list[Variable]:
             xs, xp = variables[:count], call.device.xp
-            if call.outputs is None:
-                ys = call.again(xs, wanted)
-            else:  # Only their places in the graph matter.
-                ys = [stand_in(y, xp.broadcast_to(xp.zeros((), y.dtype), y.shape)) for y in call.outputs]
+            nodes = call.outputs
+            ys = call.rerun(xs, wanted) if nodes is None else [placeholder(node, xp) for node in nodes]
             ys = [y for y, is_floating in zip(ys, floating) if is_floating]
             found = pushforward(ys, [xs[i] for i in wanted], config.enable_backprop)(variables[count:])
             return [as_variable(xp.zeros(y.shape, y.dtype)) if t is None else t for t, y in zip(found, ys)]
@@ -272,7 +267,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def vmap(info: Any, dims: tuple[int | None, ...], call: _Call, *tensors: torch.Tensor) -> tuple[Any, int]:
         if not info.batch_size:
             raise bad_value(call.op, "the batch of vmap", "have a sample", "an empty one")
-        if call.samples is None and not call.makes_results:  # The function is the user's.
+        if call.samples is None and not call.fresh_results:  # The function is the user's.
             call.samples = collections.deque()
         samples = [
             _Node.apply(

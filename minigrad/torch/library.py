@@ -15,9 +15,9 @@ from torch import Tensor
 from minigrad._errors import bad_type
 from minigrad.backends.settings import using_config
 from minigrad.engine import Variable, grad
-from minigrad.torch.autograd import bridged, in_wide_dtypes, is_stand_in
-from minigrad.torch.crossing import as_array, common_device, exportable, following_torch, owner
-from minigrad.torch.private import is_recorded, is_transformed, may_have_tangents
+from minigrad.torch.autograd import bridged, has_custom_dispatch, in_wide_dtypes
+from minigrad.torch.interop import as_array, base_id, common_device, exportable, torch_context
+from minigrad.torch.private import is_tracing, is_transformed, may_have_tangents
 
 ShapeRule = Callable[..., Sequence[int]]
 
@@ -28,7 +28,7 @@ _OPS: dict[str, tuple[Callable[..., Variable], ShapeRule]] = {}
 
 def registered(op: str, func: Callable[..., Variable], shape: ShapeRule) -> Callable[..., Tensor]:
     """`func` on tensors. `shape` takes `op` and the same arguments, whose first has the result's dtype."""
-    _OPS[op], eager = (func, shape), bridged(func, op, makes_results=True)
+    _OPS[op], eager = (func, shape), bridged(func, op, fresh_results=True)
 
     def call(*arguments: Any) -> Tensor:
         tensors = [a for a in arguments if torch.is_tensor(a)]
@@ -41,7 +41,7 @@ def registered(op: str, func: Callable[..., Variable], shape: ShapeRule) -> Call
 
 
 def _needs_operator(op: str, tensors: Sequence[Tensor]) -> bool:
-    if not (torch.compiler.is_compiling() or is_recorded() or any(map(is_stand_in, tensors))):
+    if not (torch.compiler.is_compiling() or is_tracing() or any(map(has_custom_dispatch, tensors))):
         return False
     if is_transformed():
         raise RuntimeError(f"{op}: a call inside torch.func cannot be recorded. Use torch.autograd.grad")
@@ -49,7 +49,7 @@ def _needs_operator(op: str, tensors: Sequence[Tensor]) -> bool:
 
 
 def _literal(op: str, value: Any) -> Any:
-    """Dynamo traces this, and it cannot form a union of these types."""
+    """`value` as a Python literal. Dynamo traces this, and cannot form a union of these types."""
     if isinstance(value, (list, tuple)):
         return tuple(_literal(op, item) for item in value)
     if isinstance(value, (np.generic, np.ndarray)):
@@ -62,15 +62,15 @@ def _literal(op: str, value: Any) -> Any:
 
 
 def _arguments(settings: str, tensors: Sequence[Any]) -> list[Any]:
-    supply = iter(tensors)
-    return [next(supply) if value == _TENSOR else value for value in ast.literal_eval(settings)]
+    remaining = iter(tensors)
+    return [next(remaining) if value == _TENSOR else value for value in ast.literal_eval(settings)]
 
 
 def _masks(orders: str) -> list[int]:
     return list(map(int, orders.split()))
 
 
-def _chosen(mask: int, items: Sequence[Any]) -> list[Any]:
+def _select(mask: int, items: Sequence[Any]) -> list[Any]:
     return [item for i, item in enumerate(items) if mask >> i & 1]
 
 
@@ -80,7 +80,7 @@ def _derivative(op: str, settings: str, orders: list[int], xs: Sequence[Variable
             return [_OPS[op][0](*_arguments(settings, [x if x.dtype.kind == "f" else x.array for x in xs]))]
     *earlier, wanted = orders
     count = len(xs) - (earlier[-1].bit_count() if earlier else 1)
-    for x in (targets := _chosen(wanted, xs)):
+    for x in (targets := _select(wanted, xs)):
         x.requires_grad = True
     ys = _derivative(op, settings, earlier, xs[:count], record=True)
     return grad(ys, targets, list(xs[count:]), enable_double_backprop=record, unused="zeros")
@@ -88,32 +88,32 @@ def _derivative(op: str, settings: str, orders: list[int], xs: Sequence[Variable
 
 @torch.library.custom_op("minigrad::call", mutates_args=(), schema=_SCHEMA)  # type: ignore[untyped-decorator]
 def _operator(op: str, settings: str, orders: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The op, or a derivative of it. `orders` has a number an order, with a bit for each tensor it is in.
+    """The op, or a derivative of it. For each order, `orders` has a bit mask of the tensors wanted.
 
     `tensors` are the op's, and then for each order the gradients of the results of the order before.
     """
-    if may_have_tangents():  # Torch would make the result's tangent 0 without a word.
+    if may_have_tangents():  # Torch would silently make the result's tangent 0.
         raise RuntimeError(
             f"{op}: a recorded call has no forward mode, which is on or cannot be ruled out in this version "
             "of torch. Call the function itself"
         )
     device = common_device(op, tensors)
-    with following_torch(device):
+    with torch_context(device):
         arrays = [as_array(x, device) for x in tensors]
         xs = [Variable(array, requires_grad=False) for array in arrays]
         results = [exportable(y.array, True) for y in _derivative(op, settings, _masks(orders), xs, False)]
-        taken = set(map(owner, arrays))
-        outputs = [torch.from_dlpack(y.copy() if owner(y) in taken else y) for y in results]
+        taken = set(map(base_id, arrays))
+        outputs = [torch.from_dlpack(y.copy() if base_id(y) in taken else y) for y in results]
         return outputs if orders else [outputs[0].to(tensors[0].dtype)]
 
 
 def _shapes(op: str, settings: str, orders: str, tensors: list[Tensor]) -> list[Tensor]:
     if orders:
-        return [x.new_empty(x.shape) for x in _chosen(_masks(orders)[-1], tensors)]
+        return [x.new_empty(x.shape) for x in _select(_masks(orders)[-1], tensors)]
     return [tensors[0].new_empty(_OPS[op][1](op, *_arguments(settings, tensors)))]
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     *ctx.call, tensors = inputs
     ctx.wanted = [x.requires_grad for x in tensors]
     ctx.save_for_backward(*tensors)
@@ -127,4 +127,4 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 _operator.register_fake(_shapes)
-_operator.register_autograd(_backward, setup_context=_keep)
+_operator.register_autograd(_backward, setup_context=_setup_context)

@@ -10,7 +10,7 @@ from minigrad.torch import ops
 
 
 class _Settings(nn.Module):  # type: ignore[misc]
-    """Keeps its keywords as attributes, which may be assigned later."""
+    """A module that keeps its keywords as attributes, which may be assigned later."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()
@@ -23,6 +23,11 @@ class _Settings(nn.Module):  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+
+
+class _Pooling(_Settings):
+    def __init__(self, output_size: Any, spatial_scale: float = 1.0) -> None:
+        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
 
 
 class RoIAlign(_Settings):
@@ -50,21 +55,15 @@ class RoIAlign3d(RoIAlign):
         return ops.roi_align_3d(input, rois, **self._settings())
 
 
-class RoIPool(_Settings):
+class RoIPool(_Pooling):
     """`roi_pool` with its settings fixed, as `torchvision.ops.RoIPool`."""
-
-    def __init__(self, output_size: Any, spatial_scale: float = 1.0) -> None:
-        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         return ops.roi_pool(input, rois, **self._settings())
 
 
-class PrRoIPool(_Settings):
+class PrRoIPool(_Pooling):
     """`prroi_pool` with its settings fixed, as `mmcv.ops.PrRoIPool`."""
-
-    def __init__(self, output_size: Any, spatial_scale: float = 1.0) -> None:
-        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
         return ops.prroi_pool(features, rois, **self._settings())
@@ -90,11 +89,8 @@ class PSRoIAlign(_Settings):
         return ops.ps_roi_align(input, rois, **self._settings())
 
 
-class PSRoIPool(_Settings):
+class PSRoIPool(_Pooling):
     """`ps_roi_pool` with its settings fixed, as `torchvision.ops.PSRoIPool`."""
-
-    def __init__(self, output_size: Any, spatial_scale: float = 1.0) -> None:
-        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         return ops.ps_roi_pool(input, rois, **self._settings())
@@ -139,7 +135,7 @@ class DeformRoIPool(_Settings):
 
 
 class DeformConv2d(_Settings):
-    """`deform_conv2d` with a `weight` and a `bias`, named and drawn as in `torchvision.ops.DeformConv2d`."""
+    """`deform_conv2d` with the parameters and the initialization of `torchvision.ops.DeformConv2d`."""
 
     def __init__(
         self,

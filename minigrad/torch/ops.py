@@ -1,6 +1,7 @@
 """The RoI and sampling ops on tensors, with torchvision's and mmcv's arguments. Boxes are x-first."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from minigrad._errors import bad_type, bad_value, check_flags, grid_size, intege
 from minigrad.compat import mmcv, torchvision
 from minigrad.engine import Variable
 from minigrad.functions.points.ops import pool_points
-from minigrad.functions.roi.arguments import Boxes, box_variable, peer_sampling, roi_map, with_batch_column
+from minigrad.functions.roi.arguments import box_variable, peer_sampling, roi_map, with_batch_column
 from minigrad.torch import shapes
-from minigrad.torch.library import ShapeRule, registered
+from minigrad.torch.library import registered
 
 _CORNERS = {2: "x1, y1, x2, y2", 3: "x1, y1, z1, x2, y2, z2"}
 _MODES = ("max", "avg")
@@ -30,11 +31,11 @@ def roi_align(
 
     `boxes` is (K, 5) as (batch, x1, y1, x2, y2), or a list of one (L, 4) for each image. They get a gradient
     if they require one. A `sampling_ratio` of 0 or less is automatic, which makes the result jump as a box
-    grows. `aligned` shifts boxes by half a cell, and lifts their minimum size of one cell.
+    grows. `aligned` shifts boxes by half a cell, and removes their minimum size of one cell.
     """
     check_flags("roi_align", aligned=aligned)
-    rois = _table("roi_align", input, boxes, 2)
-    return _align(input, rois, *_plain(output_size, spatial_scale, sampling_ratio, aligned))
+    rois = _box_table("roi_align", input, boxes, 2)
+    return _align(input, rois, *_numbers(output_size, spatial_scale, sampling_ratio, aligned))
 
 
 def roi_align_3d(
@@ -50,8 +51,8 @@ def roi_align_3d(
     `boxes` is (K, 7) as (batch, x1, y1, z1, x2, y2, z2), or a list of one (L, 6) for each volume.
     """
     check_flags("roi_align_3d", aligned=aligned)
-    rois = _table("roi_align_3d", input, boxes, 3)
-    return _align_3d(input, rois, *_plain(output_size, spatial_scale, sampling_ratio, aligned))
+    rois = _box_table("roi_align_3d", input, boxes, 3)
+    return _align_3d(input, rois, *_numbers(output_size, spatial_scale, sampling_ratio, aligned))
 
 
 def roi_pool(
@@ -61,7 +62,7 @@ def roi_pool(
 
     Corners are rounded, so the gradient of the boxes is 0.
     """
-    return _pool(input, _table("roi_pool", input, boxes, 2), *_plain(output_size, spatial_scale))
+    return _pool(input, _box_table("roi_pool", input, boxes, 2), *_numbers(output_size, spatial_scale))
 
 
 def prroi_pool(features: Tensor, rois: Tensor, output_size: Any, spatial_scale: float = 1.0) -> Tensor:
@@ -70,7 +71,7 @@ def prroi_pool(features: Tensor, rois: Tensor, output_size: Any, spatial_scale: 
     `rois` is (R, 5) as (batch, x1, y1, x2, y2). They get a continuous gradient if they require one.
     """
     _check_tensors("prroi_pool", features=features, rois=rois)
-    return _precise(features, rois, *_plain(output_size, spatial_scale))
+    return _precise(features, rois, *_numbers(output_size, spatial_scale))
 
 
 def roiaware_pool3d(
@@ -83,12 +84,12 @@ def roiaware_pool3d(
 ) -> Tensor:
     """mmcv's RoI-aware pooling: `pts_feature` of (P, C), at `pts` of (P, 3), to (R, *out_size, C).
 
-    `rois` is (R, 7) as (cx, cy, z, sx, sy, sz, yaw), where z is the floor of a box. `mode` is "max" or 0, or
+    `rois` is (R, 7) as (cx, cy, z, sx, sy, sz, yaw), where z is the bottom of a box. `mode` is "max" or 0, or
     "avg" or 1. A voxel keeps `max_pts_per_voxel - 1` points. The gradients of `rois` and `pts` are 0.
     """
     _check_tensors("roiaware_pool3d", rois=rois, pts=pts, pts_feature=pts_feature)
     # The features come first, as they decide the dtype of the result.
-    return _pool_points(pts_feature, pts, rois, *_plain(out_size, max_pts_per_voxel, mode))
+    return _pool_points(pts_feature, pts, rois, *_numbers(out_size, max_pts_per_voxel, mode))
 
 
 def deform_conv2d(
@@ -107,7 +108,7 @@ def deform_conv2d(
     """
     optional = {name: x for name, x in (("bias", bias), ("mask", mask)) if x is not None}
     _check_tensors("deform_conv2d", input=input, offset=offset, weight=weight, **optional)
-    return _deform(input, offset, weight, bias, *_plain(stride, padding, dilation), mask)
+    return _deform(input, offset, weight, bias, *_numbers(stride, padding, dilation), mask)
 
 
 def ps_roi_align(
@@ -118,8 +119,8 @@ def ps_roi_align(
     sampling_ratio: int = -1,
 ) -> Tensor:
     """torchvision's `ps_roi_align`: (N, C * oh * ow, H, W) to (K, C, oh, ow), for `roi_align`'s boxes."""
-    rois = _table("ps_roi_align", input, boxes, 2)
-    return _ps_align(input, rois, *_plain(output_size, spatial_scale, sampling_ratio), True)
+    rois = _box_table("ps_roi_align", input, boxes, 2)
+    return _ps_align(input, rois, *_numbers(output_size, spatial_scale, sampling_ratio), True)
 
 
 def ps_roi_pool(
@@ -129,7 +130,7 @@ def ps_roi_pool(
 
     Corners are rounded, so the gradient of the boxes is 0.
     """
-    return _ps_pool(input, _table("ps_roi_pool", input, boxes, 2), *_plain(output_size, spatial_scale))
+    return _ps_pool(input, _box_table("ps_roi_pool", input, boxes, 2), *_numbers(output_size, spatial_scale))
 
 
 def roi_align_rotated(
@@ -147,9 +148,8 @@ def roi_align_rotated(
     """
     check_flags("roi_align_rotated", aligned=aligned, clockwise=clockwise)
     _check_tensors("roi_align_rotated", input=input, rois=rois)
-    return _rotated(
-        input, rois, *_plain(output_size, spatial_scale, sampling_ratio, aligned, clockwise), True
-    )
+    settings = _numbers(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
+    return _rotated(input, rois, *settings, True)
 
 
 def deform_roi_pool(
@@ -165,10 +165,10 @@ def deform_roi_pool(
 
     `rois` is (R, 5) as (batch, x1, y1, x2, y2), and `offset` is (R, 2, *output_size) with x first, or None.
     """
-    _check_tensors(
-        "deform_roi_pool", input=input, rois=rois, **({} if offset is None else {"offset": offset})
-    )
-    return _moved(input, rois, offset, *_plain(output_size, spatial_scale, sampling_ratio, gamma), True)
+    optional = {} if offset is None else {"offset": offset}
+    _check_tensors("deform_roi_pool", input=input, rois=rois, **optional)
+    settings = _numbers(output_size, spatial_scale, sampling_ratio, gamma)
+    return _deform_pool(input, rois, offset, *settings, True)
 
 
 def box_iou_rotated(
@@ -177,7 +177,7 @@ def box_iou_rotated(
     """mmcv's `box_iou_rotated`, with gradients. Boxes are (cx, cy, w, h, angle), and `aligned` pairs them."""
     check_flags("box_iou_rotated", aligned=aligned, clockwise=clockwise)
     _check_tensors("box_iou_rotated", bboxes1=bboxes1, bboxes2=bboxes2)
-    return _rotated_iou(bboxes1, bboxes2, *_plain(mode, aligned, clockwise))
+    return _rotated_iou(bboxes1, bboxes2, *_numbers(mode, aligned, clockwise))
 
 
 def _check_tensors(op: str, **arguments: Any) -> None:
@@ -186,8 +186,8 @@ def _check_tensors(op: str, **arguments: Any) -> None:
             raise bad_type(op, name, "be a tensor", type(value).__name__)
 
 
-def _plain(*settings: Any) -> list[Any]:
-    """Torch's ops take a tensor, on any device, for a number. One that wants a gradient is left to fail."""
+def _numbers(*settings: Any) -> list[Any]:
+    """The settings, with tensors read as numbers. One that requires a gradient is refused later."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -197,8 +197,8 @@ def _plain(*settings: Any) -> list[Any]:
     return list(map(plain, settings))
 
 
-def _table(op: str, input: Any, boxes: Any, axes: int) -> Tensor:
-    """One row a box, with its image in the first column."""
+def _box_table(op: str, input: Any, boxes: Any, axes: int) -> Tensor:
+    """One row for each box, with the index of its image in the first column."""
     if not isinstance(boxes, (list, tuple)):
         _check_tensors(op, input=input, boxes=boxes)
         return boxes
@@ -212,49 +212,30 @@ def _table(op: str, input: Any, boxes: Any, axes: int) -> Tensor:
     return torch.cat(rows) if rows else input.new_zeros(0, 1 + 2 * axes)
 
 
-def _named(op: str, shape: ShapeRule) -> Callable[[Callable[..., Variable]], Callable[..., Tensor]]:
-    return lambda func: registered(op, func, shape)
+def _align_variables(op: str, axes: int, x: Variable, rois: Variable, *settings: Any) -> Variable:
+    output_size, spatial_scale, ratio, aligned = settings
+    x, width = roi_map(op, "input", x, axes), 1 + 2 * axes
+    rois = box_variable(op, "boxes", rois, width, f"(K, {width}) as (batch, {_CORNERS[axes]})")
+    boxes, rule = with_batch_column(op, x, "boxes", rois), peer_sampling(op, ratio, aligned, axes)
+    return boxes.pool(boxes.regions(rule, output_size, spatial_scale, "output_size"), box_grad=True)
 
 
+def _pool_variables(x: Variable, pts: Variable, rois: Variable, size: Any, most: Any, mode: Any) -> Variable:
+    op = "roiaware_pool3d"
+    grid, cap = grid_size(op, "out_size", size, 3), integer(op, "max_pts_per_voxel", most, 1) - 1
+    mode = one_of(op, "mode", _MODES[mode] if type(mode) is int and mode in (0, 1) else mode, _MODES)
+    return pool_points(op, ("pts_feature", "pts"), x, pts, rois, grid, mode, cap)
+
+
+_align = registered("roi_align", functools.partial(_align_variables, "roi_align", 2), shapes.pooled)
+_align_3d = registered("roi_align_3d", functools.partial(_align_variables, "roi_align_3d", 3), shapes.pooled)
+_pool_points = registered("roiaware_pool3d", _pool_variables, shapes.voxels)
 _pool = registered("roi_pool", torchvision.roi_pool, shapes.pooled)
 _precise = registered("prroi_pool", mmcv.prroi_pool, shapes.pooled)
-_deform = registered("deform_conv2d", torchvision.deform_conv2d, shapes.deformed)
+_deform = registered("deform_conv2d", torchvision.deform_conv2d, shapes.deformable_convolved)
 _ps_pool = registered("ps_roi_pool", torchvision.ps_roi_pool, shapes.position_sensitive)
 _rotated_iou = registered("box_iou_rotated", mmcv.box_iou_rotated, shapes.overlaps)
 # These take a last argument, `box_grad`.
 _ps_align = registered("ps_roi_align", torchvision._ps_roi_align, shapes.position_sensitive)
 _rotated = registered("roi_align_rotated", mmcv._roi_align_rotated, shapes.pooled)
-_moved = registered("deform_roi_pool", mmcv._deform_roi_pool, shapes.moved)
-
-
-@_named("roi_align", shapes.pooled)
-def _align(x: Variable, rois: Variable, *settings: Any) -> Variable:
-    op = "roi_align"
-    x = roi_map(op, "input", x)
-    return _sample(with_batch_column(op, x, "boxes", _columns(op, rois, 2)), *settings)
-
-
-@_named("roi_align_3d", shapes.pooled)
-def _align_3d(x: Variable, rois: Variable, *settings: Any) -> Variable:
-    op = "roi_align_3d"
-    x = roi_map(op, "input", x, 3)
-    return _sample(with_batch_column(op, x, "boxes", _columns(op, rois, 3)), *settings)
-
-
-def _columns(op: str, rois: Any, axes: int) -> Variable:
-    return box_variable(op, "boxes", rois, 1 + 2 * axes, f"(K, {1 + 2 * axes}) as (batch, {_CORNERS[axes]})")
-
-
-def _sample(boxes: Boxes, output_size: Any, spatial_scale: Any, ratio: Any, aligned: bool) -> Variable:
-    rule = peer_sampling(boxes.op, ratio, aligned, boxes.maps[0].ndim - 2)
-    return boxes.pool(boxes.regions(rule, output_size, spatial_scale, "output_size"), box_grad=True)
-
-
-@_named("roiaware_pool3d", shapes.voxels)
-def _pool_points(
-    features: Variable, pts: Variable, rois: Variable, size: Any, most: Any, mode: Any
-) -> Variable:
-    op = "roiaware_pool3d"
-    grid, cap = grid_size(op, "out_size", size, 3), integer(op, "max_pts_per_voxel", most, 1) - 1
-    mode = one_of(op, "mode", _MODES[mode] if type(mode) is int and mode in (0, 1) else mode, _MODES)
-    return pool_points(op, ("pts_feature", "pts"), features, pts, rois, grid, mode, cap)
+_deform_pool = registered("deform_roi_pool", mmcv._deform_roi_pool, shapes.deformable_pooled)

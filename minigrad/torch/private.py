@@ -1,4 +1,4 @@
-"""What torch has no public way to ask. Without one of these names, the bridge is slower or refuses."""
+"""Queries that need torch's private names. If one is missing, the bridge is slower or raises."""
 
 import importlib
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 
-def _found(module: str, *names: str) -> Any:
+def _lookup(module: str, *names: str) -> Any:
     try:
         owner = importlib.import_module(module)
     except ImportError:
@@ -16,15 +16,15 @@ def _found(module: str, *names: str) -> Any:
     return next((getattr(owner, name) for name in names if hasattr(owner, name)), None)
 
 
-def _answer(question: Callable[[], Any] | None, otherwise: bool) -> Callable[[], Any]:
-    """`question` if it can be asked with no arguments, and else what gives the safe answer."""
+def _or_default(query: Callable[[], Any] | None, default: bool) -> Callable[[], Any]:
+    """`query` if it can be called with no arguments, and otherwise a function that returns `default`."""
     try:
-        if question is not None:
-            question()
-            return question
+        if query is not None:
+            query()
+            return query
     except Exception:
         pass
-    return lambda: otherwise
+    return lambda: default
 
 
 def _counts_dual_levels() -> bool:
@@ -45,11 +45,11 @@ COUNTS_DUAL_LEVELS = _counts_dual_levels()
 # If not, a change in place cannot be seen, and the bridge computes on copies.
 COUNTS_VERSIONS = _counts_versions()
 
-# Yes is always right for these two, and only costs memory.
-is_transformed = _answer(_found("torch._C", "_are_functorch_transforms_active"), True)
-keeps_graph = _answer(_found("torch._C._autograd", "_get_current_graph_task_keep_graph"), True)
-_proxy_mode = _answer(
-    _found("torch.fx.experimental.proxy_tensor", "get_proxy_mode", "get_innermost_proxy_mode"), False
+# True is always safe for these two, and only costs memory.
+is_transformed = _or_default(_lookup("torch._C", "_are_functorch_transforms_active"), True)
+keeps_graph = _or_default(_lookup("torch._C._autograd", "_get_current_graph_task_keep_graph"), True)
+_proxy_mode = _or_default(
+    _lookup("torch.fx.experimental.proxy_tensor", "get_proxy_mode", "get_innermost_proxy_mode"), False
 )
 
 
@@ -57,7 +57,7 @@ def may_have_tangents() -> bool:
     return not COUNTS_DUAL_LEVELS or getattr(forward_ad, "_current_level", 0) >= 0
 
 
-def is_recorded() -> bool:
+def is_tracing() -> bool:
     """Whether a tracer is on, which sees only torch's own ops and would take our results for constants."""
     if torch.jit.is_tracing():
         return True
@@ -68,7 +68,7 @@ def is_recorded() -> bool:
 
 
 def version(x: torch.Tensor) -> int:
-    """Changes when `x` is written to, if `COUNTS_VERSIONS`."""
+    """A counter that changes when `x` is written to, if `COUNTS_VERSIONS`."""
     return x._version
 
 

@@ -13,7 +13,7 @@ def pooled(op: str, x: Tensor, rois: Tensor, size: Any, *_: Any) -> Shape:
     return rois.shape[0], x.shape[1], *grid_size(op, "output_size", size, x.ndim - 2)
 
 
-def moved(op: str, x: Tensor, rois: Tensor, offset: Any, size: Any, *_: Any) -> Shape:
+def deformable_pooled(op: str, x: Tensor, rois: Tensor, offset: Any, size: Any, *_: Any) -> Shape:
     return pooled(op, x, rois, size)
 
 
@@ -26,7 +26,7 @@ def voxels(op: str, features: Tensor, points: Tensor, rois: Tensor, size: Any, *
     return rois.shape[0], *grid_size(op, "out_size", size, 3), features.shape[1]
 
 
-def deformed(op: str, x: Tensor, offset: Tensor, weight: Tensor, *_: Any) -> Shape:
+def deformable_convolved(op: str, x: Tensor, offset: Tensor, weight: Tensor, *_: Any) -> Shape:
     return x.shape[0], weight.shape[0], *offset.shape[2:]
 
 

@@ -45,7 +45,7 @@ def draws_a_mask(case):
 
 
 # Chainer gives each tie the whole gradient, and rounds 49 * (2 / 98) down to 0.
-# test_digits.py has the right values.
+# test_precision.py has the right values.
 WRONG_IN_CHAINER = {
     "F.max(ties)",
     "F.max(ties, 1, True)",

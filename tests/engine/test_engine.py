@@ -1,4 +1,4 @@
-"""Variables, function nodes and the reverse walk."""
+"""Variables, function nodes and the backward pass."""
 
 import copy
 import operator
@@ -14,16 +14,13 @@ from minigrad import FunctionNode, Variable, grad
 from minigrad.testing import assert_allclose
 
 from ..op_table import convolution
+from .nodes import node
+
+FLOAT32 = np.ones(2, np.float32)
 
 
 def variable(*values, dtype=np.float64):
     return Variable(np.array(values, dtype))
-
-
-def op(forward, backward=None):
-    """A FunctionNode made of two functions."""
-    methods = {"forward": forward} | ({"backward": backward} if backward else {})
-    return type("Custom", (FunctionNode,), methods)()
 
 
 class SinCos(FunctionNode):
@@ -105,11 +102,7 @@ def test_grad_options():
         (lambda x: grad([x], [x], []), ValueError, "grad_outputs must be as long as outputs"),
         (lambda x: grad([x], [x], unused="skip"), ValueError, "unused must be one of"),
         (lambda x: Variable([1.0]), TypeError, "data must be an array.*got list"),
-        (
-            lambda x: setattr(x, "grad", np.ones(2, "f")),
-            TypeError,
-            "grad must have dtype float64, got float32",
-        ),
+        (lambda x: setattr(x, "grad", FLOAT32), TypeError, "grad must have dtype float64, got float32"),
         (lambda x: x == x, TypeError, "use its .array"),
         (lambda x: bool(x), TypeError, "use its .array"),
         (lambda x: np.asarray(x), TypeError, "use its .array"),
@@ -135,8 +128,8 @@ def test_only_nodes_that_lead_to_a_wanted_input_are_visited():
         return grads * len(indexes)
 
     a, b = variable(1), variable(2)
-    (dead_end,) = op(lambda self, inputs: inputs).apply((a,))  # Its backward would raise.
-    (y,) = op(lambda self, inputs: (inputs[0] + inputs[1],), backward).apply((dead_end, b))
+    (dead_end,) = node(lambda self, inputs: inputs).apply((a,))  # Its backward would raise.
+    (y,) = node(lambda self, inputs: (inputs[0] + inputs[1],), backward).apply((dead_end, b))
     assert grad([y], [b])[0].item() == 1
     a.requires_grad = False
     y.backward()
@@ -183,7 +176,7 @@ def test_assigning_none_to_the_creator_unchains():
 
 @pytest.mark.parametrize("method", ["copydata", "addgrad"])
 @pytest.mark.parametrize("target", [variable(1), minigrad.Parameter()])
-def test_an_array_is_no_source_to_copy_from(method, target):
+def test_copydata_and_addgrad_refuse_an_array(method, target):
     with pytest.raises(TypeError, match=f"{method}: var must be a Variable, got ndarray"):
         getattr(target, method)(np.ones(1))
 
@@ -297,27 +290,27 @@ def test_no_transformed_weights_outlive_a_call(implementation):
 )
 def test_a_wrong_backward_is_reported_under_its_ops_name(gradients, error, pattern):
     x = variable(1, 2)
-    (y,) = op(lambda self, inputs: inputs, lambda self, indexes, grads: gradients(grads[0])).apply((x,))
+    (y,) = node(lambda self, inputs: inputs, lambda self, indexes, grads: gradients(grads[0])).apply((x,))
     with pytest.raises(error, match=f"Custom: {pattern}"):
         F.sum(y).backward()
     assert x.grad is None
 
 
 def test_misused_nodes():
-    x, node = variable(1), op(lambda self, inputs: inputs)
+    x, identity = variable(1), node(lambda self, inputs: inputs)
     with pytest.raises(NotImplementedError, match="Custom defines no backward"):
-        node.apply((x,))[0].backward()
+        identity.apply((x,))[0].backward()
     with pytest.raises(ValueError, match="Custom: a node must be applied once"):
-        node.apply((x,))
+        identity.apply((x,))
     with pytest.raises(TypeError, match="Custom: forward must return a tuple"):
-        op(lambda self, inputs: inputs[0]).apply((x,))
+        node(lambda self, inputs: inputs[0]).apply((x,))
     with pytest.raises(TypeError, match="SinCos: inputs must be a tuple or list, got Variable"):
         SinCos().apply(x)
 
 
 def test_forward_cpu_serves_numpy_arrays():
-    node = type("Twice", (FunctionNode,), {"forward_cpu": lambda self, inputs: (inputs[0] * 2,)})()
-    assert node.apply((variable(4),))[0].item() == 8
+    twice = type("Twice", (FunctionNode,), {"forward_cpu": lambda self, inputs: (inputs[0] * 2,)})()
+    assert twice.apply((variable(4),))[0].item() == 8
 
 
 @np.errstate(invalid="ignore", divide="ignore")
@@ -333,9 +326,9 @@ def test_debug_stops_at_the_op_that_first_makes_a_nan():
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_is_a_leaf_of_its_own(duplicate):
     x = variable(3)
-    twin = duplicate(x * 2)
-    (twin * twin).backward()
-    assert (twin.creator, twin.grad.item(), x.grad) == (None, 12, None)
+    copied = duplicate(x * 2)
+    (copied * copied).backward()
+    assert (copied.creator, copied.grad.item(), x.grad) == (None, 12, None)
 
 
 def test_a_variable_behaves_like_a_sequence():

@@ -8,22 +8,16 @@ import pytest
 import minigrad
 import minigrad.functions as F
 from minigrad import Variable, grad
-from minigrad.functions.indexing import PutItem
+from minigrad.functions.indexing import GetItemGrad
+
+from .nodes import node
 
 
-class Each(minigrad.Function):
+class Identity(minigrad.Function):
     def forward(self, inputs):
         return inputs
 
     def backward(self, inputs, grads):
-        return grads
-
-
-class EachNode(minigrad.FunctionNode):
-    def forward(self, inputs):
-        return inputs
-
-    def backward(self, indexes, grads):
         return grads
 
 
@@ -34,15 +28,15 @@ PIECES = {
     "separate": F.separate,
     "split_axis": lambda x: [piece[0] for piece in F.split_axis(x, len(x), 0)],
     "identity": lambda x: F.identity(*x),
-    "Function": lambda x: Each()(*x),
-    "FunctionNode": lambda x: EachNode().apply(list(x)),
+    "Function": lambda x: Identity()(*x),
+    "FunctionNode": lambda x: node(Identity.forward, Identity.backward).apply(list(x)),
     "forget": lambda x: F.forget(lambda *rows: rows, *x),
 }
 
 
 def work(call, monkeypatch):
     """Calls of Python and C functions, items that `list.count` and its like compare, and values filled."""
-    total, forward = 0, PutItem.forward
+    total, forward = 0, GetItemGrad.forward
 
     def filling(self, inputs):
         nonlocal total
@@ -55,7 +49,7 @@ def work(call, monkeypatch):
         total += len(function.__self__) if searches else 1
 
     with monkeypatch.context() as patch:
-        patch.setattr(PutItem, "forward", filling)
+        patch.setattr(GetItemGrad, "forward", filling)
         sys.setprofile(profile)
         try:
             call()
@@ -68,7 +62,7 @@ def work(call, monkeypatch):
     ("name", "order"),
     [(name, order) for name in PIECES for order in (1, 2) if (name, order) != ("Function", 2)],
 )
-def test_taking_apart_and_joining(name, order, monkeypatch):
+def test_splitting_and_joining_takes_linear_work(name, order, monkeypatch):
     def cost(count):
         x = Variable(np.arange(count * 4.0).reshape(count, 4))
         y = F.stack(PIECES[name](x)) ** 2
@@ -90,7 +84,7 @@ def test_unchaining_an_op_of_many_inputs_and_outputs(monkeypatch):
     assert cost(400) < 4.2 * cost(100)
 
 
-def test_pieces_that_overlap_beside_the_whole(device):
+def test_overlapping_slices_and_the_whole_input(device):
     def func(x):
         h = x * 2
         return F.sin(h[1:4]) * h[:3] * h[np.array([0, 0, 7])] * h[2] + F.sum(h * h) * h[::-3] * x[0]

@@ -33,7 +33,7 @@ def test_a_chain_of_100_000_ops(no_collector):
     assert first() is None
 
 
-def test_an_activation_that_no_op_keeps_dies_during_the_forward(no_collector):
+def test_an_activation_that_no_op_keeps_is_freed_during_the_forward(no_collector):
     h = Variable(np.ones(3)) * 2
     array = weakref.ref(h.array)
     y = F.relu(h + 1)
@@ -73,7 +73,7 @@ def test_training_without_the_collector_stays_flat(double, rng, implementation, 
 
 
 @pytest.mark.parametrize("kernels", ["numpy", "numba"])
-def test_convolution_never_lowers_a_whole_map(kernels, monkeypatch):
+def test_convolution_never_runs_im2col_on_a_whole_map(kernels, monkeypatch):
     monkeypatch.setattr(minigrad.backends.threads, "pool", minigrad.backends.threads.Pool(2))
     x, W = Variable(np.ones((1, 8, 400, 400), np.float32)), Variable(np.ones((8, 8, 7, 7), np.float32))
     with minigrad.using_config("cpu_kernels", kernels):
@@ -82,4 +82,4 @@ def test_convolution_never_lowers_a_whole_map(kernels, monkeypatch):
         F.sum(F.convolution_2d(x, W)).backward()
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert peak < 8 * x.array.nbytes  # The lowered map would be 49 times x.
+    assert peak < 8 * x.array.nbytes  # The im2col matrix would be 49 times x.

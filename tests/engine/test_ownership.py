@@ -1,4 +1,4 @@
-"""Gradients are copied, and added to in place, only where nobody could tell the difference."""
+"""Gradients are returned without a copy, and added to in place, only if nothing else refers to them."""
 
 import mmap
 import pickle
@@ -11,37 +11,27 @@ from minigrad.cuda import to_cpu
 
 import minigrad
 import minigrad.functions as F
-from minigrad import Variable, grad
+from minigrad import Variable, as_variable, grad
 
 from ..op_table.row import normal
 from ..op_table.test_op_table import channels_last, flipped, fortran, with_gaps
 from ..pages import ROOT
 from ..transfer import send_with_strides
+from .nodes import linear_op
 
 SHAPE = (2, 8, 40, 40)
 
 
-class Giving(minigrad.FunctionNode):
-    """The identity, whose backward gives whatever `make` does."""
-
-    def __init__(self, make, gives_up):
-        self.make, self.gives_up_gradients = make, gives_up
-
-    def forward(self, inputs):
-        return (inputs[0][...],)
-
-    def backward(self, indexes, grads):
-        return (minigrad.as_variable(self.make()),)
-
-
-def through(*makers, x=None, gives_up=False):
+def gradient_from(*makers, x=None, gives_up=False):
+    """The gradient of `x` through one op for each of `makers`, whose backward returns what that makes."""
     x = Variable(np.zeros(SHAPE)) if x is None else x
-    return grad([Giving(make, gives_up).apply((x,))[0] for make in makers], [x])[0].array
+    ops = [linear_op(1, lambda _, f=f: as_variable(f()), gives_up_gradients=gives_up) for f in makers]
+    return grad([op(x) for op in ops], [x])[0].array
 
 
 @pytest.mark.parametrize("view", [lambda a: a, lambda a: a.reshape(-1).reshape(SHAPE)])
 @pytest.mark.parametrize("terms", [1, 3])
-def test_a_gradient_that_is_given_up_is_handed_over_and_summed_into_as_it_is(view, terms):
+def test_an_owned_gradient_is_summed_in_place_and_not_copied(view, terms):
     addresses = []
 
     def fresh():
@@ -49,7 +39,7 @@ def test_a_gradient_that_is_given_up_is_handed_over_and_summed_into_as_it_is(vie
         addresses.append(array.ctypes.data)
         return view(array)
 
-    gradient = through(*[fresh] * terms, gives_up=True)
+    gradient = gradient_from(*[fresh] * terms, gives_up=True)
     assert gradient.ctypes.data == addresses[0] and (gradient == terms).all()
 
 
@@ -63,9 +53,9 @@ def test_a_gradient_that_is_given_up_is_handed_over_and_summed_into_as_it_is(vie
     ],
 )
 @pytest.mark.parametrize("terms", [1, 2])
-def test_a_gradient_that_somebody_else_can_reach_is_neither_handed_over_nor_written(give, terms):
+def test_a_shared_gradient_is_copied_and_not_written(give, terms):
     kept = Variable(np.ones(SHAPE))
-    gradient = through(*[lambda: give(kept)] * terms)
+    gradient = gradient_from(*[lambda: give(kept)] * terms)
     assert not np.shares_memory(gradient, kept.array)
     assert (kept.array == 1).all() and (gradient == terms).all()
 
@@ -74,10 +64,9 @@ def test_a_gradient_that_somebody_else_can_reach_is_neither_handed_over_nor_writ
     "make", [lambda: np.broadcast_to(np.ones(40), SHAPE), lambda: np.ones((9, *SHAPE))[0]]
 )
 def test_a_gradient_is_writable_and_pins_no_larger_array(make):
-    gradient = through(make, gives_up=True)
-    assert (
-        gradient.flags.writeable and gradient.base is None and (through(make, make, gives_up=True) == 2).all()
-    )
+    gradient = gradient_from(make, gives_up=True)
+    assert gradient.flags.writeable and gradient.base is None
+    assert (gradient_from(make, make, gives_up=True) == 2).all()
 
 
 def test_one_array_for_both_operands_an_input_asked_for_twice_and_a_kept_gradient():
@@ -88,23 +77,12 @@ def test_one_array_for_both_operands_an_input_asked_for_twice_and_a_kept_gradien
     assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
 
 
-class Keeping(minigrad.FunctionNode):
-    """Keeps the gradient that it gets, and passes it on."""
-
-    def forward(self, inputs):
-        return (inputs[0] * 1,)
-
-    def backward(self, indexes, grads):
-        (self.kept,) = grads
-        return grads
-
-
 def test_views_of_a_kept_gradient_or_of_the_callers_are_not_written():
-    x, node, gy = Variable(np.ones(SHAPE)), Keeping(), np.ones(SHAPE)
+    x, kept, gy = Variable(np.ones(SHAPE)), [], np.ones(SHAPE)
     other = x * 5
-    (y,) = node.apply((x.reshape(-1),))
+    y = linear_op(1, lambda g: kept.append(g) or g)(x.reshape(-1))
     (gx,) = grad([y * 2, other, x.T.T], [x], [None, None, gy])
-    assert (gx.array == 8).all() and (node.kept.array == 2).all() and (gy == 1).all()
+    assert (gx.array == 8).all() and (kept[0].array == 2).all() and (gy == 1).all()
 
 
 def test_a_gradient_that_was_asked_for_on_the_way_is_not_written():
@@ -197,17 +175,9 @@ def test_random_graphs_never_write_to_a_view(layout, rng, device):
 
 
 def test_a_view_with_another_base_is_still_the_callers():
-    class Strided(minigrad.FunctionNode):
-        gives_up_gradients = True
-
-        def forward(self, inputs):
-            return (inputs[0] * 1,)
-
-        def backward(self, indexes, grads):
-            return (Variable(np.asarray(memoryview(grads[0].array))),)
-
+    view = linear_op(1, lambda g: Variable(np.asarray(memoryview(g.array))), gives_up_gradients=True)
     x, gy = Variable(np.zeros(4)), np.ones(4)
-    (gx,) = grad([Strided().apply((x,))[0], x * 2], [x], [gy, gy])
+    (gx,) = grad([view(x), x * 2], [x], [gy, gy])
     assert (gx.array == 3).all() and (gy == 1).all()
 
 
@@ -227,17 +197,13 @@ minigrad.functions.sum((p.reshape(-1) + q) * 2 + u.reshape(-1) + v).backward()
 gy = np.ones(20000)
 print(p.grad[0, 0], q.grad[0], minigrad.grad([q + 1], [q], [gy])[0].array is gy)
 """
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).split() == [
-        b"7.0",
-        b"9.0",
-        b"False",
-    ]
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).decode().strip() == "7.0 9.0 False"
 
 
 @pytest.mark.parametrize("given", [np.copy, channels_last])
 @pytest.mark.parametrize("layout", [np.copy, channels_last])
-def test_a_gradient_lies_in_memory_as_its_variable_does(given, layout, implementation, device):
+def test_a_gradient_has_the_layout_of_its_variable(given, layout, implementation, device):
     x = Variable(send_with_strides(layout(normal(*SHAPE)), device))
-    gradient = through(lambda: send_with_strides(given(normal(*SHAPE, salt=1)), device), x=x)
+    gradient = gradient_from(lambda: send_with_strides(given(normal(*SHAPE, salt=1)), device), x=x)
     assert gradient.strides == x.array.strides
     np.testing.assert_array_equal(minigrad.cuda.to_cpu(gradient), normal(*SHAPE, salt=1))

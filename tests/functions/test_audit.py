@@ -106,7 +106,7 @@ def test_a_slope_that_forward_stored(dtype, x, store):
         hessian(lambda x: F.sum(op(x)), np.array(x, dtype))
 
 
-def test_a_stored_slope_with_nothing_retained_and_state_that_forward_moves():
+def test_a_stored_slope_with_nothing_retained_and_state_that_forward_updates():
     class Custom(FunctionNode):
         def __init__(self, count):
             self.count = count
@@ -244,7 +244,7 @@ def test_one_audit_serves_every_step(name, rng):
         assert any(audited) == (step == 0)
 
 
-def test_a_pass_where_the_slope_is_flat_does_not_excuse_the_rest():
+def test_passing_where_the_slope_is_flat_does_not_skip_later_checks():
     op = custom(F.elu, lambda self, x, y, gy: gy * np.exp(np.minimum(x.array, 0)))
     assert not hessian(lambda x: F.sum(op(x)), X + 2).array.any()
     with pytest.raises(ValueError, match=REFUSAL):
@@ -272,7 +272,7 @@ def test_a_function_on_arrays(way):
         (lambda x: F.tanh(1e3 * x), lambda x, gy: gy * 1e3 * (1 - F.tanh(1e3 * x.array) ** 2), X / 1e4),
         (lambda x: x**5, lambda x, gy: gy * 5 * x**3 * x.array, X / 1e4),
     ],
-    ids=["faint", "fast", "sharp", "near zero"],
+    ids=["tiny", "fast", "sharp", "near zero"],
 )
 def test_a_slope_that_coarse_steps_miss(value, slope, x, device):
     op = custom(value, lambda self, x, y, gy: slope(x, gy))

@@ -20,12 +20,19 @@ from ..op_table import ROWS
 from ..op_table.test_op_table import variables
 from ..transfer import through
 
+MISMATCH = "forget: func must do the same at every call"
+
 
 def call(func, *xs):
     return func(*xs)
 
 
-def test_forget_frees_what_lies_between(rng):
+def assert_refused(y, *xs):
+    with pytest.raises(ValueError, match=MISMATCH):
+        grad([y], xs)
+
+
+def test_forget_frees_intermediate_arrays(rng):
     between = []
 
     def block(x):
@@ -105,11 +112,7 @@ def test_forget_refuses_a_bad_func():
         F.forget(lambda x: [x], x)
     for later in (F.dropout, lambda h: h * x):
         y = F.forget(lambda h, later=later: later(h) if minigrad.config.in_recomputing else h, x)
-        with pytest.raises(ValueError, match="forget: func must do the same at every call"):
-            grad([y], [x])
-
-
-OTHER = "forget: func must do the same at every call"
+        assert_refused(y, x)
 
 
 @pytest.fixture(params=["alone", "beside a thread"])
@@ -147,11 +150,11 @@ def test_dropout_in_forget_does_not_rewind_another_threads_draws(monkeypatch):
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_a_generator_is_repeated_as_an_argument_and_refused_in_a_closure(make):
-    x, generator, twin = Variable(np.ones(())), make(0), make(0)
+    x, generator, replica = Variable(np.ones(())), make(0), make(0)
     y = F.forget(lambda h, source: h * source.random(), x, source=generator)
-    assert [grad([y], [x])[0].item() for _ in range(2)] == [twin.random()] * 2
-    assert generator.random() == twin.random()
-    with pytest.raises(ValueError, match=OTHER):
+    assert [grad([y], [x])[0].item() for _ in range(2)] == [replica.random()] * 2
+    assert generator.random() == replica.random()
+    with pytest.raises(ValueError, match=MISMATCH):
         F.forget(lambda h: h * generator.random(), x).backward()
 
 
@@ -183,8 +186,7 @@ DIFFERENT = {
 def test_forget_refuses_another_gradient_behind_equal_outputs(name, rng, device):
     x = Variable(device.send(np.zeros(40)))
     y = F.forget(lambda h: DIFFERENT[name](h, rng), x)
-    with pytest.raises(ValueError, match=OTHER):
-        grad([y], [x])
+    assert_refused(y, x)
 
 
 class ScaleGradient(minigrad.FunctionNode):
@@ -199,20 +201,20 @@ class ScaleGradient(minigrad.FunctionNode):
         return (grads[0] * self.factor,)
 
 
-class OldScaleGradient(minigrad.Function):
+class ArrayScaleGradient(minigrad.Function):
     __init__, forward = ScaleGradient.__init__, ScaleGradient.forward
 
     def backward(self, inputs, grads):
         return (grads[0] * self.factor,)
 
 
-@pytest.mark.parametrize("kind", ["integer", "array", "old style"])
+@pytest.mark.parametrize("kind", ["integer", "array", "Function"])
 def test_forget_sees_an_option_that_only_the_backward_reads(kind, device):
     x, calls = Variable(device.send(np.ones(2))), device.send(np.zeros(1))
 
     def scaled(h, k):
-        if kind == "old style":
-            return OldScaleGradient(k, 0)(h)
+        if kind == "Function":
+            return ArrayScaleGradient(k, 0)(h)
         factor = device.send(np.full(2, float(k))) if kind == "array" else k
         return ScaleGradient(factor, calls).apply((h,))[0]
 
@@ -220,8 +222,7 @@ def test_forget_sees_an_option_that_only_the_backward_reads(kind, device):
     y = F.forget(lambda h: scaled(h, factors[-1]), x)
     assert_allclose(grad([y], [x])[0], [-1, -1])
     factors.append(2)
-    with pytest.raises(ValueError, match=OTHER):
-        grad([y], [x])
+    assert_refused(y, x)
 
 
 def test_forget_in_a_loop(rng, device):
@@ -234,8 +235,7 @@ def test_forget_in_a_loop(rng, device):
     wanted = [x, blocks[0].W, blocks[1].W]
     for actual, expected in zip(grad([passed], wanted), grad([plain], wanted)):
         assert_allclose(actual, expected, 0, 0)
-    with pytest.raises(ValueError, match=OTHER):
-        grad([late], wanted)
+    assert_refused(late, *wanted)
 
 
 @pytest.mark.parametrize("change", ["weight", "frozen weight", "swap", "argument"])
@@ -249,8 +249,7 @@ def test_forget_refuses_values_that_have_changed(change, device):
             link.W.array = link.W.array[::-1].copy()
         else:
             (x if change == "argument" else link.W).array[0, 1] *= 1 + 1e-6
-    with pytest.raises(ValueError, match=OTHER):
-        grad([y], [x])
+    assert_refused(y, x)
 
 
 @pytest.mark.parametrize(
@@ -261,8 +260,7 @@ def test_forget_sees_a_change_in_large_weights(change, rng):
     y = F.forget(lambda h: h @ W, x)
     grad([y], [x])
     W[...] = change(W)
-    with pytest.raises(ValueError, match=OTHER):
-        grad([y], [x])
+    assert_refused(y, x)
 
 
 def test_forget_takes_keywords_none_and_nested_containers(device):

@@ -50,7 +50,7 @@ def test_a_root_of_a_flat_part(name, dtype, low, implementation, device):
         assert_allclose(y, expected[order] * 20, 0, 1e-3)
 
 
-STEEP = {
+INFINITE_SLOPE = {
     "sqrt": lambda x, p: F.sqrt(x),
     "log": lambda x, p: F.log(x),
     "log1p": lambda x, p: F.log1p(x - 1),
@@ -60,24 +60,24 @@ STEEP = {
 }
 
 
-@pytest.mark.parametrize("name", STEEP)
-def test_what_follows_a_steep_op_on_a_flat_part(name, device):
+@pytest.mark.parametrize("name", INFINITE_SLOPE)
+def test_ops_after_an_infinite_slope_on_a_flat_part(name, device):
     """All derivatives, in the later weights too, are as if the flat part were a constant."""
 
     def orders(rectify):
         leaves = [Variable(device.send(np.array(v))) for v in ([-1.0, 4], [0.7, 0.2], [0.5])]
         x, w, p = leaves
-        y, found = F.sum(F.tanh(rectify(x, lambda v: STEEP[name](v, p))) * w) ** 2, []
+        y, found = F.sum(F.tanh(rectify(x, lambda v: INFINITE_SLOPE[name](v, p))) * w) ** 2, []
         for k in range(4):
             level = grad([y], leaves, enable_double_backprop=k < 3, unused="zeros")
             y = F.sum(F.sin(F.concat(level, 0)))
             found += level
         return found
 
-    def apart(x, steep):
-        return F.concat([steep(Variable(device.send(np.zeros(1)))).array, steep(x[1:])], 0)
+    def separate(x, op):
+        return F.concat([op(Variable(device.send(np.zeros(1)))).array, op(x[1:])], 0)
 
-    for actual, expected in zip(orders(lambda x, steep: steep(F.relu(x))), orders(apart)):
+    for actual, expected in zip(orders(lambda x, op: op(F.relu(x))), orders(separate)):
         assert np.isfinite(minigrad.cuda.to_cpu(expected.array)).all()
         assert_allclose(actual, expected, 1e-9, 1e-9)
 
@@ -180,18 +180,18 @@ def test_nan_of_either_sign(ops):
     for value in (nan, -nan):
         np.testing.assert_array_equal(derivatives(ops.absolute, [value, -2, 0], 1)[1], [nan, -1, 0])
         assert ops.nms(np.array([[0, 0, 4, 4.0]] * 3), np.array([value, -inf, 1]), 0.5).tolist() == [2]
-        apart = np.arange(5.0)[:, None] + [0, 0, 1, 1]
-        assert ops.nms(apart, np.array([value, -0.0, 0, -0.0, -inf]), 0.5).tolist() == [1, 2, 3, 4, 0]
+        separate = np.arange(5.0)[:, None] + [0, 0, 1, 1]
+        assert ops.nms(separate, np.array([value, -0.0, 0, -0.0, -inf]), 0.5).tolist() == [1, 2, 3, 4, 0]
         x = np.array([[1, value, 2], [3, 9, 4]])
         np.testing.assert_array_equal(ops.pad(x, [(0, 0), (0, 1)], "median").array[:, 3], [nan, 4])
 
 
 @pytest.mark.parametrize("kernels", ["numpy", "numba"])
-def test_a_long_softmax_across_memory(kernels, device, rng):
+def test_a_long_softmax_on_a_strided_axis(kernels, device, rng):
     x = device.send(rng.normal(0, 0.01, (2**18, 4)).astype(np.float32)).T
     with minigrad.using_config("cpu_kernels", kernels):
-        for shares in (F.softmax(x), F.exp(F.log_softmax(x)), F.exp(x - F.logsumexp(x, 1)[:, None])):
-            assert_allclose(minigrad.cuda.to_cpu(shares.array).sum(1, "float64"), 1, 0, 2e-6)
+        for probabilities in (F.softmax(x), F.exp(F.log_softmax(x)), F.exp(x - F.logsumexp(x, 1)[:, None])):
+            assert_allclose(minigrad.cuda.to_cpu(probabilities.array).sum(1, "float64"), 1, 0, 2e-6)
 
 
 @pytest.mark.parametrize(
@@ -244,18 +244,15 @@ def test_a_setting_that_float16_cannot_hold(call, values, expected, device):
     assert_allclose(y, expected, 0, 1e-3)
 
 
-X, BOX, ZERO = np.ones((1, 2, 8, 8)), np.array([[1, 1, 6, 6.0]]), np.zeros(1, int)
+ROI = X, BOX, ZERO = np.ones((1, 2, 8, 8)), np.array([[1, 1, 6, 6.0]]), np.zeros(1, int)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (
-            lambda: F.roi_max_align_2d(X, BOX, ZERO, 7, 1.0, 3000),
-            "sampling_ratio must be at most 256, got 3000",
-        ),
-        (lambda: F.roi_average_align_2d(X, BOX, ZERO, 7, 1.0, (2, 10**9)), "sampling_ratio must be at most"),
-        (lambda: F.roi_max_pooling_2d(X, BOX, ZERO, 2**31 - 1, 1.0), "outsize must be at most 4096"),
+        (lambda: F.roi_max_align_2d(*ROI, 7, 1.0, 3000), "sampling_ratio must be at most 256, got 3000"),
+        (lambda: F.roi_average_align_2d(*ROI, 7, 1.0, (2, 10**9)), "sampling_ratio must be at most"),
+        (lambda: F.roi_max_pooling_2d(*ROI, 2**31 - 1, 1.0), "outsize must be at most 4096"),
         (lambda: F.roi_pyramid_align_2d([X], BOX, ZERO, 4097, [1.0]), "outsize must be at most 4096"),
         (lambda: F.roi_average_align_3d(X[None], np.ones((1, 6)), ZERO, 4096, 1.0), "outsize must .* in all"),
         (lambda: F.resize_images(X, (10**6, 10**6)), "output_shape must be at most"),
@@ -275,4 +272,4 @@ def test_sizes_past_the_limits(call, message):
 
 
 def test_the_largest_sampling_ratio_works():
-    assert_allclose(F.roi_average_align_2d(X, BOX, ZERO, 2, 1.0, 256), np.ones((1, 2, 2, 2)))
+    assert_allclose(F.roi_average_align_2d(*ROI, 2, 1.0, 256), np.ones((1, 2, 2, 2)))

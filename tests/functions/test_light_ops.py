@@ -1,5 +1,6 @@
 """Edges of the light ops and losses that the op table's smooth samples do not reach."""
 
+import functools
 import operator
 
 import numpy as np
@@ -30,7 +31,7 @@ def test_a_gradient_penalty_at_a_norm_of_zero():
     ("dtype", "unit"),
     [("float16", 1e3), ("float32", 1e30), ("float32", 1e-30), ("float64", 1e200), ("float64", 1e-200)],
 )
-def test_a_norm_whose_squares_leave_the_dtype(dtype, unit):
+def test_a_norm_whose_squares_overflow_or_underflow(dtype, unit):
     assert F.norm(np.array([3 * unit, 4 * unit], dtype)).item() == pytest.approx(5 * unit, rel=1e-3, abs=0)
     _, first, second = derivatives(F.norm, [3 * unit, 4 * unit], 2, dtype)
     assert_allclose(first, [0.6, 0.8], 0, 1e-3)
@@ -45,11 +46,7 @@ def test_powers_at_zero():
 
 def test_minus_one_beside_zero_in_a_reshape():
     x = Variable(np.zeros((0, 3, 4)))
-    assert (x.reshape(0, -1).shape, x.reshape(0, -1, 2).shape, x.reshape(-1, 4).shape) == (
-        (0, 12),
-        (0, 6, 2),
-        (0, 4),
-    )
+    assert [x.reshape(s).shape for s in [(0, -1), (0, -1, 2), (-1, 4)]] == [(0, 12), (0, 6, 2), (0, 4)]
     assert grad([x.reshape(len(x), -1)], [x])[0].shape == (0, 3, 4)
 
 
@@ -70,14 +67,13 @@ def test_an_index_array_may_be_refilled_before_the_backward():
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_logits_of_ten_thousand(dtype):
     logits = [[1e4, -1e4], [1e4, -1e4]]
-    value, first, *higher = derivatives(
-        lambda x: F.softmax_cross_entropy(x, np.array([0, 1])), logits, 3, dtype
-    )
-    assert (value, first.tolist()) == (1e4, [[0, 0], [0.5, -0.5]])
-    assert np.isfinite(higher).all()
-    value, first, *higher = derivatives(lambda x: F.sigmoid_cross_entropy(x, np.eye(2)), logits, 3, dtype)
-    assert (value, first.tolist()) == (5e3, [[0, 0], [0.25, -0.25]])
-    assert np.isfinite(higher).all()
+    for loss, labels, expected in [
+        (F.softmax_cross_entropy, np.array([0, 1]), (1e4, [[0, 0], [0.5, -0.5]])),
+        (F.sigmoid_cross_entropy, np.eye(2), (5e3, [[0, 0], [0.25, -0.25]])),
+    ]:
+        value, first, *higher = derivatives(functools.partial(loss, t=labels), logits, 3, dtype)
+        assert (value, first.tolist()) == expected
+        assert np.isfinite(higher).all()
 
 
 def test_masked_classes_and_ignored_rows_may_hold_anything():
@@ -90,7 +86,7 @@ def test_masked_classes_and_ignored_rows_may_hold_anything():
     assert_allclose(first, [-0.5, 0])
 
 
-def test_sigmoid_keeps_the_digits_of_tiny_results():
+def test_sigmoid_keeps_the_precision_of_tiny_results():
     assert_allclose(F.sigmoid(np.array([-80, 80], np.float32)), [np.exp(-80), 1], atol=0)
 
 

@@ -15,6 +15,7 @@ from minigrad.gradient_check import (
     numerical_grad,
 )
 
+from ..engine.nodes import linear_op
 from ..op_table.row import normal
 
 X, GY, GGX = normal(3, 4), normal(3, 4, salt=1), normal(3, 4, salt=2)
@@ -66,15 +67,8 @@ def test_check_gradients_finds_a_rule_that_treats_a_saved_value_as_constant():
 
 
 def test_check_gradients_finds_a_backward_that_detaches_its_cotangent():
-    class Twice(FunctionNode):
-        def forward(self, inputs):
-            return (inputs[0] * 2,)
-
-        def backward(self, indexes, grads):
-            return (minigrad.Variable(grads[0].array * 2),)
-
     with pytest.raises(AssertionError, match="order 2, cotangent 0 of order 1"):
-        check_gradients(lambda x: Twice().apply((x,)), X)
+        check_gradients(linear_op(2, lambda gy: minigrad.Variable(gy.array * 2)), X)
 
 
 @np.errstate(invalid="ignore")

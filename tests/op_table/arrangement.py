@@ -1,4 +1,4 @@
-"""Ops that move values about: axes, joins, splits, padding and lookups. NumPy is their reference."""
+"""Ops that rearrange values: axes, joins, splits, padding and lookups. NumPy is their reference."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ import minigrad.functions as F
 
 from .row import Bad, Call, Row, distinct, labels, normal
 
-X = normal(2, 3, 4)
+X, A, W = normal(2, 3, 4), normal(2, 3), normal(3, 2)
 
 
-def joined(name, reference, samples, empty, *bad):
+def joining(name, reference, samples, empty, *bad):
     return Row(
         name,
         lambda *xs, **options: getattr(F, name)(xs, **options),
@@ -20,8 +20,8 @@ def joined(name, reference, samples, empty, *bad):
     )
 
 
-def in_pieces(name, reference, *cases):
-    """The pieces are weighted and laid end to end, but for the second, which so gets no gradient."""
+def splitting(name, reference, *cases):
+    """The row of an op that splits. The pieces are weighted and joined, but the second is unused."""
 
     def merged(split, concatenate):
         return lambda x, **options: concatenate(
@@ -83,16 +83,23 @@ ROWS = [
         [Call(X[:0], axis=1)],
         [Bad(Call(X, axis=0, start=4), ValueError, r"start must be in \[-3, 3\], got 4")],
     ),
-    joined(
+    joining(
+        "concat",
+        lambda xs, axis=1: np.concatenate(xs, axis),
+        [Call(A, normal(2, 1), normal(2, 2)), Call(A, normal(1, 3), axis=-2)],
+        Call(normal(2, 0), A),
+        Bad(Call(A, normal(3, 3)), ValueError, r"xs\[1\] must have shape \(2, 3\) but for axis 1"),
+    ),
+    joining(
         "stack",
         np.stack,
         [Call(normal(2, 3), normal(2, 3, salt=1), axis=-1), Call(normal(), normal(salt=1))],
         Call(X[:0], X[:0]),
         Bad(Call(normal(2), normal(3)), ValueError, r"xs\[1\] must have shape \(2,\), got \(3,\)"),
     ),
-    joined("vstack", np.vstack, [Call(normal(3), normal(2, 3)), Call(X, X[:1])], Call(X[:0], X)),
-    joined("hstack", np.hstack, [Call(normal(3), normal()), Call(X, X[:, :1])], Call(X[:, :0], X)),
-    in_pieces(
+    joining("vstack", np.vstack, [Call(normal(3), normal(2, 3)), Call(X, X[:1])], Call(X[:0], X)),
+    joining("hstack", np.hstack, [Call(normal(3), normal()), Call(X, X[:, :1])], Call(X[:, :0], X)),
+    splitting(
         "split_axis",
         lambda x, **options: np.split(x, **options),
         [Call(X, indices_or_sections=n, axis=-1) for n in (1, 4, [1, -2, 9])],
@@ -103,7 +110,7 @@ ROWS = [
             Bad(Call(X, indices_or_sections=[0.5], axis=1), TypeError, "be an integer, got 0.5"),
         ],
     ),
-    in_pieces(
+    splitting(
         "separate",
         lambda x, axis=0: np.moveaxis(x, axis, 0),
         [Call(X, axis=1), Call(normal(3))],
@@ -179,18 +186,11 @@ ROWS = [
         "embed_id",
         F.embed_id,
         embed_id,
+        [Call(labels(3, 2, 4), W), Call(labels(4, 9).astype(np.int8) - 1, W, ignore_label=-1)],
+        [Call(labels(3, 0), W), Call(np.array([7]), W, ignore_label=7)],
         [
-            Call(labels(3, 2, 4), normal(3, 2)),
-            Call(labels(4, 9).astype(np.int8) - 1, normal(3, 2), ignore_label=-1),
-        ],
-        [Call(labels(3, 0), normal(3, 2)), Call(np.array([7]), normal(3, 2), ignore_label=7)],
-        [
-            Bad(
-                Call(np.array([0, -1]), normal(3, 2)),
-                ValueError,
-                r"x must be in \[0, 3\), got -1 at index \(1,\)",
-            ),
-            Bad(Call(normal(2), normal(3, 2)), TypeError, "x must hold integers"),
+            Bad(Call(np.array([0, -1]), W), ValueError, r"x must be in \[0, 3\), got -1 at index \(1,\)"),
+            Bad(Call(normal(2), W), TypeError, "x must hold integers"),
         ],
     ),
     Row(

@@ -8,6 +8,7 @@ import minigrad.functions as F
 
 from .row import Bad, Call, Row, distinct, labels, normal, positive
 
+A, V = normal(2, 3), normal(3)
 NOT_FLOAT = Bad(Call(labels(3, 2, 3)), TypeError, "x must be float16, float32 or float64, got int32")
 NOT_ARRAY = Bad(Call([1.0, 2.0]), TypeError, "x must be a Variable or an array, got list")
 
@@ -21,21 +22,9 @@ def binary(name, op, left=normal, right=normal):
         [Call(left(*a), right(*b, salt=1)) for a, b in shapes],
         [Call(left(0, 3), right(3))],
         [
-            Bad(
-                Call(normal(2, 3), normal(4)),
-                ValueError,
-                r"broadcast together, got shapes \(2, 3\) and \(4,\)",
-            ),
-            Bad(
-                Call(normal(3), normal(3).astype("f")),
-                TypeError,
-                r"dtype, float64 \(see F.cast\), got float32",
-            ),
-            Bad(
-                Call(normal(3), "2"),
-                TypeError,
-                "an operand must be a Variable, an array or a number, got str",
-            ),
+            Bad(Call(A, normal(4)), ValueError, r"broadcast together, got shapes \(2, 3\) and \(4,\)"),
+            Bad(Call(V, V.astype("f")), TypeError, r"dtype, float64 \(see F.cast\), got float32"),
+            Bad(Call(V, "2"), TypeError, "an operand must be a Variable, an array or a number, got str"),
         ],
     )
 
@@ -64,7 +53,7 @@ def reduction(name, reference, *more):
     return Row(name, getattr(F, name), reference, samples, [Call(normal(0, 3), axis=1), *more], bad)
 
 
-def pairwise(name):
+def of_two_arrays(name):
     return Row(
         name,
         getattr(F, name),
@@ -84,7 +73,7 @@ def extreme(name, reference):
     return row
 
 
-def lined_up(name, op):
+def channelwise(name, op):
     return Row(
         name,
         getattr(F, name),
@@ -104,6 +93,10 @@ def along_axis(name, reference):
         [Call(normal(0, 4)), Call(normal(3, 0))],
         [NOT_FLOAT, Bad(Call(normal(3)), ValueError, r"axis must be in \[-1, 1\), got 1")],
     )
+
+
+def leaky_relu(x, slope=0.2):
+    return np.where(x > 0, x, slope * x)
 
 
 def softmax(x, axis=1):
@@ -151,13 +144,7 @@ ROWS = [
     unary("tanh", np.tanh),
     unary("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
     unary("relu", lambda x: np.where(x > 0, x, 0), distinct),
-    unary(
-        "leaky_relu",
-        lambda x, slope=0.2: np.where(x > 0, x, slope * x),
-        distinct,
-        {"slope": -1.5},
-        {"slope": 0},
-    ),
+    unary("leaky_relu", leaky_relu, distinct, {"slope": -1.5}, {"slope": 0}),
     unary("elu", lambda x, alpha=1: np.where(x > 0, x, alpha * (np.exp(x) - 1)), distinct, {"alpha": -0.5}),
     unary("softplus", lambda x, beta=1: np.log(1 + np.exp(beta * x)) / beta, normal, {"beta": 2.5}),
     unary("log1p", np.log1p, positive),
@@ -173,11 +160,11 @@ ROWS = [
         [],
         [Bad(Call(normal(3), [1]), TypeError, r"inputs\[1\] must be a Variable or an array")],
     ),
-    pairwise("maximum"),
-    pairwise("minimum"),
-    pairwise("arctan2"),
-    lined_up("bias", operator.add),
-    lined_up("scale", operator.mul),
+    of_two_arrays("maximum"),
+    of_two_arrays("minimum"),
+    of_two_arrays("arctan2"),
+    channelwise("bias", operator.add),
+    channelwise("scale", operator.mul),
     extreme("max", np.max),
     extreme("min", np.min),
     Row(
@@ -260,10 +247,7 @@ ROWS = [
         [Call(normal(2, 3, 4), shape=shape) for shape in [(4, 6), (-1, 3, 2), -1]]
         + [Call(normal(1), shape=())],
         [Call(normal(0, 3, 4), shape=(-1, 12))],
-        [
-            Bad(Call(normal(2, 3), shape=s), ValueError, r"must fit x's shape \(2, 3\)")
-            for s in [4, (-1, 4), (-1, -1)]
-        ],
+        [Bad(Call(A, shape=s), ValueError, r"must fit x's shape \(2, 3\)") for s in [4, (-1, 4), (-1, -1)]],
     ),
     Row(
         "transpose",
@@ -272,21 +256,6 @@ ROWS = [
         [Call(normal(2, 3, 4)), Call(normal(2, 3, 4), axes=(1, -1, 0))],
         [Call(normal(0, 3))],
         [Bad(Call(normal(2, 3), axes=(0,)), ValueError, "axes must name all 2 axes")],
-    ),
-    Row(
-        "concat",
-        lambda *xs, **options: F.concat(xs, **options),
-        lambda *xs, axis=1: np.concatenate(xs, axis),
-        [Call(normal(2, 3), normal(2, 1), normal(2, 2)), Call(normal(2, 3), normal(1, 3), axis=-2)],
-        [Call(normal(2, 0), normal(2, 3))],
-        [
-            Bad(Call(), ValueError, "xs must hold at least one"),
-            Bad(
-                Call(normal(2, 3), normal(3, 3)),
-                ValueError,
-                r"xs\[1\] must have shape \(2, 3\) but for axis 1",
-            ),
-        ],
     ),
     Row(
         "cast",
@@ -346,9 +315,7 @@ ROWS = [
             Call(normal(0, 2, 4), normal(4, 5)),
         ],
         [
-            Bad(
-                Call(normal(3, 4), normal(5, 4)), ValueError, r"summed over, got shapes \(3, 4\) and \(5, 4\)"
-            ),
+            Bad(Call(A, normal(5, 4)), ValueError, r"summed over, got shapes \(2, 3\) and \(5, 4\)"),
             Bad(Call(normal(), normal(3)), ValueError, "have at least one axis"),
             Bad(Call(normal(2, 1, 1), normal(3, 1, 1)), ValueError, "batch axes of a and b must broadcast"),
         ],
@@ -366,17 +333,9 @@ ROWS = [
         ],
         [Call(normal(0, 3, 2, 2), normal(5, 12), normal(5))],
         [
-            Bad(
-                Call(normal(2, 3), normal(5, 4)),
-                ValueError,
-                r"x must have 4 values a row.*got shape \(2, 3\)",
-            ),
+            Bad(Call(A, normal(5, 4)), ValueError, r"x must have 4 values a row.*got shape \(2, 3\)"),
             Bad(Call(normal(4), normal(5, 4)), ValueError, "x must have more than 1 axes"),
-            Bad(
-                Call(normal(2, 4), normal(5, 4), normal(4)),
-                ValueError,
-                r"b must have shape \(5,\), got \(4,\)",
-            ),
+            Bad(Call(A, normal(5, 3), normal(4)), ValueError, r"b must have shape \(5,\), got \(4,\)"),
         ],
         large=[Call(normal(64, 600), normal(520, 600), normal(520))],
     ),

@@ -8,6 +8,8 @@ import minigrad.functions as F
 
 from .row import Bad, Call, Row, distinct, labels, normal, positive
 
+A, T, V = normal(2, 3), positive(2, 3), normal(2)
+
 
 def reduced(losses, counted, normalize, reduce):
     return losses if reduce == "no" else losses.sum() / max(counted.sum() if normalize else len(losses), 1)
@@ -41,6 +43,17 @@ def huber_loss(x, t, delta, reduce="sum_along_second_axis"):
     return losses if reduce == "no" else losses.sum(axis=1)
 
 
+def mean_error(name, error, sample):
+    return Row(
+        name,
+        getattr(F, name),
+        lambda x0, x1: error(x0 - x1).sum() / max(x0.size, 1),
+        [sample],
+        [Call(normal(0, 4), normal(0, 4))],
+        [Bad(Call(normal(3, 1), normal(3)), ValueError, r"x1 must have shape \(3, 1\), got \(3,\)")],
+    )
+
+
 ROWS = [
     Row(
         "softmax_cross_entropy",
@@ -53,18 +66,14 @@ ROWS = [
             Call(normal(6, 3), labels(3, 6).astype(np.uint8), ignore_label=1, reduce="no"),
             Call(normal(4, 3), labels(3, 4), ignore_label=None),
         ],
-        [Call(normal(0, 3), labels(3, 0)), Call(normal(2, 3), np.array([-1, -1]))],
+        [Call(normal(0, 3), labels(3, 0)), Call(A, np.array([-1, -1]))],
         [
-            Bad(
-                Call(normal(2, 3), np.array([0, 3])),
-                ValueError,
-                r"t must be in \[0, 3\).*got 3 at index \(1,\)",
-            ),
-            Bad(Call(normal(2, 3), np.array([-2, 0])), ValueError, r"got -2 at index \(0,\)"),
-            Bad(Call(normal(2, 3), normal(2)), TypeError, "t must hold integers, got float64"),
-            Bad(Call(normal(2, 3), labels(3, 3)), ValueError, r"t must have shape \(2,\), got \(3,\)"),
+            Bad(Call(A, np.array([0, 3])), ValueError, r"t must be in \[0, 3\).*got 3 at index \(1,\)"),
+            Bad(Call(A, np.array([-2, 0])), ValueError, r"got -2 at index \(0,\)"),
+            Bad(Call(A, normal(2)), TypeError, "t must hold integers, got float64"),
+            Bad(Call(A, labels(3, 3)), ValueError, r"t must have shape \(2,\), got \(3,\)"),
             Bad(Call(normal(3), labels(3, 3)), ValueError, "x must have a batch axis and a class axis"),
-            Bad(Call(normal(2, 3), labels(3, 2), reduce="sum"), ValueError, "reduce must be one of"),
+            Bad(Call(A, labels(3, 2), reduce="sum"), ValueError, "reduce must be one of"),
         ],
     ),
     Row(
@@ -82,23 +91,12 @@ ROWS = [
         ],
         [Call(normal(0, 3), t=normal(0, 3))],
         [
-            Bad(Call(normal(2, 3), t=positive(2, 1)), ValueError, r"t must have shape \(2, 3\)"),
-            Bad(
-                Call(normal(2, 3), t=positive(2, 3), class_weight=positive(3)),
-                ValueError,
-                "class_weight must be None",
-            ),
-            Bad(Call(normal(2, 3), t=positive(2, 3), soft_target_loss="kl"), ValueError, "must be one of"),
+            Bad(Call(A, t=positive(2, 1)), ValueError, r"t must have shape \(2, 3\)"),
+            Bad(Call(A, t=T, class_weight=positive(3)), ValueError, "class_weight must be None"),
+            Bad(Call(A, t=T, soft_target_loss="kl"), ValueError, "must be one of"),
         ],
     ),
-    Row(
-        "mean_absolute_error",
-        F.mean_absolute_error,
-        lambda x0, x1: abs(x0 - x1).sum() / max(x0.size, 1),
-        [Call(*distinct(2, 3, 4))],
-        [Call(normal(0, 4), normal(0, 4))],
-        [Bad(Call(normal(3, 1), normal(3)), ValueError, r"x1 must have shape \(3, 1\), got \(3,\)")],
-    ),
+    mean_error("mean_absolute_error", abs, Call(*distinct(2, 3, 4))),
     Row(
         "sigmoid_cross_entropy",
         F.sigmoid_cross_entropy,
@@ -110,14 +108,10 @@ ROWS = [
             Call(normal(5), normal(5, salt=1) > 0),
             Call(normal(), np.asarray(positive() / 2.5)),
         ],
-        [Call(normal(0, 3), labels(2, 0, 3)), Call(normal(2), np.array([-1, -1]))],
+        [Call(normal(0, 3), labels(2, 0, 3)), Call(V, np.array([-1, -1]))],
         [
-            Bad(
-                Call(normal(2), np.array([0, 255])),
-                ValueError,
-                r"t must be in \[0, 1\].*got 255 at index \(1,\)",
-            ),
-            Bad(Call(normal(2), np.array([np.nan, 0])), ValueError, "got nan at index"),
+            Bad(Call(V, np.array([0, 255])), ValueError, r"t must be in \[0, 1\].*got 255 at index \(1,\)"),
+            Bad(Call(V, np.array([np.nan, 0])), ValueError, "got nan at index"),
             Bad(Call(normal(2, 1), labels(2, 2)), ValueError, r"t must have shape \(2, 1\), got \(2,\)"),
         ],
     ),
@@ -136,12 +130,5 @@ ROWS = [
             Bad(Call(normal(4), normal(4), delta=1), ValueError, "x must have a second axis"),
         ],
     ),
-    Row(
-        "mean_squared_error",
-        F.mean_squared_error,
-        lambda x0, x1: ((x0 - x1) ** 2).sum() / max(x0.size, 1),
-        [Call(normal(3, 4), normal(3, 4, salt=1))],
-        [Call(normal(0, 4), normal(0, 4))],
-        [Bad(Call(normal(3, 1), normal(3)), ValueError, r"x1 must have shape \(3, 1\), got \(3,\)")],
-    ),
+    mean_error("mean_squared_error", np.square, Call(normal(3, 4), normal(3, 4, salt=1))),
 ]

@@ -28,10 +28,8 @@ def compare(name, rng, rois, tolerance, *options):
     x = rng.standard_normal((2, 3, 40, 70)).astype(dtype)
     variable, tensor = minigrad.Variable(x), torch.tensor(x, requires_grad=True)
     tensors = [torch.tensor(part) for part in rois] if isinstance(rois, list) else torch.tensor(rois)
-    y, expected = (
-        getattr(ours, name)(variable, rois, *options),
-        getattr(theirs, name)(tensor, tensors, *options),
-    )
+    y = getattr(ours, name)(variable, rois, *options)
+    expected = getattr(theirs, name)(tensor, tensors, *options)
     assert (y.shape, y.dtype) == (tuple(expected.shape), dtype)
     assert_allclose(y, expected.detach().numpy(), tolerance, 0)
     y.grad = rng.standard_normal(y.shape).astype(dtype)

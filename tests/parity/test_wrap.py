@@ -13,7 +13,10 @@ torch = pytest.importorskip("torch")
 bridge = pytest.importorskip("minigrad.torch")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
-CHANGED = "modified by an inplace operation"
+
+def assert_change_is_noticed(y, prefix=""):
+    with pytest.raises(RuntimeError, match=f"{prefix}.*modified by an inplace operation"):
+        y.sum().backward()
 
 
 @pytest.fixture
@@ -54,7 +57,7 @@ def test_a_nested_function_equals_torch_to_the_fourth_order(normal):
         torch.testing.assert_close(got, expected, rtol=1e-8, atol=1e-12)
 
 
-def test_memory_crosses_without_a_copy(normal):
+def test_memory_is_shared_without_a_copy(normal):
     x = normal(5, 6)[1:, ::2]
     assert bridge.wrap(lambda x: address(x.array))(x) == x.data_ptr()
 
@@ -80,8 +83,7 @@ def test_a_gradient_of_a_mask_notices_that_its_input_has_changed(normal):
     (g,) = torch.autograd.grad(bridge.wrap(F.leaky_relu)(h, -0.5), h, gy, create_graph=True)
     with torch.no_grad():
         h.neg_()
-    with pytest.raises(RuntimeError, match=CHANGED):
-        g.sum().backward()
+    assert_change_is_noticed(g)
 
 
 @pytest.mark.parametrize(
@@ -181,22 +183,19 @@ def test_the_mode_is_torchs(normal):
 
 
 def uncopied(func):
-    """As the named ops are bridged."""
-    return bridge.autograd.bridged(func, func.__name__, makes_results=True)
+    """`func` on tensors with no copy of its results, as the named ops are."""
+    return bridge.autograd.bridged(func, func.__name__, fresh_results=True)
 
 
 def test_torch_notices_a_change_in_place(normal):
     x, exp, square = normal(3), uncopied(F.exp), bridge.wrap(lambda x: x * x)
     y = square(h := x + 0)
     h.add_(1)
-    with pytest.raises(RuntimeError, match=CHANGED):
-        y.sum().backward()
-    with pytest.raises(RuntimeError, match=CHANGED):
-        exp(x).add_(1).sum().backward()
+    assert_change_is_noticed(y)
+    assert_change_is_noticed(exp(x).add_(1))
     (gx,) = torch.autograd.grad((y := exp(x)).sum(), x, create_graph=True)
     y.detach().add_(1)
-    with pytest.raises(RuntimeError, match=CHANGED):
-        gx.sum().backward()
+    assert_change_is_noticed(gx)
 
     # A result that no backward reads may be changed.
     square(x).mul_(3).sum().backward()
@@ -213,31 +212,27 @@ def saved_as_copies(func, x):
 
 
 @pytest.mark.parametrize("run", [checkpointed, saved_as_copies])
-def test_a_change_in_place_is_noticed_where_torch_does_not_look(run, normal):
+def test_a_change_in_place_is_noticed_where_torch_does_not_check(run, normal):
     x, exp = normal(3), uncopied(F.exp)
-    with pytest.raises(RuntimeError, match=f"exp: .*{CHANGED}"):
-        run(exp, x).add_(1).sum().backward()
+    assert_change_is_noticed(run(exp, x).add_(1), "exp: ")
     (gx,) = torch.autograd.grad((y := run(exp, x)).sum(), x, create_graph=True)
     torch.testing.assert_close(torch.autograd.grad(gx.sum(), x, retain_graph=True)[0], x.exp())
     y.detach().add_(1)
-    with pytest.raises(RuntimeError, match=CHANGED):
-        gx.sum().backward()
+    assert_change_is_noticed(gx)
     y = run(bridge.wrap(F.sin), h := x + 0)
     h.add_(1)
-    with pytest.raises(RuntimeError, match=CHANGED):
-        y.sum().backward()
+    assert_change_is_noticed(y)
 
 
 def test_freed_storage_is_not_read(normal):
     y = bridge.wrap(F.sin)(h := normal(3) + 0)
     h.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match=f"sin: .*{CHANGED}"):
-        y.sum().backward()
+    assert_change_is_noticed(y, "sin: ")
 
 
-def test_torchs_private_questions_may_go(normal, monkeypatch):
+def test_the_fallbacks_for_torchs_private_queries(normal, monkeypatch):
     for name in ("is_transformed", "keeps_graph"):
-        monkeypatch.setattr(bridge.private, name, bridge.private._answer(None, True))
+        monkeypatch.setattr(bridge.private, name, bridge.private._or_default(None, True))
     x, a, product = normal(3), normal(3).detach(), bridge.wrap(lambda x, a: F.sum(F.tanh(x * a)))
     assert torch.autograd.gradgradcheck(product, (x, a), (normal(),))
     mixed = TRANSFORMS["mixed grads"]
@@ -271,7 +266,7 @@ def test_nothing_is_left_after_1000_steps(order, normal):
         gc.enable()
 
 
-def test_a_graph_can_be_walked_again_only_if_retained(normal):
+def test_a_second_backward_needs_retain_graph(normal):
     x = normal(3)
     y = bridge.wrap(F.exp)(x).sum()
     y.backward(retain_graph=True)

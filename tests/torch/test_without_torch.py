@@ -25,16 +25,15 @@ def test_the_error_says_what_to_install(monkeypatch):
         importlib.import_module("minigrad.torch")
 
 
-def test_cupy_has_the_names_that_the_simulator_cannot_play():
+def test_cupy_has_the_names_that_the_simulator_lacks():
     cupy = pytest.importorskip("cupy")
-    assert (
-        callable(cupy.from_dlpack) and hasattr(cupy.ndarray, "__dlpack__") and hasattr(cupy.ndarray, "base")
-    )
+    assert callable(cupy.from_dlpack)
+    assert hasattr(cupy.ndarray, "__dlpack__") and hasattr(cupy.ndarray, "base")
 
 
 def test_cupy_takes_the_handle_of_a_stream(monkeypatch):
     cupy = pytest.importorskip("cupy")
     monkeypatch.setitem(sys.modules, "torch", mock.Mock())
-    borrowed_stream = runpy.run_path(str(ROOT / "minigrad/torch/crossing.py"))["borrowed_stream"]
+    borrowed_stream = runpy.run_path(str(ROOT / "minigrad/torch/interop.py"))["borrowed_stream"]
     # Torch's default stream, and another. Neither is used, so no driver is needed.
     assert [borrowed_stream(cupy.cuda, handle).ptr for handle in (0, 4096)] == [0, 4096]

@@ -11,7 +11,7 @@ import numpy as np
 from minigrad._errors import bad_type, bad_value
 from minigrad.backends.devices import is_array, is_cuda
 from minigrad.engine import Arrays, FunctionNode, Gradients, Indexes, Tensor, VariableNode, Variables
-from minigrad.engine.variable import stand_in
+from minigrad.engine.variable import variable_at
 
 __all__ = ["Function"]
 
@@ -150,7 +150,7 @@ class _Adapter(FunctionNode):
                 raise bad_type(self.label, "backward", "return arrays or None", type(array).__name__)
         # The gradients may depend on any input, retained or not. Only its place in the graph matters here.
         sources = [g for g in grads if g is not None]
-        sources += [stand_in(node, sources[0].array) for node in self.inputs]
+        sources += [variable_at(node, sources[0].array) for node in self.inputs]
         given = [i for i in indexes if arrays[i] is not None]
         found = dict(
             zip(given, _ComputedGradients(self.label, tuple(arrays[i] for i in given)).apply(sources))

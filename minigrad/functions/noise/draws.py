@@ -1,6 +1,7 @@
-"""Where random ops get their numbers, and how a second call of a function gets the same ones."""
+"""The generator of the random ops, and the replay of its draws in a second call of a function."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -9,25 +10,19 @@ from typing import Any
 import numpy as np
 
 from minigrad.backends.generators import GlobalState, draws_undone
+from minigrad.functions._context import assigned
 
 _source: ContextVar[Callable[[], Any]] = ContextVar("minigrad.noise", default=lambda: np.random)
+# A context manager that replaces the function behind `generator`.
+drawing_from = functools.partial(assigned, _source)
 
 
 def generator() -> Any:
-    """NumPy's global generator, or what stands for it. An op asks once for each draw."""
+    """NumPy's global generator, or its replacement. An op calls this once for each draw."""
     return _source.get()()
 
 
-@contextlib.contextmanager
-def drawing_from(source: Callable[[], Any]) -> Iterator[None]:
-    token = _source.set(source)
-    try:
-        yield
-    finally:
-        _source.reset(token)
-
-
-class Draws:
+class RandomStates:
     """The states of the generators during one call of a function."""
 
     def __init__(self) -> None:
@@ -51,7 +46,7 @@ class Draws:
             self.start = start
 
     def rewinds(self) -> tuple[bool, ...]:
-        """The values of `rewind` to try. Other threads would repeat their draws, so then it comes last."""
+        """The values of `rewind` to try. With other threads True is last, as they would repeat draws."""
         if self.start is None:
             return (False,)
         others = [thread for thread in threading.enumerate() if not thread.name.startswith("minigrad")]
@@ -59,7 +54,7 @@ class Draws:
 
     @contextlib.contextmanager
     def repeated(self, rewind: bool) -> Iterator[None]:
-        """Ops draw as they did. With `rewind`, so does all that uses a global generator."""
+        """Make the ops repeat their draws. With `rewind`, all users of a global generator repeat theirs."""
         remaining = iter(self.states)
 
         def repeating() -> Any:

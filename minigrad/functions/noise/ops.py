@@ -11,7 +11,7 @@ from minigrad.backends.settings import config
 from minigrad.engine import Tensor
 from minigrad.functions._arguments import floats, on_device, same_dtype, shaped, variable
 from minigrad.functions.elementwise import exp
-from minigrad.functions.masking import ApplyMask
+from minigrad.functions.masking import zero_outside
 from minigrad.functions.noise.draws import generator
 from minigrad.functions.sums import broadcast_to
 
@@ -36,12 +36,11 @@ def dropout(x: Tensor, ratio: float = 0.5, *, mask: "Tensor | None" = None, retu
         except ValueError:
             raise bad_value("dropout", "mask", f"broadcast to x's shape {x.shape}", mask.shape) from None
         # Copies, since the caller may refill the mask before the backward.
-        y = ApplyMask(mask != 0).apply((x,))[0] * mask.astype(
-            sum_dtype(x.dtype) if mask.dtype.kind == "f" else x.dtype
-        )
+        factors = mask.astype(sum_dtype(x.dtype) if mask.dtype.kind == "f" else x.dtype)
+        y = zero_outside(mask != 0, x) * factors
     else:
         kept, factor = kernels(x.array).at_least(generator(), ratio, x.shape), 1 / (1 - ratio)
-        y = ApplyMask(kept).apply((x,))[0] * factor
+        y = zero_outside(kept, x) * factor
         mask = x.xp.asarray(kept * factor, x.dtype) if return_mask else None
     return (y, mask) if return_mask else y
 

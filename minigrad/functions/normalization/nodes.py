@@ -7,7 +7,7 @@ from minigrad.backends.pointwise import summed
 from minigrad.backends.settings import config
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
 from minigrad.engine.graph import retained_arrays
-from minigrad.engine.variable import result
+from minigrad.engine.variable import output_variable
 from minigrad.functions.normalization import kernels
 from minigrad.functions.normalization.primitives import Combine, Moments, like_inputs
 from minigrad.functions.normalization.statistics import Grouping, backward_tables, offset_and_variance
@@ -58,7 +58,7 @@ class Normalize(Op):
         for i in indexes:
             total = found[i] if found[i].shape == self.shapes[i] else summed(found[i], (0,))
             node = self.inputs[i]
-            gradients.append(result(total.astype(node.dtype, copy=False).reshape(node.shape), True))
+            gradients.append(output_variable(total.astype(node.dtype, copy=False).reshape(node.shape), True))
         return gradients
 
 

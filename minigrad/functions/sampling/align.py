@@ -8,8 +8,9 @@ import numpy as np
 from minigrad._errors import check_flags, grid_size, positive, real
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats, on_device, shaped
-from minigrad.functions.indexing import where, zero_outside
+from minigrad.functions.indexing import where
 from minigrad.functions.joining import separate
+from minigrad.functions.masking import zero_outside
 from minigrad.functions.roi.arguments import Boxes, roi_map, sampling, with_indices
 from minigrad.functions.roi.geometry import FAR, Regions
 from minigrad.functions.roi.maxima.nodes import maximum_of_bins

@@ -8,7 +8,7 @@ import numpy as np
 from minigrad.backends.blocks import Span
 from minigrad.backends.devices import Array, Shape, array_module, is_cuda
 from minigrad.engine import Arrays, Gradients, Indexes, Op, Variable, Variables
-from minigrad.functions.indexing import zero_outside
+from minigrad.functions.masking import zero_outside
 from minigrad.functions.shape import cast
 from minigrad.functions.sparse.forms import Reads
 from minigrad.functions.sparse.patterns import Entries

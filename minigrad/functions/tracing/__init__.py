@@ -1,1 +1,1 @@
-"""Watching what a piece of code records: for `forget`, and for the audit of a user's backward."""
+"""Tracing of the recorded ops, for `forget` and for the check of a user's backward."""

@@ -1,8 +1,8 @@
-"""Watching the ops that a piece of code records, and the values that their nodes hold."""
+"""The hook that observes recorded ops, and the values that their nodes hold."""
 
-import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +13,7 @@ import numpy as np
 from minigrad.backends.devices import Array, is_array
 from minigrad.engine import FunctionNode, Op, Variable, Variables
 from minigrad.engine.function import observer
+from minigrad.functions._context import assigned
 
 
 class Step(NamedTuple):
@@ -29,23 +30,15 @@ class Step(NamedTuple):
 
 
 _CONTAINERS = (list, dict, types.SimpleNamespace)
-
-
-@contextlib.contextmanager
-def observed(callback: Callable[[Step], None] | None) -> Iterator[None]:
-    """Call `callback`, in place of any other, after each op that is recorded inside a `with` block."""
-    token = observer.set(callback)
-    try:
-        yield
-    finally:
-        observer.reset(token)
+# A context manager that sets the one callback, or None, which gets the Step of each recorded op.
+observed = functools.partial(assigned, observer)
 
 
 def trace(function: Any) -> Callable[[list[Array], Variables], None]:
-    """Call before a forward. It gives what to call with the inputs and outputs, if the op is recorded."""
+    """The function to call after the forward, if the op is recorded. Call this before the forward."""
     options = attributes(function)
 
-    def finish(arrays: list[Array], outputs: Variables) -> None:
+    def after_forward(arrays: list[Array], outputs: Variables) -> None:
         stored = [] if isinstance(function, Op) else _stored(function, options)
         step = Step(function, options, arrays, outputs, stored)
         if function._is_audited and _may_hold_values(step):
@@ -53,7 +46,7 @@ def trace(function: Any) -> Callable[[list[Array], Variables], None]:
         if callback := observer.get():
             callback(step)
 
-    return finish
+    return after_forward
 
 
 def attributes(node: object) -> dict[str, Any]:
@@ -62,7 +55,7 @@ def attributes(node: object) -> dict[str, Any]:
 
 
 def _is_container(value: Any) -> bool:
-    """A user's object that only holds attributes counts, such as one that stands for torch's `ctx`."""
+    """Whether it is a list, a dict, or a user's object that only holds attributes, like torch's `ctx`."""
     kind: Any = type(value)
     return kind in _CONTAINERS or (
         kind.__new__ is object.__new__
@@ -74,7 +67,7 @@ def _is_container(value: Any) -> bool:
 
 
 def _stored(node: object, options: dict[str, Any]) -> list[Any]:
-    """What the forward of `node` has put on it."""
+    """The values that the forward of `node` has put on it."""
     return [
         new
         for name, value in vars(node).items()
@@ -101,14 +94,12 @@ def leaves(value: Any, depth: int = 5) -> Iterator[Any]:
         yield value
 
 
-def is_continuous(leaf: Any) -> bool:
+def is_floating(leaf: Any) -> bool:
     """Whether it is a floating number or array, and so could have a derivative."""
     return leaf.dtype.kind in "fc" if is_array(leaf) else isinstance(leaf, float | complex | np.inexact)
 
 
 def _may_hold_values(step: Step) -> bool:
     """Whether the forward may have left more than masks, indices and shapes on the node, or in its arrays."""
-    has_buffer = any(is_array(value) and is_continuous(value) for value in step.options.values())
-    return has_buffer or any(
-        is_continuous(leaf) or isinstance(leaf, types.FunctionType) for leaf in step.stored
-    )
+    has_buffer = any(is_array(value) and is_floating(value) for value in step.options.values())
+    return has_buffer or any(is_floating(x) or isinstance(x, types.FunctionType) for x in step.stored)

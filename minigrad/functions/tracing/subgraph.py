@@ -5,15 +5,14 @@ from collections.abc import Callable
 
 from minigrad.backends.placement import device_scope
 from minigrad.engine import Variable, Variables
-from minigrad.engine.graph import creators, node_of
-from minigrad.engine.variable import stand_in
+from minigrad.engine.graph import creators, node_of, placeholder
 from minigrad.functions.activation import identity
 
 # Each is above the rank of every node that exists when it is taken.
 _fresh_ranks = itertools.count(1 << 40, 1 << 40)
 
 
-class Section:
+class Subgraph:
     """One call of `func`, and the part of its graph that depends on its arguments: that of higher rank.
 
     What this part reads from elsewhere, such as a link's parameters, is *captured*.
@@ -23,15 +22,13 @@ class Section:
         self.rank = next(_fresh_ranks)
         self.arguments = [self._alias(x) for x in xs]
         outputs = func(*self.arguments)
-        # With the arguments beside them, even outputs that ignore those lie in the section.
+        # One node for outputs and arguments puts even an output that ignores the arguments in the subgraph.
         self.outputs: Variables = identity(*outputs, *self.arguments)[: len(outputs)]
         self.functions = creators(map(node_of, self.outputs), self.rank)
         read = dict.fromkeys(node for function in self.functions for node in function.inputs)
         captured = [node for node in read if node.rank < self.rank and node.requires_grad]
-        # A node holds no values, and none are needed: only a shape and a dtype.
-        xp = self.outputs[0].xp
         with device_scope(self.outputs[0].array):
-            self.captured = [stand_in(n, xp.broadcast_to(xp.empty((), n.dtype), n.shape)) for n in captured]
+            self.captured = [placeholder(node, self.outputs[0].xp) for node in captured]
 
     def _alias(self, x: Variable) -> Variable:
         y = identity(x) if x.requires_grad else Variable(x.array)

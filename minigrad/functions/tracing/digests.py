@@ -1,4 +1,4 @@
-"""Telling whether two calls of a function computed the same, without keeping their arrays."""
+"""Digests that show whether two calls of a function computed the same, without keeping their arrays."""
 
 import weakref
 import zlib
@@ -16,15 +16,15 @@ from minigrad.backends.settings import config
 _ROW = 509 * 8
 
 
-class Shared(NamedTuple):
-    """The digest of an object that ops may update. It counts only against that of another object."""
+class MutableDigest(NamedTuple):
+    """The digest of an object that ops may update. It is compared only if the objects differ."""
 
     reference: weakref.ref[Any]
     digest: Any
 
 
 def digest(value: Any) -> Any:
-    """A short stand-in for a plain value or an array. That of an array on a GPU stays there."""
+    """A small summary of a plain value or an array. For an array on a GPU, it stays on the GPU."""
     if is_cuda(value):
         return _device_digest(value) if config.check_values else None
     if is_array(value) and value.dtype.kind in "biufc":
@@ -34,7 +34,7 @@ def digest(value: Any) -> Any:
 
 
 def _checksum(array: Array) -> int:
-    """A CRC. Of a large array it takes the row and column sums of its bits, which is ten times as fast."""
+    """A CRC. For a large array it is of the row and column sums of its bits, which is ten times as fast."""
     if array.nbytes < 16 * _ROW:
         return zlib.crc32(array.data)
     data, whole = array.reshape(-1).view(np.uint8), array.nbytes // _ROW * _ROW
@@ -43,7 +43,7 @@ def _checksum(array: Array) -> int:
 
 
 def _device_digest(array: Array) -> Array:
-    """A sum with a weight for each place. Its order is fixed, so equal arrays give equal bits."""
+    """A sum with a weight for each element. Its order is fixed, so equal arrays give equal bits."""
     xp = array_module(array)
     with device_scope(array):
         values = array.astype(np.float64, order="C").reshape(-1)
@@ -52,12 +52,12 @@ def _device_digest(array: Array) -> Array:
 
 
 def are_equal(first: Iterable[Any], second: Iterable[Any]) -> bool:
-    """Whether two lists of digests are. It reads one number from each GPU that they are on."""
+    """Whether two lists of digests are equal. It reads one number from each GPU that they are on."""
     first, second, agreed = list(first), list(second), dict[Any, Any]()
     if len(first) != len(second):
         return False
     for a, b in zip(first, second):
-        if isinstance(a, Shared) and isinstance(b, Shared):
+        if isinstance(a, MutableDigest) and isinstance(b, MutableDigest):
             if a.reference() is b.reference() is not None:
                 continue
             a, b = a.digest, b.digest

@@ -42,7 +42,7 @@ TIED = {
 
 
 @pytest.mark.parametrize("name", TIED)
-def test_moving_all_ties_moves_the_extreme_alike_at_every_order(name, device):
+def test_moving_all_tied_values_moves_the_result_equally_at_every_order(name, device):
     def func(t):
         return F.sum(through(device, TIED[name])(F.sin(t) + np.zeros((1, 1, 2, 2))) ** 2)
 
@@ -72,8 +72,8 @@ def with_zero(x):
     return F.stack([x, x * 0], 1)
 
 
-def labels(x, value):
-    return x.device.send(np.full(x.shape, value))
+def losses(function, x, label):
+    return function(x, x.device.send(np.full(len(x), label)), reduce="no")
 
 
 SATURATING = {
@@ -85,15 +85,9 @@ SATURATING = {
     "softmax": (lambda x: F.softmax(with_zero(x))[:, 0], sigmoid),
     "log_softmax": (lambda x: F.log_softmax(with_zero(x))[:, 0], lambda x: -softplus(-x)),
     "logsumexp": (lambda x: F.logsumexp(with_zero(x), 1), softplus),
-    "sigmoid_cross_entropy, 0": (lambda x: F.sigmoid_cross_entropy(x, labels(x, 0), reduce="no"), softplus),
-    "sigmoid_cross_entropy, 1": (
-        lambda x: F.sigmoid_cross_entropy(x, labels(x, 1), reduce="no"),
-        lambda x: softplus(-x),
-    ),
-    "softmax_cross_entropy": (
-        lambda x: F.softmax_cross_entropy(with_zero(x), labels(x, 0), reduce="no"),
-        lambda x: softplus(-x),
-    ),
+    "sigmoid_cross_entropy, 0": (lambda x: losses(F.sigmoid_cross_entropy, x, 0), softplus),
+    "sigmoid_cross_entropy, 1": (lambda x: losses(F.sigmoid_cross_entropy, x, 1), lambda x: softplus(-x)),
+    "cross-entropy": (lambda x: losses(F.softmax_cross_entropy, with_zero(x), 0), lambda x: softplus(-x)),
 }
 
 
@@ -101,16 +95,15 @@ SATURATING = {
 @pytest.mark.parametrize(
     ("dtype", "far"), [("float16", 8), ("float32", 18), ("float32", 70), ("float64", 70)]
 )
-def test_a_saturated_slope_keeps_its_digits_at_every_order(name, dtype, far, implementation, device):
+def test_a_saturated_op_keeps_its_precision_at_every_order(name, dtype, far, implementation, device):
     (op, reference), points = SATURATING[name], [-far, -5, 5, far]
     tolerance = 8 * np.finfo(dtype).eps
     for order, found in enumerate(derivatives(through(device, op), points, 3, dtype)):
         expected = [exact(reference, x, order) for x in points]
         assert_allclose(found, expected, tolerance, 1e-80, err_msg=f"order {order}")
     x = Variable(np.array(points, dtype))  # With no graph of the backward.
-    assert_allclose(
-        grad([through(device, op)(x)], [x])[0].array, [exact(reference, p, 1) for p in points], tolerance
-    )
+    (slope,) = grad([through(device, op)(x)], [x])
+    assert_allclose(slope.array, [exact(reference, p, 1) for p in points], tolerance)
 
 
 @pytest.mark.parametrize(("op", "factor"), [(F.sigmoid, -1 / 8), (F.tanh, -2)])
@@ -118,7 +111,7 @@ def test_a_second_derivative_near_zero(op, factor):
     assert_allclose(derivatives(op, [1e-10], 2, np.float32)[2], factor * 1e-10, 1e-6)
 
 
-def test_a_scaled_float16_gradient_meets_a_slope_that_float16_lacks(ops):
+def test_a_scaled_float16_gradient_times_a_slope_that_underflows(ops):
     x = Variable(np.float16([-20, 20]))
     assert_allclose(grad([ops.sigmoid(x)], [x], [np.float16([6e4, 6e4])])[0].array, 6e4 * np.exp(-20), 1e-3)
 
@@ -131,7 +124,7 @@ def test_the_hessian_of_a_confident_classifier():
         assert_allclose(hessian(func, logits).array.reshape(3, 3), expected, 1e-5)
 
 
-def test_the_divergence_of_equal_shares_is_zero(ops):
+def test_the_divergence_of_equal_distributions_is_zero(ops):
     t = np.array([[0.25, 0, 0.75, 1e-9]])
     t /= t.sum()
     logits = np.log(t, where=t > 0, out=np.full_like(t, -np.inf))
@@ -139,25 +132,27 @@ def test_the_divergence_of_equal_shares_is_zero(ops):
 
 
 @pytest.mark.parametrize(("dtype", "unit"), [("f4", 1e25), ("f4", 1e-25), ("f8", 1e200), ("f8", 1e-200)])
-def test_an_angle_whose_squares_leave_the_dtype(dtype, unit, ops):
+def test_arctan2_whose_squares_overflow_or_underflow(dtype, unit, ops):
     slopes = derivatives(lambda x: ops.arctan2(x[0], x[1]), [3 * unit, 4 * unit], 1, dtype)[1]
     assert_allclose(slopes, [0.16 / unit, -0.12 / unit], 1e-6)
 
 
 @pytest.mark.parametrize(("old", "new"), [(2, 98), (26, 46), (30, 22), (14, 322), (50, 148), (3, 1)])
-def test_resizing_reads_whole_places_exactly(old, new, ops):
+def test_resizing_reads_integer_positions_exactly(old, new, ops):
     line = np.arange(float(old)).reshape(1, 1, 1, old)
     nearest = ops.resize_images(line, (1, new), mode="nearest").array.ravel()
     assert nearest.tolist() == [math.floor(Fraction(i * old, new)) for i in range(new)]
     cells = np.where(np.eye(old) > 0, np.inf, 0).reshape(old, 1, 1, old)
     for align in (True, False):
         half = Fraction(1, 2)
-        places = [
+        positions = [
             Fraction(i * (old - 1), max(new - 1, 1)) if align else (i + half) * old / new - half
             for i in range(new)
         ]
         read = np.isinf(ops.resize_images(cells, (1, new), align_corners=align).array).reshape(old, new)
-        assert read.tolist() == [[abs(min(max(p, 0), old - 1) - c) < 1 for p in places] for c in range(old)]
+        assert read.tolist() == [
+            [abs(min(max(p, 0), old - 1) - c) < 1 for p in positions] for c in range(old)
+        ]
 
 
 USES = {

@@ -15,15 +15,15 @@ from minigrad.backends.settings import config, using_config
 
 
 def common_device(op: str, tensors: Sequence[torch.Tensor]) -> Device:
-    places = {tensor.device for tensor in tensors}
-    if len(places) > 1 or any(place.type not in ("cpu", "cuda") for place in places):
-        got = " and ".join(sorted(map(str, places)))
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
+        got = " and ".join(sorted(map(str, devices)))
         raise bad_value(op, "all tensors", "be on the CPU, or all on one CUDA device", got)
-    return get_device(str(places.pop())) if places and tensors[0].is_cuda else CPU
+    return get_device(str(devices.pop())) if devices and tensors[0].is_cuda else CPU
 
 
 @contextlib.contextmanager
-def following_torch(device: Device) -> Iterator[None]:
+def torch_context(device: Device) -> Iterator[None]:
     """Work on torch's current stream of `device`, and without atomics if torch is told to."""
     if device == CPU:
         yield
@@ -48,8 +48,7 @@ def borrowed_stream(cuda: Any, handle: int) -> Any:
 
 
 def as_array(tensor: torch.Tensor, device: Device) -> Array:
-    library = device.xp
-    return library.from_dlpack(tensor.detach().resolve_neg())
+    return device.xp.from_dlpack(tensor.detach().resolve_neg())
 
 
 def exportable(array: Array, contiguous: bool) -> Array:
@@ -61,7 +60,7 @@ def exportable(array: Array, contiguous: bool) -> Array:
     return array if is_writable(array) and min(array.strides, default=0) >= 0 else array.copy()
 
 
-def owner(array: Any) -> int:
+def base_id(array: Any) -> int:
     """A number that all views of one array share."""
     while getattr(array, "base", None) is not None:
         array = array.base
