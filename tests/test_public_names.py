@@ -17,9 +17,9 @@ PUBLIC = {
 
 
 def exported(module):
-    """`__all__`. That of a module which is not loaded is read from its source, so torch need not be there."""
-    if module in sys.modules:
-        return sys.modules[module].__all__
+    """`__all__`. That of the bridge is read from its source, so torch need not be there."""
+    if module != "minigrad.torch":
+        return importlib.import_module(module).__all__
     source = ROOT.joinpath(*module.split("."), "__init__.py").read_text("utf-8")
     (names,) = [
         n for n in ast.parse(source).body if isinstance(n, ast.Assign) and n.targets[0].id == "__all__"
@@ -28,7 +28,6 @@ def exported(module):
 
 
 def test_the_list_is_what_the_modules_export():
-    importlib.import_module("minigrad.detection")
     found, modules = {}, ["minigrad", "minigrad.torch", "minigrad.detection", "minigrad.compat.chainer"]
     for module in modules:
         found[module] = sorted(exported(module))

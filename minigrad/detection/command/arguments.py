@@ -8,8 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..model.backbone import NORM_EPS
-from ..model.recipes import BACKBONES, FLIPS, RECIPES
-from ..training.fitting import MAX_IMAGE_SIZE
+from ..model.recipes import BACKBONES, FLIPS, MAX_IMAGE_SIZE, RECIPES
 
 _FITTED = "(default: fitted to the data)"
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+MAX_IMAGE_SIZE = 16384
 ANCHOR_RATIOS = (0.5, 1.0, 2.0)  # height over width
 # Whether a crop may be flipped top to bottom, and left to right.
 FLIPS = {"both": (True, True), "horizontal": (False, True), "vertical": (True, False), "none": (False, False)}

@@ -9,10 +9,9 @@ import numpy as np
 from ..data.dataset import LabelledImages
 from ..model.boxes import Array
 from ..model.pixels import MAX_PIXELS
-from ..model.recipes import Recipe
+from ..model.recipes import MAX_IMAGE_SIZE, Recipe
 from . import symmetry
 
-MAX_IMAGE_SIZE = 16384
 PASSES = 10
 # An adaptive recipe takes more crops of each image, up to this many in all.
 LONG_PASSES, LONG_CROPS = 40, 3600
