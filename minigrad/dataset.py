@@ -1,4 +1,4 @@
-"""The base classes of data sets and iterators, and the way from a list of examples to arrays."""
+"""The base classes of data sets and iterators, and converters from a list of examples to arrays."""
 
 import functools
 from collections.abc import Callable, Generator
@@ -13,23 +13,23 @@ from minigrad.backends.placement import device_of, get_device, one_device
 __all__ = ["Converter", "DatasetMixin", "Iterator", "concat_examples", "converter", "to_device"]
 
 
-def stopped(source: str) -> RuntimeError:
-    """The error for a StopIteration, which any loop around would take for the end of the examples."""
+def stop_iteration_error(source: str) -> RuntimeError:
+    """The error that replaces a StopIteration, which an outer loop would take for the end of the data."""
     return RuntimeError(f"{source} raised StopIteration")
 
 
-def read(dataset: Any, index: Any) -> Any:
+def read_example(dataset: Any, index: Any) -> Any:
     """`dataset[index]`, with an error in place of a StopIteration."""
     try:
         return dataset[index]
     except StopIteration as error:
-        raise stopped("the data set") from error
+        raise stop_iteration_error("the data set") from error
 
 
-def examples_of(dataset: Any) -> Generator[Any]:
+def iterate_examples(dataset: Any) -> Generator[Any]:
     """Each example. Python's own loop over a sequence would end at an IndexError inside a transform."""
     for i in range(len(dataset)):
-        yield read(dataset, i)
+        yield read_example(dataset, i)
 
 
 class DatasetMixin:
@@ -50,9 +50,9 @@ class DatasetMixin:
                 return self.get_example(index)
             return [self.get_example(i) for i in index]
         except StopIteration as error:
-            raise stopped("the data set") from error
+            raise stop_iteration_error("the data set") from error
 
-    __iter__ = examples_of
+    __iter__ = iterate_examples
 
 
 class Iterator:
@@ -117,29 +117,24 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
     first = batch[0]
     if not isinstance(first, tuple | dict):
         return to_device(device, _stack("the examples", list(batch), padding))
+    keys = _keys(first)
+    rule = f"have the entries {list(keys)}"
     for i, example in enumerate(batch):
-        if _keys(example) != _keys(first):
-            raise bad_value(
-                "concat_examples",
-                f"batch[{i}]",
-                f"have the entries {list(_keys(first))}",
-                list(_keys(example)),
-            )
-    if isinstance(padding, tuple | dict) and not all(key in _keys(padding) for key in _keys(first)):
-        raise bad_value("concat_examples", "padding", f"have the entries {list(_keys(first))}", padding)
+        if _keys(example) != keys:
+            raise bad_value("concat_examples", f"batch[{i}]", rule, list(_keys(example)))
+    if isinstance(padding, tuple | dict) and not all(key in _keys(padding) for key in keys):
+        raise bad_value("concat_examples", "padding", rule, padding)
     columns = {}
-    for key in _keys(first):
+    for key in keys:
         value = padding[key] if isinstance(padding, tuple | dict) else padding
         columns[key] = to_device(device, _stack(f"entry {key!r}", [example[key] for example in batch], value))
     return columns if isinstance(first, dict) else tuple(columns.values())
 
 
 def _keys(example: Any) -> Any:
-    return (
-        example.keys()
-        if isinstance(example, dict)
-        else range(len(example) if isinstance(example, tuple) else 0)
-    )
+    if isinstance(example, dict):
+        return example.keys()
+    return range(len(example) if isinstance(example, tuple) else 0)
 
 
 def _stack(name: str, values: list[Any], padding: Any) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from minigrad._errors import bad_value, integer
-from minigrad.dataset import DatasetMixin, examples_of, read
+from minigrad.dataset import DatasetMixin, iterate_examples, read_example
 
 
 class TupleDataset:
-    """Example i is the tuple of example i of each of `datasets`, which are equally long."""
+    """Example i is the tuple of example i of each of `datasets`, which have the same length."""
 
     def __init__(self, *datasets: Any) -> None:
         self._datasets, self._length = datasets, _common_length("TupleDataset", dict(enumerate(datasets)))
@@ -20,10 +20,10 @@ class TupleDataset:
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        parts = tuple([read(dataset, index) for dataset in self._datasets])
+        parts = tuple([read_example(dataset, index) for dataset in self._datasets])
         return list(zip(*parts)) if isinstance(index, slice) else parts
 
-    __iter__ = examples_of
+    __iter__ = iterate_examples
 
 
 class DictDataset:
@@ -36,10 +36,10 @@ class DictDataset:
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        parts = {key: read(dataset, index) for key, dataset in self._datasets.items()}
+        parts = {key: read_example(dataset, index) for key, dataset in self._datasets.items()}
         return [dict(zip(parts, row)) for row in zip(*parts.values())] if isinstance(index, slice) else parts
 
-    __iter__ = examples_of
+    __iter__ = iterate_examples
 
 
 class TransformDataset(DatasetMixin):
@@ -65,7 +65,7 @@ class ConcatenatedDataset(DatasetMixin):
         return sum(map(len, self._datasets))
 
     def get_example(self, i: int) -> Any:
-        i, datasets = _place(self, i), iter(self._datasets)
+        i, datasets = _checked_index(self, i), iter(self._datasets)
         while i >= len(dataset := next(datasets)):
             i -= len(dataset)
         return dataset[i]
@@ -86,7 +86,7 @@ class SubDataset(DatasetMixin):
         return self._finish - self._start
 
     def get_example(self, i: int) -> Any:
-        i = self._start + _place(self, i)
+        i = self._start + _checked_index(self, i)
         return self._dataset[i if self._order is None else self._order[i]]
 
 
@@ -102,7 +102,7 @@ def split_dataset(dataset: Any, split_at: int, order: Any = None) -> Split:
 
 def split_dataset_random(dataset: Any, first_size: int, seed: int | None = None) -> Split:
     """`split_dataset` in a random order, which `seed` alone fixes."""
-    return split_dataset(dataset, first_size, _shuffled(dataset, seed))
+    return split_dataset(dataset, first_size, _permutation(dataset, seed))
 
 
 def split_dataset_n(dataset: Any, n: int, order: Any = None) -> list[SubDataset]:
@@ -113,7 +113,7 @@ def split_dataset_n(dataset: Any, n: int, order: Any = None) -> list[SubDataset]
 
 def split_dataset_n_random(dataset: Any, n: int, seed: int | None = None) -> list[SubDataset]:
     """`split_dataset_n` in a random order, which `seed` alone fixes."""
-    return split_dataset_n(dataset, n, _shuffled(dataset, seed))
+    return split_dataset_n(dataset, n, _permutation(dataset, seed))
 
 
 def get_cross_validation_datasets(dataset: Any, n_folds: int, order: Any = None) -> list[Split]:
@@ -126,10 +126,10 @@ def get_cross_validation_datasets(dataset: Any, n_folds: int, order: Any = None)
 
 def get_cross_validation_datasets_random(dataset: Any, n_folds: int, seed: int | None = None) -> list[Split]:
     """`get_cross_validation_datasets` in a random order, which `seed` alone fixes."""
-    return get_cross_validation_datasets(dataset, n_folds, _shuffled(dataset, seed))
+    return get_cross_validation_datasets(dataset, n_folds, _permutation(dataset, seed))
 
 
-def _shuffled(dataset: Any, seed: int | None) -> Any:
+def _permutation(dataset: Any, seed: int | None) -> Any:
     return np.random.RandomState(seed).permutation(len(dataset))
 
 
@@ -140,7 +140,7 @@ def _common_length(op: str, datasets: Mapping[Any, Any]) -> int:
     return max(lengths.values())
 
 
-def _place(dataset: DatasetMixin, i: int) -> int:
+def _checked_index(dataset: DatasetMixin, i: int) -> int:
     if not -(size := len(dataset)) <= i < size:
         raise IndexError(f"{type(dataset).__name__}: the index must be in [{-size}, {size}), got {i}")
     return i % size

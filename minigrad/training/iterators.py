@@ -13,7 +13,7 @@ import numpy as np
 from minigrad._errors import bad_value, check_flags, integer, positive
 from minigrad.backends import threads
 from minigrad.backends.devices import Array
-from minigrad.dataset import Iterator, read, stopped
+from minigrad.dataset import Iterator, read_example, stop_iteration_error
 
 __all__ = ["MultiprocessIterator", "MultithreadIterator", "SerialIterator"]
 
@@ -48,9 +48,8 @@ class SerialIterator(Iterator):
             raise bad_value(type(self).__name__, "shuffle", "be None when there is an order_sampler", shuffle)
         self.dataset, self.repeat = dataset, repeat
         self.batch_size = integer(type(self).__name__, "batch_size", batch_size, least=1)
-        self.order_sampler = (
-            _shuffled if order_sampler is None and (shuffle is None or shuffle) else order_sampler
-        )
+        shuffles = order_sampler is None and (shuffle is None or shuffle)
+        self.order_sampler = _shuffled if shuffles else order_sampler
         self.reset()
 
     def reset(self) -> None:
@@ -58,14 +57,14 @@ class SerialIterator(Iterator):
         self.current_position, self.epoch, self.is_new_epoch = 0, 0, False
         self._previous_epoch_detail = -1.0
         indexes = np.arange(len(self.dataset))
-        self._order = None if self.order_sampler is None else self._sampled(self.order_sampler, indexes, 0)
+        self._order = None if self.order_sampler is None else self._new_order(self.order_sampler, indexes, 0)
 
     @staticmethod
-    def _sampled(sampler: Sampler, order: Array, position: int) -> Array:
+    def _new_order(sampler: Sampler, order: Array, position: int) -> Array:
         try:
             return np.array(sampler(order, position))
         except StopIteration as error:
-            raise stopped("order_sampler") from error
+            raise stop_iteration_error("order_sampler") from error
 
     def __next__(self) -> list[Any]:
         size, self._previous_epoch_detail = self._epoch_size(), self.epoch_detail
@@ -88,12 +87,12 @@ class SerialIterator(Iterator):
         return range(start, stop) if self._order is None else self._order[start:stop].tolist()
 
     def _read_batch(self, first: int, indexes: list[int]) -> list[Any]:
-        """`first` counts the examples that were given before these."""
-        return [read(self.dataset, i) for i in indexes]
+        """The examples at `indexes`. `first` counts the examples that were given before these."""
+        return [read_example(self.dataset, i) for i in indexes]
 
     def _finish_epoch(self, position: int) -> None:
         if self.order_sampler is not None and self._order is not None:
-            order = self._sampled(self.order_sampler, self._order, position)
+            order = self._new_order(self.order_sampler, self._order, position)
             if len(order) != len(self._order):
                 rule = f"give {len(self._order)} indexes every time"
                 raise bad_value(type(self).__name__, "order_sampler", rule, len(order))
@@ -127,7 +126,7 @@ class SerialIterator(Iterator):
 
 
 class _Prefetching(SerialIterator):
-    """Reads ahead within the present epoch, so that the next order is drawn when it would be anyway."""
+    """An iterator that prefetches, but only within an epoch, so that it shuffles when a serial one does."""
 
     _in_processes = False
     _workers: Any = None
@@ -136,7 +135,7 @@ class _Prefetching(SerialIterator):
 
     def __init__(self, count: int, n_prefetch: int, *serial: Any) -> None:
         self._count, self.n_prefetch = count, n_prefetch
-        # For each example that has been asked for, as (seed, index): its task, and its place in that.
+        # For each example that has been asked for, as (seed, index): its task, and its position in that.
         self._asked: dict[tuple[int, int], tuple[Any, int]] = {}
         # It follows `numpy.random.seed`, and draws nothing.
         self._seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False)))
@@ -150,44 +149,42 @@ class _Prefetching(SerialIterator):
         stop = min(self.current_position + self.n_prefetch * self.batch_size, self._epoch_size())
         ahead = self._order_between(self.current_position, stop) if self.repeat or not self.epoch else []
         requests = [((self._seed << 32) + (first + i) % 2**32, n) for i, n in enumerate([*indexes, *ahead])]
-        if self._workers and not (self._workers.dataset is self.dataset and self._workers.are_ours()):
+        if self._workers and not (self._workers.are_local() and self._workers.dataset is self.dataset):
             self.finalize()
         try:
-            self._ask(requests[: len(indexes)])
-            self._ask(requests[len(indexes) :])
+            self._submit(requests[: len(indexes)])
+            self._submit(requests[len(indexes) :])
             batch = [self._result(*self._asked[request]) for request in requests[: len(indexes)]]
         except BaseException:
             self.finalize()
             raise
         self._asked = {request: self._asked[request] for request in requests[len(indexes) :]}
         if not first and self._order is None and self._workers.first_has_drawn:
-            np.random.random()  # As a shuffle does. Or the next new iterator would have the same seed.
+            np.random.random()  # As a shuffle does. Otherwise the next new iterator would have the same seed.
         return batch
 
-    def _ask(self, requests: list[tuple[int, int]]) -> None:
+    def _submit(self, requests: list[tuple[int, int]]) -> None:
         if self._workers is None:
             from minigrad.training.workers import Workers
 
             self._workers = Workers(self.dataset, self._count, self._in_processes)
             self._stop = weakref.finalize(self, self._workers.close)
-        new, size = (
-            [request for request in requests if request not in self._asked],
-            -(-self.batch_size // self._count),
-        )
+        new = [request for request in requests if request not in self._asked]
+        size = -(-self.batch_size // self._count)
         for start in range(0, len(new), size):
             task = self._workers.submit(part := new[start : start + size])
             self._asked |= {request: (task, i) for i, request in enumerate(part)}
 
-    def _result(self, task: Any, place: int) -> Any:
+    def _result(self, task: Any, position: int) -> Any:
         try:
             task.exception(self.dataset_timeout)
         except TimeoutError:
             message = f"{type(self).__name__}: no batch has come in {self.dataset_timeout:g} s. Still waiting"
             warnings.warn(message, MultiprocessIterator.TimeoutWarning, stacklevel=2)
-        return task.result()[place]
+        return task.result()[position]
 
     def finalize(self) -> None:
-        for task, _ in self._asked.values() if self._workers and self._workers.are_ours() else ():
+        for task, _ in self._asked.values() if self._workers and self._workers.are_local() else ():
             task.cancel()
         if self._stop is not None:
             self._stop()
@@ -220,7 +217,6 @@ class MultithreadIterator(_Prefetching):
         n_threads: int = 1,
         order_sampler: Sampler | None = None,
     ) -> None:
-        check_flags(type(self).__name__, repeat=repeat, shuffle=shuffle is not None and shuffle)
         self.n_threads = integer("MultithreadIterator", "n_threads", n_threads, least=1)
         super().__init__(self.n_threads, 1, dataset, batch_size, repeat, shuffle, order_sampler)
 
@@ -228,8 +224,8 @@ class MultithreadIterator(_Prefetching):
 class MultiprocessIterator(_Prefetching):
     """As `MultithreadIterator`, with `n_processes`, by default one a core, and `n_prefetch` batches ahead.
 
-    The generators of `numpy.random` and `random`, a transform's own too, are seeded anew for each example. So
-    it gets new noise, which is the same for any number of processes, and after a snapshot. A worker that
+    The generators of `numpy.random`, `random` and torch, and a transform's own, are seeded for each example.
+    So it gets new noise, which is the same for any number of processes, and after a snapshot. A worker that
     dies is a RuntimeError, and a wait of more than `dataset_timeout` seconds is a `TimeoutWarning`.
     `shared_mem` and `maxtasksperchild` have no effect.
     """
@@ -237,7 +233,7 @@ class MultiprocessIterator(_Prefetching):
     _in_processes = True
 
     class TimeoutWarning(RuntimeWarning):
-        """The data set has stalled."""
+        """No batch has arrived for `dataset_timeout` seconds."""
 
     def __init__(
         self,
@@ -253,7 +249,6 @@ class MultiprocessIterator(_Prefetching):
         maxtasksperchild: int | None = None,
     ) -> None:
         op = "MultiprocessIterator"
-        check_flags(op, repeat=repeat, shuffle=shuffle is not None and shuffle)
         self.n_processes = integer(op, "n_processes", n_processes or threads.pool.size, least=1)
         if dataset_timeout is not None:
             self.dataset_timeout = positive(op, "dataset_timeout", dataset_timeout)

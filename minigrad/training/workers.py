@@ -1,4 +1,4 @@
-"""Threads or processes that read examples. Whatever goes wrong with one ends in the future of its task."""
+"""Threads or processes that read examples. Any failure of a worker is set on the future of its task."""
 
 import contextlib
 import functools
@@ -15,9 +15,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from minigrad import dataset as reading
 from minigrad.backends import threads
-from minigrad.training.seeding import Seeder, find_generators
+from minigrad.dataset import read_example
+from minigrad.training.seeding import SeededReader, find_generators
 
 # The seed of an example, whose low 32 bits count the examples before it, and its index.
 Request = tuple[int, int]
@@ -25,7 +25,7 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 class Workers:
-    """Each is a thread that lets Python exit. It reads, or has a process of its own do so."""
+    """A pool of daemon threads. Each reads examples itself, or through a process of its own."""
 
     def __init__(self, dataset: Any, count: int, in_processes: bool) -> None:
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -37,21 +37,21 @@ class Workers:
         is_inherited = in_processes and START_METHOD == "fork" and not gc.get_freeze_count()
         self._generators = find_generators() if is_inherited else None
         read_here = functools.partial(_read, dataset)
-        # Every process is forked before any of the threads is there.
+        # Every process is forked before any thread starts.
         for read in [self._start_process(dataset) if in_processes else read_here for _ in range(count)]:
-            threading.Thread(target=_work, args=(self._tasks, read), daemon=True).start()
+            threading.Thread(target=_thread_loop, args=(self._tasks, read), daemon=True).start()
 
     def submit(self, requests: list[Request]) -> Future[list[Any]]:
         future: Future[list[Any]] = Future()
         self._tasks.put((future, requests))
         return future
 
-    def are_ours(self) -> bool:
-        """False in a forked copy, which has none of the threads."""
+    def are_local(self) -> bool:
+        """Whether this process has the threads. A forked copy has none."""
         return self._pid == os.getpid()
 
     def close(self) -> None:
-        if not self.are_ours():
+        if not self.are_local():
             return
         for _ in range(self._count):
             self._tasks.put(None)
@@ -61,27 +61,26 @@ class Workers:
 
     def _start_process(self, dataset: Any) -> Callable[[list[Request]], list[Any]]:
         context: Any = multiprocessing.get_context(START_METHOD)
-        ours, theirs = context.Pipe()
+        parent_end, child_end = context.Pipe()
         # Not as an argument of a spawned process: if that died while starting, `start` would wait for ever.
         inherited, unsent = (dataset, []) if START_METHOD == "fork" else (None, [dataset])
-        process = context.Process(
-            target=_serve, args=(inherited, self._generators, threads.pool.size, theirs, ours), daemon=True
-        )
-        with theirs:  # Each end is open in one process, so the other learns of that one's death.
+        args = inherited, self._generators, threads.pool.size, child_end, parent_end
+        process = context.Process(target=_process_loop, args=args, daemon=True)
+        with child_end:  # Each end is open in one process, so each process notices when the other dies.
             process.start()
         self._processes.append(process)
 
         def read(requests: list[Request]) -> list[Any]:
             try:
                 if unsent:
-                    ours.send(dataset)
+                    parent_end.send(dataset)
                     unsent.clear()
-                ours.send(requests)
-                examples, pickled, report = ours.recv()
+                parent_end.send(requests)
+                examples, pickled, trace = parent_end.recv()
             except (EOFError, OSError):
                 indexes = [index for _, index in requests]
                 raise RuntimeError(f"MultiprocessIterator: a worker died while it read {indexes}") from None
-            if report is None:
+            if trace is None:
                 for (seed, _), (_, has_drawn) in zip(requests, examples):
                     if _is_first(seed):
                         self.first_has_drawn = has_drawn
@@ -89,21 +88,21 @@ class Workers:
             error = RuntimeError("MultiprocessIterator: a worker raised an error that cannot be pickled")
             with contextlib.suppress(Exception):
                 error = pickle.loads(pickled)
-            error.add_note(f"In the worker:\n{report}")
+            error.add_note(f"In the worker:\n{trace}")
             raise error
 
         return read
 
 
 def _read(dataset: Any, requests: list[Request]) -> list[Any]:
-    return [reading.read(dataset, index) for _, index in requests]
+    return [read_example(dataset, index) for _, index in requests]
 
 
 def _is_first(seed: int) -> bool:
     return seed % 2**32 == 0
 
 
-def _work(tasks: queue.SimpleQueue[Any], read: Callable[[list[Request]], list[Any]]) -> None:
+def _thread_loop(tasks: queue.SimpleQueue[Any], read: Callable[[list[Request]], list[Any]]) -> None:
     for future, requests in iter(tasks.get, None):
         if future.set_running_or_notify_cancel():
             try:
@@ -112,19 +111,19 @@ def _work(tasks: queue.SimpleQueue[Any], read: Callable[[list[Request]], list[An
                 future.set_exception(error)
 
 
-def _serve(dataset: Any, generators: list[Any] | None, cores: int, connection: Any, other_end: Any) -> None:
+def _process_loop(dataset: Any, generators: list[Any] | None, cores: int, pipe: Any, other_end: Any) -> None:
     other_end.close()
     threads.pool = threads.Pool(cores)  # Under MPI, this rank's share.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, which ends the workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not the handler of the program that forked.
     with contextlib.suppress(EOFError, OSError):
-        seeder = Seeder(connection.recv() if dataset is None else dataset, generators)
-        while requests := connection.recv():
+        reader = SeededReader(pipe.recv() if dataset is None else dataset, generators)
+        while requests := pipe.recv():
             try:
-                examples = [seeder.read(seed, index, _is_first(seed)) for seed, index in requests]
-                connection.send((examples, None, None))
+                examples = [reader.read(seed, index, _is_first(seed)) for seed, index in requests]
+                pipe.send((examples, None, None))
             except Exception as error:
                 pickled = None
                 with contextlib.suppress(Exception):
                     pickled = pickle.dumps(error)
-                connection.send((None, pickled, traceback.format_exc()))
+                pipe.send((None, pickled, traceback.format_exc()))

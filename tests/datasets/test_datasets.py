@@ -253,11 +253,14 @@ GENERATORS = {
     "RandomState": np.random.RandomState,
     "RandomState of PCG64": lambda seed: np.random.RandomState(np.random.PCG64(seed)),
     "Random": random.Random,
+    "SeedSequence": np.random.SeedSequence,
 }
 
 
 def draw(generator, example=None):
-    # A normal one, as two are made at a time and the spare must not repeat either.
+    if isinstance(generator, np.random.SeedSequence):
+        generator = np.random.default_rng(generator.spawn(1)[0])
+    # A normal one, as two are made at a time and the cached one must not repeat either.
     return generator.gauss() if isinstance(generator, random.Random) else generator.normal()
 
 
@@ -286,7 +289,9 @@ HOLDERS = {
 }
 
 
-def noise(transform, n_processes=2, steps=4):
+def noise(transform, n_processes=2, steps=4, seed=None):
+    if seed is not None:
+        np.random.seed(seed)
     dataset = datasets.TransformDataset(range(8), transform)
     with MultiprocessIterator(dataset, 4, shuffle=False, n_processes=n_processes) as batches:
         return [value for _ in range(steps) for value in batches.next()]
@@ -294,12 +299,11 @@ def noise(transform, n_processes=2, steps=4):
 
 @pytest.mark.parametrize(
     ("generator", "holder"),
-    [*((name, "attribute") for name in GENERATORS), *(("Generator", name) for name in list(HOLDERS)[1:])],
+    [(g, h) for g in GENERATORS for h in HOLDERS if g == "Generator" or h in ("attribute", "first use")],
 )
 def test_a_transforms_own_generator_gives_new_noise_for_each_example(generator, holder):
     def found(n_processes, seed):
-        np.random.seed(0)
-        return noise(HOLDERS[holder](lambda: GENERATORS[generator](seed)), n_processes)
+        return noise(HOLDERS[holder](lambda: GENERATORS[generator](seed)), n_processes, seed=0)
 
     first = found(2, seed=1)
     assert first == found(1, seed=1) and len({*first, *found(2, seed=2)}) == 32
@@ -311,19 +315,18 @@ def test_generators_that_were_seeded_alike_stay_alike_and_spawn_anew():
     assert x == y and len(set(x).union(*others)) == 48
 
 
-def test_a_generator_for_each_example():
-    generators = [np.random.default_rng(i) for i in range(200)]
-    assert len(set(noise(lambda i: generators[i].random(), steps=8))) == 32
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.SeedSequence])
+def test_many_generators(make):
+    generators = list(map(make, range(200)))
+    assert len(set(noise(lambda i: draw(generators[i]), steps=8))) == 32
+    one, two = (noise(lambda _: draw(generators[150]), n, seed=0) for n in (1, 2))
+    assert one == two and len(set(two)) == 16
 
 
-def test_the_generator_in_use_is_found_among_many():
-    generators = [np.random.default_rng(i) for i in range(200)]
-
-    def found(n_processes):
-        np.random.seed(0)
-        return noise(lambda _: generators[150].random(), n_processes)
-
-    assert found(1) == found(2) and len(set(found(2))) == 16
+def test_only_the_children_of_a_seed_sequence_change():
+    rng = np.random.default_rng(sequence := np.random.SeedSequence(1))
+    fixed, spawned = zip(*noise(lambda _: (np.random.default_rng(sequence).random(), draw(sequence))))
+    assert set(fixed) == {rng.random()} and len(set(spawned)) == 16
 
 
 def test_a_generator_that_an_example_seeds_is_left_to_it():
