@@ -50,10 +50,8 @@ class ComputationalGraph:
         # In a record, some more characters divide the label into fields.
         special = "{}|<>" if style["shape"] in ("record", "Mrecord") else ""
         pairs = [f"label={_quoted(label.replace('&', '&amp;'), special)}"]
-        pairs += [
-            f"{key if key.isidentifier() else _quoted(key)}={_quoted(str(value))}"
-            for key, value in style.items()
-        ]
+        for key, value in style.items():
+            pairs.append(f"{key if key.isidentifier() else _quoted(key)}={_quoted(str(value))}")
         return ",".join(pairs)
 
 
@@ -88,7 +86,7 @@ def build_computational_graph(
         nodes.append(node_of(output) if isinstance(output, Variable) else output)
 
     sources: dict[Node, list[Node]] = {}
-    for node in nodes:  # It grows meanwhile.
+    for node in nodes:  # The list grows during the loop.
         if node not in sources:
             before = node.inputs if isinstance(node, FunctionNode) else [node.creator]
             sources[node] = [source for source in before if source is not None]
@@ -100,11 +98,9 @@ def build_computational_graph(
             if isinstance(node, FunctionNode)
         }
     edges = list(dict.fromkeys((source, node) for node in sources for source in sources[node]))
-    styles = (
-        _style("variable_style", variable_style, _VARIABLE_STYLE),
-        _style("function_style", function_style, _FUNCTION_STYLE),
-    )
-    return ComputationalGraph(list(sources), edges, *styles, rankdir, show_name)
+    variable_style = _style("variable_style", variable_style, _VARIABLE_STYLE)
+    function_style = _style("function_style", function_style, _FUNCTION_STYLE)
+    return ComputationalGraph(list(sources), edges, variable_style, function_style, rankdir, show_name)
 
 
 def _style(name: str, given: Style, default: Mapping[str, object]) -> Mapping[str, object]:

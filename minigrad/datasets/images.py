@@ -124,7 +124,6 @@ def _decoded(data: bytes, name: str, dtype: Any) -> Array:
     if not np.can_cast(values.dtype, dtype):
         lost = np.isinf(converted) != np.isinf(values) if converted.dtype.kind == "f" else converted != values
         if lost.any():
-            raise bad_value(
-                "ImageDataset", f"the values of {name}", f"fit in {converted.dtype}", values[lost][0]
-            )
+            rule = f"fit in {converted.dtype}"
+            raise bad_value("ImageDataset", f"the values of {name}", rule, values[lost][0])
     return np.atleast_3d(converted).transpose(2, 0, 1)

@@ -14,7 +14,7 @@ from minigrad.links.link import Chain, Link
 from minigrad.links.parameter import Parameter
 
 
-class _Weighted(Link):
+class _AffineLink(Link):
     b: Any
 
     def __init__(
@@ -40,7 +40,7 @@ class _Weighted(Link):
         raise NotImplementedError
 
 
-class Linear(_Weighted):
+class Linear(_AffineLink):
     """`F.linear`, with `W` of shape (out_size, in_size). `Linear(n)` has n outputs and infers its inputs.
 
     `initialW` (LeCun normal by default) and `initial_bias` (0) are initializers, numbers or arrays.
@@ -69,7 +69,7 @@ class Linear(_Weighted):
         return {"in_size": self.in_size, "out_size": self.out_size, "nobias": self.b is None}.items()
 
     def forward(self, x: Tensor, n_batch_axes: int = 1) -> Variable:
-        """The axes of `x` after the first `n_batch_axes` are flattened to `in_size`."""
+        """`x @ W.T + b`. The axes of `x` after the first `n_batch_axes` are flattened to `in_size`."""
         if self.W.array is None:
             x = floats("Linear", "x", x)
             if x.ndim <= integer("Linear", "n_batch_axes", n_batch_axes, least=1):
@@ -89,10 +89,8 @@ class EmbedID(Link):
     ) -> None:
         super().__init__()
         self.ignore_label = ignore_label
-        shape = (
-            integer("EmbedID", "in_size", in_size, least=1),
-            integer("EmbedID", "out_size", out_size, least=1),
-        )
+        rows = integer("EmbedID", "in_size", in_size, least=1)
+        shape = rows, integer("EmbedID", "out_size", out_size, least=1)
         with self.init_scope():
             self.W = Parameter(initializers.Normal(1.0) if initialW is None else initialW, shape)
 
@@ -117,7 +115,7 @@ class PReLU(Link):
 
 
 class Bias(Link):
-    """`F.bias`: adds `b`, whose first axis lies at `axis` of x. With no `shape`, b is a second input."""
+    """`F.bias`: adds `b`, whose first axis matches `axis` of x. With no `shape`, b is a second input."""
 
     def __init__(self, axis: int = 1, shape: Any = None) -> None:
         super().__init__()

@@ -8,22 +8,22 @@ from minigrad import functions as F
 from minigrad._errors import bad_value, check_flags, integer, integers, is_sequence
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import floats
-from minigrad.links.connection import _Weighted
+from minigrad.links.connection import _AffineLink
 
 P = ParamSpec("P")
 
 
-class _Sliding(_Weighted):
+class _ConvolutionBase(_AffineLink):
     def __init__(
         self,
         ndim: int,
         sizes: tuple[Any, Any, Any],
-        steps: tuple[Any, Any, Any, int],
+        geometry: tuple[Any, Any, Any, int],
         weights: tuple[bool, Any, Any],
     ) -> None:
         op = type(self).__name__
         in_channels, out_channels, ksize = (None, *sizes[:2]) if sizes[2] is None else sizes
-        stride, pad, dilate, groups = steps
+        stride, pad, dilate, groups = geometry
         ndim = integer(op, "ndim", ndim, least=1)
         self.ksize, self._kernel = ksize, integers(op, "ksize", ksize, ndim, least=1)
         self.pad = pad if is_sequence(pad) or isinstance(pad, str) else (pad,) * ndim
@@ -56,8 +56,12 @@ class _Sliding(_Weighted):
             self._initialize_params(x.shape[1])
         return x
 
+    def _apply_op(self, op: Callable[..., Variable], x: Tensor, size_option: Any) -> Variable:
+        operands = self._input(x), self.W, self.b
+        return op(*operands, self.stride, self.pad, size_option, dilate=self.dilate, groups=self.groups)
 
-class ConvolutionND(_Sliding):
+
+class ConvolutionND(_ConvolutionBase):
     """`F.convolution_nd` over `ndim` axes, with `W` of shape (out_channels, in_channels / groups, *ksize).
 
     With no `ksize`, the two sizes are read as `out_channels, ksize`, and the inputs are inferred.
@@ -79,8 +83,8 @@ class ConvolutionND(_Sliding):
         groups: int = 1,
     ) -> None:
         check_flags(type(self).__name__, nobias=nobias, cover_all=cover_all)
-        sizes, steps = (in_channels, out_channels, ksize), (stride, pad, dilate, groups)
-        super().__init__(ndim, sizes, steps, (nobias, initialW, initial_bias))
+        sizes, geometry = (in_channels, out_channels, ksize), (stride, pad, dilate, groups)
+        super().__init__(ndim, sizes, geometry, (nobias, initialW, initial_bias))
         self.cover_all = cover_all
 
     def _weight_shape(self, in_channels: int | None) -> Any:
@@ -88,13 +92,10 @@ class ConvolutionND(_Sliding):
 
     def forward(self, x: Tensor) -> Variable:
         function = F.convolution_2d if len(self._kernel) == 2 else F.convolution_nd
-        operands = self._input(x), self.W, self.b
-        return function(
-            *operands, self.stride, self.pad, self.cover_all, dilate=self.dilate, groups=self.groups
-        )
+        return self._apply_op(function, x, self.cover_all)
 
 
-class DeconvolutionND(_Sliding):
+class DeconvolutionND(_ConvolutionBase):
     """`F.deconvolution_nd` over `ndim` axes, with `W` of shape (in_channels, out_channels / groups, *ksize).
 
     With no `ksize`, the two sizes are read as `out_channels, ksize`, and the inputs are inferred.
@@ -116,8 +117,8 @@ class DeconvolutionND(_Sliding):
         groups: int = 1,
     ) -> None:
         check_flags(type(self).__name__, nobias=nobias)
-        sizes, steps = (in_channels, out_channels, ksize), (stride, pad, dilate, groups)
-        super().__init__(ndim, sizes, steps, (nobias, initialW, initial_bias))
+        sizes, geometry = (in_channels, out_channels, ksize), (stride, pad, dilate, groups)
+        super().__init__(ndim, sizes, geometry, (nobias, initialW, initial_bias))
         self.outsize = outsize
 
     def _weight_shape(self, in_channels: int | None) -> Any:
@@ -125,10 +126,7 @@ class DeconvolutionND(_Sliding):
 
     def forward(self, x: Tensor) -> Variable:
         function = F.deconvolution_2d if len(self._kernel) == 2 else F.deconvolution_nd
-        operands = self._input(x), self.W, self.b
-        return function(
-            *operands, self.stride, self.pad, self.outsize, dilate=self.dilate, groups=self.groups
-        )
+        return self._apply_op(function, x, self.outsize)
 
 
 class Convolution2D(ConvolutionND):
@@ -193,7 +191,7 @@ class DilatedConvolution2D(ConvolutionND):
         super().__init__(2, *sizes, stride, pad, nobias, initialW, initial_bias, dilate=dilate)
 
 
-def _with_axes(
+def _with_ndim(
     ndim: int, init: Callable[Concatenate[Any, int, P], None]
 ) -> Callable[Concatenate[Any, P], None]:
     """A constructor with its first argument, `ndim`, filled in."""
@@ -209,22 +207,22 @@ def _with_axes(
 class Convolution1D(ConvolutionND):
     """`ConvolutionND` over inputs of shape (N, C, L), with all its arguments but `ndim`."""
 
-    __init__ = _with_axes(1, ConvolutionND.__init__)
+    __init__ = _with_ndim(1, ConvolutionND.__init__)
 
 
 class Convolution3D(ConvolutionND):
     """`ConvolutionND` over inputs of shape (N, C, D, H, W), with all its arguments but `ndim`."""
 
-    __init__ = _with_axes(3, ConvolutionND.__init__)
+    __init__ = _with_ndim(3, ConvolutionND.__init__)
 
 
 class Deconvolution1D(DeconvolutionND):
     """`DeconvolutionND` over inputs of shape (N, C, L), with all its arguments but `ndim`."""
 
-    __init__ = _with_axes(1, DeconvolutionND.__init__)
+    __init__ = _with_ndim(1, DeconvolutionND.__init__)
 
 
 class Deconvolution3D(DeconvolutionND):
     """`DeconvolutionND` over inputs of shape (N, C, D, H, W), with all its arguments but `ndim`."""
 
-    __init__ = _with_axes(3, DeconvolutionND.__init__)
+    __init__ = _with_ndim(3, DeconvolutionND.__init__)

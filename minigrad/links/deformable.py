@@ -33,10 +33,8 @@ class DeformableConvolution2D(Chain):
     ) -> None:
         check_flags(type(self).__name__, offset_nobias=offset_nobias, deform_nobias=deform_nobias)
         super().__init__()
-        offsets, window = (
-            2 * math.prod(integers(type(self).__name__, "ksize", ksize, 2, 1)),
-            (ksize, stride, pad),
-        )
+        offsets = 2 * math.prod(integers(type(self).__name__, "ksize", ksize, 2, 1))
+        window = ksize, stride, pad
         initialW = 0 if deform_initialW is None else deform_initialW
         with self.init_scope():
             self.offset_conv = Convolution2D(
@@ -52,6 +50,5 @@ class DeformableConvolution2D(Chain):
 
 class _Sampler(Convolution2D):
     def forward(self, x: Tensor, offset: Tensor) -> Variable:  # type: ignore[override]
-        return F.deformable_convolution_2d_sampler(
-            self._input(x), offset, self.W, self.b, self.stride, self.pad
-        )
+        x = self._input(x)
+        return F.deformable_convolution_2d_sampler(x, offset, self.W, self.b, self.stride, self.pad)

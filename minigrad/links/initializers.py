@@ -50,21 +50,21 @@ class Constant(Initializer):
 
 
 class Zero(Constant):
-    """All 0."""
+    """Fills with 0."""
 
     def __init__(self, dtype: Any = None) -> None:
         super().__init__(0, dtype)
 
 
 class One(Constant):
-    """All 1."""
+    """Fills with 1."""
 
     def __init__(self, dtype: Any = None) -> None:
         super().__init__(1, dtype)
 
 
 class NaN(Constant):
-    """All NaN, for values that must be loaded before they are used."""
+    """Fills with NaN, for values that must be loaded before they are used."""
 
     def __init__(self, dtype: Any = None) -> None:
         super().__init__(np.nan, dtype)
@@ -104,7 +104,7 @@ class _Random(Initializer):
 
 
 class Normal(_Random):
-    """Standard deviation `scale`."""
+    """Normal values with standard deviation `scale`."""
 
     def __init__(self, scale: float = 0.05, dtype: Any = None, *, rng: Any = None) -> None:
         super().__init__(scale, dtype, rng=rng)
@@ -114,21 +114,21 @@ class Normal(_Random):
 
 
 class LeCunNormal(_Random):
-    """Standard deviation `scale * sqrt(1 / fan_in)`. The default for weights."""
+    """Normal values with standard deviation `scale * sqrt(1 / fan_in)`. The default for weights."""
 
     def __call__(self, array: Array) -> None:
         self._normal(array, 1 / self._fans(array)[0])
 
 
 class GlorotNormal(_Random):
-    """Standard deviation `scale * sqrt(2 / (fan_in + fan_out))`."""
+    """Normal values with standard deviation `scale * sqrt(2 / (fan_in + fan_out))`."""
 
     def __call__(self, array: Array) -> None:
         self._normal(array, 2 / sum(self._fans(array)))
 
 
 class HeNormal(_Random):
-    """Standard deviation `scale * sqrt(2 / fan)`, where `fan_option` chooses the fan."""
+    """Normal values with standard deviation `scale * sqrt(2 / fan)`, where `fan_option` chooses the fan."""
 
     def __init__(
         self, scale: float = 1.0, dtype: Any = None, fan_option: str = "fan_in", *, rng: Any = None
@@ -142,7 +142,7 @@ class HeNormal(_Random):
 
 
 class Uniform(_Random):
-    """Within `±scale`."""
+    """Uniform values within `±scale`."""
 
     def __init__(self, scale: float = 0.05, dtype: Any = None, *, rng: Any = None) -> None:
         super().__init__(scale, dtype, rng=rng)
@@ -152,21 +152,21 @@ class Uniform(_Random):
 
 
 class LeCunUniform(_Random):
-    """Within `±scale * sqrt(3 / fan_in)`."""
+    """Uniform values within `±scale * sqrt(3 / fan_in)`."""
 
     def __call__(self, array: Array) -> None:
         self._uniform(array, 3 / self._fans(array)[0])
 
 
 class GlorotUniform(_Random):
-    """Within `±scale * sqrt(6 / (fan_in + fan_out))`."""
+    """Uniform values within `±scale * sqrt(6 / (fan_in + fan_out))`."""
 
     def __call__(self, array: Array) -> None:
         self._uniform(array, 6 / sum(self._fans(array)))
 
 
 class HeUniform(_Random):
-    """Within `±scale * sqrt(6 / fan_in)`."""
+    """Uniform values within `±scale * sqrt(6 / fan_in)`."""
 
     def __call__(self, array: Array) -> None:
         self._uniform(array, 6 / self._fans(array)[0])

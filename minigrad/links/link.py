@@ -17,9 +17,9 @@ from minigrad.backends.devices import is_array, is_writable
 from minigrad.backends.placement import CPU, Device, device_scope, fill, get_device, get_gpu
 from minigrad.engine import Tensor, Variable, as_variable
 from minigrad.links import initializers
-from minigrad.links.copying import check_shape, duplicate, sharing_copy
+from minigrad.links.copying import check_shape, copy_to_device, shallow_copy
 from minigrad.links.parameter import Parameter
-from minigrad.links.slots import Slot, Stateful, attribute_slot
+from minigrad.links.state import Field, Stateful, attribute_field
 
 __all__ = ["Chain", "ChainList", "Link", "Sequential"]
 
@@ -48,7 +48,7 @@ class Link(Stateful):
         return self.forward(*args, **kwargs)
 
     def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
-        for name in ("forward", "__call__"):  # Of a mixin that comes after Link among the bases.
+        for name in ("forward", "__call__"):  # From a mixin that is a later base class than Link.
             if method := getattr(super(), name, None):
                 return method(*args, **kwargs)
         raise NotImplementedError(f"{type(self).__name__} defines no forward")
@@ -78,7 +78,7 @@ class Link(Stateful):
             self._unregister(name)
             registry.add(name)
             value.name = name
-        # Weight normalizers put a computed Variable in a parameter's place for the length of a forward.
+        # Weight normalizers put a computed Variable in a parameter's place during a forward pass.
         elif not (isinstance(value, Variable) and name in vars(self).get("_params", ())):
             earlier = vars(self).get(name)
             was_registered = any(name in vars(self).get(names, ()) for names in ("_params", "_children"))
@@ -167,8 +167,8 @@ class Link(Stateful):
         check_flags("params", include_uninit=include_uninit)
         return (param for _, param in self.namedparams(include_uninit))
 
-    def _trainable(self, op: str) -> list[tuple[str, Parameter]]:
-        """`namedparams`, for callers that cannot work with a plain Variable in a parameter's place."""
+    def _checked_params(self, op: str) -> list[tuple[str, Parameter]]:
+        """The pairs of `namedparams`. A plain Variable in a parameter's place is a TypeError."""
         pairs = list(self.namedparams())
         for path, param in pairs:
             if not isinstance(param, Parameter):
@@ -194,23 +194,23 @@ class Link(Stateful):
 
     def disable_update(self) -> None:
         """Freeze these parameters: optimizers, also those set up later, and their hooks leave them alone."""
-        for _, param in self._trainable("disable_update"):
+        for _, param in self._checked_params("disable_update"):
             param._enable(False)
 
     def enable_update(self) -> None:
         """Undo `disable_update`."""
-        for _, param in self._trainable("enable_update"):
+        for _, param in self._checked_params("enable_update"):
             param._enable(True)
 
     @property
     def update_enabled(self) -> bool:
         """Whether an optimizer updates any of these parameters."""
-        pairs = self._trainable("update_enabled")
+        pairs = self._checked_params("update_enabled")
         return any(param.update_rule is not None and not param._is_frozen for _, param in pairs)
 
     @property
     def device(self) -> Device:
-        """Where the link was last sent."""
+        """The device that the link was last sent to."""
         return self._device
 
     @property
@@ -220,7 +220,7 @@ class Link(Stateful):
 
     @property
     def xp(self) -> Any:
-        """numpy or cupy, as `device` says."""
+        """The array module of `device`: numpy or cupy."""
         return self._device.xp
 
     def to_device(self, device: Any) -> Self:
@@ -237,11 +237,11 @@ class Link(Stateful):
         return self
 
     def to_cpu(self) -> Self:
-        """`to_device`, to the CPU."""
+        """Move the link to the CPU, as `to_device` does."""
         return self.to_device(CPU)
 
     def to_gpu(self, device: Any = None) -> Self:
-        """`to_device`, to the current GPU unless `device` names another."""
+        """Move the link to the GPU `device`, by default the current one, as `to_device` does."""
         return self.to_device(get_gpu("to_gpu", device))
 
     to_chx = from_chx = no_chainerx
@@ -254,21 +254,21 @@ class Link(Stateful):
         """
         if one_of("copy", "mode", mode, ("share", "copy", "init")) == "share":
             shared = {p: p._share() if isinstance(p, Parameter) else copy.copy(p) for p in self.params()}
-            other = sharing_copy(self, self.links(), shared)
+            other = shallow_copy(self, self.links(), shared)
             other.cleargrads()
         else:
             other = copy.deepcopy(self)
         other.name = None
         if mode == "init":
             # deepcopy cloned each initializer's generator, which would only repeat the next draw.
-            for param, (_, original) in dict(zip(other.params(), self._trainable("copy"))).items():
+            for param, (_, original) in dict(zip(other.params(), self._checked_params("copy"))).items():
                 if param.is_initialized:
                     param.initializer = original.initializer
                     param.initialize(param.shape)
         return other
 
     def __copy__(self) -> Self:
-        # With registries of its own, so that changing the copy's attributes leaves the original whole.
+        # With registries of its own, so that changing the copy's attributes does not change the original.
         other = object.__new__(type(self))
         vars(other).update({k: copy.copy(v) if k in _REGISTRIES else v for k, v in vars(self).items()})
         return other
@@ -300,13 +300,12 @@ class Link(Stateful):
             with device_scope(value.array):
                 # Written so that NaN equals NaN.
                 if first is not value and ((first.array < value.array) | (first.array > value.array)).any():
-                    raise bad_value(
-                        "substitute", path, "equal the value of the path it is tied to", "another"
-                    )
-        other = sharing_copy(self, self.links(), replacements)
+                    rule = "equal the value of the path it is tied to"
+                    raise bad_value("substitute", path, rule, "another")
+        other = shallow_copy(self, self.links(), replacements)
         for link in other.links():
             for name in link._persistent:
-                vars(link)[name] = duplicate(getattr(link, name), link.device)
+                vars(link)[name] = copy_to_device(getattr(link, name), link.device)
         return other
 
     def copyparams(self, link: Link, copy_persistent: bool = True) -> None:
@@ -315,25 +314,25 @@ class Link(Stateful):
         Persistent values are copied too, unless `copy_persistent` is false. An error changes nothing.
         """
         check_flags("copyparams", copy_persistent=copy_persistent)
-        pairs = self._paired(
-            "copyparams", link, ("_params", "_persistent") if copy_persistent else ("_params",)
-        )
-        for owner, name, source in pairs:
+        registries = ("_params", "_persistent") if copy_persistent else ("_params",)
+        for owner, name, source in self._paired_values("copyparams", link, registries):
             target = getattr(owner, name)
             if name in owner._params:
                 target.copydata(source)
             elif is_array(target) and is_array(source) and is_writable(target):
                 fill(target, source)
             else:
-                setattr(owner, name, duplicate(source, owner.device))
+                setattr(owner, name, copy_to_device(source, owner.device))
 
     def addgrads(self, link: Link) -> None:
         """Add to these parameters' gradients those that `link` has at the same paths, on whatever device."""
-        pairs = self._paired("addgrads", link, ("_params",))
+        pairs = self._paired_values("addgrads", link, ("_params",))
         for target, source in dict.fromkeys((getattr(owner, name), source) for owner, name, source in pairs):
             target.addgrad(source)
 
-    def _paired(self, op: str, other: Link, registries: tuple[str, ...]) -> list[tuple[Link, str, Any]]:
+    def _paired_values(
+        self, op: str, other: Link, registries: tuple[str, ...]
+    ) -> list[tuple[Link, str, Any]]:
         """The owner and name of each registered value, with the value that `other` has in its place."""
         if not isinstance(other, Link):
             raise bad_type(op, "link", "be a Link", type(other).__name__)
@@ -363,12 +362,12 @@ class Link(Stateful):
         inside = f"{specs}\n{textwrap.indent(children, '  ')}" if children else specs
         return f"{type(self).__name__}({inside})"
 
-    def _own_slots(self) -> dict[str, Slot]:
+    def _own_fields(self) -> dict[str, Field]:
         params = {name: getattr(self, name) for name in sorted(self._params)}
         return {
-            name: Slot(param.array, functools.partial(_restore, param), param.dtype, param._known_shape())
+            name: Field(param.array, functools.partial(_restore, param), param.dtype, param._known_shape())
             for name, param in params.items()
-        } | {name: attribute_slot(self, name, self.device) for name in sorted(self._persistent)}
+        } | {name: attribute_field(self, name, self.device) for name in sorted(self._persistent)}
 
     def _saved_parts(self) -> list[tuple[str, Link]]:
         return self._named_children()
@@ -415,39 +414,41 @@ class ChainList(Link, MutableSequence[Any]):
         super().__setattr__(name, value)
 
     def add_link(self, link: Link) -> None:
-        """`append`."""
+        """Append a child."""
         self.append(link)
 
     def insert(self, index: int, link: Any) -> None:
         """Put a child before `index`. Later children get new names, and so new keys in files."""
         self._links.insert(index, self._checked(link))
-        self._rename(0 if index < 0 else min(index, len(self._links) - 1))
+        self._renumber(0 if index < 0 else min(index, len(self._links) - 1))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._links[index] = (
-            list(map(self._checked, value)) if isinstance(index, slice) else self._checked(value)
-        )
-        self._rename()
+        is_slice = isinstance(index, slice)
+        self._links[index] = list(map(self._checked, value)) if is_slice else self._checked(value)
+        self._renumber()
 
     def __delitem__(self, index: Any) -> None:
         del self._links[index]
-        self._rename()
+        self._renumber()
+
+    def _listed_layers(self) -> list[Any]:
+        return self._links
 
     def __getitem__(self, index: int | slice) -> Any:
-        return self._links[index]
+        return self._listed_layers()[index]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._links)
+        return iter(self._listed_layers())
 
     def __len__(self) -> int:
-        return len(self._links)
+        return len(self._listed_layers())
 
     def _checked(self, link: Any) -> Any:
         if not isinstance(link, Link):
             raise bad_type(type(self).__name__, "a child", "be a Link", type(link).__name__)
         return link
 
-    def _rename(self, start: int = 0) -> None:
+    def _renumber(self, start: int = 0) -> None:
         for i in range(start, len(self._links)):
             self._links[i].name = str(i)
 
@@ -484,7 +485,7 @@ class Sequential(ChainList):
             # Chainer counts from the first link before this one, where it means the last.
             first = next((i for i, other in enumerate(before) if isinstance(other, Link)), 0)
             self._links.insert(first + 1 if before else 0, layer)
-            self._rename()
+            self._renumber()
 
     def __setitem__(self, index: Any, layer: Any) -> None:
         index = range(len(self))[index]
@@ -497,16 +498,10 @@ class Sequential(ChainList):
             if isinstance(layer, Link):
                 self._links.remove(layer)
         del self._layers[index]
-        self._rename()
+        self._renumber()
 
-    def __getitem__(self, index: int | slice) -> Any:
-        return self._layers[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._layers)
-
-    def __len__(self) -> int:
-        return len(self._layers)
+    def _listed_layers(self) -> list[Any]:
+        return self._layers
 
     def __add__(self, other: Sequential) -> Sequential:
         return Sequential(*self, *other) if isinstance(other, Sequential) else NotImplemented

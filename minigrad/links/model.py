@@ -9,7 +9,7 @@ from minigrad.backends.placement import device_scope
 from minigrad.engine import Variable, as_array
 from minigrad.functions.loss import accuracy, softmax_cross_entropy
 from minigrad.links.link import Chain
-from minigrad.links.reporter import count_of, report
+from minigrad.links.reporter import label_count, report
 
 
 class Classifier(Chain):
@@ -17,7 +17,7 @@ class Classifier(Chain):
 
     `label_key` is the position or the keyword of the labels. A call leaves `y`, `loss` and `accuracy` as
     attributes, and reports the last two. Set `compute_accuracy` to False to skip `accfun`. The
-    default one leaves out the labels that the loss ignores, and any other that is no class.
+    default one leaves out the labels that the loss ignores, and any other that is not a class.
     """
 
     compute_accuracy = True
@@ -50,35 +50,34 @@ class Classifier(Chain):
         self.y = self.predictor(*inputs, **kwargs)
         self.loss = self.lossfun(self.y, labels)
         is_default = self.compute_accuracy and self.accfun is accuracy
-        t, counted = self._counted(as_array(labels), are_scores=is_default)
-        if is_default and counted is not None:
+        t, is_valid = self._valid_labels(as_array(labels), are_scores=is_default)
+        if is_default and is_valid is not None:
             with device_scope(t):
-                self.accuracy = accuracy(self.y, (t + 1) * counted - 1, ignore_label=-1)
+                self.accuracy = accuracy(self.y, (t + 1) * is_valid - 1, ignore_label=-1)
         elif self.compute_accuracy:
             self.accuracy = self.accfun(self.y, labels)
         for mean in (self.accuracy, self.loss):  # An Evaluator weighs the batch by their counts.
-            if counted is not None and isinstance(mean, Variable) and count_of(mean) is None:
+            if is_valid is not None and isinstance(mean, Variable) and label_count(mean) is None:
                 with device_scope(t):
-                    count = count_of(self.accuracy)
-                    vars(mean)["_count"] = counted.sum() if count is None else count
+                    count = label_count(self.accuracy)
+                    vars(mean)["_count"] = is_valid.sum() if count is None else count
         report({"loss": self.loss} | ({"accuracy": self.accuracy} if self.compute_accuracy else {}), self)
         return self.loss
 
-    def _counted(self, t: Any, are_scores: bool) -> tuple[Any, Any]:
-        """The labels as int64 and which are not ignored, or None for that if they are no classes.
+    def _valid_labels(self, t: Any, are_scores: bool) -> tuple[Any, Any]:
+        """The labels as int64, and a mask of those that count. It is None if they are not class numbers.
 
-        Only where `y` is known to hold one score for each class does its width limit the labels.
+        With `are_scores`, `y` has one score for each class, so a label must be less than its width.
         """
         y = as_array(self.y)
-        if not (
-            is_array(y) and is_array(t) and t.dtype.kind in "iu" and y.ndim > t.ndim > 0 and y.shape[1] > 1
-        ):
+        are_integers = is_array(t) and t.dtype.kind in "iu"
+        if not (are_integers and is_array(y) and y.ndim > t.ndim > 0 and y.shape[1] > 1):
             return t, None
         with device_scope(t):
             t = t.astype("int64", copy=False)
-            counted = t >= 0
+            is_valid = t >= 0
             if are_scores:
-                counted &= t < y.shape[1]
+                is_valid &= t < y.shape[1]
             if (ignored := getattr(self.loss, "_ignore_label", None)) is not None:
-                counted &= t != ignored
-        return t, counted
+                is_valid &= t != ignored
+        return t, is_valid

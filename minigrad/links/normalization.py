@@ -1,12 +1,13 @@
 """Normalization layers. `gamma` starts at 1 and `beta` at 0."""
 
 import copy
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 from minigrad import functions as F
 from minigrad._errors import bad_value, check_flags, integer
-from minigrad.backends.devices import Array, float_dtype, sum_dtype
+from minigrad.backends.devices import float_dtype, sum_dtype
 from minigrad.backends.settings import config
 from minigrad.engine import Tensor, Variable
 from minigrad.functions._arguments import feature_map, floats, some_axes
@@ -16,7 +17,7 @@ from minigrad.links.parameter import Parameter
 
 
 class BatchNormalization(Link):
-    """Batch statistics while `config.train` is true, and otherwise the running `avg_mean` and `avg_var`.
+    """Batch normalization. It uses the running `avg_mean` and `avg_var` while `config.train` is false.
 
     `size` is the shape of gamma. With no `size`, it is what `axis` leaves of the first input, or else
     that input's channels. The running statistics are at least float32, as a variance overflows float16.
@@ -45,9 +46,8 @@ class BatchNormalization(Link):
         check_flags(type(self).__name__, use_gamma=use_gamma, use_beta=use_beta)
         super().__init__()
         self.decay, self.eps, self.axis = decay, eps, axis
-        self._dtype = dtype = (
-            config.dtype if dtype is None else float_dtype("BatchNormalization", "dtype", dtype)
-        )
+        dtype = config.dtype if dtype is None else float_dtype("BatchNormalization", "dtype", dtype)
+        self._dtype = dtype
         self._initial_mean = _initializer(initial_avg_mean, 0, sum_dtype(dtype))
         self._initial_var = _initializer(initial_avg_var, 1, sum_dtype(dtype))
         with self.init_scope():
@@ -72,7 +72,7 @@ class BatchNormalization(Link):
         return (specs | {"use_gamma": self.gamma is not None, "use_beta": self.beta is not None}).items()
 
     def forward(self, x: Tensor, *, finetune: bool = False) -> Variable:
-        """With `finetune`, the running statistics become the plain mean over the batches seen that way."""
+        """The normalized `x`. With `finetune`, the running statistics are the mean over such batches."""
         check_flags(type(self).__name__, finetune=finetune)
         x = floats("BatchNormalization", "x", x)
         if self.avg_mean is None:
@@ -81,23 +81,14 @@ class BatchNormalization(Link):
             else:
                 reduced = some_axes("BatchNormalization", "axis", self.axis, x.ndim)
                 self._initialize_params([n for a, n in enumerate(x.shape) if a not in reduced])
-        mean: Array = self.avg_mean
-        var: Array = self.avg_var
+        operands, mean, var = (x, self.gamma, self.beta), self.avg_mean, self.avg_var
         if not config.train:
-            return F.fixed_batch_normalization(x, self.gamma, self.beta, mean, var, self.eps, self.axis)
+            return F.fixed_batch_normalization(*operands, mean, var, self.eps, self.axis)
+        normalize = functools.partial(F.batch_normalization, *operands, eps=self.eps, axis=self.axis)
         if config.in_recomputing:  # The first pass has counted this batch.
-            return F.batch_normalization(x, self.gamma, self.beta, eps=self.eps, axis=self.axis)
+            return normalize()
         decay = 1 - 1 / (self.N + 1) if finetune else self.decay
-        y = F.batch_normalization(
-            x,
-            self.gamma,
-            self.beta,
-            eps=self.eps,
-            running_mean=mean,
-            running_var=var,
-            decay=decay,
-            axis=self.axis,
-        )
+        y = normalize(running_mean=mean, running_var=var, decay=decay)
         if finetune and x.size:
             self.N += 1
         return y
@@ -107,8 +98,10 @@ class BatchNormalization(Link):
         self.N = 0
 
 
-class _PerSample(Link):
-    def __init__(self, size: int | None, eps: float, initial_gamma: Any, initial_beta: Any) -> None:
+class _PerSampleNorm(Link):
+    def __init__(
+        self, size: int | None = None, eps: float = 1e-5, initial_gamma: Any = None, initial_beta: Any = None
+    ) -> None:
         super().__init__()
         self.eps = eps
         with self.init_scope():
@@ -130,7 +123,7 @@ class _PerSample(Link):
         return x
 
 
-class GroupNormalization(_PerSample):
+class GroupNormalization(_PerSampleNorm):
     """`F.group_normalization` over `size` channels."""
 
     def __init__(
@@ -143,7 +136,7 @@ class GroupNormalization(_PerSample):
     ) -> None:
         super().__init__(size, eps, initial_gamma, initial_beta)
         self.groups = integer("GroupNormalization", "groups", groups, least=1)
-        for param in (self.gamma, self.beta):  # As in Chainer, the dtype is that of now, also with no `size`.
+        for param in (self.gamma, self.beta):  # As in Chainer, the dtype is fixed here, even with no `size`.
             param.initializer = _initializer(param.initializer, 0, param.dtype)
 
     def _checked(self, x: Tensor) -> Variable:
@@ -154,19 +147,14 @@ class GroupNormalization(_PerSample):
         return F.group_normalization(self._input(x), self.groups, self.gamma, self.beta, self.eps)
 
 
-class InstanceNormalization(_PerSample):
+class InstanceNormalization(_PerSampleNorm):
     """`F.instance_normalization` over `size` channels."""
-
-    def __init__(
-        self, size: int | None = None, eps: float = 1e-5, initial_gamma: Any = None, initial_beta: Any = None
-    ) -> None:
-        super().__init__(size, eps, initial_gamma, initial_beta)
 
     def forward(self, x: Tensor) -> Variable:
         return F.instance_normalization(self._input(x), self.gamma, self.beta, self.eps)
 
 
-class LayerNormalization(_PerSample):
+class LayerNormalization(_PerSampleNorm):
     """`F.layer_normalization` over rows of `size`. As in Chainer, `eps` is not the function's default."""
 
     def __init__(

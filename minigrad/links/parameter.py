@@ -31,9 +31,9 @@ class Parameter(Variable):
     _sharers: list[weakref.ref[Parameter]] | None = None
     _awaits_zeros = False
     # While there is no update rule: whether `disable_update` was called, and whether one was taken away.
-    _awaits_disabling = _had_rule = False
-    # Whether the rule is disabled only because a save found None there. `setup` thaws it, as it would None.
-    _stands_for_none = False
+    _pending_disable = _had_rule = False
+    # Whether the rule is disabled only because it replaces None. `setup` enables it, as it would None.
+    _is_placeholder_rule = False
 
     def __init__(
         self, initializer: Any = None, shape: int | Shape | None = None, name: str | None = None
@@ -78,36 +78,34 @@ class Parameter(Variable):
     data = array
 
     def _share(self) -> Self:
-        """A copy on the same array, or on the one that either of them gets first."""
+        """A copy that shares the array. With no array yet, both will share the first that either gets."""
         other = copy.copy(self)
         if self._array is None:
             other._sharers = self._sharers = sharers = self._sharers or [weakref.ref(self)]
-            sharers[:] = [
-                *(reference for reference in sharers if reference() is not None),
-                weakref.ref(other),
-            ]
+            sharers[:] = [reference for reference in sharers if reference() is not None]
+            sharers.append(weakref.ref(other))
         return other
 
     @property
     def _is_frozen(self) -> bool:
         """Whether optimizers and their hooks must leave it alone."""
         rule = self.update_rule
-        is_disabled = self._awaits_disabling or self._had_rule if rule is None else not rule.enabled
+        is_disabled = self._pending_disable or self._had_rule if rule is None else not rule.enabled
         return is_disabled or not self.requires_grad
 
     def _enable(self, enabled: bool) -> None:
         if self.update_rule is None:
-            self._awaits_disabling, self._had_rule = not enabled, False
+            self._pending_disable, self._had_rule = not enabled, False
         else:
-            self.update_rule.enabled, self._stands_for_none = enabled, False
+            self.update_rule.enabled, self._is_placeholder_rule = enabled, False
 
     def _replace_rule(self, rule: Any) -> None:
         """Take an optimizer's new rule, which is disabled if the parameter was."""
         old = self.update_rule
-        if self._awaits_disabling if old is None else not (old.enabled or self._stands_for_none):
+        if self._pending_disable if old is None else not (old.enabled or self._is_placeholder_rule):
             rule.enabled = False
         self.update_rule, self._had_rule = rule, True
-        self._awaits_disabling = self._stands_for_none = False
+        self._pending_disable = self._is_placeholder_rule = False
 
     def cleargrad(self) -> None:
         """Set the gradient to None."""
@@ -143,7 +141,7 @@ class Parameter(Variable):
 
     @property
     def device(self) -> Device:
-        """Where the array is, or will be made."""
+        """The device that has the array, or will make it."""
         return self._device if self._array is None else device_of(self._array)
 
     def to_device(self, device: Any) -> None:
@@ -159,7 +157,7 @@ class Parameter(Variable):
         return {name: value for name, value in super().__getstate__().items() if name != "_sharers"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The first release pickled the partial shape under another name.
+        # Version 0.1 pickled the partial shape under another name.
         super().__setstate__({"_partial_shape" if k == "_outline" else k: v for k, v in state.items()})
 
     def _known_shape(self) -> PartialShape | None:

@@ -17,7 +17,7 @@ from minigrad.engine import Variable, as_array
 __all__ = ["DictSummary", "Reporter", "Summary", "get_current_reporter", "report", "report_scope"]
 
 
-_entered: ContextVar[tuple["Reporter", ...]] = ContextVar("minigrad.reporters", default=())
+_reporter_stack: ContextVar[tuple["Reporter", ...]] = ContextVar("minigrad.reporters", default=())
 
 
 class Reporter:
@@ -29,11 +29,11 @@ class Reporter:
         self._observers: dict[int, tuple[str, object]] = {}
 
     def __enter__(self) -> Self:
-        _entered.set((*_entered.get(), self))
+        _reporter_stack.set((*_reporter_stack.get(), self))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _entered.set(_entered.get()[:-1])
+        _reporter_stack.set(_reporter_stack.get()[:-1])
 
     @contextlib.contextmanager
     def scope(self, observation: dict[str, Any]) -> Iterator[None]:
@@ -46,7 +46,7 @@ class Reporter:
             self.observation = before
 
     def add_observer(self, name: str, observer: object) -> None:
-        """What `observer`, usually a link, reports as "key" will be stored as "name/key"."""
+        """Name an observer, usually a link. What it reports as "key" is stored as "name/key"."""
         self._observers[id(observer)] = name, observer
 
     def add_observers(self, prefix: str, observers: Iterable[tuple[str, object]]) -> None:
@@ -57,26 +57,25 @@ class Reporter:
     def report(self, values: Mapping[str, Any], observer: object = None) -> None:
         """Store values. A Variable is stored without its graph, unless `config.keep_graph_on_report`."""
         if observer is not None and id(observer) not in self._observers:
-            raise KeyError(
-                f"report: the observer must be given to add_observer first, got a {type(observer).__name__}"
-            )
+            kind = type(observer).__name__
+            raise KeyError(f"report: the observer must be given to add_observer first, got a {kind}")
         prefix = "" if observer is None else f"{self._observers[id(observer)][0]}/"
         for key, value in values.items():
-            cut = isinstance(value, Variable) and not config.keep_graph_on_report
-            self.observation[f"{prefix}{key}"] = copy.copy(value) if cut else value
+            detach = isinstance(value, Variable) and not config.keep_graph_on_report
+            self.observation[f"{prefix}{key}"] = copy.copy(value) if detach else value
 
 
 def get_current_reporter() -> Reporter:
-    """The reporter of the innermost `with` block of this thread or task. With none, an IndexError."""
-    if not _entered.get():
+    """The reporter of the innermost `with` block of this thread or task. Raises IndexError if none."""
+    if not _reporter_stack.get():
         raise IndexError("there is no current Reporter: enter one first, with `with reporter:`")
-    return _entered.get()[-1]
+    return _reporter_stack.get()[-1]
 
 
 def report(values: Mapping[str, Any], observer: object = None) -> None:
     """`Reporter.report` of the current reporter. With none, do nothing."""
-    if _entered.get():
-        _entered.get()[-1].report(values, observer)
+    if _reporter_stack.get():
+        _reporter_stack.get()[-1].report(values, observer)
 
 
 def report_scope(observation: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
@@ -84,8 +83,8 @@ def report_scope(observation: dict[str, Any]) -> contextlib.AbstractContextManag
     return get_current_reporter().scope(observation)
 
 
-def count_of(value: Any) -> Any:
-    """How many labels a reported mean is over, or None if it does not say. It may be on a GPU."""
+def label_count(value: Any) -> Any:
+    """The number of labels in a reported mean, or None if it is not known. It may be on a GPU."""
     return getattr(value, "_count", None) if isinstance(value, Variable) else None
 
 
@@ -100,9 +99,8 @@ class Summary:
     def add(self, value: Any, weight: Any = 1) -> None:
         """Count one number, which may be an array or a Variable with no axes."""
         with device_scope(as_array(value)):
-            value, weight = (
-                x.astype(float) if is_cuda(x) else float(x) for x in map(as_array, (value, weight))
-            )
+            value, weight = as_array(value), as_array(weight)
+            value, weight = (x.astype(float) if is_cuda(x) else float(x) for x in (value, weight))
             self._x, self._x2 = self._x + weight * value, self._x2 + weight * value * value
             self._n = self._n + weight
 

@@ -11,10 +11,9 @@ from minigrad.backends.placement import Scope, device_scope, using_device
 from minigrad.engine import Variable
 from minigrad.links.link import Link
 from minigrad.links.parameter import Parameter
-from minigrad.links.slots import Slot, Stateful, attribute_slot
+from minigrad.links.state import Field, Stateful, attribute_field
 from minigrad.optimizers.hookable import Hook, Hookable, never_writes
 from minigrad.optimizers.hyperparameters import Hyperparameter
-from minigrad.optimizers.kernels import kernels
 from minigrad.optimizers.rules import UpdateRule, copy_gradient
 
 __all__ = ["Optimizer", "UpdateRule"]
@@ -45,7 +44,7 @@ class Optimizer(Hookable, Stateful):
         """
         if not isinstance(link, Link):
             raise bad_type(type(self).__name__, "link", "be a Link", type(link).__name__)
-        params = link._trainable(type(self).__name__)
+        params = link._checked_params(type(self).__name__)
         self.target, self.t, self.epoch, self._hooks = link, 0, 0, {}
         for _, param in params:
             param._replace_rule(self.create_update_rule())
@@ -77,9 +76,9 @@ class Optimizer(Hookable, Stateful):
             self._rule(param)._check(type(self).__name__, paths[param], param)
         pooled(self.call_hooks, "pre")  # They make new gradients, and fresh memory costs page faults.
         self.t += 1
-        params = unfrozen(paths)  # A hook may have frozen or thawed some.
+        params = unfrozen(paths)  # A hook may have frozen or unfrozen some.
         _fill_gradients(params)
-        with self._together(params):
+        with self._batched_launch(params):
             for param in params:
                 self._rule(param).update(param)
         self.call_hooks("post")
@@ -87,13 +86,13 @@ class Optimizer(Hookable, Stateful):
     def call_hooks(self, timing: str = "pre") -> None:
         """Run the optimizer's own "pre" or "post" hooks, as `update` does."""
         for hook in self._hooks_at(timing):
-            is_for_each, is_ours = getattr(hook, "call_for_each_param", False), never_writes(hook)
+            per_param, is_read_only = getattr(hook, "call_for_each_param", False), never_writes(hook)
             # A user's hook that walks the link by itself may read any gradient, and write into it.
-            params = unfrozen(self._paths()) if is_for_each or is_ours else list(self._paths())
-            for param in () if is_ours else params:
+            params = unfrozen(self._paths()) if per_param or is_read_only else list(self._paths())
+            for param in () if is_read_only else params:
                 copy_gradient(param)
             _fill_gradients(params)
-            if is_for_each:
+            if per_param:
                 for param in params:
                     with device_scope(param.array):
                         hook(self._rule(param), param)
@@ -101,27 +100,28 @@ class Optimizer(Hookable, Stateful):
                 with using_device(self._link().device):
                     hook(self)
 
-    def _together(self, params: list[Parameter]) -> Scope:
-        """A GPU updates all in one launch, if no update looks at the result of one or shares its memory."""
-        if not params or not is_cuda(params[0].array):
-            return contextlib.nullcontext()
-        memories = {id(param.array if param.array.base is None else param.array.base) for param in params}
-        if len(memories) == len(params) and all(self._rule(p)._can_wait(p) for p in params):
-            return kernels(params[0].array).together()
+    def _batched_launch(self, params: list[Parameter]) -> Scope:
+        """A scope that joins GPU updates into one launch, if none reads another's result or memory."""
+        if params and is_cuda(params[0].array):
+            from minigrad.optimizers import cuda
+
+            buffers = {id(p.array if p.array.base is None else p.array.base) for p in params}
+            if len(buffers) == len(params) and all(self._rule(p)._can_batch(p) for p in params):
+                return cuda.batched()
         return contextlib.nullcontext()
 
     def _paths(self) -> dict[Parameter, str]:
-        """Each parameter that has a shape, once."""
-        pairs = self._link()._trainable(type(self).__name__)
+        """The path of each parameter that has a shape. A tied parameter appears once."""
+        pairs = self._link()._checked_params(type(self).__name__)
         return {param: path for path, param in pairs if param.is_initialized}
 
     def _rule(self, param: Parameter) -> UpdateRule:
         if param.update_rule is None:
             # A link that was added after setup is trained. Assigning None is how Chainer programs freeze one.
-            was_taken = param._had_rule
+            was_removed = param._had_rule
             param._replace_rule(rule := self.create_update_rule())
-            if was_taken:
-                rule.enabled, param._stands_for_none = False, True
+            if was_removed:
+                rule.enabled, param._is_placeholder_rule = False, True
         return param.update_rule
 
     def _link(self) -> Link:
@@ -129,12 +129,12 @@ class Optimizer(Hookable, Stateful):
             raise RuntimeError(f"{type(self).__name__}: call setup(link) first")
         return self.target
 
-    def _own_slots(self) -> dict[str, Slot]:
-        return {name: attribute_slot(self, name) for name in ("t", "epoch")}
+    def _own_fields(self) -> dict[str, Field]:
+        return {name: attribute_field(self, name) for name in ("t", "epoch")}
 
     def _saved_parts(self) -> Iterator[tuple[str, UpdateRule]]:
-        for path, param in self._link()._trainable(type(self).__name__):
-            with self._rule(param)._serving(param) as rule:
+        for path, param in self._link()._checked_params(type(self).__name__):
+            with self._rule(param)._bound_to(param) as rule:
                 yield path[1:], rule
 
 

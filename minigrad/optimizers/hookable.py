@@ -9,7 +9,7 @@ Hook = Callable[..., Any]
 
 
 def never_writes(hook: Hook) -> bool:
-    """Whether it is known to leave gradient arrays as they are. A subclass does not inherit that."""
+    """Whether `hook` is known to leave gradient arrays as they are. A subclass does not inherit that."""
     return "_never_writes" in vars(type(hook))
 
 

@@ -15,7 +15,7 @@ __all__ = ["GradientClipping", "WeightDecay"]
 
 
 class WeightDecay:
-    """`g += rate * w`, the gradient of the penalty `rate / 2 * sum(w**2)`.
+    """Weight decay: `g += rate * w`, the gradient of the penalty `rate / 2 * sum(w**2)`.
 
     Add it to an optimizer for all parameters, or to `param.update_rule` for one. `rate` may be assigned.
     """
@@ -63,10 +63,10 @@ class GradientClipping:
         params = [p for p in unfrozen(opt._paths()) if p.grad is not None]
         if not params or self.threshold == math.inf:
             return
-        threshold, home = positive(self.name, "threshold", self.threshold), params[0].device
-        squares = [home.send(_squared_norm(p)) for p in params]
+        threshold, device = positive(self.name, "threshold", self.threshold), params[0].device
+        squares = [device.send(_squared_norm(p)) for p in params]
         with device_scope(squares[0]):
-            factor = threshold / home.xp.maximum(home.xp.sqrt(sum(squares)), threshold)
+            factor = threshold / device.xp.maximum(device.xp.sqrt(sum(squares)), threshold)
         # On a GPU, looking at the factor would wait for all the work before it.
         if not is_cuda(factor) and factor == 1:
             return

@@ -7,10 +7,10 @@ from typing import Any
 
 
 class Hyperparameter:
-    """Values as attributes. One that is not set here is read from `parent`.
+    """Hyperparameter values, as attributes. One that is not set here is read from `parent`.
 
     An optimizer's `hyperparam` is the parent of each `param.update_rule.hyperparam`, so a value assigned
-    to the second holds for that parameter alone. A value out of range is refused when it is assigned.
+    to a rule's applies to that parameter alone. A value out of range is refused when it is assigned.
     """
 
     def __init__(self, parent: Hyperparameter | None = None) -> None:

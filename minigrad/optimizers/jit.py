@@ -9,23 +9,22 @@ from minigrad.backends import blocks
 from minigrad.backends.compiler import exact_kernel, kernel
 from minigrad.backends.devices import Array
 from minigrad.backends.threads import run
-from minigrad.optimizers import cpu
 
 F = TypeVar("F", bound=Callable[..., None])
 
 
 def _threaded(function: F) -> F:
-    """Compile a kernel whose arguments are flat arrays and then numbers, and run it in blocks."""
+    """Compile a kernel whose arguments are flat arrays and then scalars, and run it in blocks."""
     compiled = exact_kernel(function)
 
     def update(w: Array, *others: Any) -> None:
         arrays = [w, *(other for other in others if isinstance(other, np.ndarray))]
         real = w.dtype.type
-        numbers = [tuple(map(real, n)) if type(n) is tuple else real(n) for n in others[len(arrays) - 1 :]]
+        scalars = [tuple(map(real, n)) if type(n) is tuple else real(n) for n in others[len(arrays) - 1 :]]
         if w.size < 2 * blocks.STREAM:
-            compiled(*arrays, *numbers)  # Most parameters are small, and the pool would double their cost.
+            compiled(*arrays, *scalars)  # Most parameters are small, and the pool would double their cost.
         else:
-            run(lambda span: compiled(*(a[span.slice] for a in arrays), *numbers), blocks.stream(w.size, 1))
+            run(lambda span: compiled(*(a[span.slice] for a in arrays), *scalars), blocks.stream(w.size, 1))
 
     return cast(F, update)
 
@@ -44,30 +43,30 @@ def momentum(w: Array, g: Array, v: Array, lr: float, momentum: float) -> None:
 
 
 @_threaded
-def adam(w: Array, g: Array, m: Array, v: Array, numbers: tuple[float, ...]) -> None:
-    rate, pull1, pull2, eps, keep = numbers
+def adam(w: Array, g: Array, m: Array, v: Array, scalars: tuple[float, ...]) -> None:
+    rate, mix1, mix2, eps, decay = scalars
     for i in range(w.size):
-        m[i] += pull1 * (g[i] - m[i])
-        v[i] += pull2 * (g[i] * g[i] - v[i])
-        w[i] = keep * w[i] - rate * m[i] / (np.sqrt(v[i]) + eps)
+        m[i] += mix1 * (g[i] - m[i])
+        v[i] += mix2 * (g[i] * g[i] - v[i])
+        w[i] = decay * w[i] - rate * m[i] / (np.sqrt(v[i]) + eps)
 
 
 @_threaded
-def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, numbers: tuple[float, ...]) -> None:
-    rate, pull1, pull2, eps, keep, low, high = numbers
+def bounded_adam(w: Array, g: Array, m: Array, v: Array, vhat: Array, scalars: tuple[float, ...]) -> None:
+    rate, mix1, mix2, eps, decay, low, high = scalars
     for i in range(w.size):
-        m[i] += pull1 * (g[i] - m[i])
-        v[i] += pull2 * (g[i] * g[i] - v[i])
+        m[i] += mix1 * (g[i] - m[i])
+        v[i] += mix2 * (g[i] * g[i] - v[i])
         vhat[i] = np.maximum(vhat[i], v[i])
-        w[i] = keep * w[i] - np.minimum(np.maximum(rate / (np.sqrt(vhat[i]) + eps), low), high) * m[i]
+        w[i] = decay * w[i] - np.minimum(np.maximum(rate / (np.sqrt(vhat[i]) + eps), low), high) * m[i]
 
 
 @_threaded
-def rmsprop(w: Array, g: Array, ms: Array, numbers: tuple[float, ...]) -> None:
-    lr, alpha, pull, inner, outer = numbers
+def rmsprop(w: Array, g: Array, ms: Array, scalars: tuple[float, ...]) -> None:
+    lr, alpha, mix, eps_in, eps_out = scalars
     for i in range(w.size):
-        ms[i] = alpha * ms[i] + pull * g[i] * g[i]
-        w[i] -= lr * g[i] / (np.sqrt(ms[i] + inner) + outer)
+        ms[i] = alpha * ms[i] + mix * g[i] * g[i]
+        w[i] -= lr * g[i] / (np.sqrt(ms[i] + eps_in) + eps_out)
 
 
 def squared_norm(g: Array) -> Array:
@@ -83,6 +82,3 @@ def _squared_norm(g: Array) -> float:
     for i in range(g.size):
         total += np.float64(g[i]) ** 2
     return total
-
-
-together = cpu.together

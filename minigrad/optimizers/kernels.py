@@ -1,6 +1,5 @@
-"""Updates in place, on flat arrays of one dtype: the weights, their gradient and the state, then numbers."""
+"""The update kernels. Each takes flat arrays of one dtype (weights, gradient, state), and then scalars."""
 
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
 from minigrad.backends.devices import Array
@@ -8,16 +7,13 @@ from minigrad.backends.dispatch import Family
 
 
 class Kernels(Protocol):
-    def together(self) -> AbstractContextManager[None]:
-        """The updates inside may be put off until its end, and then made in any order."""
-
     def sgd(self, w: Array, g: Array, lr: float) -> None: ...
     def momentum(self, w: Array, g: Array, v: Array, lr: float, momentum: float) -> None: ...
-    def adam(self, w: Array, g: Array, m: Array, v: Array, numbers: tuple[float, ...]) -> None: ...
+    def adam(self, w: Array, g: Array, m: Array, v: Array, scalars: tuple[float, ...]) -> None: ...
     def bounded_adam(
-        self, w: Array, g: Array, m: Array, v: Array, vhat: Array, numbers: tuple[float, ...]
+        self, w: Array, g: Array, m: Array, v: Array, vhat: Array, scalars: tuple[float, ...]
     ) -> None: ...
-    def rmsprop(self, w: Array, g: Array, ms: Array, numbers: tuple[float, ...]) -> None: ...
+    def rmsprop(self, w: Array, g: Array, ms: Array, scalars: tuple[float, ...]) -> None: ...
     def squared_norm(self, g: Array) -> Array: ...
 
 

@@ -23,7 +23,7 @@ def _checked(op: str, name: str, value: Any) -> Any:
     return real(op, name, value, 0, 1 if is_fraction else math.inf)
 
 
-class _Method(Optimizer):
+class _FusedOptimizer(Optimizer):
     _rule_class: type[FusedRule]
 
     def __init__(self, op: str, **values: Any) -> None:
@@ -41,8 +41,8 @@ class SGDRule(FusedRule):
         kernels.sgd(w, g, self.hyperparam.lr)
 
 
-class SGD(_Method):
-    """`w -= lr * g`."""
+class SGD(_FusedOptimizer):
+    """Stochastic gradient descent: `w -= lr * g`."""
 
     _rule_class = SGDRule
     lr = HyperparameterProxy("lr")
@@ -52,15 +52,14 @@ class SGD(_Method):
 
 
 class MomentumSGDRule(FusedRule):
-    def _state_names(self) -> tuple[str, ...]:
-        return ("v",)
+    _state_keys = ("v",)
 
     def _step(self, kernels: Kernels, w: Array, g: Array, *state: Array) -> None:
         kernels.momentum(w, g, state[0], self.hyperparam.lr, self.hyperparam.momentum)
 
 
-class MomentumSGD(_Method):
-    """`v = momentum * v - lr * g`, then `w += v`. The rate is inside the velocity."""
+class MomentumSGD(_FusedOptimizer):
+    """SGD with momentum: `v = momentum * v - lr * g`, then `w += v`. The velocity includes the rate."""
 
     _rule_class = MomentumSGDRule
     lr = HyperparameterProxy("lr")
@@ -71,17 +70,16 @@ class MomentumSGD(_Method):
 
 
 class RMSpropRule(FusedRule):
-    def _state_names(self) -> tuple[str, ...]:
-        return ("ms",)
+    _state_keys = ("ms",)
 
     def _step(self, kernels: Kernels, w: Array, g: Array, *state: Array) -> None:
         hp = self.hyperparam
-        inner, outer = (hp.eps, 0.0) if hp.eps_inside_sqrt else (0.0, hp.eps)
-        kernels.rmsprop(w, g, state[0], (hp.lr, hp.alpha, 1 - hp.alpha, inner, outer))
+        eps_in, eps_out = (hp.eps, 0.0) if hp.eps_inside_sqrt else (0.0, hp.eps)
+        kernels.rmsprop(w, g, state[0], (hp.lr, hp.alpha, 1 - hp.alpha, eps_in, eps_out))
 
 
-class RMSprop(_Method):
-    """`ms = alpha * ms + (1 - alpha) * g**2`, then `w -= lr * g / (sqrt(ms) + eps)`.
+class RMSprop(_FusedOptimizer):
+    """RMSprop: `ms = alpha * ms + (1 - alpha) * g**2`, then `w -= lr * g / (sqrt(ms) + eps)`.
 
     With `eps_inside_sqrt` the divisor is `sqrt(ms + eps)`.
     """
@@ -119,9 +117,9 @@ class AdamRule(FusedRule):
     def _step(self, kernels: Kernels, w: Array, g: Array, *state: Array) -> None:
         hp = self.hyperparam
         eta = hp.eta
-        numbers = eta * self.alpha_t, 1 - hp.beta1, 1 - hp.beta2, hp.eps, 1 - eta * hp.weight_decay_rate
+        scalars = eta * self.alpha_t, 1 - hp.beta1, 1 - hp.beta2, hp.eps, 1 - eta * hp.weight_decay_rate
         if not (hp.amsgrad or hp.adabound):
-            kernels.adam(w, g, state[0], state[1], numbers)
+            kernels.adam(w, g, state[0], state[1], scalars)
             return
         low, high = 0.0, math.inf
         if hp.adabound:
@@ -129,18 +127,18 @@ class AdamRule(FusedRule):
             final = eta * hp.final_lr * (hp.alpha / self.initial_alpha if self.initial_alpha else 1)
             low, high = final * (1 - 1 / (hp.gamma * self.t + 1)), final * (1 + 1 / (hp.gamma * self.t))
         vhat = state[2] if hp.amsgrad else array_module(w).zeros_like(w)  # The larger of v and 0 is v.
-        kernels.bounded_adam(w, g, state[0], state[1], vhat, (*numbers, low, high))
+        kernels.bounded_adam(w, g, state[0], state[1], vhat, (*scalars, low, high))
 
 
-class Adam(_Method):
-    """`w -= eta * (alpha_t * m / (sqrt(v) + eps) + weight_decay_rate * w)`.
+class Adam(_FusedOptimizer):
+    """Adam: `w -= eta * (alpha_t * m / (sqrt(v) + eps) + weight_decay_rate * w)`.
 
     `m` and `v` are the running means of g and g**2, and `alpha_t` is
     `alpha * sqrt(1 - beta2**t) / (1 - beta1**t)`.
-    Unlike in PyTorch, `eps` meets the uncorrected `v` and the decay is not scaled by `alpha`.
+    Unlike in PyTorch, `eps` is added before the bias correction, and the decay is not scaled by `alpha`.
 
     `amsgrad` divides by the largest `v` so far. `adabound` clips `alpha_t / (sqrt(v) + eps)` to bounds
-    that close in on `final_lr` over about `1 / gamma` steps.
+    that approach `final_lr` over about `1 / gamma` steps.
     """
 
     _rule_class = AdamRule

@@ -1,4 +1,4 @@
-"""Update rules: one parameter's share of an optimizer."""
+"""Update rules: the state and the update step of one parameter."""
 
 import contextlib
 import copy
@@ -13,7 +13,7 @@ from minigrad.backends.devices import Array, is_cuda, is_writable, sum_dtype, wi
 from minigrad.backends.placement import device_scope, one_device
 from minigrad.engine import Variable, loss_scale, set_gradient
 from minigrad.links.parameter import Parameter
-from minigrad.links.slots import Slot, Stateful, attribute_slot
+from minigrad.links.state import Field, Stateful, attribute_field
 from minigrad.optimizers.hookable import Hookable, never_writes
 from minigrad.optimizers.hyperparameters import Hyperparameter
 from minigrad.optimizers.kernels import Kernels, kernels
@@ -81,7 +81,7 @@ class UpdateRule(Hookable, Stateful):
             if param.grad.shape != param.shape:
                 raise bad_value(op, f"grad of {path}", f"have shape {param.shape}", param.grad.shape)
 
-    def _can_wait(self, param: Parameter) -> bool:
+    def _can_batch(self, param: Parameter) -> bool:
         """Whether `update` does nothing after it has called a kernel."""
         return False
 
@@ -96,28 +96,28 @@ class UpdateRule(Hookable, Stateful):
         return None, None
 
     @contextlib.contextmanager
-    def _serving(self, param: Parameter) -> Iterator[Self]:
-        """Know `param` while the optimizer is saved or loaded. Holding it for longer would make a cycle."""
+    def _bound_to(self, param: Parameter) -> Iterator[Self]:
+        """Hold `param` while the optimizer is saved or loaded. Holding it for longer would make a cycle."""
         self._param = param
         try:
             yield self
         finally:
             vars(self).pop("_param", None)
 
-    def _own_slots(self) -> dict[str, Slot]:
+    def _own_fields(self) -> dict[str, Field]:
         if (param := self._param) is None:
             raise bad_type("serialize", "an update rule", "be saved with its optimizer", "one alone")
-        slots = {"t": attribute_slot(self, "t")}
+        fields = {"t": attribute_field(self, "t")}
         for name in self._state_names():
-            slots[name] = Slot(
+            fields[name] = Field(
                 self.state.get(name),
                 functools.partial(self._restore, param, name),
                 *self._state_layout(param),
                 counter="t",
-                awaits_shape=param.array is None,
-                marks_none=self.enabled,  # Chainer asks for every key of an enabled rule.
+                is_shapeless=param.array is None,
+                saves_none=self.enabled,  # Chainer asks for every key of an enabled rule.
             )
-        return slots
+        return fields
 
     def _restore(self, param: Parameter, name: str, array: Array | None) -> None:
         if array is None:
@@ -132,13 +132,15 @@ class FusedRule(UpdateRule):
     It only reads the gradient, and divides a loss scale out by itself.
     """
 
+    _state_keys: tuple[str, ...] = ()
+
     def _state_names(self) -> tuple[str, ...]:
-        return ()
+        return self._state_keys
 
     def _state_layout(self, param: Parameter) -> tuple[Any, Any]:
         return sum_dtype(param.dtype), param._known_shape()
 
-    def _can_wait(self, param: Parameter) -> bool:
+    def _can_batch(self, param: Parameter) -> bool:
         is_plain = type(self).update is UpdateRule.update and type(self).update_core is FusedRule.update_core
         in_place = param.array.flags.c_contiguous and param.dtype != np.float16
         return is_plain and in_place and not self._hooks

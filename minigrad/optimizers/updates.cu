@@ -1,12 +1,12 @@
-// One formula on many parameters. Each has a run of blocks, and a block has EACH values for each thread.
-constexpr int EACH = 4;
+// One formula on many parameters. Each parameter has a range of thread blocks.
+constexpr int VALUES_PER_THREAD = 4;
 
 struct Entry {
     int64 first_block, size;
     T* w;
     const T* g;
     T* state[3];
-    double numbers[7];
+    double scalars[7];
 };
 
 // One value of each state array.
@@ -17,7 +17,7 @@ struct State {
     __device__ T& operator()(int k) const { return entry.state[k][i]; }
 };
 
-// Calls formula(w, g, state, numbers) on this thread's values.
+// Calls formula(w, g, state, scalars) on this thread's values.
 // With no table, `only` is the one entry.
 template <class Formula>
 __device__ void update(const Entry& only, const Entry* table, int64 count, Formula formula) {
@@ -27,13 +27,13 @@ __device__ void update(const Entry& only, const Entry* table, int64 count, Formu
         (table[middle].first_block <= blockIdx.x ? low : high) = middle;
     }
     const Entry entry = table ? table[low] : only;
-    Sum numbers[7];
+    Sum scalars[7];
 #pragma unroll
-    for (int k = 0; k < 7; ++k) numbers[k] = Sum(entry.numbers[k]);
-    int64 start = (blockIdx.x - entry.first_block) * BLOCK * EACH;
-    for (int64 i = start + threadIdx.x; i < min(start + BLOCK * EACH, entry.size); i += BLOCK) {
+    for (int k = 0; k < 7; ++k) scalars[k] = Sum(entry.scalars[k]);
+    int64 start = (blockIdx.x - entry.first_block) * BLOCK * VALUES_PER_THREAD;
+    for (int64 i = start + threadIdx.x; i < min(start + BLOCK * VALUES_PER_THREAD, entry.size); i += BLOCK) {
         Sum w = entry.w[i];
-        formula(w, Sum(entry.g[i]), State{entry, i}, numbers);
+        formula(w, Sum(entry.g[i]), State{entry, i}, scalars);
         entry.w[i] = T(w);
     }
 }
@@ -43,36 +43,36 @@ __device__ inline Sum store(T& place, Sum value) {
     return value;
 }
 
-__device__ inline Sum pull(T& mean, Sum share, Sum value) {
-    return store(mean, Sum(mean) + share * (value - Sum(mean)));
+__device__ inline Sum update_mean(T& mean, Sum mix, Sum value) {
+    return store(mean, Sum(mean) + mix * (value - Sum(mean)));
 }
 
-// numbers: lr
+// scalars: lr
 extern "C" __global__ void sgd(const Entry only, const int64* table, int64 count) {
     update(only, reinterpret_cast<const Entry*>(table), count, [](Sum& w, Sum g, State, const Sum* n) {
         w -= n[0] * g;
     });
 }
 
-// numbers: lr, momentum
+// scalars: lr, momentum
 extern "C" __global__ void momentum(const Entry only, const int64* table, int64 count) {
     update(only, reinterpret_cast<const Entry*>(table), count, [](Sum& w, Sum g, State state, const Sum* n) {
         w += store(state(0), Sum(state(0)) * n[1] - n[0] * g);
     });
 }
 
-// numbers: rate, pull1, pull2, eps, keep
+// scalars: rate, mix1, mix2, eps, decay
 extern "C" __global__ void adam(const Entry only, const int64* table, int64 count) {
     update(only, reinterpret_cast<const Entry*>(table), count, [](Sum& w, Sum g, State state, const Sum* n) {
-        Sum m = pull(state(0), n[1], g), v = pull(state(1), n[2], g * g);
+        Sum m = update_mean(state(0), n[1], g), v = update_mean(state(1), n[2], g * g);
         w = n[4] * w - n[0] * m / (sqrt(v) + n[3]);
     });
 }
 
-// numbers: those of adam, then the step's low and high bounds
+// scalars: those of adam, then the step's low and high bounds
 extern "C" __global__ void bounded_adam(const Entry only, const int64* table, int64 count) {
     update(only, reinterpret_cast<const Entry*>(table), count, [](Sum& w, Sum g, State state, const Sum* n) {
-        Sum m = pull(state(0), n[1], g), v = pull(state(1), n[2], g * g), largest = state(2);
+        Sum m = update_mean(state(0), n[1], g), v = update_mean(state(1), n[2], g * g), largest = state(2);
         Sum step = n[0] / (sqrt(store(state(2), v <= largest ? largest : v)) + n[3]);
         if (step < n[5]) step = n[5];
         if (step > n[6]) step = n[6];
@@ -80,7 +80,7 @@ extern "C" __global__ void bounded_adam(const Entry only, const int64* table, in
     });
 }
 
-// numbers: lr, alpha, 1 - alpha, and eps inside and outside the root
+// scalars: lr, alpha, 1 - alpha, and eps inside and outside the root
 extern "C" __global__ void rmsprop(const Entry only, const int64* table, int64 count) {
     update(only, reinterpret_cast<const Entry*>(table), count, [](Sum& w, Sum g, State state, const Sum* n) {
         Sum ms = store(state(0), n[1] * Sum(state(0)) + n[2] * g * g);

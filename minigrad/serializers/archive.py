@@ -1,8 +1,9 @@
-"""The npz format: a zip archive of npy entries. Not `numpy.load`, which reads an entry before checking it."""
+"""The npz format: a zip archive of npy entries. `numpy.load` would read an entry before any check."""
 
 import contextlib
 import io
 import math
+import os
 import re
 import tokenize
 import zipfile
@@ -11,12 +12,15 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from minigrad._errors import bad_type
 from minigrad.backends.devices import Array, Shape
+
+File = str | os.PathLike[str] | IO[bytes]
 
 # The kinds of dtype that a file may hold: booleans, numbers and text.
 KINDS = "biufcUS"
 # What zipfile and NumPy raise on damaged bytes. A wrong offset, for one, ends in an OSError from seek.
-DAMAGE = (
+READ_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
     *(tokenize.TokenError, SyntaxError, TypeError, ValueError, OverflowError),
 )
@@ -29,9 +33,17 @@ _ENDS_WITH_NONE = re.compile(rb"\](q.|\x94)?Nat(q.|\x94)?b\.\Z", re.DOTALL)
 # The first entry's zip comment. Version 0.1 wrote none, and called no `serialize` of a link or optimizer.
 _FORMAT = b"minigrad 2"
 # Bytes that hold the longest header that NumPy accepts, or a whole entry of None.
-_HEAD = 1 << 14
-# How many times each method can shrink data.
-_MOST_SHRINKING = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
+_HEADER_BYTES = 1 << 14
+_MAX_RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}  # of compression, for each method
+
+
+def file_name(op: str, file: Any, method: str) -> str:
+    """The file's name for error messages. An open file must have `method`."""
+    if isinstance(file, str | os.PathLike):
+        return os.fspath(file)
+    if not hasattr(file, method) or isinstance(file, io.TextIOBase):
+        raise bad_type(op, "file", "be a path or a file that is open in binary mode", type(file).__name__)
+    return str(getattr(file, "name", "the file"))
 
 
 def write(stream: IO[bytes], arrays: dict[str, Array | None], compression: bool) -> None:
@@ -61,26 +73,26 @@ class Header(NamedTuple):
 
 
 class Reader(contextlib.AbstractContextManager["Reader"]):
-    """An open archive. Its methods raise one of `DAMAGE`."""
+    """An open archive. Its methods raise one of `READ_ERRORS`."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._archive = zipfile.ZipFile(stream)
         stream.seek(0, io.SEEK_END)
         self._size = stream.tell()
         self.keys = {name.removesuffix(".npy") for name in self._archive.namelist() if name.endswith(".npy")}
-        self.may_predate_methods = not any(info.comment for info in self._archive.infolist()[:1])
+        self.is_unversioned = not any(info.comment for info in self._archive.infolist()[:1])
 
     def __exit__(self, *error: object) -> None:
         self._archive.close()
 
     def header(self, key: str) -> Header:
         info = self._archive.getinfo(f"{key}.npy")
-        if info.compress_type not in _MOST_SHRINKING:
+        if info.compress_type not in _MAX_RATIOS:
             raise ValueError("it is neither stored nor deflated")
-        if info.file_size > min(info.compress_size, self._size) * _MOST_SHRINKING[info.compress_type]:
+        if info.file_size > min(info.compress_size, self._size) * _MAX_RATIOS[info.compress_type]:
             raise ValueError(f"it claims {info.file_size} bytes, which the file cannot hold")
         with self._archive.open(info) as entry:
-            head = io.BytesIO(entry.read(_HEAD))
+            head = io.BytesIO(entry.read(_HEADER_BYTES))
         major, _ = np.lib.format.read_magic(head)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         shape, _, dtype = read(head)

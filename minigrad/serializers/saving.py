@@ -1,4 +1,4 @@
-"""Saving, so that a failure at any point leaves the earlier file whole."""
+"""Saving, so that a failure at any point leaves the earlier file intact."""
 
 import contextlib
 import os
@@ -11,11 +11,11 @@ import numpy as np
 from minigrad._errors import bad_type, check_flags
 from minigrad.backends.devices import Array, is_cuda
 from minigrad.serializers import archive
-from minigrad.serializers.arguments import File, checked_state, file_name
+from minigrad.serializers.protocol import checked_state
 from minigrad.serializers.replacing import replacing
 
 
-def save_npz(file: File, obj: Any, compression: bool = True) -> None:
+def save_npz(file: archive.File, obj: Any, compression: bool = True) -> None:
     """Write a link, an optimizer, an iterator, a Trainer or a dict of arrays as an npz with Chainer's keys.
 
     `file` is a path, to which no extension is added, or an open binary file. A path is replaced only once
@@ -26,19 +26,18 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
         values = obj
     else:
         state = checked_state("save_npz", obj)
-        values = state.values | {
-            key: slot.value for key, slot in state.slots.items() if slot.value is not None or slot.marks_none
-        }
-    name = file_name("save_npz", file, "write")
+        fields = {key: f.value for key, f in state.fields.items() if f.value is not None or f.saves_none}
+        values = state.values | fields
+    name = archive.file_name("save_npz", file, "write")
     arrays = {key: None if value is None else _on_host(key, value) for key, value in values.items()}
     if not isinstance(file, str | os.PathLike):
-        archive.write(_front_to_back(file), arrays, compression)
+        archive.write(_without_seek(file), arrays, compression)
         return
     path = Path(file)
     try:
         if path.exists() and not path.is_file():  # A pipe or a device must not be replaced by a file.
             with path.open("wb") as device:
-                archive.write(_front_to_back(device), arrays, compression)
+                archive.write(_without_seek(device), arrays, compression)
         else:
             with replacing(path.resolve()) as stream:
                 archive.write(stream, arrays, compression)
@@ -48,8 +47,8 @@ def save_npz(file: File, obj: Any, compression: bool = True) -> None:
         raise OSError(error.errno, error.strerror, name) from None  # Under its own name, not the partial one.
 
 
-def _front_to_back(stream: IO[bytes]) -> Any:
-    """Hide `seek` and `tell` from zipfile. /dev/null, gzip files and files open to append only feign them."""
+def _without_seek(stream: IO[bytes]) -> Any:
+    """`stream` without `seek` and `tell`, which are wrong for /dev/null, gzip and files open to append."""
     return types.SimpleNamespace(write=stream.write, flush=stream.flush)
 
 

@@ -17,7 +17,7 @@ from minigrad.backends.placement import CPU
 from minigrad.engine import Variable, loss_scale, set_gradient
 from minigrad.links.link import Link
 from minigrad.links.parameter import Parameter
-from minigrad.links.slots import Slot
+from minigrad.links.state import Field
 from minigrad.optimizers.base import Optimizer
 
 __all__ = ["Communicator", "create_communicator", "create_multi_node_optimizer"]
@@ -28,7 +28,7 @@ _NAMES = ("naive", "flat", "non_cuda_aware", "pure_nccl")
 # What a rank can be about to do. Ranks compare these first, because MPI waits for ever if they differ.
 _CALLS = ("exit", "update", "bcast_data", "bcast_obj", "gather_obj", "allreduce_obj")
 # Elements in one flat buffer of gradients.
-_BUFFER = 1 << 22
+_BUCKET_SIZE = 1 << 22
 
 _communicators: list["Communicator"] = []
 
@@ -80,7 +80,7 @@ class Communicator:
         machine.Free()
         if self.size > 1:
             if not _communicators:
-                _end_together()
+                _install_exit_hooks()
             _communicators.append(self)
 
     def bcast_data(self, model: Link) -> None:
@@ -90,24 +90,24 @@ class Communicator:
         """
         if not isinstance(model, Link):
             raise bad_type("bcast_data", "model", "be a Link", type(model).__name__)
-        self._share("bcast_data", model._slots())
+        self._broadcast_fields("bcast_data", model._state_fields())
 
     def bcast_obj(self, obj: Any, *, root: int = 0) -> Any:
         """The `obj` of rank `root`, which must pickle, on every rank."""
-        self._meet("bcast_obj", root)
+        self._check_same_call("bcast_obj", root)
         return self._comm.bcast(obj, root)
 
     def gather_obj(self, obj: Any, root: int = 0) -> list[Any] | None:
         """Every rank's `obj` in order on rank `root`, and None on the others."""
-        self._meet("gather_obj", root)
+        self._check_same_call("gather_obj", root)
         return self._comm.gather(obj, root)
 
     def allreduce_obj(self, obj: Any) -> Any:
         """The sum, by `+`, of every rank's `obj`, on every rank."""
-        self._meet("allreduce_obj")
+        self._check_same_call("allreduce_obj")
         return self._comm.allreduce(obj)
 
-    def _meet(self, call: str, root: int = 0) -> None:
+    def _check_same_call(self, call: str, root: int = 0) -> None:
         if integer(call, "root", root, least=0) >= self.size:
             raise bad_value(call, "root", f"be a rank, below {self.size}", root)
         _wait(self._announce(call))
@@ -122,13 +122,13 @@ class Communicator:
         self._calls[self.rank] = _CALLS.index(call)
         return [self._comm.Iallgather(_mpi().IN_PLACE, self._calls)]
 
-    def _share(self, call: str, slots: dict[str, Slot]) -> dict[str, bool]:
-        """Copy each value from the first rank that has it. For each, whether it replaced another here."""
-        self._meet(call)
-        kinds = self._comm.allgather({key: _kind(slot.value) for key, slot in slots.items()})
+    def _broadcast_fields(self, call: str, fields: dict[str, Field]) -> dict[str, bool]:
+        """Copy each value from the first rank that has it, and return which differed on this rank."""
+        self._check_same_call(call)
+        signatures = self._comm.allgather({key: _signature(field.value) for key, field in fields.items()})
         sources = collections.defaultdict(list)
-        for key in sorted(set().union(*kinds)):
-            found = [kind.get(key, "absent") for kind in kinds]
+        for key in sorted(set().union(*signatures)):
+            found = [kind.get(key, "absent") for kind in signatures]
             if "absent" in found or len(set(found) - {None}) > 1:
                 got = ", ".join(f"{kind or 'no shape'} on rank {rank}" for rank, kind in enumerate(found))
                 raise bad_value(call, key, "be alike on every rank", got)
@@ -137,12 +137,12 @@ class Communicator:
 
         replaced = {}
         for source, keys in sources.items():
-            own = [_on_host(slots[key].value) for key in keys]
+            own = [_on_host(fields[key].value) for key in keys]
             arrays = self._comm.bcast(own if source == self.rank else None, source)
             for key, mine, array in zip(keys, own, arrays):
                 replaced[key] = mine is not None and mine.tobytes() != array.tobytes()
                 if mine is None or replaced[key]:
-                    slots[key].restore(array)
+                    fields[key].restore(array)
         return replaced
 
     def _average_gradients(self, paths: dict[Parameter, str], ranks: list[int]) -> None:
@@ -158,16 +158,16 @@ class Communicator:
             if scale and is_trained:
                 scales[param] = scale
 
-        for group in _groups(list(scales)):
-            ends = np.cumsum([param.size for param in group])
-            flat = np.empty(ends[-1], sum_dtype(group[0].dtype))
-            parts = [part.reshape(param.shape) for param, part in zip(group, np.split(flat, ends[:-1]))]
-            for param, part in zip(group, parts):
+        for bucket in _buckets(list(scales)):
+            ends = np.cumsum([param.size for param in bucket])
+            flat = np.empty(ends[-1], sum_dtype(bucket[0].dtype))
+            parts = [part.reshape(param.shape) for param, part in zip(bucket, np.split(flat, ends[:-1]))]
+            for param, part in zip(bucket, parts):
                 gradient = 0 if param.grad is None or self.rank not in ranks else CPU.send(param.grad)
                 factor = scales[param] / loss_scale(param) / max(len(ranks), 1)
                 np.multiply(gradient, factor, out=part, dtype=flat.dtype)
             self._comm.Allreduce(_mpi().IN_PLACE, flat)
-            for param, part in zip(group, parts):
+            for param, part in zip(bucket, parts):
                 mean = param.device.send(part.astype(param.dtype, copy=False))
                 set_gradient(param, Variable(mean), scales[param])
 
@@ -215,8 +215,8 @@ class _MultiNodeOptimizer:
         optimizer, link = self.actual_optimizer, self.actual_optimizer._link()
         stale: set[int] = set()  # The ranks whose gradients belong to weights that are gone.
         if not self._shared:
-            stale = self._share_new_values(link)
-            self.communicator._share("update", optimizer._slots())
+            stale = self._broadcast_new(link)
+            self.communicator._broadcast_fields("update", optimizer._state_fields())
 
         def compute_gradients() -> None:
             if lossfun is not None:
@@ -225,22 +225,22 @@ class _MultiNodeOptimizer:
                 loss.backward()
 
         compute_gradients()
-        if (replaced := self._share_new_values(link)) and lossfun is not None:
+        if (replaced := self._broadcast_new(link)) and lossfun is not None:
             compute_gradients()
         stale = stale | replaced if lossfun is None else set()
         ranks = [rank for rank in range(self.communicator.size) if rank not in stale]
         self.communicator._average_gradients(optimizer._paths(), ranks)
         optimizer.update()
 
-    def _share_new_values(self, link: Link) -> set[int]:
-        """The ranks on which that replaced a parameter's values."""
+    def _broadcast_new(self, link: Link) -> set[int]:
+        """Broadcast the values that are new, and return the ranks on which a parameter changed."""
         params = {path[1:]: param for path, param in link.namedparams()}
         new = {
-            key: slot
-            for key, slot in link._slots().items()
+            key: field
+            for key, field in link._state_fields().items()
             if key not in self._shared or self._shared[key] is not params.get(key)
         }
-        replaced = self.communicator._share("update", new)
+        replaced = self.communicator._broadcast_fields("update", new)
         self._shared.update({key: params.get(key) for key in replaced})
         here = any(replaced[key] for key in replaced if key in params)
         return set(self.communicator.allreduce_obj([self.communicator.rank] * here) if replaced else ())
@@ -254,30 +254,30 @@ def _on_host(value: Any) -> Any:
     return None if value is None else np.asarray(CPU.send(value) if is_array(value) else value)
 
 
-def _kind(value: Any) -> str | None:
+def _signature(value: Any) -> str | None:
     """What must agree between ranks, for one's value to replace another's."""
     if value is None:
         return None
     return f"{value.dtype} {value.shape}" if is_array(value) and value.dtype.kind not in "US" else "a value"
 
 
-def _groups(params: list[Parameter]) -> Iterator[list[Parameter]]:
-    """Parameters that can share a flat buffer. Every rank finds the same groups."""
+def _buckets(params: list[Parameter]) -> Iterator[list[Parameter]]:
+    """Lists of parameters that can share a flat buffer. Every rank finds the same buckets."""
     for dtype in dict.fromkeys(sum_dtype(param.dtype) for param in params):
-        group, size = [], 0
+        bucket, size = [], 0
         for param in params:
             if sum_dtype(param.dtype) == dtype:
-                group.append(param)
+                bucket.append(param)
                 size += param.size
-            if size >= _BUFFER:
-                yield group
-                group, size = [], 0
-        if group:
-            yield group
+            if size >= _BUCKET_SIZE:
+                yield bucket
+                bucket, size = [], 0
+        if bucket:
+            yield bucket
 
 
 def _wait(requests: list[Any]) -> None:
-    # MPI's own wait spins on a core and holds back Python's signal handlers.
+    # MPI's own wait spins on a core and delays Python's signal handlers.
     while not _mpi().Request.Testall(requests):
         time.sleep(1e-4)
 
@@ -287,14 +287,14 @@ def _divide_cores(machine: Any) -> None:
 
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     # mpiexec may have bound each rank to cores of its own, or several to one socket.
-    sharers = sum(not set(cores).isdisjoint(theirs) for theirs in machine.allgather(cores))
+    ranks_on_cores = sum(not set(cores).isdisjoint(theirs) for theirs in machine.allgather(cores))
     if not (os.environ.get("MINIGRAD_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")):
         # A communicator of fewer ranks does not take back the cores of the others.
-        threads.pool = threads.Pool(min(max(len(cores) // sharers, 1), threads.pool.size))
+        threads.pool = threads.Pool(min(max(len(cores) // ranks_on_cores, 1), threads.pool.size))
     threadpool_limits(threads.pool.size, "blas")
 
 
-def _end_together() -> None:
+def _install_exit_hooks() -> None:
     """Let no rank wait for one that has raised or exited."""
     report = sys.excepthook
 
@@ -307,9 +307,9 @@ def _end_together() -> None:
         finally:
             _mpi().COMM_WORLD.Abort(1)
 
-    def leave() -> None:
+    def announce_exit() -> None:
         if not _mpi().Is_finalized():
             _wait([request for each in _communicators for request in each._announce("exit")])
 
     sys.excepthook = abort
-    atexit.register(leave)
+    atexit.register(announce_exit)

@@ -72,7 +72,8 @@ class SeededReader:
             for generator, checksum in self._active:
                 _reseed(generator, seed, checksum)
             torch = sys.modules.get("torch")
-            with _seeding_torch(torch, seed) if torch else contextlib.nullcontext([]) as were_tagged:
+            were_tagged: list[bool] = []
+            with _seeding_torch(torch, seed, were_tagged) if torch else contextlib.nullcontext():
                 before = detect_draws and self._checksums(torch)
                 example = read_example(self._dataset, index)
                 has_drawn = detect_draws and (any(were_tagged) or self._checksums(torch) != before)
@@ -117,13 +118,12 @@ class SeededReader:
 
 
 @contextlib.contextmanager
-def _seeding_torch(torch: Any, seed: int) -> Iterator[list[bool]]:
-    """Seed torch's generators for one example. Yields, for each own one that is used, whether it had the tag.
+def _seeding_torch(torch: Any, seed: int, were_tagged: list[bool]) -> Iterator[None]:
+    """Seed torch's generators for one example, and append to `were_tagged` whether each had the tag.
 
     One without the tag is left as it is, because the example may have seeded it. All are tagged at the end.
     """
     used: dict[int, tuple[Any, int]] = {}
-    were_tagged: list[bool] = []
 
     def on_use(generator: Any) -> None:
         if id(generator) not in used and generator is not torch.default_generator:
@@ -136,7 +136,7 @@ def _seeding_torch(torch: Any, seed: int) -> Iterator[list[bool]]:
     torch.default_generator.manual_seed(zlib.crc32(b"%d" % seed))  # It reads 32 bits of a seed.
     try:
         with _generator_mode(torch)(on_use):
-            yield were_tagged
+            yield
     finally:
         for generator, checksum in used.values():
             generator.manual_seed(_TORCH_TAG << 32 | checksum)
@@ -165,7 +165,7 @@ def _checksum(generator: Any) -> int:
     elif isinstance(generator, np.random.RandomState):
         state = generator.get_state(legacy=False)
     else:
-        state = generator.state if isinstance(generator, _TYPES) else generator.get_state().tolist()
+        state = generator.state if hasattr(generator, "state") else generator.get_state().tolist()
     return zlib.crc32(pickle.dumps(state))
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from minigrad._errors import bad_type, bad_value, check_flags, real
 from minigrad.links.reporter import DictSummary, Reporter
 from minigrad.serializers.protocol import Serializer, State, visit
-from minigrad.training.changes import Changes
 from minigrad.training.extension import PRIORITY_SNAPSHOT, Extension
+from minigrad.training.setting_changes import SettingChanges
 from minigrad.training.triggers import BestValueTrigger, get_trigger
 
 
@@ -45,13 +45,13 @@ class Trainer:
             self.reporter.add_observers(name, optimizer.target.namedlinks(skipself=True))
             self._communicator = getattr(optimizer, "communicator", self._communicator)
         self._entries: dict[str, _Entry] = {}
-        # On rank 0, while snapshots are due: what each rank would save, but for links and optimizers.
+        # On rank 0, while snapshots are due: what each rank would save, except for links and optimizers.
         self._ranks: list[dict[str, Any]] = []
-        # Rank 0's, for the triggers. By their own epochs, ranks would shift a rate apart, and so the weights.
+        # Rank 0's epoch, for the triggers. With their own, ranks would change a rate at different steps.
         self._common_epoch_detail: float | None = None
         # The ids of the extensions that every rank has, and calls when rank 0 does.
         self._collective: set[int] = set()
-        self._changes = Changes(updater)
+        self._changes = SettingChanges(updater)
         self._earlier_time, self._is_done = 0.0, False
         self._start: float | None = None
         updater.connect_trainer(self)
@@ -124,16 +124,14 @@ class Trainer:
                 _call(entry.extension, "initialize", self)
             self._changes.resume()
             if self._communicator is not None:
-                self._compare_ranks()
+                self._check_ranks()
             self._start = time.perf_counter()
             try:
                 self._loop(entries)
             except Exception as error:
                 if show_loop_exception_msg:
-                    print(
-                        f"Trainer: stopping after iteration {self.updater.iteration}: {error!r}",
-                        file=sys.stderr,
-                    )
+                    iteration = self.updater.iteration
+                    print(f"Trainer: stopping after iteration {iteration}: {error!r}", file=sys.stderr)
                 for entry in entries:
                     try:
                         _call(entry.extension, "on_error", self, error, error.__traceback__)
@@ -144,7 +142,7 @@ class Trainer:
                 self._earlier_time, self._start = self.elapsed_time, None
         self._is_done = True
 
-    def _compare_ranks(self) -> None:
+    def _check_ranks(self) -> None:
         # An Evaluator adds up the ranks' sums, and a best value may move a hyperparameter.
         own = {
             (name, type(entry.extension).__name__, entry.call_before_training): id(entry.extension)
@@ -161,9 +159,9 @@ class Trainer:
     def _is_due(self, entry: _Entry) -> bool:
         is_due = entry.trigger(self)
         if id(entry.extension) in self._collective:
-            is_due = self._agreed(is_due)
+            is_due = self._root_decision(is_due)
         if not is_due:  # A report's means are of every iteration, whenever it is called.
-            _call(entry.extension, "_observe", self)
+            _call(entry.extension, "_add_observation", self)
         return is_due
 
     def _loop(self, entries: list[_Entry]) -> None:
@@ -172,7 +170,7 @@ class Trainer:
                 for entry in entries:
                     if entry.call_before_training:
                         entry.extension(self)
-        while not self._agreed(self.stop_trigger(self)):
+        while not self._root_decision(self.stop_trigger(self)):
             self.observation = {}
             with self.reporter.scope(self.observation):
                 self.updater.update()
@@ -183,17 +181,15 @@ class Trainer:
                     if entry.priority > PRIORITY_SNAPSHOT and self._is_due(entry):
                         entry.extension(self)
                 # All these triggers are asked first, so that no snapshot holds one that is a step behind.
-                due = [
-                    entry for entry in entries if entry.priority <= PRIORITY_SNAPSHOT and self._is_due(entry)
-                ]
-                if self._communicator is not None and self._agreed(due):
+                due = [e for e in entries if e.priority <= PRIORITY_SNAPSHOT and self._is_due(e)]
+                if self._communicator is not None and self._root_decision(due):
                     self._ranks = self._communicator.gather_obj(State(self).values) or []
                 for entry in due:
                     entry.extension(self)
                 self._ranks = []
 
-    def _agreed(self, decision: object) -> bool:
-        """Rank 0 decides, as the ranks see different data and may have different extensions."""
+    def _root_decision(self, decision: object) -> bool:
+        """Rank 0's `decision`. The ranks see different data, and may have different extensions."""
         return bool(decision) if self._communicator is None else self._communicator.bcast_obj(bool(decision))
 
     def serialize(self, serializer: Any) -> None:
@@ -217,13 +213,13 @@ class Trainer:
         with contextlib.suppress(KeyError):
             _serialize_generators(serializer["random"])
             # The stop trigger has yet to see the last observation.
-            seen = DictSummary()
+            summary = DictSummary()
             for key, value in self.observation.items():
-                with contextlib.suppress(ValueError):  # A pair that is no number with its weight.
-                    seen.add({key: value})
-            seen.serialize(serializer["observation"])
+                with contextlib.suppress(ValueError):  # A pair that is not a number and its weight.
+                    summary.add({key: value})
+            summary.serialize(serializer["observation"])
             if not isinstance(serializer, Serializer):
-                self.observation = seen.compute_mean()
+                self.observation = summary.compute_mean()
         if not isinstance(serializer, Serializer):
             self._earlier_time += elapsed_time - self.elapsed_time
 
@@ -231,9 +227,9 @@ class Trainer:
 def _serialize_generators(serializer: Any) -> None:
     states = json.dumps([np.random.get_state(legacy=False), random.getstate()], default=np.ndarray.tolist)
     if (saved := serializer("states", states)) != states:
-        of_numpy, (version, numbers, spare) = json.loads(saved)
+        of_numpy, (version, numbers, gauss_next) = json.loads(saved)
         np.random.set_state(of_numpy)
-        random.setstate((version, tuple(numbers), spare))
+        random.setstate((version, tuple(numbers), gauss_next))
 
 
 def _call(extension: Any, method: str, *args: Any) -> None:

@@ -23,7 +23,7 @@ __all__ = [
 
 
 def get_trigger(trigger: Any) -> Any:
-    """A function as it is, `(period, unit)` as an `IntervalTrigger`, and None as one that never fires."""
+    """The trigger for a function (itself), `(period, unit)` (an `IntervalTrigger`) or None (never fires)."""
     if trigger is None or callable(trigger):
         return (lambda trainer: False) if trigger is None else trigger
     if not (is_sequence(trigger) and len(trigger) == 2):
@@ -89,10 +89,10 @@ class Period:
         self.keys, self.trigger, self.summary = keys, get_trigger(trigger), DictSummary()
 
     def add(self, trainer: Any) -> None:
-        seen = trainer.observation
-        self.summary.add(seen if self.keys is None else {key: seen[key] for key in self.keys if key in seen})
+        values = trainer.observation
+        self.summary.add(values if self.keys is None else {k: values[k] for k in self.keys if k in values})
 
-    def ends(self, trainer: Any) -> bool:
+    def add_and_check(self, trainer: Any) -> bool:
         self.add(trainer)
         return self.trigger(trainer)
 
@@ -106,7 +106,7 @@ class Period:
 
 
 class BestValueTrigger:
-    """When `trigger` fires, fires if `compare(best, mean)` holds for the mean of `key` since the last time.
+    """Fires if `compare(best, mean)` is true for the mean of `key` between two firings of `trigger`.
 
     The first mean that is not NaN is the best so far.
     """
@@ -118,7 +118,7 @@ class BestValueTrigger:
         self._best_value: Any = None
 
     def __call__(self, trainer: Any) -> bool:
-        if not self._period.ends(trainer):
+        if not self._period.add_and_check(trainer):
             return False
         if (value := self._period.take_means().get(self._key)) is None:
             rule = f"be reported before it is due, as {sorted(trainer.observation)} are"
@@ -189,7 +189,7 @@ class EarlyStoppingTrigger:
     def __call__(self, trainer: Any) -> bool:
         if self._max_trigger(trainer):
             return True
-        if not self._period.ends(trainer):
+        if not self._period.add_and_check(trainer):
             return False
         if (value := self._period.take_means().get(self.monitor)) is None:
             warnings.warn(f"EarlyStoppingTrigger: {self.monitor} has not been reported", stacklevel=2)
@@ -201,7 +201,7 @@ class EarlyStoppingTrigger:
         return self.count >= self.patience
 
     def get_training_length(self) -> tuple[float, str]:
-        """That of `max_trigger`."""
+        """The training length of `max_trigger`."""
         return self._max_trigger.get_training_length()
 
     def serialize(self, serializer: Any) -> None:

@@ -31,19 +31,16 @@ class StandardUpdater:
         input_device: Any = None,
     ) -> None:
         check_flags(type(self).__name__, auto_new_epoch=auto_new_epoch)
-        self._iterators, self._optimizers = named(iterator), named(optimizer)
+        self._iterators, self._optimizers = as_named_dict(iterator), as_named_dict(optimizer)
         self.converter, self.loss_func, self.auto_new_epoch = converter, loss_func, auto_new_epoch
-        self.loss_scale = (
-            None if loss_scale is None else positive("StandardUpdater", "loss_scale", loss_scale)
-        )
+        op = "StandardUpdater"
+        self.loss_scale = None if loss_scale is None else positive(op, "loss_scale", loss_scale)
         self.device = None if device is None else get_device(device)
         self.input_device = self.device if input_device is None else get_device(input_device)
         self.iteration = 0
         for name, each in self._optimizers.items():
             if each.target is None:
-                raise bad_value(
-                    "StandardUpdater", f"optimizer {name!r}", "have had its setup(link)", "no link"
-                )
+                raise bad_value(op, f"optimizer {name!r}", "have had its setup(link)", "no link")
             if self.device is not None:
                 each.target.to_device(self.device)
 
@@ -83,7 +80,7 @@ class StandardUpdater:
         """Called when a Trainer takes this updater."""
 
     def update(self) -> None:
-        """`update_core`, and one more `iteration`."""
+        """Call `update_core`, and add one to `iteration`."""
         self.update_core()
         self.iteration += 1
 
@@ -91,12 +88,12 @@ class StandardUpdater:
         """The step itself. A converted tuple gives the loss its arguments, and a dict its keywords."""
         iterator, optimizer = self._iterators["main"], self._optimizers["main"]
         loss_func = optimizer.target if self.loss_func is None else self.loss_func
-        args, kwargs = arguments(self.converter, iterator.next(), self.input_device)
+        args, kwargs = convert(self.converter, iterator.next(), self.input_device)
         if self.loss_scale is None:
             optimizer.update(loss_func, *args, **kwargs)
         else:
-            # Through `update`, which under MPI gives the ranks the same weights before it calls this.
-            optimizer.update(lambda: _Scaled(loss_func(*args, **kwargs), self.loss_scale))
+            # Through `update`, because under MPI it gives the ranks the same weights before it calls this.
+            optimizer.update(lambda: _ScaledLoss(loss_func(*args, **kwargs), self.loss_scale))
         if self.auto_new_epoch and iterator.is_new_epoch:
             optimizer.new_epoch()
 
@@ -115,7 +112,7 @@ class StandardUpdater:
         self.iteration = serializer("iteration", self.iteration)
 
 
-class _Scaled(NamedTuple):
+class _ScaledLoss(NamedTuple):
     """A loss whose backward has a loss scale."""
 
     loss: Any
@@ -125,13 +122,13 @@ class _Scaled(NamedTuple):
         self.loss.backward(loss_scale=self.scale)
 
 
-def named(value: Any) -> dict[str, Any]:
+def as_named_dict(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"main": value}
 
 
-def arguments(converter: Callable[..., Any], batch: Any, device: Device | None) -> tuple[Any, dict[str, Any]]:
+def convert(converter: Callable[..., Any], batch: Any, device: Device | None) -> tuple[Any, dict[str, Any]]:
     # As in Chainer, a plain function gets the device as a number.
     arrays = converter(batch, device if device is None or isinstance(converter, Converter) else device.id)
-    return (
-        ((), arrays) if isinstance(arrays, dict) else (arrays if isinstance(arrays, tuple) else (arrays,), {})
-    )
+    if isinstance(arrays, dict):
+        return (), arrays
+    return arrays if isinstance(arrays, tuple) else (arrays,), {}

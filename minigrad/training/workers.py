@@ -36,7 +36,7 @@ class Workers:
         # Found here, as the search writes to every object, which a forked process would then have to copy.
         is_inherited = in_processes and START_METHOD == "fork" and not gc.get_freeze_count()
         self._generators = find_generators() if is_inherited else None
-        read_here = functools.partial(_read, dataset)
+        read_here = functools.partial(_read_in_thread, dataset)
         # Every process is forked before any thread starts.
         for read in [self._start_process(dataset) if in_processes else read_here for _ in range(count)]:
             threading.Thread(target=_thread_loop, args=(self._tasks, read), daemon=True).start()
@@ -94,7 +94,7 @@ class Workers:
         return read
 
 
-def _read(dataset: Any, requests: list[Request]) -> list[Any]:
+def _read_in_thread(dataset: Any, requests: list[Request]) -> list[Any]:
     return [read_example(dataset, index) for _, index in requests]
 
 

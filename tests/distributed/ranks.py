@@ -20,7 +20,7 @@ STEPS = 5
 
 
 class Model(minigrad.Chain):
-    """`rare` serves rank 0's half of a batch. `late` has no shape until the third step reaches it."""
+    """A model whose `rare` is for rank 0's half of a batch, and whose `late` has no shape until step 3."""
 
     def __init__(self, seed, late_halves=()):
         super().__init__()
@@ -67,15 +67,14 @@ def set_up(optimizer, model):
 
 
 def wrapped(comm, device, model):
-    return set_up(
-        distributed.create_multi_node_optimizer(optimizers.Adam(0.05), comm), model.to_device(device)
-    )
+    optimizer = distributed.create_multi_node_optimizer(optimizers.Adam(0.05), comm)
+    return set_up(optimizer, model.to_device(device))
 
 
 def training(comm, device, folder):
     """Several runs in one job, as starting one takes longer than they do."""
     half, results = [comm.rank], {}
-    distributed._BUFFER = 30
+    distributed._BUCKET_SIZE = 30
     results["other seeds"] = train(wrapped(comm, device, Model(comm.rank, (0, 1))), half)
     results["late on rank 0"] = train(wrapped(comm, device, Model(comm.rank, (0,))), half)
     results["late on rank 1"] = train(wrapped(comm, device, Model(0, (1,))), half)
@@ -87,7 +86,7 @@ def training(comm, device, folder):
         optimizer.update()
     results["own backward"] = weights(model)
 
-    # The ranks start apart. A weight with no shape at the setup leaves only rank 0's gradient right.
+    # The ranks' weights differ. A weight with no shape at the setup leaves only rank 0's gradient right.
     for name, inputs in {"own backward, apart": 1, "own backward, apart and lazy": None}.items():
         link = L.Linear(inputs, 1, nobias=True, initialW=1.0 + comm.rank).to_device(device)
         optimizer = distributed.create_multi_node_optimizer(optimizers.SGD(0.25), comm).setup(link)

@@ -20,7 +20,9 @@ X = normal(4, 3).astype(np.float32)
 
 
 def values(link):
-    return {key: copy.deepcopy(minigrad.cuda.to_cpu(slot.value)) for key, slot in link._slots().items()}
+    return {
+        key: copy.deepcopy(minigrad.cuda.to_cpu(field.value)) for key, field in link._state_fields().items()
+    }
 
 
 def test_copyparams_crosses_devices_fills_lazy_shapes_and_shares_nothing(device):
@@ -83,7 +85,7 @@ def test_counting_warns_of_parameters_without_a_shape():
         assert Chain(fc=L.Linear(2)).count_params() == 2
 
 
-def test_registering():
+def test_registering_parameters_and_persistent_values():
     link = Link()
     assert not link.within_init_scope
     with link.init_scope():
@@ -162,11 +164,11 @@ def test_printing_a_sequential_and_lazy_links():
 
 
 def test_batch_norm_counts_a_recomputed_batch_once():
-    plain, forgetful = L.BatchNormalization(3), L.BatchNormalization(3)
+    plain, recomputed = L.BatchNormalization(3), L.BatchNormalization(3)
     F.sum(plain(X, finetune=True) ** 3).backward()
-    F.sum(F.forget(lambda x: forgetful(x, finetune=True), Variable(X)) ** 3).backward()
-    np.testing.assert_equal(values(forgetful), values(plain))
-    assert_allclose(forgetful.gamma.grad, plain.gamma.grad)
+    F.sum(F.forget(lambda x: recomputed(x, finetune=True), Variable(X)) ** 3).backward()
+    np.testing.assert_equal(values(recomputed), values(plain))
+    assert_allclose(recomputed.gamma.grad, plain.gamma.grad)
 
 
 @pytest.mark.parametrize("key", [0, -1, "t"])

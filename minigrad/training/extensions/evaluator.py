@@ -11,12 +11,12 @@ from minigrad._errors import bad_value, check_flags
 from minigrad.backends.placement import CPU, device_scope, get_device
 from minigrad.backends.settings import no_backprop_mode, using_config
 from minigrad.dataset import concat_examples
-from minigrad.links.copying import duplicate
-from minigrad.links.reporter import DictSummary, Reporter, count_of, is_number, report, report_scope
-from minigrad.links.slots import attribute_slot
+from minigrad.links.copying import copy_to_device
+from minigrad.links.reporter import DictSummary, Reporter, is_number, label_count, report, report_scope
+from minigrad.links.state import attribute_field
 from minigrad.training.extension import PRIORITY_WRITER, Extension
-from minigrad.training.extensions.reports import progress
-from minigrad.training.updaters import arguments, named
+from minigrad.training.extensions.reports import tqdm_bar
+from minigrad.training.updaters import as_named_dict, convert
 
 
 class Evaluator(Extension):
@@ -47,7 +47,8 @@ class Evaluator(Extension):
         progress_bar: bool = False,
     ) -> None:
         check_flags(type(self).__name__, progress_bar=progress_bar)
-        self._iterators, self._targets, self._progress_bar = named(iterator), named(target), progress_bar
+        self._iterators, self._targets = as_named_dict(iterator), as_named_dict(target)
+        self._progress_bar = progress_bar
         self.converter, self.eval_hook, self.eval_func = converter, eval_hook, eval_func
         self.device = None if device is None else get_device(device)
 
@@ -73,32 +74,32 @@ class Evaluator(Extension):
             prefix = name if self.name is None else f"{self.name}/{name}"
             reporter.add_observer(prefix, target)
             reporter.add_observers(prefix, target.namedlinks(skipself=True))
-        with reporter, using_config("train", False), self._with_other_ranks(trainer):
+        with reporter, using_config("train", False), self._with_root_statistics(trainer):
             means = self.evaluate()
         report(means)
         return means
 
     @contextlib.contextmanager
-    def _with_other_ranks(self, trainer: Any) -> Iterator[None]:
+    def _with_root_statistics(self, trainer: Any) -> Iterator[None]:
         if id(self) not in getattr(trainer, "_collective", ()):
             yield
             return
         # The model that is scored is the one that is saved: with the running statistics of rank 0.
-        slots = {
-            f"{name}{path}/{key}": attribute_slot(link, key, link.device)
+        fields = {
+            f"{name}{path}/{key}": attribute_field(link, key, link.device)
             for name, target in self._targets.items()
             for path, link in target.namedlinks()
             for key in link._persistent
         }
-        own = {key: duplicate(slot.value, CPU) for key, slot in slots.items() if slot.value is not None}
-        replaced = trainer._communicator._share("bcast_data", slots)
+        own = {key: copy_to_device(f.value, CPU) for key, f in fields.items() if f.value is not None}
+        replaced = trainer._communicator._broadcast_fields("bcast_data", fields)
         self._communicator = trainer._communicator
         try:
             yield
         finally:
             self._communicator = None
             for key in filter(replaced.get, own):
-                slots[key].restore(np.asarray(own[key]))
+                fields[key].restore(np.asarray(own[key]))
 
     def evaluate(self) -> dict[str, Any]:
         """The means by key. Override this to evaluate in another way."""
@@ -112,22 +113,22 @@ class Evaluator(Extension):
         else:
             batches = copy.copy(batches)
         func = self._targets["main"] if self.eval_func is None else self.eval_func
-        if self._progress_bar and (bar := progress(batches, desc=self.name, leave=False)) is not None:
+        if self._progress_bar and (bar := tqdm_bar(batches, desc=self.name, leave=False)) is not None:
             batches = bar
         for batch in batches:
             observation: dict[str, Any] = {}
             with report_scope(observation), no_backprop_mode():
-                args, kwargs = arguments(self.converter, batch, self.device)
+                args, kwargs = convert(self.converter, batch, self.device)
                 func(*args, **kwargs)
-            summary.add(observation, _examples_in(batch, [*args, *kwargs.values()]))
-        return summary.over(self._communicator)
+            summary.add(observation, _batch_size(batch, [*args, *kwargs.values()]))
+        return summary.means_over_ranks(self._communicator)
 
     def finalize(self) -> None:
         for iterator in self._iterators.values():
             iterator.finalize()
 
     def serialize(self, serializer: Any) -> None:
-        """The iterators start anew each time, so all that lasts is the seed of their workers."""
+        """Save or load the seeds of the iterators' workers. The iterators restart at each evaluation."""
         for name, iterator in self._iterators.items():
             if hasattr(iterator, "_serialize_seed"):
                 iterator._serialize_seed(serializer[f"iterator:{name}"])
@@ -136,13 +137,13 @@ class Evaluator(Extension):
 class _Means(DictSummary):
     def add(self, d: Any, examples: int = 1) -> None:
         for key, value in d.items():
-            if is_number(value) and (count := count_of(value)) is not None:
+            if is_number(value) and (count := label_count(value)) is not None:
                 with device_scope(value.array):  # A mean over no labels may be NaN.
                     value = value.xp.where(value.xp.asarray(count > 0), value.array, 0), count
             super().add({key: value if isinstance(value, tuple) else (value, examples)})
 
-    def over(self, communicator: Any) -> dict[str, Any]:
-        """The means of all the ranks' values, or with no communicator of these. A mean of nothing is 0."""
+    def means_over_ranks(self, communicator: Any) -> dict[str, Any]:
+        """The means over all ranks, or over this one if `communicator` is None. An empty mean is 0."""
         sums = {key: (each._x, each._n) for key, each in self._summaries.items()}
         if communicator is not None:
             ranks = communicator.allreduce_obj([{key: list(map(float, pair)) for key, pair in sums.items()}])
@@ -155,8 +156,8 @@ class _Means(DictSummary):
         return means
 
 
-def _examples_in(batch: Any, arguments: list[Any]) -> int:
-    """An iterator of the user's may give arrays that are stacked already, even in a list, as torch's does."""
+def _batch_size(batch: Any, arguments: list[Any]) -> int:
+    """The number of examples. A user's iterator may give a list of stacked arrays, as torch's does."""
     shapes = [tuple(x.shape) for x in arguments if getattr(x, "ndim", 0) > 0]
     if isinstance(batch, list):
         is_stacked = len(batch) > 1 and shapes == [tuple(getattr(x, "shape", ())) for x in batch]

@@ -30,9 +30,8 @@ class DumpGraph(Extension):
         out_name: str = "cg.dot",
     ) -> None:
         self._root_name, self._filename, self._is_done = root_name, filename or out_name, False
-        self._styles: Any = [
-            "default" if style is None else style for style in (variable_style, function_style)
-        ]
+        styles = variable_style, function_style
+        self._styles: Any = ["default" if style is None else style for style in styles]
         self._setting: bool | None = None
 
     def initialize(self, trainer: Any) -> None:
@@ -40,11 +39,11 @@ class DumpGraph(Extension):
             self._setting, config.keep_graph_on_report = config.keep_graph_on_report, True
 
     def trigger(self, trainer: Any) -> bool:
-        """Fires once."""
+        """Whether the graph is still to be written."""
         return not self._is_done
 
     def __call__(self, trainer: Any) -> None:
-        if self._is_done:  # Under a trigger of the user's. The graph is no longer kept.
+        if self._is_done:  # A user's trigger may fire again, but the graph is kept only once.
             return
         self.finalize()
         if not isinstance(root := trainer.observation.get(self._root_name), Variable):

@@ -37,7 +37,7 @@ class LogReport(Extension):
         self.log: list[dict[str, Any]] = []
 
     def __call__(self, trainer: Any) -> None:
-        if not (self._period.ends(trainer) or trainer.is_before_training):
+        if not (self._period.add_and_check(trainer) or trainer.is_before_training):
             return
         self.log.append(entry := _entry(self._period, trainer))
         if self._postprocess is not None:
@@ -46,7 +46,7 @@ class LogReport(Extension):
             with replacing(Path(trainer.out, self._filename.format(**entry))) as file:
                 file.write(json.dumps(self.log, indent=4, default=float).encode())
 
-    def _observe(self, trainer: Any) -> None:
+    def _add_observation(self, trainer: Any) -> None:
         self._period.add(trainer)
 
     def serialize(self, serializer: Any) -> None:
@@ -75,13 +75,13 @@ class PrintReport(Extension):
         for row in rows if trainer.is_writer else ():
             line = "  ".join(_cell(row.get(key, "")).ljust(max(10, len(_cell(key)))) for key in self._entries)
             out = sys.stdout if self._out is None else self._out
-            # tqdm takes its bars away meanwhile.
+            # tqdm's `write` hides its bars while it prints.
             (sys.modules["tqdm"].tqdm.write if sys.modules.get("tqdm") else print)(line.rstrip(), file=out)
             getattr(out, "flush", lambda: None)()
 
-    def _observe(self, trainer: Any) -> None:
+    def _add_observation(self, trainer: Any) -> None:
         if isinstance(self._log_report, LogReport):
-            self._log_report._observe(trainer)
+            self._log_report._add_observation(trainer)
 
     def serialize(self, serializer: Any) -> None:
         if isinstance(self._log_report, LogReport):
@@ -107,9 +107,8 @@ class PlotReport(Extension):
         file_name: str = "plot.png",
     ) -> None:
         check_flags(type(self).__name__, grid=grid)
-        self._data: dict[str, list[Any]] = {
-            key: [] for key in ([y_keys] if isinstance(y_keys, str) else y_keys)
-        }
+        y_keys = [y_keys] if isinstance(y_keys, str) else y_keys
+        self._data: dict[str, list[Any]] = {key: [] for key in y_keys}
         self._x_key, self._period = x_key, Period(dict.fromkeys([*self._data, x_key]), trigger)
         self._postprocess, self._filename = postprocess, filename or file_name
         self._marker, self._grid, self._draws = marker, grid, self.available()
@@ -120,7 +119,7 @@ class PlotReport(Extension):
         return _is_installed("matplotlib", "nothing is plotted")
 
     def __call__(self, trainer: Any) -> None:
-        if not (self._period.ends(trainer) or trainer.is_before_training):
+        if not (self._period.add_and_check(trainer) or trainer.is_before_training):
             return
         summary, entry = self._period.summary, _entry(self._period, trainer)
         for key in self._data.keys() & entry.keys():
@@ -142,7 +141,7 @@ class PlotReport(Extension):
         axes.legend(bbox_to_anchor=(1.02, 1), loc="upper left")
         figure.savefig(Path(trainer.out, self._filename), bbox_inches="tight")
 
-    def _observe(self, trainer: Any) -> None:
+    def _add_observation(self, trainer: Any) -> None:
         self._period.add(trainer)
 
     def serialize(self, serializer: Any) -> None:
@@ -162,21 +161,19 @@ class ProgressBar(Extension):
     ) -> None:
         self._interval = integer("ProgressBar", "update_interval", update_interval, least=1)
         self._length, self._out = training_length, out
-        self._format = (
-            f"{{l_bar}}{{bar:{bar_length}}}| {{n:.6g}}/{{total_fmt}} {{unit}}s [{{elapsed}}<{{remaining}}]"
-        )
+        counts = "{n:.6g}/{total_fmt} {unit}s [{elapsed}<{remaining}]"
+        self._format = f"{{l_bar}}{{bar:{bar_length}}}| {counts}"
         self._bar: Any = None
 
     def initialize(self, trainer: Any) -> None:
-        asked = getattr(trainer.stop_trigger, "get_training_length", lambda: (None, "iteration"))
-        total, unit = self._length or asked()
-        self._now: Callable[[], float] = lambda: getattr(
-            trainer.updater, "epoch_detail" if unit == "epoch" else "iteration"
-        )
+        get_length = getattr(trainer.stop_trigger, "get_training_length", lambda: (None, "iteration"))
+        total, unit = self._length or get_length()
+        counter = "epoch_detail" if unit == "epoch" else "iteration"
+        self._now: Callable[[], float] = lambda: getattr(trainer.updater, counter)
         if trainer.is_writer:
             out, form = sys.stdout if self._out is None else self._out, self._format if total else None
             start = min(self._now(), total or sys.maxsize)
-            self._bar = progress(total=total, initial=start, unit=unit, file=out, bar_format=form)
+            self._bar = tqdm_bar(total=total, initial=start, unit=unit, file=out, bar_format=form)
 
     def __call__(self, trainer: Any) -> None:
         if trainer.updater.iteration % self._interval == 0:
@@ -192,24 +189,22 @@ class ProgressBar(Extension):
             self._bar.close()
 
 
-def progress(*args: Any, **kwargs: Any) -> Any:
-    """A tqdm bar, or None."""
-    if not _is_installed("tqdm", "no progress is shown"):
-        return None
-    return importlib.import_module("tqdm").tqdm(*args, **kwargs)
+def tqdm_bar(*args: Any, **kwargs: Any) -> Any:
+    """A tqdm bar, or None if tqdm is not installed."""
+    has_tqdm = _is_installed("tqdm", "no progress is shown")
+    return importlib.import_module("tqdm").tqdm(*args, **kwargs) if has_tqdm else None
 
 
 def _cell(value: Any) -> str:
-    """A line break or an escape code is spelled out."""
+    """The text of a table cell, with line breaks and control characters escaped."""
     text = f"{value:g}" if isinstance(value, numbers.Real) else str(value)
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _is_installed(package: str, consequence: str) -> bool:
     if not (found := importlib.util.find_spec(package)):
-        warnings.warn(
-            f"{package} is not installed, so {consequence}. Run pip install {package}", stacklevel=3
-        )
+        message = f"{package} is not installed, so {consequence}. Run pip install {package}"
+        warnings.warn(message, stacklevel=3)
     return bool(found)
 
 

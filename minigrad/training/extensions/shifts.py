@@ -1,4 +1,4 @@
-"""Schedules of a hyperparameter. Their time counts the firings of their trigger."""
+"""Schedules of a hyperparameter. Their time `t` is the number of times that their trigger has fired."""
 
 import contextlib
 import math
@@ -11,7 +11,7 @@ from minigrad.training.extension import Extension
 class _Shift(Extension):
     def __init__(self, attr: str, optimizer: Any) -> None:
         self._attr, self._optimizer, self._t = attr, optimizer, 0
-        # The optimizer once the run has begun, and until then the value that a snapshot brought.
+        # The optimizer once the run has begun, and until then the value that a snapshot held.
         self._moved: Any = None
         self._loaded: float | None = None
 
@@ -36,7 +36,7 @@ class _Shift(Extension):
 
     def serialize(self, serializer: Any) -> None:
         self._t = serializer("_t", self._t)
-        # The value in force, which another shift of the same attribute may have set.
+        # The current value, which another shift of the same attribute may have set.
         value = serializer("_last_value", getattr(self._moved, self._attr, self._loaded))
         if self._moved is None:
             self._loaded = None if value is None else float(value)

@@ -9,7 +9,7 @@ from minigrad._errors import bad_type, bad_value, check_flags, integer
 from minigrad.serializers import load_npz, save_npz
 from minigrad.serializers.replacing import remove_leftovers, replacing_by_name
 from minigrad.training.extension import PRIORITY_SNAPSHOT, Extension
-from minigrad.training.extensions.series import Series, clock_of, has_fields
+from minigrad.training.extensions.snapshot_files import SnapshotFiles, has_fields, time_field
 
 
 def snapshot(
@@ -25,7 +25,7 @@ def snapshot(
     """An extension that saves the trainer, or `target`, by default each epoch and after all other extensions.
 
     `filename` is formatted with the trainer, or is a function of it. `savefun(path, target)` defaults to
-    `save_npz`. It writes in an empty folder, whose files move to the trainer's once they are whole. Nothing
+    `save_npz`. It writes in an empty folder, whose files move to the trainer's once complete. Nothing
     is saved while `condition()` is false. `snapshot_on_error` also saves when the run fails.
 
     A positive `n_retains` keeps that many files up to the present iteration, and `autoload` starts the run
@@ -36,7 +36,7 @@ def snapshot(
         if not isinstance(filename, str):
             raise bad_type("snapshot", "filename", "be a string for n_retains or autoload", repr(filename))
         holds_iteration = target is None and savefun in (None, save_npz)
-        if has_fields(filename) and not (clock_of(filename) or holds_iteration):
+        if has_fields(filename) and not (time_field(filename) or holds_iteration):
             rule = "have {.updater.iteration} or {.updater.epoch} for n_retains or autoload"
             raise bad_value("snapshot", "filename", rule, repr(filename))
     if not (savefun is None or callable(savefun)):
@@ -65,9 +65,9 @@ class _Snapshot(Extension):
 
     def initialize(self, trainer: Any) -> None:
         if isinstance(self.filename, str):
-            series = Series(self.filename, trainer)
-            remove_leftovers(series.example)
-            if self.autoload and (times := series.times()):
+            files = SnapshotFiles(self.filename, trainer)
+            remove_leftovers(files.example)
+            if self.autoload and (times := files.times()):
                 load_npz(max(times, key=times.__getitem__), trainer if self.target is None else self.target)
         self._whole_at = trainer.updater.iteration
 
@@ -77,10 +77,9 @@ class _Snapshot(Extension):
             self._whole_at = trainer.updater.iteration
 
     def on_error(self, trainer: Any, exc: Exception, tb: Any) -> None:
-        # An update that failed has not counted, and must not put half a step in place of a whole one.
-        if self.snapshot_on_error and not (
-            trainer.updater.iteration == self._whole_at and self._path(trainer).exists()
-        ):
+        # A failed update is not counted, and its partial step must not replace a complete one.
+        is_new_iteration = trainer.updater.iteration != self._whole_at
+        if self.snapshot_on_error and (is_new_iteration or not self._path(trainer).exists()):
             self._save(trainer)
 
     def _path(self, trainer: Any) -> Path:
@@ -97,7 +96,7 @@ class _Snapshot(Extension):
         else:
             with replacing_by_name(path) as partial:
                 self.savefun(str(partial), target)
-        if n_retains > 0 and path in (times := Series(self.filename, trainer).times()):
+        if n_retains > 0 and path in (times := SnapshotFiles(self.filename, trainer).times()):
             # Later files are of a run that went further than this one has.
             older = [file for file in times if file != path and times[file] <= times[path]]
             for file in sorted(older, key=times.__getitem__, reverse=True)[n_retains - 1 :]:

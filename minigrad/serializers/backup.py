@@ -1,4 +1,4 @@
-"""A way back for a load in which a user's `serialize` method changes links as the file is read."""
+"""A backup, to undo a failed load in which a user's `serialize` method has changed links."""
 
 import copy
 from collections.abc import Iterable

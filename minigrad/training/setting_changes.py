@@ -1,6 +1,6 @@
-"""What a run has changed in its optimizers' settings, so that a snapshot can bring that back.
+"""What a run has changed in its optimizers' settings, so that a snapshot can restore it.
 
-Only changes are kept. A setting that the run never touched is the resuming program's to choose.
+Only changes are kept. The resuming program chooses any setting that the run never changed.
 """
 
 import contextlib
@@ -11,8 +11,8 @@ from typing import Any
 from minigrad.optimizers.hyperparameters import Hyperparameter
 
 
-class Changes:
-    """Of hyperparameters, the numbers that hooks hold, and which parameters are frozen."""
+class SettingChanges:
+    """The changes to hyperparameters, to the numbers that hooks hold, and to which parameters are frozen."""
 
     def __init__(self, updater: Any) -> None:
         self._updater = updater
@@ -26,11 +26,11 @@ class Changes:
 
     def resume(self) -> None:
         """Repeat the loaded changes, but not where the program now starts from another value."""
-        now, places = self._values(), self._places()
+        now, owners = self._values(), self._owners()
         for key, (first, last) in self._loaded.items():
             owner, _, name = key.rpartition(":")
-            if owner in places and now.get(key) == first:
-                setattr(places[owner][0], name, last)
+            if owner in owners and now.get(key) == first:
+                setattr(owners[owner][0], name, last)
         self._loaded = {}
 
     def serialize(self, serializer: Any, is_running: bool) -> None:
@@ -43,34 +43,34 @@ class Changes:
             if (saved := serializer("changes", text)) != text and not is_running:
                 self._loaded = json.loads(saved)
 
-    def _places(self) -> dict[str, tuple[Any, list[str]]]:
+    def _owners(self) -> dict[str, tuple[Any, list[str]]]:
         """Each object that has settings, with their names."""
-        places = {}
+        owners = {}
         for name, optimizer in self._updater.get_all_optimizers().items():
             hookable = {name: optimizer}
             for path, param in optimizer.target.namedparams():
-                places[f"{name}{path}"] = param, ["requires_grad"]
+                owners[f"{name}{path}"] = param, ["requires_grad"]
                 if (rule := getattr(param, "update_rule", None)) is not None:
-                    places[f"{name}{path}:rule"] = rule, ["enabled"]
+                    owners[f"{name}{path}:rule"] = rule, ["enabled"]
                     hookable[f"{name}{path}"] = rule
             for key, owner in hookable.items():
                 if isinstance(values := getattr(owner, "hyperparam", None), Hyperparameter):
-                    places[f"{key}:hyperparam"] = values, list(vars(values))
+                    owners[f"{key}:hyperparam"] = values, list(vars(values))
                 for hook_name, (_, hook) in getattr(owner, "_hooks", {}).items():
-                    places[f"{key}:hook:{hook_name}"] = hook, list(getattr(hook, "__dict__", ()))
-        return places
+                    owners[f"{key}:hook:{hook_name}"] = hook, list(getattr(hook, "__dict__", ()))
+        return owners
 
     def _values(self) -> dict[str, Any]:
         return {
-            f"{key}:{name}": _plain(value)
-            for key, (owner, names) in self._places().items()
+            f"{key}:{name}": _json_number(value)
+            for key, (owner, names) in self._owners().items()
             for name in names
             if not name.startswith("_") and isinstance(value := getattr(owner, name), numbers.Real)
         }
 
 
-def _plain(number: Any) -> float:
-    """What JSON can hold, of the same kind."""
+def _json_number(number: Any) -> float:
+    """`number` as a Python bool, int or float, which JSON can hold."""
     if isinstance(number, int):
         return number
     return int(number) if isinstance(number, numbers.Integral) else float(number)

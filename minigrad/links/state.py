@@ -11,8 +11,8 @@ from minigrad.backends.placement import CPU, Device, fill
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
-    """One saved value: an array, a number, a string, or None if there is none yet."""
+class Field:
+    """One value of a saved state: an array, a number, a string, or None if there is none yet."""
 
     value: Any
     # Takes the array that was read, already checked. It must not fail.
@@ -21,49 +21,49 @@ class Slot:
     dtype: np.dtype[Any] | None = None
     shape: PartialShape | None = None
     # For an optimizer's state, the name of the step count beside it. A file may lack the state where that
-    # is 0, and Chainer's also where the parameter `awaits_shape`. `restore` then gets None.
+    # is 0, and Chainer's also where the parameter `is_shapeless`. `restore` then gets None.
     counter: str | None = None
-    awaits_shape: bool = False
+    is_shapeless: bool = False
     # Whether a value of None is saved, as Chainer's object entry, or left out.
-    marks_none: bool = True
+    saves_none: bool = True
 
 
 class Stateful:
-    """A link, an optimizer or an update rule: some slots, and parts that have slots of their own."""
+    """A link, an optimizer or an update rule. It has fields, and parts that have their own fields."""
 
     def serialize(self, serializer: Any) -> None:
         """Save or load the state.
 
         To keep more, override this, call it, and add lines like `self.n = serializer("n", self.n)`.
         """
-        if hasattr(serializer, "_visit_slots"):
-            serializer._take(self, self._own_slots())
+        if hasattr(serializer, "_visit_fields"):
+            serializer._add_fields(self, self._own_fields())
             for name, part in self._saved_parts():
-                serializer[name]._enter(part)
-        else:  # A user's, which knows only keys and values.
-            for key, slot in self._own_slots().items():
-                if (value := serializer(key, slot.value)) is not slot.value and value is not None:
-                    slot.restore(value if is_array(value) else np.asarray(value))
+                serializer[name]._visit_object(part)
+        else:  # A user's serializer, which knows only keys and values.
+            for key, field in self._own_fields().items():
+                if (value := serializer(key, field.value)) is not field.value and value is not None:
+                    field.restore(value if is_array(value) else np.asarray(value))
             for name, part in self._saved_parts():
                 part.serialize(serializer[name])
-        if method := getattr(super(), "serialize", None):  # Of a mixin that comes later among the bases.
+        if method := getattr(super(), "serialize", None):  # From a mixin that is a later base class.
             method(serializer)
 
-    def _own_slots(self) -> dict[str, Slot]:
+    def _own_fields(self) -> dict[str, Field]:
         raise NotImplementedError
 
     def _saved_parts(self) -> Iterable[tuple[str, "Stateful"]]:
         return ()
 
-    def _slots(self) -> dict[str, Slot]:
-        """Its own and its parts', by key."""
-        slots = self._own_slots()
+    def _state_fields(self) -> dict[str, Field]:
+        """Its own fields and those of its parts, by key."""
+        fields = self._own_fields()
         for name, part in self._saved_parts():
-            slots |= {f"{name}/{key}": slot for key, slot in part._slots().items()}
-        return slots
+            fields |= {f"{name}/{key}": field for key, field in part._state_fields().items()}
+        return fields
 
     def _state_owners(self) -> list["Stateful"]:
-        """Itself, and its parts at every depth."""
+        """This object and its parts at every depth."""
         return [self, *(owner for _, part in self._saved_parts() for owner in part._state_owners())]
 
 
@@ -71,8 +71,8 @@ def has_own_serialize(owner: Stateful) -> bool:
     return any("serialize" in vars(each) for each in (owner, *type(owner).__mro__) if each is not Stateful)
 
 
-def attribute_slot(owner: object, name: str, device: Device = CPU) -> Slot:
-    """`device` is where an array goes that has no earlier one to fill."""
+def attribute_field(owner: object, name: str, device: Device = CPU) -> Field:
+    """The field of an attribute. If that is None, a loaded array goes to `device`."""
     current = getattr(owner, name)
 
     def restore(array: Any) -> None:
@@ -89,6 +89,6 @@ def attribute_slot(owner: object, name: str, device: Device = CPU) -> Slot:
             setattr(owner, name, device.send(array) if current is None and not is_text else array)
 
     if current is None:
-        return Slot(None, restore)
+        return Field(None, restore)
     described = current if is_array(current) else np.asarray(current)
-    return Slot(current, restore, described.dtype, described.shape)
+    return Field(current, restore, described.dtype, described.shape)

@@ -10,27 +10,27 @@ from typing import Any
 from minigrad.serializers import load_npz
 
 # The fields that grow with the iteration, the finest first.
-_CLOCKS = (".iteration", ".t", ".epoch_detail", ".elapsed_time", ".epoch")
-_COUNTS = (".iteration", ".t", ".epoch")
+_TIME_FIELDS = (".iteration", ".t", ".epoch_detail", ".elapsed_time", ".epoch")
+_INTEGER_FIELDS = (".iteration", ".t", ".epoch")
 _FORMATTER = string.Formatter()
 
 
-def clock_of(filename: str) -> str | None:
+def time_field(filename: str) -> str | None:
     """The field of `filename` that tells best which of two files is the later."""
     fields = [field for _, field, _, _ in _FORMATTER.parse(filename) if field]
-    return next((field for clock in _CLOCKS for field in fields if field.endswith(clock)), None)
+    return next((field for suffix in _TIME_FIELDS for field in fields if field.endswith(suffix)), None)
 
 
 def has_fields(filename: str) -> bool:
     return any(field is not None for _, field, _, _ in _FORMATTER.parse(filename))
 
 
-class Series:
+class SnapshotFiles:
     """The files in the trainer's folder that are named by `filename`, with a number for each field."""
 
     def __init__(self, filename: str, trainer: Any) -> None:
-        self._clock, text = clock_of(filename), ""
-        # Those that hold numbers, each with its format. A NUL, which no path has, stands for each.
+        self._time_field, text = time_field(filename), ""
+        # The fields that hold numbers, with their formats. A NUL, which no path has, stands for each.
         self._fields: list[tuple[str, str]] = []
         for literal, field, spec, _ in _FORMATTER.parse(filename):
             text += literal
@@ -39,41 +39,41 @@ class Series:
             elif field is not None:
                 text += "\0"
                 self._fields.append((field, spec or ""))
-        self._form = str(Path(trainer.out, text))
+        self._template = str(Path(trainer.out, text))
 
     @property
     def example(self) -> Path:
         """A path that one of the files might have."""
-        return Path(self._form.replace("\0", "0"))
+        return Path(self._template.replace("\0", "0"))
 
     def times(self) -> dict[Path, float]:
-        """For each file, a number that grows with its iteration. A copy keeps no file's own time."""
-        pattern = re.escape(self._form).replace("\0", r"( *-?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)? *)")
+        """For each file, a number that grows with its iteration. Modification times are lost in a copy."""
+        pattern = re.escape(self._template).replace("\0", r"( *-?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)? *)")
         times = {}
-        for file in map(Path, glob.glob(glob.escape(self._form).replace("\0", "*"), include_hidden=True)):
+        for file in map(Path, glob.glob(glob.escape(self._template).replace("\0", "*"), include_hidden=True)):
             if (match := re.fullmatch(pattern, str(file))) and file.is_file():
-                with contextlib.suppress(ValueError, OverflowError):  # The user's, under a similar name.
+                with contextlib.suppress(ValueError, OverflowError):  # A user's file with a similar name.
                     times[file] = self._time(file, match.groups())
         return times
 
     def _time(self, file: Path, texts: tuple[str, ...]) -> float:
-        """A ValueError if no run could have given it that name."""
+        """The time of a file, as in `times`. Raises ValueError if no run could have given it that name."""
         numbers = {}
         for (field, spec), text in zip(self._fields, texts):
             numbers[field] = number = float(text.replace(",", ""))
-            is_negative = field.endswith(_CLOCKS) and text.lstrip().startswith("-")
-            if is_negative or (field.endswith(_COUNTS) and text != format(int(number), spec)):
+            is_negative = field.endswith(_TIME_FIELDS) and text.lstrip().startswith("-")
+            if is_negative or (field.endswith(_INTEGER_FIELDS) and text != format(int(number), spec)):
                 raise ValueError(text)
-        if self._clock in numbers:
-            return numbers[self._clock]
+        if self._time_field in numbers:
+            return numbers[self._time_field]
         if numbers:
-            load_npz(file, stamp := _Stamp())
-            return stamp.iteration
+            load_npz(file, reader := _IterationReader())
+            return reader.iteration
         return 0
 
 
-class _Stamp:
-    """The iteration in a Trainer's file."""
+class _IterationReader:
+    """Loads only the iteration from a Trainer's file."""
 
     iteration = 0
 
