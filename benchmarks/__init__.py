@@ -1,1 +1,1 @@
-"""Speed, as ratios to a peer in one run."""
+"""Benchmarks. Speed is a ratio to another library (the peer), which is timed in the same run."""

@@ -13,15 +13,7 @@ from .sides import Side
 from .steps import LAYOUTS, difference, on_host, peer_step
 from .suite import ROWS
 
-COLUMNS = [
-    "Work",
-    "Peer (ms)",
-    "Ours (ms)",
-    "Peer / ours",
-    "NumPy only",
-    "MB, ours / peer",
-    "Share",
-]
+COLUMNS = ["Work", "Peer (ms)", "Ours (ms)", "Peer / ours", "NumPy only", "MB, ours / peer", "Share"]
 
 
 @dataclasses.dataclass
@@ -41,26 +33,26 @@ class Result:
 
 def measure(name: str, args: argparse.Namespace) -> Result:
     case = ROWS[name].build(args.small, args.data)
-    # Layout means nothing without a map, and our whole model chooses its own.
+    # Layout means nothing without a feature map, and our whole model chooses its own.
     has_layout = any(x.ndim == 4 for x in (*case.inputs, *case.constants))
     ours = LAYOUTS[: 1 + any(x.ndim == 4 for x in case.inputs)]
     libraries = ["numba"] if args.no_numpy else ["numba", "numpy"]
-    wanted = [("torch", layout) for layout in LAYOUTS[: 1 + has_layout]]
-    wanted += [(library, layout) for library in libraries for layout in ours]
-    sides = {key: Side(*key, name, args.small, args.data) for key in wanted}
+    keys = [("torch", layout) for layout in LAYOUTS[: 1 + has_layout]]
+    keys += [(library, layout) for library in libraries for layout in ours]
+    sides = {key: Side(*key, name, args.small, args.data) for key in keys}
     try:
         found = {key: side.first_results() for key, side in sides.items()}
         expected = found["torch", LAYOUTS[0]]
         if case.reference is not None:
-            twin = dataclasses.replace(case, peer=case.reference)
-            expected = on_host(peer_step(twin, LAYOUTS[0], importlib.import_module("torch"), "cpu")())
+            reference = dataclasses.replace(case, peer=case.reference)
+            expected = on_host(peer_step(reference, LAYOUTS[0], importlib.import_module("torch"), "cpu")())
         worst = max(difference(results, expected) for key, results in found.items() if key[0] != "torch")
         if worst > case.tolerance:
             raise AssertionError(f"{name}: results differ by {worst:.1e}, which is over {case.tolerance:.0e}")
         for side in sides.values():
             side.warm_up()
         rounds = [
-            {key: side.seconds(ROWS[name].least_steps) for key, side in sides.items()}
+            {key: side.seconds(ROWS[name].min_steps) for key, side in sides.items()}
             for _ in range(args.rounds)
         ]
         peaks = {key: side.peak_bytes() for key, side in sides.items()}
@@ -75,7 +67,7 @@ def measure(name: str, args: argparse.Namespace) -> Result:
     return Result(median[peer], times[0], times[1], our_bytes, peaks[peer], worst, case.flops, case.traffic)
 
 
-def line(name: str, result: Result, rates: limits.Rates) -> str:
+def table_row(name: str, result: Result, rates: limits.Rates) -> str:
     def ratios(seconds: list[float]) -> str:
         return " / ".join(f"{ratio:.2f}" for ratio in result.ratios(seconds))
 
@@ -95,7 +87,7 @@ def line(name: str, result: Result, rates: limits.Rates) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def shortfalls(name: str, result: Result) -> list[str]:
+def missed_targets(name: str, result: Result) -> list[str]:
     row = ROWS[name]
     sides = [(name, result.ours, row.target), (f"{name} in NumPy", result.numpy, row.numpy_target)]
     return [
@@ -110,7 +102,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("words", nargs="*", help="run only the rows whose names hold one of these, or 'limits'")
     add("--data", type=Path, metavar="DIR", help="a COCO-format folder, for the rows of the whole model")
-    add("--rounds", type=int, default=3, metavar="N", help="turns of each side (default: 3)")
+    add("--rounds", type=int, default=3, metavar="N", help="timed rounds of each side (default: 3)")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios there")
     add("--no-numpy", action="store_true", help="leave out the NumPy kernels, which take most of the time")
     add("--small", action="store_true", help="toy sizes, to try the benchmark itself")
@@ -118,25 +110,25 @@ def main(argv: list[str] | None = None) -> None:
     if missing := [name for name in ("torch", "torchvision", "numba") if not importlib.util.find_spec(name)]:
         sys.exit(f"error: the benchmark needs more packages. Run: pip install {' '.join(missing)}")
 
-    def chosen(name: str) -> bool:
+    def is_selected(name: str) -> bool:
         return not args.words or any(word.lower() in name.lower() for word in args.words)
 
     rates, results = limits.machine_rates(), {}
     print(f"{limits.machine()}\nsgemm {rates.sgemm / 1e9:.0f} GFLOP/s, copy {rates.copy / 1e9:.0f} GB/s\n")
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    for name in filter(chosen, ROWS):
+    for name in filter(is_selected, ROWS):
         if ROWS[name].needs_data and args.data is None:
             print(f"| {name} | needs --data | | | | | |")
             continue
         results[name] = measure(name, args)
-        print(line(name, results[name], rates), flush=True)
-    if gaps := [result.difference for name, result in results.items() if name.startswith("convolution")]:
-        print(f"\nThe 3x3 convolutions differ from the peer's by at most {max(gaps):.1e}.")
-    if short := [text for name, result in results.items() for text in shortfalls(name, result)]:
-        print("\nUnder their targets:", *short, sep="\n- ")
+        print(table_row(name, results[name], rates), flush=True)
+    if errors := [result.difference for name, result in results.items() if name.startswith("convolution")]:
+        print(f"\nThe 3x3 convolutions differ from the peer's by at most {max(errors):.1e}.")
+    if missed := [text for name, result in results.items() for text in missed_targets(name, result)]:
+        print("\nUnder their targets:", *missed, sep="\n- ")
     if args.chart:
         chart.draw(args.chart, {name: min(result.ratios(result.ours)) for name, result in results.items()})
-    if chosen("limits"):
+    if is_selected("limits"):
         print("\n| Measure | Result | Limit |\n|---|---|---|")
         for cells in limits.measures(args.small):
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import functools
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -22,7 +21,7 @@ from torchvision.models import detection
 import minigrad.torch
 
 from . import cases
-from .steps import LAYOUTS, Step, difference, on_host, peer_step
+from .steps import LAYOUTS, Step, difference, on_host, peer_step, seconds
 
 SIDES = (minigrad.torch.roi_align, torchvision.ops.roi_align)
 
@@ -38,8 +37,8 @@ def op_steps(bins: int, layout: str, small: bool) -> list[Step]:
 
 
 @contextlib.contextmanager
-def swapped(roi_align: Callable[..., Any]) -> Iterator[None]:
-    """For the features of the boxes, and for the targets of the masks."""
+def patched(roi_align: Callable[..., Any]) -> Iterator[None]:
+    """Make torchvision use `roi_align` for the features of the boxes and for the targets of the masks."""
     with (
         mock.patch.object(torchvision.ops.poolers, "roi_align", roi_align),
         mock.patch.object(detection.roi_heads, "roi_align", roi_align),
@@ -48,7 +47,7 @@ def swapped(roi_align: Callable[..., Any]) -> Iterator[None]:
 
 
 def model_steps(small: bool, dtype: torch.dtype = torch.float32) -> list[Step]:
-    """Each gives the five losses and every gradient, from random weights and one image with ten objects."""
+    """Each side's step. It gives the five losses and all gradients, for one image with ten objects."""
     torch.manual_seed(0)
     size, options = (64, {"box_batch_size_per_image": 8}) if small else (512, {})
     model = detection.maskrcnn_resnet50_fpn(weights_backbone=None, min_size=size, **options).to(dtype)
@@ -59,7 +58,7 @@ def model_steps(small: bool, dtype: torch.dtype = torch.float32) -> list[Step]:
 
     def step(roi_align: Callable[..., Any]) -> list[Any]:
         torch.manual_seed(0)  # So that both sides sample the same boxes.
-        with swapped(roi_align):
+        with patched(roi_align):
             losses = list(model([image], [target]).values())
         return [*losses, *torch.autograd.grad(sum(losses), list(model.parameters()))]
 
@@ -67,17 +66,15 @@ def model_steps(small: bool, dtype: torch.dtype = torch.float32) -> list[Step]:
 
 
 def row(name: str, steps: list[Step], rounds: int) -> str:
-    gap = difference(*(on_host(step()) for step in steps))
+    error = difference(*(on_host(step()) for step in steps))
     square = torch.ones(256, 256)
 
     def milliseconds(step: Step) -> float:
         square @ square  # Leaves torch's threads spinning, as the layer before would.
-        started = time.perf_counter()
-        step()
-        return 1000 * (time.perf_counter() - started)
+        return 1000 * seconds(step)
 
     ours, peer = map(statistics.median, zip(*(map(milliseconds, steps) for _ in range(rounds))))
-    return f"| {name} | {peer:.0f} | {ours:.0f} | {peer / ours:.2f} | {gap:.0e} |"
+    return f"| {name} | {peer:.0f} | {ours:.0f} | {peer / ours:.2f} | {error:.0e} |"
 
 
 def main(argv: list[str] | None = None) -> None:

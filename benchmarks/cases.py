@@ -14,7 +14,7 @@ import minigrad.functions as F
 
 @dataclasses.dataclass
 class Case:
-    """Both sides take the inputs, the weights and then the constants. The first two get gradients."""
+    """One benchmark. Both functions take the inputs, the weights and the constants, which get no gradient."""
 
     ours: Callable[..., Any]
     peer: Callable[..., Any]
@@ -22,9 +22,9 @@ class Case:
     constants: Sequence[Any] = ()
     weights: Sequence[Any] = ()
     order: int = 1  # of the derivatives that a step takes
-    # For the norm of the difference between the sides, as a share of the peer's norm.
+    # For the norm of the difference between the sides, relative to the peer's norm.
     tolerance: float = 1e-4
-    # Where the peer computes something else: what to hold our results against, from the same arguments.
+    # Where the peer computes something else: what to compare our results with, from the same arguments.
     reference: Callable[..., Any] | None = None
     # The operations of the direct method, or else the bytes that must be read and written.
     flops: float = 0
@@ -48,7 +48,7 @@ def _boxes(count: int, size: tuple[int, int], smallest: float, largest: float) -
     rng = np.random.default_rng(count)
     sides = rng.uniform(smallest, largest, (count, 2))
     if largest > 8 * smallest:
-        # As many of each order of size, so that every level of a pyramid has its share.
+        # Log-uniform sizes, so that every level of a pyramid gets boxes.
         sides = smallest * (largest / smallest) ** rng.random((count, 1)) * rng.uniform(0.7, 1, (count, 2))
     starts, images = rng.uniform(0, size - sides), np.sort(rng.integers(2, size=count))
     rois = np.hstack([starts, starts + sides]).astype(np.float32)
@@ -79,7 +79,7 @@ def roi_pool(small: bool) -> Case:
 
 
 def precise(box_grad: bool, small: bool) -> Case:
-    """No peer has it on a CPU, so it is timed against RoIAlign, and checked against a closed form."""
+    """Precise RoI pooling. No CPU peer has it: it is timed against RoIAlign and checked by a closed form."""
 
     def reference(x: Any, rois: Any, images: Any, _: Any) -> Any:
         torch = importlib.import_module("torch")
@@ -164,7 +164,7 @@ def depthwise(small: bool) -> Case:
 
 
 def resnet_convolutions(small: bool) -> Case:
-    """Each of the 20 on an input of its own. The images get no gradient, as in training."""
+    """ResNet-18's 20 convolutions, each on its own input. The images get no gradient, as in training."""
     # With only 4 channels, torch 2.14 gives a strided channels-last 1x1 kernel a wrong gradient.
     size, width = (32, 32) if small else (256, 64)
     # Inputs, outputs, the input's size, the kernel's, and the stride.
@@ -203,7 +203,7 @@ def chain(small: bool) -> Case:
     )
 
 
-def _map(small: bool, batch: int | None = None) -> Any:
+def _feature_map(small: bool, batch: int | None = None) -> Any:
     return normal(batch or 2, 32, 5, 5) if small else normal(batch or 32, 256, 28, 28)
 
 
@@ -222,7 +222,7 @@ def norm(kind: str, small: bool, batch: int | None = None) -> Case:
             lambda x, *affine: _nn().group_norm(x, 32, *affine),
         ),
     }
-    x = _map(small, batch)
+    x = _feature_map(small, batch)
     return Case(*sides[kind], [x, *normal(2, x.shape[1])], traffic=5 * x.nbytes)
 
 
@@ -230,12 +230,12 @@ def max_pooling(small: bool) -> Case:
     return Case(
         lambda x: F.max_pooling_2d(x, 3, 2, 1, cover_all=False),
         lambda x: _nn().max_pool2d(x, 3, 2, 1),
-        [_map(small)],
+        [_feature_map(small)],
     )
 
 
 def nms(small: bool) -> Case:
-    # Whole corners and distinct scores, so that float32 and float64 keep the same boxes.
+    # Integer corners and distinct scores, so that float32 and float64 keep the same boxes.
     boxes = _boxes(70 if small else 5000, (800, 1216), 20, 300)[0].round()
     scores = np.random.default_rng(0).permutation(len(boxes)).astype(np.float32)
     return Case(
@@ -293,7 +293,7 @@ def mask_head(small: bool) -> Case:
         )
 
     masks = (normal(count, 1, 28, 28) > 0).astype(np.float32)
-    # A ReLU near 0 may fall either way, which moves these gradients by half a percent even on a CPU.
+    # Rounding may flip a ReLU near 0, which moves these gradients by half a percent even on a CPU.
     constants = [*_boxes(count, x.shape[2:], 7, 28), masks]
     flops = 6 * count * 14 * 14 * channels**2 * (4 * 9 + 4)
     return Case(ours, peer, [x], constants, weights, tolerance=3e-2, flops=flops)

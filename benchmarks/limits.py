@@ -1,4 +1,4 @@
-"""Measures that have no peer: the machine's own rates, growth, threads, and the cost of starting."""
+"""Measures that have no peer: the machine's own rates, scaling, threads, and start-up time."""
 
 import functools
 import importlib.metadata
@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ import minigrad.functions as F
 from minigrad.backends import threads
 
 from . import cases
-from .steps import Step, our_step
+from .steps import Step, median_seconds, our_step
 
 ROOT = Path(__file__).parents[1]
 Cells = tuple[str, str, str]
@@ -48,35 +47,18 @@ def machine() -> str:
 
 def machine_rates() -> Rates:
     square, source = np.ones((2048, 2048), np.float32), np.ones((threads.thread_count(), 1 << 25), np.float32)
-    target = np.zeros_like(source)
-    copying = median_seconds(
-        lambda: threads.run(lambda i: np.copyto(target[i], source[i]), range(len(source)))
-    )
-    return Rates(2 * 2048**3 / median_seconds(lambda: square @ square), 2 * source.nbytes / copying)
-
-
-def median_seconds(step: Callable[[], object], repeats: int = 7) -> float:
-    return alternating([step], repeats)[0]
-
-
-def alternating(steps: list[Callable[[], object]], repeats: int = 7) -> list[float]:
-    """The median time of each, after a round of warm-up."""
-
-    def seconds(step: Callable[[], object]) -> float:
-        started = time.perf_counter()
-        step()
-        return time.perf_counter() - started
-
-    rounds = [[seconds(step) for step in steps] for _ in range(1 + repeats)]
-    return [statistics.median(times[1:]) for times in zip(*rounds)]
+    target, rows = np.zeros_like(source), range(len(source))
+    [copying] = median_seconds([lambda: threads.run(lambda i: np.copyto(target[i], source[i]), rows)])
+    [multiplying] = median_seconds([lambda: square @ square])
+    return Rates(2 * 2048**3 / multiplying, 2 * source.nbytes / copying)
 
 
 def measures(small: bool) -> Iterator[Cells]:
-    for part in (point_pooling, growth, sharing, starting):
+    for part in (point_pooling, scaling, threading_speed, startup):
         yield from part(small)
 
 
-def _cloud(points: int) -> tuple[Any, Any, Any]:
+def _point_cloud(points: int) -> tuple[Any, Any, Any]:
     """Features, points and 128 boxes of a car's size, in a street scene."""
     rng = np.random.default_rng(0)
     centres = rng.uniform([0, -40, -2], [70, 40, -1], (128, 3))
@@ -86,7 +68,7 @@ def _cloud(points: int) -> tuple[Any, Any, Any]:
 
 
 def point_pooling(small: bool) -> Iterator[Cells]:
-    features, points, rois = _cloud(500 if small else 120_000)
+    features, points, rois = _point_cloud(500 if small else 120_000)
 
     def fill_and_read() -> None:
         np.full((len(rois), 14, 14, 14, 16), 1, np.float32)
@@ -95,14 +77,14 @@ def point_pooling(small: bool) -> Iterator[Cells]:
 
     for mode in ("max", "avg"):
         pool = functools.partial(F.roi_aware_pooling_3d, features, points, rois, 14, mode=mode)
-        ours, least = alternating([pool, fill_and_read])
+        ours, least = median_seconds([pool, fill_and_read])
         name = f"RoI-aware pooling ({mode}), over filling its output and reading its points once a box"
         yield name, f"{ours / least:.2f} ({1e3 * ours:.1f} ms)", "3"
 
 
-def growth(small: bool) -> Iterator[Cells]:
+def scaling(small: bool) -> Iterator[Cells]:
     def pooling(points: int) -> Step:
-        features, *constants = _cloud(points)
+        features, *constants = _point_cloud(points)
         case = cases.Case(
             lambda x, at, rois: F.roi_aware_pooling_3d(x, at, rois, 14), print, [features], constants
         )
@@ -119,7 +101,7 @@ def growth(small: bool) -> Iterator[Cells]:
         ("points in RoI-aware pooling", pooling, 120_000),
     ]:
         size = 2 if small else size
-        few, many = alternating([make(size), make(10 * size)], 5)
+        few, many = median_seconds([make(size), make(10 * size)], 5)
         yield f"Time for ten times the {name} ({size:,} to {10 * size:,})", f"{many / few:.1f}", "12"
 
     scratch, program = [], importlib.import_module("minigrad.backends.vector.program")
@@ -137,27 +119,27 @@ def growth(small: bool) -> Iterator[Cells]:
     )
 
 
-def sharing(small: bool) -> Iterator[Cells]:
+def threading_speed(small: bool) -> Iterator[Cells]:
     step, pool = our_step(cases.convolution(small), "channels-last", "cpu"), threads.pool
 
     def on(size: int) -> Callable[[], object]:
-        some = threads.Pool(size)
+        sized_pool = threads.Pool(size)
 
         def run() -> None:
-            threads.pool = some
+            threads.pool = sized_pool
             step()
             threads.pool = pool
 
         return run
 
-    one, two = alternating([on(1), on(2)])
+    one, two = median_seconds([on(1), on(2)])
     yield "Speed of convolution on two threads over one", f"{one / two:.2f}", "at least 1.6"
 
     step = our_step(cases.mask_head(small), "channels-last", "cpu")
-    alone = median_seconds(step)
+    [alone] = median_seconds([step])
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
-            shared = median_seconds(step)
+            [shared] = median_seconds([step])
         finally:
             busy.kill()
     yield "Time of the mask head's step beside a busy process, over alone", f"{shared / alone:.2f}", "2.5"
@@ -184,20 +166,20 @@ _COMPILE = """if True:
 """
 
 
-def _printed(code: str, **environment: str) -> float:
+def _run_python(code: str, **environment: str) -> float:
     return json.loads(
         subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=os.environ | environment)
     )
 
 
-def starting(small: bool) -> Iterator[Cells]:
+def startup(small: bool) -> Iterator[Cells]:
     with tempfile.TemporaryDirectory() as cache:
         # With bytecode, as an installed package has, whatever this shell says of writing it.
-        runs = [_printed(_IMPORT, PYTHONPYCACHEPREFIX=cache, PYTHONDONTWRITEBYTECODE="") for _ in range(8)]
+        runs = [_run_python(_IMPORT, PYTHONPYCACHEPREFIX=cache, PYTHONDONTWRITEBYTECODE="") for _ in range(8)]
     seconds = statistics.median(runs[1:])
     yield "`import minigrad`, after NumPy", f"{1e3 * seconds:.0f} ms", "100 ms"
     if not small:
         with tempfile.TemporaryDirectory() as cache:
-            first, second = (_printed(_COMPILE, NUMBA_CACHE_DIR=cache) for _ in range(2))
+            first, second = (_run_python(_COMPILE, NUMBA_CACHE_DIR=cache) for _ in range(2))
         yield "Numba's compilation for the demo, the first time", f"{first:.1f} s", "30 s"
         yield "The same from its cache", f"{second:.1f} s", "2 s"

@@ -54,18 +54,18 @@ def training_step(data: Path | None) -> Case:
 
 
 def inference(data: Path | None) -> Case:
-    """The heads are untrained and turn no box down, so both sides make the recipe's most detections."""
+    """Detection on one image. Untrained heads reject no box, so both sides reach the detection limit."""
     from minigrad.detection.model.inference import detect
 
     dataset, model = _setup(data)
     size, scene = 512, dataset[0].image
     image = np.tile(scene, (-(-size // scene.shape[0]), -(-size // scene.shape[1]), 1))[:size, :size]
-    twin = functools.cache(
+    peer = functools.cache(
         lambda channels_last: _peer().build(model, channels_last).eval().requires_grad_(False)
     )
     return Case(
         lambda _: np.array([found.score for found in detect(model, image)]),
-        lambda marker: twin(_is_channels_last(marker))([_peer().as_tensor(image)])[0]["scores"],
+        lambda marker: peer(_is_channels_last(marker))([_peer().as_tensor(image)])[0]["scores"],
         constants=[_MARKER],
         order=0,
         tolerance=1e-3,

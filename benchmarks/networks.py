@@ -12,7 +12,7 @@ import minigrad.functions as F
 
 from .cases import Case, normal
 
-# A ReLU near 0 may fall either way, and a batch norm spreads that over all gradients.
+# Rounding may flip a ReLU near 0, and a batch norm spreads that over all gradients.
 _TOLERANCE = 3e-2
 
 
@@ -72,7 +72,7 @@ def _kernel(outputs: int, inputs: int, ksize: int) -> Any:
 def _normalized_network(
     layers: list[tuple[int, int, int]], body: Callable[..., Any], x: Any, train: bool
 ) -> Case:
-    """`body(ops, layer, x)` calls `layer(h, stride)`, a convolution and a norm, once for each of `layers`."""
+    """The Case of `body(ops, layer, x)`. It calls `layer(h, stride)` once for each of `layers`."""
     weights, running = [], []
     for outputs, inputs, ksize in layers:
         ones, zeros = np.ones(outputs, np.float32), np.zeros(outputs, np.float32)
@@ -80,27 +80,20 @@ def _normalized_network(
         running += [zeros, ones]
 
     def side(ops: Any, *arguments: Any) -> Any:
-        learnt, kept = iter(arguments), iter(arguments[len(weights) :])
+        params, statistics = iter(arguments), iter(arguments[len(weights) :])
 
         def layer(h: Any, stride: int) -> Any:
-            h = ops.convolve(h, next(learnt), None, stride)
-            return ops.normalize(h, next(learnt), next(learnt), next(kept), next(kept), train)
+            h = ops.convolve(h, next(params), None, stride)
+            return ops.normalize(h, next(params), next(params), next(statistics), next(statistics), train)
 
         if train:
             return body(ops, layer, arguments[-1])
         with ops.no_graph():
             return body(ops, layer, arguments[-1])
 
-    sides = (functools.partial(side, ops) for ops in (Ours(), Peer()))
-    return Case(
-        next(sides),
-        next(sides),
-        [],
-        [*running, x],
-        weights,
-        order=int(train),
-        tolerance=_TOLERANCE if train else 1e-4,
-    )
+    ours, peer = (functools.partial(side, ops) for ops in (Ours(), Peer()))
+    tolerance = _TOLERANCE if train else 1e-4
+    return Case(ours, peer, [], [*running, x], weights, order=int(train), tolerance=tolerance)
 
 
 def resnet18(train: bool, small: bool) -> Case:
@@ -126,15 +119,15 @@ def bottlenecks(small: bool) -> Case:
     x = normal(4, inputs, 16, 16) if small else normal(4, inputs, 56, 56)
     for stage in range(4):
         for first in (True, False):
-            thin = width << stage
+            narrow = width << stage
             layers += [
-                (thin, inputs, 1),
-                (thin, thin, 3),
-                (4 * thin, thin, 1),
-                *[(4 * thin, inputs, 1)] * first,
+                (narrow, inputs, 1),
+                (narrow, narrow, 3),
+                (4 * narrow, narrow, 1),
+                *[(4 * narrow, inputs, 1)] * first,
             ]
             blocks.append((2 if first and stage else 1, first))
-            inputs = 4 * thin
+            inputs = 4 * narrow
 
     def body(ops: Any, layer: Any, h: Any) -> Any:
         for stride, first in blocks:
@@ -154,18 +147,16 @@ def critic(small: bool) -> Case:
     weights = [array for layer in layers for array in (_kernel(*layer), normal(layer[0], scale=0.1))]
     weights.append(normal(1, 8 * width * 16, scale=(8 * width * 16) ** -0.5))
 
-    def score(ops: Any, learnt: Iterator[Any], h: Any) -> Any:
+    def score(ops: Any, params: Iterator[Any], h: Any) -> Any:
         for *_, ksize in layers:
-            h = ops.leaky_relu(ops.convolve(h, next(learnt), next(learnt), ksize - 2), 0.2)
-        return ops.linear(h.reshape(batch, -1), next(learnt))
+            h = ops.leaky_relu(ops.convolve(h, next(params), next(params), ksize - 2), 0.2)
+        return ops.linear(h.reshape(batch, -1), next(params))
 
     def side(ops: Any, *arguments: Any) -> Any:
         real, fake, mixed = (*arguments[-3:-1], ops.leaf(arguments[-1]))
         on_real, on_fake, on_mixed = (ops.sum(score(ops, iter(arguments), x)) for x in (real, fake, mixed))
-        slopes = ops.sqrt(ops.sum(ops.grad(on_mixed, mixed) ** 2, (1, 2, 3)))
-        return (on_fake - on_real) / batch + 10 * ops.mean((slopes - 1) ** 2)
+        gradient_norms = ops.sqrt(ops.sum(ops.grad(on_mixed, mixed) ** 2, (1, 2, 3)))
+        return (on_fake - on_real) / batch + 10 * ops.mean((gradient_norms - 1) ** 2)
 
-    sides = (functools.partial(side, ops) for ops in (Ours(), Peer()))
-    return Case(
-        next(sides), next(sides), [], list(normal(3, batch, 3, 32, 32)), weights, tolerance=_TOLERANCE
-    )
+    ours, peer = (functools.partial(side, ops) for ops in (Ours(), Peer()))
+    return Case(ours, peer, [], list(normal(3, batch, 3, 32, 32)), weights, tolerance=_TOLERANCE)

@@ -1,14 +1,12 @@
 """The sampling ops. `CASES` are rows of `python -m benchmarks`, and those beside mmcv need it installed.
 
-`python -m benchmarks.sampling` needs no peer. It prints how time and memory grow, and what deforming costs.
+`python -m benchmarks.sampling` needs no peer. It prints how time and memory grow, and the cost of offsets.
 """
 
 import dataclasses
 import functools
 import importlib
 import importlib.util
-import statistics
-import time
 import tracemalloc
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +18,7 @@ import minigrad.functions as F
 from minigrad.compat import mmcv, torchvision
 
 from .cases import Case, _boxes, _nn, _vision, normal
-from .steps import Step, our_step
+from .steps import Step, median_seconds, our_step
 
 
 def _mmcv() -> Any:
@@ -41,7 +39,7 @@ def deformable(small: bool, times: int = 1) -> Case:
 
 
 def _rotated_boxes(count: int, size: tuple[int, int], smallest: float, largest: float) -> Any:
-    """(batch, cx, cy, w, h, angle)."""
+    """Random rotated boxes, as rows of (batch, cx, cy, w, h, angle)."""
     images, x1, y1, x2, y2 = _boxes(count, size, smallest, largest)[2].T
     return np.column_stack([images, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, normal(count)])
 
@@ -57,7 +55,7 @@ def rotated_align(small: bool, times: int = 1) -> Case:
 
 
 def large_rotated_boxes(small: bool, times: int = 1) -> Case:
-    """With the automatic ratio, so that there are a million samples."""
+    """Rotated RoIAlign with the automatic sampling ratio, which gives a million samples."""
     x = normal(2, 4, 30, 32) if small else normal(2, 16, 128, 128)
     return Case(
         lambda x, rois: mmcv.roi_align_rotated(x, rois, 7, 1.0),
@@ -98,7 +96,7 @@ def rotated_nms(small: bool) -> Case:
     )
 
 
-# Each with the least that the peer's time over ours should be.
+# Each with its target: the minimum of the peer's time divided by ours.
 CASES: dict[str, tuple[Callable[..., Case], float]] = {
     "sampling: deformable convolution": (deformable, 10),
     "sampling: position-sensitive align": (position_sensitive, 3),
@@ -110,14 +108,7 @@ if importlib.util.find_spec("mmcv"):
 
 
 def _seconds(*steps: Step) -> list[float]:
-    """Medians, with the steps taking turns."""
-
-    def timed(step: Step) -> float:
-        started = time.perf_counter()
-        step()
-        return time.perf_counter() - started
-
-    return list(map(statistics.median, zip(*([timed(step) for step in steps] for _ in range(5)))))
+    return median_seconds(steps, 5, warm_ups=0)
 
 
 def _peak_bytes(step: Step) -> int:

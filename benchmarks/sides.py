@@ -1,4 +1,4 @@
-"""One side of a comparison, in a process of its own, which works only when it is its turn."""
+"""One side of a comparison, in a process of its own, which is idle while another side is timed."""
 
 import concurrent.futures
 import importlib
@@ -15,8 +15,8 @@ from .cases import Case, mask_head
 from .steps import Step, on_host, our_step, peer_step
 from .suite import ROWS
 
-# A turn repeats a fast step for about this long.
-TURN_SECONDS = 0.5
+# A round repeats a fast step for about this long.
+ROUND_SECONDS = 0.5
 # Lets the threads of the side before stop spinning.
 PAUSE_SECONDS = 0.1
 
@@ -25,7 +25,7 @@ _start_bytes = [0.0]
 
 
 class Side:
-    """`library` is "numba", "numpy" or "torch"."""
+    """A process that runs one row of the table. `library` is "numba", "numpy" or "torch"."""
 
     def __init__(self, library: str, layout: str, row: str, small: bool, data: Path | None) -> None:
         self._process = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -37,12 +37,12 @@ class Side:
     def warm_up(self) -> None:
         self._process.submit(_warm_up).result()
 
-    def seconds(self, least_steps: int) -> float:
+    def seconds(self, min_steps: int) -> float:
         time.sleep(PAUSE_SECONDS)
-        return self._process.submit(_turn, least_steps).result()
+        return self._process.submit(_time_round, min_steps).result()
 
     def peak_bytes(self) -> float:
-        """The most memory that the process has had beyond its libraries. NaN but on Linux."""
+        """The most memory that the process has had beyond its libraries. NaN except on Linux."""
         return self._process.submit(_peak).result()
 
     def close(self) -> None:
@@ -59,23 +59,22 @@ def _set_up(library: str, layout: str, row: str, small: bool, data: Path | None)
     def step_of(case: Case) -> Step:
         return peer_step(case, layout, torch, "cpu") if library == "torch" else our_step(case, layout, "cpu")
 
-    step_of(mask_head(small=True))()  # Loads the side's libraries, whose size is no part of the work's.
+    step_of(mask_head(small=True))()  # Loads the side's libraries, whose size is not counted.
     _start_bytes[0] = _memory("VmRSS")
     _steps.append(step_of(ROWS[row].build(small, data)))
-    results = on_host(_steps[0]())
-    return results
+    return on_host(_steps[0]())
 
 
 def _warm_up() -> None:
-    # Compiling, and sending the first results, are no part of the work's memory.
+    # Compiling, and sending the first results, are not counted in the peak memory.
     if (file := Path("/proc/self/clear_refs")).exists():
         file.write_text("5")
     _steps[0]()
 
 
-def _turn(least_steps: int) -> float:
+def _time_round(min_steps: int) -> float:
     started, count = time.perf_counter(), 0
-    while count < least_steps or time.perf_counter() - started < TURN_SECONDS:
+    while count < min_steps or time.perf_counter() - started < ROUND_SECONDS:
         _steps[0]()
         count += 1
     return (time.perf_counter() - started) / count

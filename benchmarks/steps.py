@@ -1,5 +1,7 @@
 """A Case as a function that each side can call again and again, and the comparison of their results."""
 
+import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,6 +76,18 @@ def _step(
     return step
 
 
+def seconds(step: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    step()
+    return time.perf_counter() - started
+
+
+def median_seconds(steps: Sequence[Callable[[], object]], repeats: int = 7, warm_ups: int = 1) -> list[float]:
+    """The median time of each step. The steps alternate."""
+    rounds = [list(map(seconds, steps)) for _ in range(warm_ups + repeats)]
+    return [statistics.median(times[warm_ups:]) for times in zip(*rounds)]
+
+
 def on_host(results: Sequence[Any]) -> list[Any]:
     """Either side's results as NumPy arrays. None is the gradient of an input that was not used."""
 
@@ -86,12 +100,12 @@ def on_host(results: Sequence[Any]) -> list[Any]:
 
 
 def difference(ours: Sequence[Any], peers: Sequence[Any]) -> float:
-    """The largest norm of a difference between two results, as a share of the norm of the peer's."""
+    """The largest norm of a difference between two results, relative to the norm of the peer's."""
     worst = 0.0
     for our, peer in zip(ours, peers, strict=True):
         if our is not None and peer is not None and our.shape != peer.shape:
             return np.inf
         our, peer = (np.zeros(()) if x is None else x.astype(np.float64) for x in (our, peer))
-        gap, size = np.sqrt(np.square(our - peer).sum()), np.sqrt(np.square(peer).sum())
-        worst = max(worst, 0 if gap == 0 else gap / size if size and gap == gap else np.inf)
+        error, size = np.sqrt(np.square(our - peer).sum()), np.sqrt(np.square(peer).sum())
+        worst = max(worst, 0 if error == 0 else error / size if size and error == error else np.inf)
     return worst

@@ -1,4 +1,4 @@
-"""The rows of the CPU table, and the least that the peer's time over ours should be in each."""
+"""The rows of the CPU table, each with its target: the minimum of the peer's time divided by ours."""
 
 import dataclasses
 import functools
@@ -16,8 +16,8 @@ class Row:
     numpy_target: float | None = None
     # These take the folder of the data, and time whole models.
     needs_data: bool = False
-    # In a turn. Training steps differ with their crops.
-    least_steps: int = 1
+    # In one timed round. Training steps differ with their crops.
+    min_steps: int = 1
 
     def build(self, small: bool, data: Path | None) -> Case:
         return self.case(data) if self.needs_data else self.case(small)
@@ -51,6 +51,6 @@ ROWS = {
     "ResNet-18 forward": Row(functools.partial(networks.resnet18, False), 1.3),
     "bottleneck blocks": Row(networks.bottlenecks, 1),
     "WGAN-GP critic step": Row(networks.critic, 1.3),
-    "training step": Row(models.training_step, 2, needs_data=True, least_steps=7),
+    "training step": Row(models.training_step, 2, needs_data=True, min_steps=7),
     "inference": Row(models.inference, 3, needs_data=True),
 }

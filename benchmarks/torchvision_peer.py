@@ -19,7 +19,7 @@ from minigrad.detection.training.trainer import learning_rate
 
 
 def build(model: MaskRCNN, channels_last: bool) -> Any:
-    """torchvision's twin of `model`, with the same weights."""
+    """torchvision's version of `model`, with the same weights."""
     recipe, classes = model.recipe, len(model.class_names) + 1
     channels, layers = recipe.channels, {f"layer{i + 1}": str(i) for i in range(4)}
     resnet = resnet18(norm_layer=FrozenBatchNorm2d)

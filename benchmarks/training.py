@@ -23,9 +23,9 @@ REFERENCE = RECIPES["reference"]
 
 
 def ours(data: Path, out: Path, seed: int) -> float:
-    words = ["train", "--data", str(data), "--out", str(out), "--seed", str(seed)]
+    arguments = ["train", "--data", str(data), "--out", str(out), "--seed", str(seed)]
     started = time.perf_counter()
-    if status := subprocess.run([sys.executable, "-m", "minigrad", *words]).returncode:
+    if status := subprocess.run([sys.executable, "-m", "minigrad", *arguments]).returncode:
         sys.exit(status)
     return time.perf_counter() - started
 

@@ -24,10 +24,8 @@ from ..pages import ROOT
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
 EXPECTED = [PIXELS.transpose(2, 0, 1).tolist(), [PIXELS[..., 0].tolist()]]
 NAMES = ["café 1.png", "grey.png"]
-KINDS = [
-    lambda *args, **kwargs: MultithreadIterator(*args, n_threads=2, **kwargs),
-    lambda *args, **kwargs: MultiprocessIterator(*args, n_processes=2, n_prefetch=2, **kwargs),
-]
+PROCESSES = functools.partial(MultiprocessIterator, n_processes=2, n_prefetch=2)
+PREFETCHING = [functools.partial(MultithreadIterator, n_threads=2), PROCESSES]
 # From Python 3.12 on, for a process in which other tests have left threads.
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
@@ -98,7 +96,7 @@ def test_bad_arguments(call, message):
         call()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PREFETCHING)
 @pytest.mark.parametrize("options", [{}, {"repeat": False}, {"shuffle": False}])
 @pytest.mark.parametrize("size", [3, 16])
 def test_batches_and_random_draws_are_those_of_a_serial_iterator(kind, options, size):
@@ -133,7 +131,7 @@ def test_random_transforms_differ_by_example_and_not_by_the_number_of_processes(
     assert draws(1) == draws(3) and len(set(draws(2))) == 9
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PREFETCHING)
 def test_another_data_set_can_be_assigned(kind):
     with kind("abcd", 2, shuffle=False) as batches:
         assert batches.next() == ["a", "b"]
@@ -141,7 +139,7 @@ def test_another_data_set_can_be_assigned(kind):
         assert batches.next() == ["C", "D"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PREFETCHING)
 @pytest.mark.parametrize("key", ["order", "_order"])
 def test_the_files_of_serial_and_of_chainers_iterators_load(kind, key):
     (serial := SerialIterator(range(9), 2)).next()
@@ -153,7 +151,7 @@ def test_the_files_of_serial_and_of_chainers_iterators_load(kind, key):
         assert batches.next() == serial.next()
 
 
-class Awkward(Exception):
+class BadArgs(Exception):
     def __init__(self, *, reason):
         super().__init__(reason)
 
@@ -165,14 +163,19 @@ def throw(error):
 @pytest.mark.parametrize(
     ("kind", "fault", "error", "message"),
     [
-        *((kind, lambda: throw(KeyError("lost")), KeyError, "lost") for kind in KINDS),
-        *((kind, lambda: throw(StopIteration), RuntimeError, "raised StopIteration") for kind in KINDS),
-        (KINDS[1], lambda: throw(Awkward(reason="odd")), RuntimeError, "(?s)cannot be pickled.*Awkward: odd"),
-        (KINDS[1], threading.Lock, TypeError, "cannot pickle"),
-        (KINDS[1], lambda: os._exit(1), RuntimeError, "a worker died"),
+        *((kind, lambda: throw(KeyError("lost")), KeyError, "lost") for kind in PREFETCHING),
+        *((kind, lambda: throw(StopIteration), RuntimeError, "raised StopIteration") for kind in PREFETCHING),
+        (
+            PROCESSES,
+            lambda: throw(BadArgs(reason="odd")),
+            RuntimeError,
+            "(?s)cannot be pickled.*BadArgs: odd",
+        ),
+        (PROCESSES, threading.Lock, TypeError, "cannot pickle"),
+        (PROCESSES, lambda: os._exit(1), RuntimeError, "a worker died"),
     ],
 )
-def test_a_workers_fault_reaches_the_caller(kind, fault, error, message):
+def test_a_workers_error_reaches_the_caller(kind, fault, error, message):
     batches = kind(datasets.TransformDataset(range(6), lambda i: fault() if i == 3 else i), 2, shuffle=False)
     assert batches.next() == [0, 1]
     with pytest.raises(error, match=message):
@@ -189,7 +192,7 @@ def test_a_stalled_worker_is_reported_and_can_be_stopped():
 
 
 @pytest.mark.parametrize(("read", "end"), [("i and threading.Event().wait()", ""), ("i", "os._exit(0)")])
-def test_no_worker_outlives_the_program_or_holds_it_up(read, end):
+def test_no_worker_outlives_the_program_or_delays_its_exit(read, end):
     code = f"""
 import os, threading
 from minigrad import datasets, iterators
@@ -214,10 +217,10 @@ from minigrad.training import workers
 
 OWN = np.random.default_rng(0)
 
-def jittered(x):
+def add_noise(x):
     return x + np.random.rand() + OWN.random()
 
-def batch(method, transform=jittered):
+def batch(method, transform=add_noise):
     workers.START_METHOD = method
     np.random.seed(0)
     dataset = datasets.TransformDataset(np.arange(1e6), transform)  # More than a pipe holds.
@@ -329,7 +332,7 @@ def test_only_the_children_of_a_seed_sequence_change():
     assert set(fixed) == {rng.random()} and len(set(spawned)) == 16
 
 
-def test_a_generator_that_an_example_seeds_is_left_to_it():
+def test_a_generator_that_an_example_seeds_keeps_its_seed():
     held = {}
 
     def transform(i):
@@ -357,7 +360,7 @@ class Failing(list):
         lambda data: datasets.DictDataset(x=data),
         lambda data: datasets.SubDataset(data, 1, 4),
         lambda data: datasets.TransformDataset(range(4), data.__getitem__),
-        *(functools.partial(kind, batch_size=1, repeat=False) for kind in (SerialIterator, *KINDS)),
+        *(functools.partial(kind, batch_size=1, repeat=False) for kind in (SerialIterator, *PREFETCHING)),
     ],
 )
 @pytest.mark.parametrize(("error", "raised"), [(StopIteration, RuntimeError), (IndexError, IndexError)])

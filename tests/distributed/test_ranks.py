@@ -13,9 +13,9 @@ import pytest
 from minigrad import distributed, optimizers
 from minigrad.backends.compiler import NOTICE
 
+from ..pages import ROOT
 from .ranks import Model, set_up, train, weights
 
-ROOT = Path(__file__).parents[2]
 THREADS = ("MINIGRAD_NUM_THREADS", "OMP_NUM_THREADS")
 
 
@@ -73,7 +73,7 @@ def test_the_first_update_broadcasts_and_steps_in_every_dtype(trained, device):
             np.testing.assert_array_equal(rank["dtypes"][path], value, strict=True)
 
 
-def test_frozen_parameters_stay(trained, device):
+def test_frozen_parameters_do_not_change(trained, device):
     for rank in trained:
         for path in ("/second/b", "/rare/W"):
             np.testing.assert_array_equal(rank["other seeds"][path], weights(Model(0, (0, 1)))[path])
@@ -85,7 +85,7 @@ def test_a_step_uses_no_gradient_of_weights_that_were_replaced(trained, device):
         assert rank["own backward, apart and lazy"] == 1 - 0.25 * 2
 
 
-def test_objects_cross(called):
+def test_objects_are_broadcast_gathered_and_summed(called):
     assert [rank["place"] for rank in called] == [(0, 2, 0, 2, 0), (1, 2, 1, 2, 1)]
     assert [rank["objects"] for rank in called] == [({"from": 1}, [0, 3]), ({"from": 1}, None)]
     assert [rank["sum"] for rank in called] == [[2, 1], [2, 1]]
@@ -97,7 +97,7 @@ def test_bcast_data_takes_each_value_from_the_first_rank_that_has_it(called, dev
         assert rank["norm"] == [[2, 4], [1, 1]]
 
 
-def test_ranks_that_disagree_are_told(called):
+def test_ranks_that_disagree_raise(called):
     assert called[0]["errors"] == [
         "bcast_data: W must be alike on every rank, got float32 (2, 2) on rank 0, float32 (3, 2) on rank 1",
         "bcast_data: b must be alike on every rank, got float32 (2,) on rank 0, absent on rank 1",
@@ -116,12 +116,12 @@ def test_ranks_divide_the_cores_unless_told_otherwise(called, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "words"),
+    ("scenario", "message"),
     [("raises", "KeyError: 'only on rank 1'"), ("exits", "must make this call, but rank 1 has exited")],
 )
-def test_one_rank_that_ends_ends_all(scenario, words, tmp_path):
+def test_a_rank_that_raises_or_exits_ends_the_job(scenario, message, tmp_path):
     job = mpiexec("-m", "tests.distributed.ranks", scenario, "cpu", tmp_path)
-    assert job.returncode != 0 and words in job.stderr
+    assert job.returncode != 0 and message in job.stderr
     assert "timed out" not in (job.stdout + job.stderr).lower()
     assert not (tmp_path / "0.pickle").exists()
 

@@ -10,7 +10,7 @@ import minigrad
 from minigrad import distributed, iterators
 from minigrad.training import extensions, triggers
 
-from ..training.test_trainer import EXAMPLES, finished, names, trainer_of, with_everything
+from ..training.test_trainer import EXAMPLES, final_state, make_trainer, names, with_extensions
 from .test_ranks import mpiexec
 
 
@@ -40,30 +40,30 @@ def main(folder):
             return distributed.create_multi_node_optimizer(optimizer, comm)
 
         data = EXAMPLES[14:] if comm.rank else EXAMPLES[:14]
-        return trainer_of(folder / out, stop, seed=seed + comm.rank, wrap=wrap, data=data)
+        return make_trainer(folder / out, stop, seed=seed + comm.rank, wrap=wrap, data=data)
 
     def trained(trainer):
         # Rank 1 resumes with the optimizer and the running statistics of rank 0, and so validates as that.
         ignored = ("avg_", "Log", "observation/", "optimizer:main/epoch") * comm.rank
-        return {key: value for key, value in finished(trainer).items() if not any(map(key.count, ignored))}
+        return {key: value for key, value in final_state(trainer).items() if not any(map(key.count, ignored))}
 
-    whole = with_everything(trainer(str(comm.rank), 0))
+    whole = with_extensions(trainer(str(comm.rank), 0))
     whole.extend(extensions.PrintReport(["iteration"]))
     expected = trained(whole)
-    resumed = with_everything(trainer("resumed", 10))
+    resumed = with_extensions(trainer("resumed", 10))
     minigrad.serializers.load_npz(folder / "0/snapshot_iter_5", resumed)
     resumed.extend(lambda trainer: None, "PrintReport")
     np.testing.assert_equal(trained(resumed), expected)
     assert resumed.updater.iteration == 14
 
     # ChainerMN's programs give these extensions to rank 0 alone.
-    alone = trainer("alone", 0, (6, "iteration"))
+    root_only = trainer("alone", 0, (6, "iteration"))
     if comm.rank == 0:
-        alone.extend(extensions.snapshot(), trigger=(5, "iteration"))
-    alone.extend(extensions.ExponentialShift("alpha", 0.5), trigger=(1, "epoch"))
-    alone.run()
+        root_only.extend(extensions.snapshot(), trigger=(5, "iteration"))
+    root_only.extend(extensions.ExponentialShift("alpha", 0.5), trigger=(1, "epoch"))
+    root_only.run()
     # Their epochs differ in length, yet they must take the same steps.
-    weights = alone.updater.get_optimizer("main").target.predictor[0].W.array
+    weights = root_only.updater.get_optimizer("main").target.predictor[0].W.array
     np.testing.assert_array_equal(weights, comm.bcast_obj(weights))
 
     def evaluator(examples, model):
@@ -87,10 +87,10 @@ def main(folder):
     first, second = comm.allreduce_obj([model.predictor[1].avg_mean])
     assert (first != second).all()
 
-    apart = trainer("apart", 0)
-    apart.updater.iteration = 5 * comm.rank
+    mismatched = trainer("apart", 0)
+    mismatched.updater.iteration = 5 * comm.rank
     with pytest.raises(ValueError, match=r"all ranks must start at one iteration .* got \[0, 5\]"):
-        apart.run()
+        mismatched.run()
 
 
 if __name__ == "__main__":

@@ -33,6 +33,11 @@ class Tied(minigrad.Chain):
         return F.mean((self.late(h) if late else h) ** 2)
 
 
+def norm(reference, *args):
+    """`reference` with the parameters in the order of `params`: beta, then gamma."""
+    return lambda x, beta, gamma: reference(x, gamma, beta, *args)
+
+
 LINKS = [
     (lambda: L.Linear(5), (2, 3, 2), [(5, 6), (5,)], light.linear),
     (lambda: L.Linear(6, 5, True), (2, 6), [(5, 6)], light.linear),
@@ -55,31 +60,11 @@ LINKS = [
         [(4, 3, 3, 3), (6,)],
         lambda *a: convolution.deconvolution(*a, stride=2, pad=1, outsize=(6, 5), groups=2),
     ),
-    (
-        lambda: L.DeconvolutionND(3, 5, 2),
-        (1, 2, 2, 2, 2),
-        [(2, 5, 2, 2, 2), (5,)],
-        convolution.deconvolution,
-    ),
-    (lambda: L.BatchNormalization(), (3, 4, 2), [(4,)] * 2, lambda x, b, g: normalization.batch(x, g, b)),
-    (
-        lambda: L.GroupNormalization(2),
-        (3, 4, 2),
-        [(4,)] * 2,
-        lambda x, b, g: normalization.group(x, g, b, 2),
-    ),
-    (
-        lambda: L.InstanceNormalization(4),
-        (3, 4, 5),
-        [(4,)] * 2,
-        lambda x, b, g: normalization.group(x, g, b, 4),
-    ),
-    (
-        lambda: L.LayerNormalization(),
-        (3, 4),
-        [(4,)] * 2,
-        lambda x, b, g: normalization.layer(x, g, b, 1e-6),
-    ),
+    (lambda: L.DeconvolutionND(3, 5, 2), (1, 2, 2, 2, 2), [(2, 5, 2, 2, 2), (5,)], convolution.deconvolution),
+    (lambda: L.BatchNormalization(), (3, 4, 2), [(4,)] * 2, norm(normalization.batch)),
+    (lambda: L.GroupNormalization(2), (3, 4, 2), [(4,)] * 2, norm(normalization.group, 2)),
+    (lambda: L.InstanceNormalization(4), (3, 4, 5), [(4,)] * 2, norm(normalization.group, 4)),
+    (lambda: L.LayerNormalization(), (3, 4), [(4,)] * 2, norm(normalization.layer, 1e-6)),
 ]
 
 
@@ -103,51 +88,34 @@ def test_each_link_and_its_derivatives_equal_the_cpus(make, shape, train, gpu):
 
 
 @pytest.mark.parametrize(
-    ("call", "error", "pattern"),
+    ("call", "pattern"),
     [
-        (lambda: L.Linear(0), ValueError, "Linear: out_size must be at least 1, got 0"),
-        (
-            lambda: L.Convolution2D(3, 4, 3, groups=2),
-            ValueError,
-            r"in_channels must be a multiple of groups \(2\)",
-        ),
-        (lambda: L.Deconvolution2D(4, 3, stride=0), ValueError, "Deconvolution2D: stride must be at least 1"),
-        (
-            lambda: L.Convolution2D(4, 3)(normal(3, 8, 8)),
-            ValueError,
-            "Convolution2D: x must be 4-dimensional",
-        ),
-        (
-            lambda: L.Linear(2, 3, initialW=np.ones((2, 3))),
-            ValueError,
-            r"must broadcast to \(3, 2\), got shape",
-        ),
-        (lambda: L.Linear(2, 3, initialW=initializers.Normal), TypeError, "must be an Initializer instance"),
-        (
-            lambda: Parameter(initializers.HeNormal(), 3),
-            ValueError,
-            "HeNormal: the array must have at least 2 axes",
-        ),
-        (lambda: minigrad.ChainList([L.Linear(2)]), TypeError, "a child must be a Link, got list"),
-        (lambda: Tied().copy("deep"), ValueError, "mode must be one of"),
-        (lambda: Tied().add_persistent("bn", 1), ValueError, "name must be a new attribute, got 'bn'"),
+        (lambda: L.Linear(0), "Linear: out_size must be at least 1, got 0"),
+        (lambda: L.Convolution2D(3, 4, 3, groups=2), r"in_channels must be a multiple of groups \(2\)"),
+        (lambda: L.Deconvolution2D(4, 3, stride=0), "Deconvolution2D: stride must be at least 1"),
+        (lambda: L.Convolution2D(4, 3)(normal(3, 8, 8)), "Convolution2D: x must be 4-dimensional"),
+        (lambda: L.Linear(2, 3, initialW=np.ones((2, 3))), r"must broadcast to \(3, 2\), got shape"),
+        (lambda: Parameter(initializers.HeNormal(), 3), "HeNormal: the array must have at least 2 axes"),
+        (lambda: Tied().copy("deep"), "mode must be one of"),
+        (lambda: Tied().add_persistent("bn", 1), "name must be a new attribute, got 'bn'"),
     ],
 )
-def test_bad_arguments(call, error, pattern):
-    with pytest.raises(error, match=pattern):
+def test_bad_values(call, pattern):
+    with pytest.raises(ValueError, match=pattern):
         call()
+
+
+def test_bad_types():
+    with pytest.raises(TypeError, match="must be an Initializer instance"):
+        L.Linear(2, 3, initialW=initializers.Normal)
+    with pytest.raises(TypeError, match="a child must be a Link, got list"):
+        minigrad.ChainList([L.Linear(2)])
 
 
 def test_paths():
     model = Tied()
-    assert [path for path, _ in model.namedlinks()] == [
-        "/",
-        "/bn",
-        "/late",
-        "/layers",
-        "/layers/0",
-        "/layers/1",
-    ]
+    paths = ["/", "/bn", "/late", "/layers", "/layers/0", "/layers/1"]
+    assert [path for path, _ in model.namedlinks()] == paths
     paths = ["/bn/beta", "/bn/gamma", "/late/b", "/layers/0/W", "/layers/0/b", "/layers/1/W"]
     assert [path for path, _ in model.namedparams(include_uninit=False)] == paths
     del model.late
@@ -223,7 +191,7 @@ def test_constants_seeds_and_dtypes():
     assert_allclose(Parameter(initializers.Normal(rng=np.random.RandomState(3)), 4), by_global, 0, 0)
 
 
-def test_no_parameter_leaves_the_registry_unnoticed():
+def test_unregistering_a_parameter_by_assignment_warns():
     model = minigrad.Chain(fc=L.Linear(2, 2))
     model.head = None
     with pytest.warns(UserWarning, match=r"Chain\.head will not be trained"):
@@ -271,15 +239,19 @@ def test_substitute_keeps_ties_and_has_its_own_statistics(device):
 
 def test_substitute_reaches_layers_that_are_also_held_in_plain_containers():
     model = minigrad.Chain(fc=L.Linear(1, 1, initialW=1))
-    model.ways = {
+    model.callers = {
         "list": [model.fc],
         "method": model.fc.forward,
         "partial": functools.partial(F.linear, W=model.fc.W),
     }
-    ways = model.substitute({"/fc/W": np.float32([[5]])}).ways
+    callers = model.substitute({"/fc/W": np.float32([[5]])}).callers
     x = np.ones((1, 1), np.float32)
-    assert [way(x).item() for way in (ways["list"][0], ways["method"], ways["partial"])] == [5, 5, 5]
-    assert model.ways["list"][0](x).item() == 1
+    assert [call(x).item() for call in (callers["list"][0], callers["method"], callers["partial"])] == [
+        5,
+        5,
+        5,
+    ]
+    assert model.callers["list"][0](x).item() == 1
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from ..transfer import send_with_strides
 from ..vectors import record_optimizers
 
 
-def holder(array):
+def link_with(array):
     link = minigrad.Link()
     with link.init_scope():
         link.w = Parameter(array)
@@ -60,12 +60,8 @@ def test_updates_follow_their_formulas(
     make, rate_name, reference, dtype, tolerance, shape, implementation, device
 ):
     start, rates = normal(*shape).astype(dtype), [0.1, 0.3, 0.2, 0.1]
-    gradients = [
-        normal(*shape, salt=1).astype(dtype),
-        None,
-        *(normal(*shape, salt=i).astype(dtype) for i in (2, 3)),
-    ]
-    link = holder(start)
+    gradients = [salt and normal(*shape, salt=salt).astype(dtype) for salt in (1, None, 2, 3)]
+    link = link_with(start)
     link.w.array = array = send_with_strides(start.copy(order="F"), device)
     optimizer = make().setup(link)
     for gradient, rate in zip(gradients, rates):
@@ -83,7 +79,7 @@ def test_updates_follow_their_formulas(
 def test_numba_and_numpy_are_bit_equal(make):
     results = []
     for kernels in ("numpy", "numba"):
-        link = holder(normal(400_000).astype(np.float32))
+        link = link_with(normal(400_000).astype(np.float32))
         optimizer = make().setup(link)
         with minigrad.using_config("cpu_kernels", kernels):
             for _ in range(3):
@@ -93,7 +89,7 @@ def test_numba_and_numpy_are_bit_equal(make):
 
 
 def test_adam_moves_float16_weights_with_tiny_gradients(implementation, device):
-    link = holder(device.send(np.zeros(1, np.float16)))
+    link = link_with(device.send(np.zeros(1, np.float16)))
     link.w.grad = device.send(np.array([1e-4], np.float16))
     Adam().setup(link).update()
     assert_allclose(link.w, -1e-3, 1e-5, 0)
@@ -104,9 +100,7 @@ def test_tied_weights_are_updated_once_and_a_late_link_starts_at_its_own_first_s
     W, optimizer = model.layers[0].W, Adam(eps=1e-20).setup(model)
     before = to_cpu(W.array).copy()
     optimizer.update(model, x)
-    assert_allclose(
-        abs(to_cpu(W.array) - before), 1e-3, 1e-6, 0
-    )  # Adam's first step is alpha in every element.
+    assert_allclose(abs(to_cpu(W.array) - before), 1e-3, 1e-6, 0)  # Adam's first step is alpha everywhere.
     optimizer.update(model, x)
     model(x, late=True)
     before = to_cpu(model.late.W.array).copy()
@@ -116,7 +110,7 @@ def test_tied_weights_are_updated_once_and_a_late_link_starts_at_its_own_first_s
 
 
 def test_a_disabled_parameter_stays_and_a_loss_scale_is_divided_out(device):
-    link = holder(np.ones(1)).to_device(device)
+    link = link_with(np.ones(1)).to_device(device)
     optimizer = SGD(0.25).setup(link)
     (link.w * link.w).backward(loss_scale=128)
     link.w.update_rule.enabled = False
@@ -136,10 +130,10 @@ def test_bad_use_changes_nothing():
     with pytest.raises(TypeError, match="SGD: link must be a Link, got generator"):
         SGD().setup(model.params())
     optimizer = MomentumSGD().setup(model)
-    for holder_of_lr in (optimizer, optimizer.hyperparam, model.bn.beta.update_rule.hyperparam):
+    for owner in (optimizer, optimizer.hyperparam, model.bn.beta.update_rule.hyperparam):
         with pytest.raises(ValueError, match="MomentumSGD: lr must be finite"):
-            holder_of_lr.lr = float("nan")
-        assert holder_of_lr.lr == 0.01
+            owner.lr = float("nan")
+        assert owner.lr == 0.01
     with pytest.raises(ValueError, match=r"RMSprop: alpha must be finite and in \[0, 1\], got 2"):
         RMSprop(alpha=2)
     optimizer.add_hook(WeightDecay(0.1))
@@ -150,7 +144,7 @@ def test_bad_use_changes_nothing():
 
 
 def test_a_loss_scale_survives_clipping_and_accumulation():
-    link = holder(np.ones(1))
+    link = link_with(np.ones(1))
     optimizer = SGD(np.array(0.125)).setup(link)
     (link.w * 2).backward(loss_scale=128)
     link.w.grad = link.w.grad.clip(-1000, 1000)
@@ -165,9 +159,8 @@ def test_a_loss_scale_survives_clipping_and_accumulation():
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-14)])
 def test_programs_give_chainers_weights_at_every_step(program, dtype, tolerance, implementation, device):
     with np.load(Path(record_optimizers.__file__).with_name("chainer_optimizers.npz")) as recorded:
-        assert_allclose(
-            record_optimizers.run(minigrad, program, dtype, device), recorded[program], tolerance, 0
-        )
+        expected = recorded[program]
+    assert_allclose(record_optimizers.run(minigrad, program, dtype, device), expected, tolerance, 0)
 
 
 def test_hyperparameters_are_inherited_until_a_rule_sets_its_own():
@@ -187,7 +180,7 @@ def test_hyperparameters_are_inherited_until_a_rule_sets_its_own():
 
 
 def test_hooks_run_in_order_and_can_be_removed():
-    link, calls = holder(np.ones(1)), []
+    link, calls = link_with(np.ones(1)), []
     optimizer = SGD(1).setup(link)
     for name, timing in [("b", "post"), ("a", "pre"), ("gone", "auto"), ("c", "auto")]:
         for owner in (optimizer, link.w.update_rule):
@@ -199,13 +192,13 @@ def test_hooks_run_in_order_and_can_be_removed():
 
 
 def test_bad_hooks_are_refused():
-    link = holder(np.ones(1))
+    link = link_with(np.ones(1))
     with pytest.raises(RuntimeError, match=r"call setup\(link\) first"):
         SGD().add_hook(WeightDecay(1))
     optimizer = SGD().setup(link)
     optimizer.add_hook(minigrad.optimizer.WeightDecay(1))
     link.w.update_rule.add_hook(minigrad.optimizer.GradientClipping(1))
-    for call, error, words in [
+    for call, error, pattern in [
         (lambda: optimizer.add_hook(WeightDecay(2)), KeyError, "name must be new, got 'WeightDecay'"),
         (lambda: optimizer.remove_hook("other"), KeyError, "name must be one of"),
         (lambda: optimizer.add_hook(0.1), TypeError, "hook must be callable, got float"),
@@ -214,13 +207,13 @@ def test_bad_hooks_are_refused():
         (lambda: WeightDecay("1e-4"), TypeError, "rate must be a real number"),
         (optimizer.update, TypeError, "GradientClipping: the hook must be added to an optimizer"),
     ]:
-        with pytest.raises(error, match=words):
+        with pytest.raises(error, match=pattern):
             call()
     assert link.w.item() == 1
 
 
 def test_a_hook_that_reshapes_a_parameter_gets_an_error():
-    link = holder(np.ones(1))
+    link = link_with(np.ones(1))
     optimizer = MomentumSGD().setup(link)
     link.w.update_rule.add_hook(lambda rule, param: setattr(param, "array", np.ones(1000)))
     with pytest.raises(ValueError, match=r"grad of w must have shape \(1000,\), got \(1,\)"):
@@ -231,7 +224,7 @@ def test_a_hook_that_reshapes_a_parameter_gets_an_error():
     ("dtype", "size"), [("float16", 1e4), ("float32", 1e30), ("float32", 0), ("float64", 0.1), ("float64", 1)]
 )
 def test_clipping_does_not_overflow_and_counts_a_tied_weight_once(dtype, size, implementation, device):
-    link = holder(np.zeros((2, 20), dtype))
+    link = link_with(np.zeros((2, 20), dtype))
     with link.init_scope():
         link.again, link.later = link.w, Parameter()
     link.to_device(device)
@@ -245,8 +238,8 @@ def test_clipping_does_not_overflow_and_counts_a_tied_weight_once(dtype, size, i
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("on_rule", [False, True])
-def test_hooks_see_through_a_loss_scale(dtype, on_rule, implementation, device):
-    link = holder(np.full(4, 2, dtype)).to_device(device)
+def test_hooks_account_for_a_loss_scale(dtype, on_rule, implementation, device):
+    link = link_with(np.full(4, 2, dtype)).to_device(device)
     optimizer = SGD(1).setup(link)
     optimizer.add_hook(GradientClipping(1))
     (link.w.update_rule if on_rule else optimizer).add_hook(WeightDecay(0.125))
@@ -256,7 +249,7 @@ def test_hooks_see_through_a_loss_scale(dtype, on_rule, implementation, device):
 
 
 def test_hooks_copy_a_read_only_gradient_and_clipping_at_infinity_does_nothing():
-    link = holder(np.ones(4))
+    link = link_with(np.ones(4))
     optimizer = SGD(1).setup(link)
     optimizer.add_hook(WeightDecay(0.5))
     optimizer.add_hook(GradientClipping(float("inf")))
@@ -330,10 +323,8 @@ class DoublingRule(minigrad.UpdateRule):
     ],
 )
 @pytest.mark.parametrize(("dtype", "scale"), [("float32", None), ("float16", 4)])
-def test_a_gradient_that_is_the_users_and_shared_is_never_written(
-    on_rule, hook, expected, dtype, scale, device
-):
-    model = minigrad.ChainList(*(holder(np.full(4, 2, dtype)) for _ in range(2))).to_device(device)
+def test_a_shared_gradient_is_never_written(on_rule, hook, expected, dtype, scale, device):
+    model = minigrad.ChainList(*(link_with(np.full(4, 2, dtype)) for _ in range(2))).to_device(device)
     optimizer, given = SGD(1).setup(model), device.send(np.full(4, scale or 1, dtype))
     for param, view in zip(model.params(), (given, given[::-1])):
         F.sum(param).backward(loss_scale=scale)
@@ -363,15 +354,15 @@ FREEZERS = {
 @pytest.mark.parametrize("freeze", FREEZERS)
 @pytest.mark.parametrize("make", [MomentumSGD, RMSprop, lambda: Adam(0.1, weight_decay_rate=0.1)])
 def test_a_frozen_parameter_is_outside_the_optimizer_and_its_hooks(freeze, make, device):
-    frozen, trained, alone = (holder(np.full(3, 5.0)).to_device(device) for _ in range(3))
+    frozen, trained, alone = (link_with(np.full(3, 5.0)).to_device(device) for _ in range(3))
     optimizer, reference, seen = make(), make().setup(alone), []
     FREEZERS[freeze](frozen, lambda: optimizer.setup(minigrad.ChainList(frozen, trained)))
 
-    def note(rule, param):
+    def record(rule, param):
         seen.append(param)
 
-    note.call_for_each_param = True
-    optimizer.add_hook(note)
+    record.call_for_each_param = True
+    optimizer.add_hook(record)
     for each, link in [(optimizer, trained), (reference, alone)]:
         each.add_hook(WeightDecay(0.3))
         each.add_hook(GradientClipping(1))

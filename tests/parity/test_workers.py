@@ -33,7 +33,7 @@ def test_a_transforms_own_generator_gives_the_same_noise_in_any_number_of_proces
     assert first == second and len({*first, *other}) == 32
 
 
-def test_a_generator_that_an_example_seeds_is_left_to_it():
+def test_a_generator_that_an_example_seeds_keeps_its_seed():
     held = torch.Generator()
     for transform in (
         lambda i: Uniform(i).random(),

@@ -1,4 +1,4 @@
-"""Pickles of the releases load, and train on."""
+"""Pickles of the releases load, and training continues from them."""
 
 import pickle
 import subprocess
@@ -21,7 +21,7 @@ def test_every_class_and_function_is_where_pickles_look_for_it():
             assert callable(pickle.loads(f"c{module}\n{name}\n.".encode()))
 
 
-def test_a_pickled_model_and_optimizer_train_on_as_they_did():
+def test_a_pickled_model_and_optimizer_continue_training_as_in_the_release():
     stored, expected = pickle.loads((ROOT / "tests/vectors/files/release.pickle").read_bytes())
     optimizer, iterator, variable = pickle.loads(stored)
     assert iterator.next() == [2, 3] and variable.name == "v" and variable.array.tolist() == [0, 1, 2]
@@ -49,5 +49,5 @@ def test_mypy_resolves_every_public_name(tmp_path):
     assert result.stdout.count("Revealed type") == len(names)
 
 
-def test_few_files_lie_loose():
+def test_the_package_has_few_top_level_files():
     assert len(list((ROOT / "minigrad").glob("*.py"))) <= 8

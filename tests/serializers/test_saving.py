@@ -32,7 +32,7 @@ def earlier(tmp_path):
     assert file.read_bytes() == before
 
 
-def in_a_child(setup, file):
+def save_in_subprocesses(setup, file):
     """The exit code and the errors of forked saves, whose file may grow only to each of several sizes."""
     code = f"""
         import os, resource, signal, tempfile
@@ -58,17 +58,15 @@ def in_a_child(setup, file):
 @posix
 def test_a_disk_that_fills_at_any_point(earlier):
     # The kernel refuses the write that crosses the limit, as it does on a full disk.
-    assert in_a_child("pass", earlier) == [f"[Errno 27] File too large: '{earlier}', 0"] * 5
+    assert save_in_subprocesses("pass", earlier) == [f"[Errno 27] File too large: '{earlier}', 0"] * 5
     assert list(earlier.parent.iterdir()) == [earlier]
 
 
 @posix
 def test_a_kill_at_any_point(earlier):
     kill = "signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))"
-    assert in_a_child(kill, earlier) == [str(-signal.SIGKILL)] * 5
-    assert (
-        len(list(earlier.parent.glob(".model.*.partial"))) == 1
-    )  # Each save removed that of the one before.
+    assert save_in_subprocesses(kill, earlier) == [str(-signal.SIGKILL)] * 5
+    assert len(list(earlier.parent.glob(".model.*.partial"))) == 1  # Each save removed the one before.
 
 
 @posix
@@ -104,9 +102,8 @@ def test_a_failure_as_the_file_is_flushed(error, earlier, monkeypatch):
 def test_a_write_protected_file_and_bad_arguments(earlier, monkeypatch):
     with pytest.raises(TypeError, match="save_npz: W must be an array, a number or a string, got Parameter"):
         save_npz(earlier, {"W": L.Linear(2, 2).W})
-    with pytest.raises(
-        TypeError, match="save_npz: obj must be a link or an optimizer, or have serialize, got str"
-    ):
+    pattern = "save_npz: obj must be a link or an optimizer, or have serialize, got str"
+    with pytest.raises(TypeError, match=pattern):
         save_npz(L.Linear(2, 2), str(earlier))
     with earlier.open("a") as text, pytest.raises(TypeError, match=r"file must .* binary mode, got TextIO"):
         save_npz(text, L.Linear(2, 2))
@@ -165,7 +162,7 @@ def test_a_device_that_stays_at_position_zero(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("opener", "mode"), [(open, "ab"), (gzip.open, "wb")])
 @pytest.mark.parametrize("compression", [False, True])
-def test_an_open_file_that_cannot_go_back(opener, mode, compression, tmp_path):
+def test_an_open_file_that_cannot_seek_back(opener, mode, compression, tmp_path):
     link = L.Linear(2, 2)
     with opener(tmp_path / "model", mode) as file:
         save_npz(file, link, compression)
@@ -174,7 +171,7 @@ def test_an_open_file_that_cannot_go_back(opener, mode, compression, tmp_path):
 
 
 @posix
-def test_saves_that_race_leave_one_whole_file_at_all_times(tmp_path):
+def test_concurrent_saves_leave_one_complete_file_at_all_times(tmp_path):
     def save_and_load(value):
         save_npz(tmp_path / "model", L.Linear(100, 100, initialW=value, initial_bias=value))
         load_npz(tmp_path / "model", loaded := L.Linear(100))

@@ -12,7 +12,7 @@ from minigrad.serializers import load_npz
 from minigrad.testing import assert_allclose
 
 from ..vectors import record_files, record_methods
-from .test_serializers import contents, npz, saved
+from .test_serializers import assert_refused, contents, npz, saved
 
 
 class Counting(L.Linear):
@@ -35,9 +35,8 @@ def model_of(value, device="cpu"):
 
 def test_a_links_method_is_called_and_sees_what_its_base_has_loaded(device):
     file, model = saved(model_of(3, device)), model_of(1, device)
-    assert sorted(key for key in np.load(file) if key[0] == "b") == [
-        f"b/0/{name}" for name in ("W", "b", "calls", "seen", "words")
-    ]
+    keys = [f"b/0/{name}" for name in ("W", "b", "calls", "seen", "words")]
+    assert sorted(key for key in np.load(file) if key[0] == "b") == keys
     load_npz(file, model)
     own = model.b[0]
     assert (own.calls, own.seen.tolist(), own.words, own.total) == (3, [3, 3], ["a"] * 3, 6)
@@ -45,26 +44,24 @@ def test_a_links_method_is_called_and_sees_what_its_base_has_loaded(device):
 
 
 @pytest.mark.parametrize(
-    ("key", "value", "words"),
+    ("key", "value", "pattern"),
     [
         ("b/0/words", None, "b/0/words is missing"),
         ("b/0/seen", np.zeros(3, int), r"seen must have shape \(2,\)"),
         ("c/b", np.zeros(3), r"c/b must have shape \(1,\)"),
     ],
 )
-def test_a_file_that_does_not_fit_changes_nothing(key, value, words, device):
+def test_a_file_that_does_not_fit_changes_nothing(key, value, pattern, device):
     source, model = model_of(3), model_of(1, device)
     source.c.W.initialize((1, 2))
     arrays = dict(np.load(saved(source))) | {key: value}
-    before, W = contents(model), model.a.W.array
-    with pytest.raises(ValueError, match=words):
-        load_npz(npz(**{key: array for key, array in arrays.items() if array is not None}), model)
-    assert contents(model) == before and model.a.W.array is W and model.b[0].total == 2
+    W = model.a.W.array
+    assert_refused(npz(**{key: array for key, array in arrays.items() if array is not None}), model, pattern)
+    assert model.a.W.array is W and model.b[0].total == 2
 
 
 def test_a_file_from_before_the_method_opens_without_strict():
-    with pytest.raises(ValueError, match="calls is missing"):
-        load_npz(file := saved(L.Linear(2, 1, initialW=3)), link := Counting(1))
+    assert_refused(file := saved(L.Linear(2, 1, initialW=3)), link := Counting(1), "calls is missing")
     load_npz(file, link, strict=False)
     assert (link.calls, link.total) == (1, 6)
 
@@ -81,9 +78,7 @@ def test_a_snapshot_of_the_release_resumes_by_itself(tmp_path):
 
 def test_a_file_without_the_methods_keys_must_have_all_others(device):
     model = Counting(1).to_device(device)
-    with pytest.raises(ValueError, match="b is missing"):
-        load_npz(npz(W=np.float32([[3, 3]])), model)
-    assert contents(model) == contents(Counting(1))
+    assert_refused(npz(W=np.float32([[3, 3]])), model, "b is missing")
     with pytest.warns(UserWarning, match="calls, seen, words"):
         load_npz(npz(W=np.float32([[3, 3]]), b=np.float32([2])), model)
     assert (model.b.item(), model.calls) == (2, 1)
@@ -98,7 +93,7 @@ class Growing(minigrad.ChainList):
             raise KeyboardInterrupt
 
 
-def test_a_method_may_add_layers_and_its_error_takes_them_away():
+def test_a_method_may_add_layers_and_its_error_removes_them():
     load_npz(saved(Growing(L.Linear(1, 1, initialW=4))), model := Growing())
     assert [layer.W.item() for layer in model] == [4]
     arrays = dict(np.load(saved(minigrad.ChainList(*(L.Linear(1, 1) for _ in range(3))))))
@@ -162,7 +157,7 @@ def test_any_object_can_call_a_links_method(link):
     assert holder.weight == 3
 
 
-def test_a_serializer_of_ones_own():
+def test_a_custom_serializer():
     class Table:
         def __init__(self, values, path=""):
             self.values, self.path = values, path

@@ -40,6 +40,15 @@ def npz(**arrays):
     return file
 
 
+def assert_refused(file, obj, pattern):
+    """Check that loading is a ValueError and changes nothing, and return the message."""
+    before = contents(obj)
+    with pytest.raises(ValueError, match=pattern) as caught:
+        load_npz(file, obj)
+    assert contents(obj) == before
+    return str(caught.value)
+
+
 def test_a_model_that_chainer_saved():
     grouped = minigrad.Chain(
         conv=L.Convolution2D(4, 4, 3, pad=1, nobias=True, groups=2), bn=L.BatchNormalization(4)
@@ -92,9 +101,8 @@ def test_loading_an_earlier_optimizer_forgets_later_state():
     optimizer = Adam().setup(link)
     fresh, expected = saved(optimizer), contents(optimizer)
     optimizer.update(link, normal(1, 3))
-    assert sorted(contents(optimizer)) == [
-        f"{k}.npy" for k in ["W/m", "W/t", "W/v", "b/m", "b/t", "b/v", "epoch", "t"]
-    ]
+    keys = ["W/m", "W/t", "W/v", "b/m", "b/t", "b/v", "epoch", "t"]
+    assert sorted(contents(optimizer)) == [f"{key}.npy" for key in keys]
     load_npz(fresh, optimizer)
     assert contents(optimizer) == expected
 
@@ -107,22 +115,15 @@ def test_uninitialized_parameters_are_stored_as_chainer_stores_them():
     load_npz(npz(t=3, epoch=0, **{"W/t": 3}), optimizer)
     assert optimizer.t == 3
     link.W.initialize((1, 2))
-    with pytest.raises(ValueError, match="W/m is missing"):
-        load_npz(npz(t=3, epoch=0, **{"W/t": 3}), optimizer)
+    assert_refused(npz(t=3, epoch=0, **{"W/t": 3}), optimizer, "W/m is missing")
 
 
-def test_a_misfit_names_every_key_and_changes_nothing():
+def test_a_mismatch_names_every_key_and_changes_nothing():
     model = minigrad.Chain(a=L.Linear(2, 2), b=L.Linear(2, 2))
-    before = contents(model)
-    with pytest.raises(ValueError, match="load_npz: ") as caught:
-        load_npz(npz(**{"a/W": np.ones((2, 2)), "a/b": np.ones(1), "b/b": np.array(["x", "y"])}), model)
-    for problem in [
-        "a/b must have shape (2,), got (1,)",
-        "b/W is missing",
-        "b/b must have a dtype like float32",
-    ]:
-        assert problem in str(caught.value)
-    assert contents(model) == before
+    file = npz(**{"a/W": np.ones((2, 2)), "a/b": np.ones(1), "b/b": np.array(["x", "y"])})
+    message = assert_refused(file, model, "load_npz: ")
+    assert "a/b must have shape (2,), got (1,)" in message and "b/W is missing" in message
+    assert "b/b must have a dtype like float32" in message
 
 
 def test_path_strict_and_ignore_names():
@@ -158,13 +159,12 @@ def test_nothing_is_unpickled(tmp_path):
 
     file, lazy = npz(W=np.array(Marker()), b=np.ones(1)), L.Linear(1)
     for link in (L.Linear(1, 1), lazy):
-        with pytest.raises(ValueError, match="W holds pickled objects, which are never loaded"):
-            load_npz(file, link)
+        assert_refused(file, link, "W holds pickled objects, which are never loaded")
     assert lazy.W.array is None and not (tmp_path / "unpickled").exists()
 
 
 @pytest.mark.parametrize(
-    ("link", "descr", "shape", "zip_size", "words"),
+    ("link", "descr", "shape", "zip_size", "pattern"),
     [
         (L.Linear(1, 1, nobias=True), "<f4", (1, 10**7), None, r"W must have shape \(1, 1\)"),
         (L.Linear(1, 1, nobias=True), "<U10000000", (1, 1), None, "W must have a dtype like float32"),
@@ -173,7 +173,7 @@ def test_nothing_is_unpickled(tmp_path):
         (L.Linear(1, nobias=True), "<f4", (1, 10**13), 4 * 10**13 + 128, "W is damaged: it claims"),
     ],
 )
-def test_an_entry_that_claims_a_huge_array_is_refused_unread(link, descr, shape, zip_size, words):
+def test_an_entry_that_claims_a_huge_array_is_refused_unread(link, descr, shape, zip_size, pattern):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         with archive.open("W.npy", "w") as entry:
@@ -183,7 +183,7 @@ def test_an_entry_that_claims_a_huge_array_is_refused_unread(link, descr, shape,
         archive.getinfo("W.npy").file_size = zip_size or archive.getinfo("W.npy").file_size
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match=words):
+        with pytest.raises(ValueError, match=pattern):
             load_npz(file, link)
         assert tracemalloc.get_traced_memory()[1] < 10**6
     finally:
@@ -200,29 +200,22 @@ def test_an_entry_that_claims_a_huge_array_is_refused_unread(link, descr, shape,
     ],
 )
 def test_a_damaged_file_is_named(damage, tmp_path):
-    link, file = L.Linear(9, 9), tmp_path / "broken.npz"
-    before = contents(link)
-    file.write_bytes(damage(saved(L.Linear(9, 9)).read()))
-    with pytest.raises(ValueError, match=r"broken\.npz must be a whole npz file"):
-        load_npz(file, link)
-    assert contents(link) == before
+    (file := tmp_path / "broken.npz").write_bytes(damage(saved(L.Linear(9, 9)).read()))
+    assert_refused(file, L.Linear(9, 9), r"broken\.npz must be a whole npz file")
 
 
 def test_a_lazily_shaped_link_checks_the_sizes_that_it_knows():
-    with pytest.raises(ValueError, match=r"W must have shape \(2, any\), got \(5, 3\)"):
-        load_npz(saved(L.Linear(3, 5, nobias=True)), L.Linear(2, nobias=True))
-    with pytest.raises(ValueError, match=r"W must have shape \(any, 8, 3, 3\), got \(2, 8, 5, 5\)"):
-        load_npz(saved(L.Deconvolution2D(2, 8, 5)), L.Deconvolution2D(8, 3))
+    file = saved(L.Linear(3, 5, nobias=True))
+    assert_refused(file, L.Linear(2, nobias=True), r"W must have shape \(2, any\), got \(5, 3\)")
+    file = saved(L.Deconvolution2D(2, 8, 5))
+    assert_refused(file, L.Deconvolution2D(8, 3), r"W must have shape \(any, 8, 3, 3\), got \(2, 8, 5, 5\)")
 
 
 @pytest.mark.parametrize("writer", record_files.WRITERS)
-def test_files_of_chainer_and_of_the_first_version_resume_as_they_do_in_chainer(
-    writer, implementation, device
-):
+def test_files_of_chainer_and_of_the_release_resume_as_in_chainer(writer, implementation, device):
+    found = record_files.resumed(minigrad, record_files.paths(writer), device)
     with np.load(record_files.FILES / "resumed.npz") as recorded:
-        assert_allclose(
-            record_files.resumed(minigrad, record_files.paths(writer), device), recorded[writer], 1e-5, 0
-        )
+        assert_allclose(found, recorded[writer], 1e-5, 0)
 
 
 def test_a_save_writes_what_chainer_was_seen_to_open():
@@ -247,14 +240,13 @@ def test_an_entry_of_none_counts_as_missing_where_there_is_a_value(protocol):
         np.lib.format.write_array_header_1_0(entry, {"descr": "|O", "fortran_order": False, "shape": ()})
         pickle.dump(np.array(None), entry, protocol)
     load_npz(file, lazy)
-    with pytest.raises(ValueError, match="W was saved uninitialized"):
-        load_npz(file, shaped)
+    assert_refused(file, shaped, "W was saved uninitialized")
     load_npz(file, shaped, strict=False)
     assert (lazy.W.array, shaped.W.item()) == (None, 3)
 
 
 @pytest.mark.parametrize("compression", [False, True])
-def test_every_cut_and_every_changed_byte_gives_an_error_or_the_right_values(compression):
+def test_every_truncation_and_every_changed_byte_gives_an_error_or_the_right_values(compression):
     link, file = L.Linear(3, 2, initial_bias=1), io.BytesIO()
     save_npz(file, link, compression)
     data, untouched, expected = file.getvalue(), contents(L.Linear(2)), contents(link)
@@ -276,19 +268,14 @@ def test_damage_deep_in_large_arrays_names_each_key():
     data, loaded = file.getvalue(), minigrad.ChainList(*(L.Linear(100) for _ in range(3)))
     for link in model[1:]:
         data = data.replace(link.W.array[90].tobytes(), bytes(400))
-    with pytest.raises(ValueError, match=r"whole npz file:\n  1/W is damaged: .*\n  2/W is damaged: "):
-        load_npz(io.BytesIO(data), loaded)
-    assert loaded[0].W.array is None
+    assert_refused(io.BytesIO(data), loaded, r"whole npz file:\n  1/W is damaged: .*\n  2/W is damaged: ")
 
 
 def test_values_are_converted_unless_the_dtype_cannot_hold_them():
     link = L.Linear(2, 1, initialW=7)
     link.add_persistent("counts", np.zeros(1, np.uint8))
-    with pytest.raises(
-        ValueError, match=r"b must fit in float32, got 1e\+300\n  counts must fit in uint8, got -1"
-    ):
-        load_npz(npz(W=np.ones((1, 2)), b=[1e300], counts=[-1]), link)
-    assert link.W.array.tolist() == [[7, 7]]
+    file = npz(W=np.ones((1, 2)), b=[1e300], counts=[-1])
+    assert_refused(file, link, r"b must fit in float32, got 1e\+300\n  counts must fit in uint8, got -1")
     load_npz(npz(W=np.array([[-np.inf, np.nan]], ">f4"), b=[0.1], counts=[255]), link)
     np.testing.assert_array_equal(link.W.array, np.array([[-np.inf, np.nan]], "f"), strict=True)
     assert (link.b.item(), link.counts.item()) == (np.float32(0.1), 255)
@@ -297,23 +284,18 @@ def test_values_are_converted_unless_the_dtype_cannot_hold_them():
 def test_a_tied_parameter_with_no_shape_yet_takes_only_one():
     model = minigrad.ChainList(L.Linear(2, nobias=True), L.Linear(2, nobias=True))
     model[1].W = model[0].W
-    with pytest.raises(ValueError, match=r"1/W must have shape \(2, 3\), as it is tied to 0/W, got \(2, 1\)"):
-        load_npz(npz(**{"0/W": np.ones((2, 3)), "1/W": np.ones((2, 1))}), model)
-    assert model[0].W.array is None
+    file = npz(**{"0/W": np.ones((2, 3)), "1/W": np.ones((2, 1))})
+    assert_refused(file, model, r"1/W must have shape \(2, 3\), as it is tied to 0/W, got \(2, 1\)")
 
 
 def test_another_optimizers_file_changes_nothing():
     link = L.Linear(3, 1)
     theirs = MomentumSGD().setup(link)
     theirs.update(link, normal(1, 3))
-    file, optimizer = saved(theirs), Adam().setup(link)
-    before = contents(optimizer)
-    with pytest.raises(ValueError, match=r"fit this Adam:\n  W/m is missing\n  b/m is missing$"):
-        load_npz(file, optimizer)
-    assert contents(optimizer) == before
+    assert_refused(saved(theirs), Adam().setup(link), r"fit this Adam:\n  W/m is missing\n  b/m is missing$")
 
 
-def test_a_rule_of_ones_own_is_saved_and_loaded():
+def test_a_custom_rule_is_saved_and_loaded():
     make, link = record_optimizers.a_formula_of_ones_own, L.Linear(3, 1)
     optimizer, resumed = make(minigrad, link), make(minigrad, L.Linear(3, 1))
     optimizer.update(link, np.full((1, 3), 2, "f"))
@@ -321,7 +303,7 @@ def test_a_rule_of_ones_own_is_saved_and_loaded():
     assert resumed.target.W.update_rule.state["h"].tolist() == [[5, 5, 5]]
 
 
-def test_ctrl_c_while_the_values_go_in_lets_the_load_finish():
+def test_ctrl_c_while_the_values_are_written_lets_the_load_finish():
     class Interrupted(minigrad.Link):
         def __setattr__(self, name, value):
             if name == "count" and value == 5 and interrupts:
@@ -338,11 +320,11 @@ def test_ctrl_c_while_the_values_go_in_lets_the_load_finish():
 
 def test_bad_arguments():
     file = saved(minigrad.Link())
-    for arguments, words in [
+    for arguments, pattern in [
         ((None, minigrad.Link()), "file must be a path or a file"),
         ((file, L.Linear), "obj must be a link or an optimizer, or have serialize, got type"),
         ((file, minigrad.Link(), False), "path must be a string, got bool"),
         ((file, minigrad.Link(), "", True, [3]), "ignore_names must be a key, a function or a list"),
     ]:
-        with pytest.raises(TypeError, match=f"load_npz: {words}"):
+        with pytest.raises(TypeError, match=f"load_npz: {pattern}"):
             load_npz(*arguments)

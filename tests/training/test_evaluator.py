@@ -14,10 +14,14 @@ from minigrad.training.extensions import Evaluator
 from ..op_table.row import normal
 
 LOGITS = normal(11, 3, 2)
-# For two places of each example. Those of the third and the fourth are all ignored.
+# For two positions of each example. Those of the third and the fourth are all ignored.
 LABELS = np.int32([[0, 2, -1, -1, 1, 1, -1, 2, 0, 1, 2], [1, -1, -1, -1, 0, 2, 2, -1, 0, 0, 1]]).T
 WEIGHTS = np.array([0.5, 0, 3])
-SIZES = [1, 2, 4, 11]
+
+
+@pytest.fixture(params=[1, 2, 4, 11])
+def size(request):
+    return request.param
 
 
 def expected(weights=None, labels=LABELS, logits=LOGITS):
@@ -32,7 +36,6 @@ def scores(model, size, device=None, labels=LABELS):
     return [float(mean) for mean in Evaluator(batches, model, device=device)().values()]
 
 
-@pytest.mark.parametrize("size", SIZES)
 def test_ignored_labels_and_class_weights(size, device):
     assert scores(L.Classifier(F.identity), size, device) == expected()
     model = L.Classifier(F.identity, lambda y, t: F.softmax_cross_entropy(y, t, class_weight=weights) * 1)
@@ -42,7 +45,7 @@ def test_ignored_labels_and_class_weights(size, device):
     assert scores(model, size, device, LABELS.astype(np.uint8)) == expected()
 
 
-def test_a_score_of_ones_own_that_is_nan_for_no_labels():
+def test_a_custom_score_that_is_nan_for_no_labels():
     def share(y, t):
         right = (y.array.argmax(1) == t)[t >= 0]
         return minigrad.Variable(np.array(right.mean() if right.size else np.nan))
@@ -50,7 +53,7 @@ def test_a_score_of_ones_own_that_is_nan_for_no_labels():
     assert scores(L.Classifier(F.identity, accfun=share), 1) == expected()
 
 
-def test_a_set_of_ignored_labels_alone(device):
+def test_a_set_with_only_ignored_labels(device):
     assert scores(L.Classifier(F.identity), 4, device, np.full_like(LABELS, -1)) == [0, 0]
 
 
@@ -59,12 +62,11 @@ class Reporting(minigrad.Link):
         minigrad.report({"mean": F.mean(y), "weighed": (t.max(), t.max() + 1.0), "array": y}, self)
 
 
-@pytest.mark.parametrize("size", SIZES)
 def test_other_values_count_by_their_examples(size):
     assert scores(Reporting(), size)[0] == pytest.approx(LOGITS.mean())
 
 
-def test_batches_that_are_stacked_already_and_a_weight_of_ones_own():
+def test_batches_that_are_stacked_already_and_an_explicit_weight():
     batches = [(LOGITS[:10], np.array([1])), (LOGITS[10:], np.array([2]))]
     means = Evaluator(batches, Reporting(), lambda batch, device: batch)()
     assert means == pytest.approx({"main/mean": LOGITS.mean(), "main/weighed": (1 * 2 + 2 * 3) / 5})
@@ -82,7 +84,6 @@ class Handwritten(minigrad.Link):
         minigrad.report({"loss": F.softmax_cross_entropy(y, t), "accuracy": F.accuracy(y, t, -1)}, self)
 
 
-@pytest.mark.parametrize("size", SIZES)
 def test_losses_say_how_many_labels_they_counted(size, device):
     assert scores(Handwritten(), size, device) == expected()
     padded = L.Classifier(F.identity, lambda y, t: F.softmax_cross_entropy(y, t, ignore_label=0))
@@ -96,7 +97,6 @@ def test_losses_say_how_many_labels_they_counted(size, device):
     assert scores(binary, size, device, t) == pytest.approx([(np.logaddexp(0, y) - t * y)[t >= 0].mean()])
 
 
-@pytest.mark.parametrize("size", SIZES)
 def test_a_composed_loss_leaves_out_ignored_labels_whatever_the_accuracy(size, device):
     model = L.Classifier(F.identity, lambda y, t: F.softmax_cross_entropy(y, t) * 1)
     model.compute_accuracy = False
@@ -109,7 +109,6 @@ def test_a_composed_loss_leaves_out_ignored_labels_whatever_the_accuracy(size, d
     assert scores(model, size, device, LABELS.astype(np.uint8)) == expected()
 
 
-@pytest.mark.parametrize("size", SIZES)
 def test_there_may_be_more_classes_than_an_embedding_is_wide(size):
     def mean_label(y, t):
         return minigrad.Variable(np.array(t.mean()))

@@ -22,6 +22,7 @@ from ..vectors import record_files, record_frozen
 
 POINTS = np.random.default_rng(0).normal(size=(23, 2)).astype(np.float32)
 EXAMPLES = datasets.TupleDataset(POINTS, (POINTS[:, 0] > 0).astype(np.int32))
+EVERY_STEP = 1, "iteration"
 
 
 @pytest.fixture(autouse=True)
@@ -30,31 +31,40 @@ def _numpy_kernels():
         yield
 
 
-def jittered(example):
+def add_noise(example):
     return example[0] + np.float32(np.random.rand() * random.random()), example[1]
 
 
-def trainer_of(
+def make_trainer(
     out, stop=(14, "iteration"), kind=iterators.SerialIterator, seed=0, wrap=None, data=EXAMPLES, **kw
 ):
     np.random.seed(seed), random.seed(seed)
     model = L.Classifier(minigrad.Sequential(L.Linear(6), L.BatchNormalization(), F.dropout, L.Linear(2)))
     optimizer = minigrad.optimizers.Adam(0.05).setup(model)
-    batches = kind(datasets.TransformDataset(data, jittered), 5)
+    batches = kind(datasets.TransformDataset(data, add_noise), 5)
     updater = training.StandardUpdater(batches, wrap(optimizer) if wrap else optimizer, **kw)
     return training.Trainer(updater, stop, out)
 
 
-def with_everything(trainer, **snapshot):
-    model = trainer.updater.get_optimizer("main").target
+def optimizer_of(trainer):
+    return trainer.updater.get_optimizer("main")
+
+
+def run_with(trainer, *added, trigger=None):
+    for extension in added:
+        trainer.extend(extension, trigger=trigger)
+    trainer.run(show_loop_exception_msg=False)
+    return trainer
+
+
+def with_extensions(trainer, **snapshot):
+    model = optimizer_of(trainer).target
+    once = triggers.ManualScheduleTrigger(2, "iteration")
+    best = triggers.MaxValueTrigger("main/accuracy", (2, "iteration"))
     trainer.extend(extensions.Evaluator(iterators.SerialIterator(EXAMPLES, 9, repeat=False), model))
-    trainer.extend(
-        extensions.ExponentialShift("alpha", 0.5), trigger=triggers.ManualScheduleTrigger(2, "iteration")
-    )
+    trainer.extend(extensions.ExponentialShift("alpha", 0.5), trigger=once)
     trainer.extend(extensions.LinearShift("beta1", (0.5, 0.9), (0, 10)))
-    trainer.extend(
-        extensions.observe_lr(), trigger=triggers.MaxValueTrigger("main/accuracy", (2, "iteration"))
-    )
+    trainer.extend(extensions.observe_lr(), trigger=best)
     trainer.extend(extensions.LogReport(trigger=(3, "iteration")))
     trainer.extend(extensions.snapshot(**snapshot), trigger=(5, "iteration"))
     trainer.extend(extensions.snapshot_object(model, "model_{.updater.iteration}"), trigger=(5, "iteration"))
@@ -62,7 +72,7 @@ def with_everything(trainer, **snapshot):
 
 
 def state(trainer):
-    """All that a snapshot holds, but for the times."""
+    """All that a snapshot holds, except for the times."""
     save_npz(file := io.BytesIO(), trainer)
     file.seek(0)
     values = {key: x.tolist() for key, x in np.load(file, allow_pickle=True).items() if "elapsed" not in key}
@@ -71,7 +81,7 @@ def state(trainer):
     return values
 
 
-def finished(trainer):
+def final_state(trainer):
     trainer.run()
     return state(trainer)
 
@@ -82,40 +92,37 @@ def names(folder):
 
 @pytest.mark.parametrize("kind", [iterators.SerialIterator, iterators.MultiprocessIterator])
 def test_a_snapshot_resumes_bit_for_bit(kind, tmp_path):
-    expected = finished(with_everything(trainer_of(tmp_path / "a", kind=kind)))
-    resumed = with_everything(trainer_of(tmp_path / "b", kind=kind, seed=1))
+    expected = final_state(with_extensions(make_trainer(tmp_path / "a", kind=kind)))
+    resumed = with_extensions(make_trainer(tmp_path / "b", kind=kind, seed=1))
     load_npz(tmp_path / "a/snapshot_iter_5", resumed)
-    assert resumed.elapsed_time > 0 and finished(resumed) == expected
+    assert resumed.elapsed_time > 0 and final_state(resumed) == expected
     assert names(tmp_path / "b") == ["log", "model_10", "snapshot_iter_10"]
 
 
 def test_autoload_and_n_retains_touch_only_their_own_files(tmp_path):
-    expected = finished(with_everything(trainer_of(tmp_path / "a", (21, "iteration"))))
+    expected = final_state(with_extensions(make_trainer(tmp_path / "a", (21, "iteration"))))
     others = ["snapshot_iter_5.backup", "snapshot_iter_best"]
     (out := tmp_path / "b").mkdir()
     for name in others:
         (out / name).touch()
     for seed, stop in enumerate([3, 12, 21]):
-        trainer = trainer_of(out, (stop, "iteration"), seed=seed // 2)
-        found = finished(with_everything(trainer, autoload=True, n_retains=2))
+        trainer = make_trainer(out, (stop, "iteration"), seed=seed // 2)
+        found = final_state(with_extensions(trainer, autoload=True, n_retains=2))
     assert found == expected
-    assert [name for name in names(out) if "snap" in name] == [
-        "snapshot_iter_15",
-        "snapshot_iter_20",
-        *others,
-    ]
+    kept = ["snapshot_iter_15", "snapshot_iter_20", *others]
+    assert [name for name in names(out) if "snap" in name] == kept
 
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("start", [2, 6])
 def test_two_shifts_of_one_rate_resume(order, start, tmp_path):
     def rates(load=None):
-        trainer, seen = trainer_of(tmp_path, (9, "iteration")), []
+        trainer, seen = make_trainer(tmp_path, (9, "iteration")), []
         warm_up = extensions.LinearShift("alpha", (0.01, 0.04), (0, 3))
         decay = extensions.ExponentialShift("alpha", 0.5)
         for shift, points in [(warm_up, [1, 2, 3]), (decay, [5, 8])][::order]:
             trainer.extend(shift, trigger=triggers.ManualScheduleTrigger(points, "iteration"))
-        trainer.extend(lambda trainer: seen.append(trainer.updater.get_optimizer("main").alpha), priority=200)
+        trainer.extend(lambda trainer: seen.append(optimizer_of(trainer).alpha), priority=200)
         trainer.extend(extensions.snapshot(), trigger=(2, "iteration"))
         if load:
             load_npz(tmp_path / load, trainer)
@@ -126,75 +133,69 @@ def test_two_shifts_of_one_rate_resume(order, start, tmp_path):
 
 
 def test_a_growing_rate_stays_at_its_target(tmp_path):
-    trainer = trainer_of(tmp_path, (4, "iteration"))
-    trainer.extend(extensions.ExponentialShift("alpha", 1e200, target=0.1))
-    trainer.run()
-    assert trainer.updater.get_optimizer("main").alpha == 0.1
+    shift = extensions.ExponentialShift("alpha", 1e200, target=0.1)
+    assert optimizer_of(run_with(make_trainer(tmp_path, (4, "iteration")), shift)).alpha == 0.1
 
 
 def test_random_validation_in_processes_resumes(tmp_path):
     def build():
-        trainer = trainer_of(tmp_path, (2, "iteration"))
-        data = datasets.TransformDataset(EXAMPLES, jittered)
+        trainer = make_trainer(tmp_path, (2, "iteration"))
+        data = datasets.TransformDataset(EXAMPLES, add_noise)
         batches = iterators.MultiprocessIterator(data, 23, False, False, n_processes=1)
-        model = trainer.updater.get_optimizer("main").target
+        model = optimizer_of(trainer).target
         for extension in (extensions.Evaluator(batches, model), extensions.snapshot()):
-            trainer.extend(extension, trigger=(1, "iteration"))
+            trainer.extend(extension, trigger=EVERY_STEP)
         return trainer
 
-    expected = finished(build())
+    expected = final_state(build())
     load_npz(tmp_path / "snapshot_iter_1", resumed := build())
-    assert finished(resumed) == expected
+    assert final_state(resumed) == expected
 
 
 @pytest.mark.parametrize("name", ["./s{.updater.iteration}", "{out}/a/.s{.updater.iteration:03}"])
 def test_autoload_finds_any_spelling_of_a_path(name, tmp_path):
     out, seen = tmp_path / "run [1]", []
     for stop in (2, 3):
-        trainer = trainer_of(out, (stop, "iteration"))
+        trainer = make_trainer(out, (stop, "iteration"))
         saver = extensions.snapshot(None, name.replace("{out}", str(out)), autoload=True, n_retains=1)
-        trainer.extend(saver, trigger=(1, "iteration"))
+        trainer.extend(saver, trigger=EVERY_STEP)
         trainer.extend(lambda trainer: seen.append(trainer.updater.iteration))
-        trainer.extend(lambda trainer: minigrad.report({"pair": (POINTS, POINTS)}))
-        trainer.run()
+        run_with(trainer, lambda trainer: minigrad.report({"pair": (POINTS, POINTS)}))
     assert seen == [1, 2, 3] and sum(file.is_file() for file in out.rglob("*")) == 1
 
 
-def test_half_a_step_never_replaces_a_whole_snapshot(tmp_path):
-    expected = finished(with_everything(trainer_of(tmp_path / "a")))
+def test_a_partial_step_never_replaces_a_complete_snapshot(tmp_path):
+    expected = final_state(with_extensions(make_trainer(tmp_path / "a")))
     for _ in range(2):  # The second fails as soon as it has resumed.
-        trainer = with_everything(trainer_of(tmp_path), autoload=True, snapshot_on_error=True)
-        model = trainer.updater.get_optimizer("main").target
+        trainer = with_extensions(make_trainer(tmp_path), autoload=True, snapshot_on_error=True)
+        model = optimizer_of(trainer).target
         trainer.updater.loss_func = lambda *xs, t=trainer, f=model: f(*xs) * (1 // (t.updater.iteration < 5))
         with pytest.raises(ZeroDivisionError):
             trainer.run(show_loop_exception_msg=False)
-    assert finished(with_everything(trainer_of(tmp_path), autoload=True)) == expected
+    assert final_state(with_extensions(make_trainer(tmp_path), autoload=True)) == expected
 
 
 def test_a_snapshot_on_error_deletes_no_other(tmp_path):
-    trainer = with_everything(trainer_of(tmp_path), n_retains=1, snapshot_on_error=True)
-    trainer.extend(lambda trainer: 1 / 0, trigger=(6, "iteration"))
+    trainer = with_extensions(make_trainer(tmp_path), n_retains=1, snapshot_on_error=True)
     with pytest.raises(ZeroDivisionError):
-        trainer.run(show_loop_exception_msg=False)
+        run_with(trainer, lambda trainer: 1 / 0, trigger=(6, "iteration"))
     assert names(tmp_path)[-2:] == ["snapshot_iter_5", "snapshot_iter_6"]
 
 
 def test_text_cannot_break_a_table(tmp_path, capsys):
     log = extensions.LogReport(postprocess=lambda entry: entry.update({"é\t": "a\nb\x1b[2J"}))
-    trainer = trainer_of(tmp_path, (1, "epoch"))
-    trainer.extend(extensions.PrintReport(["é\t", "epoch"], log))
-    trainer.run()
+    run_with(make_trainer(tmp_path, (1, "epoch")), extensions.PrintReport(["é\t", "epoch"], log))
     assert capsys.readouterr().out.split() == [r"é\t", "epoch", r"a\nb\x1b[2J", "1"]
 
 
 def test_early_stopping_resumes_with_the_check_that_was_due(tmp_path):
     def stopping():
         stop = triggers.EarlyStoppingTrigger((5, "iteration"), patience=2, mode="max")
-        return with_everything(trainer_of(tmp_path, stop))
+        return with_extensions(make_trainer(tmp_path, stop))
 
-    expected = finished(stopping())
+    expected = final_state(stopping())
     load_npz(tmp_path / "snapshot_iter_10", resumed := stopping())
-    assert finished(resumed) == expected and 10 < resumed.updater.iteration < 100
+    assert final_state(resumed) == expected and 10 < resumed.updater.iteration < 100
 
 
 @pytest.mark.parametrize(
@@ -207,10 +208,10 @@ def test_early_stopping_resumes_with_the_check_that_was_due(tmp_path):
     ],
 )
 def test_a_snapshot_that_does_not_fit_changes_nothing(key, value, message, tmp_path):
-    with_everything(trainer_of(tmp_path)).run()
+    with_extensions(make_trainer(tmp_path)).run()
     entries = dict(np.load(tmp_path / "snapshot_iter_10", allow_pickle=True)) | {key: value}
     np.savez(tmp_path / "bad.npz", **{key: x for key, x in entries.items() if x is not None})
-    before = finished(trainer := with_everything(trainer_of(tmp_path, (4, "iteration"))))
+    before = final_state(trainer := with_extensions(make_trainer(tmp_path, (4, "iteration"))))
     with pytest.raises(ValueError, match=message):
         load_npz(tmp_path / "bad.npz", trainer)
     assert state(trainer) == before
@@ -222,15 +223,13 @@ def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):
         if trainer.updater.iteration == 2:
             raise OSError("full")
 
-    trainer = trainer_of(tmp_path)
-    trainer.extend(extensions.snapshot(save, "latest"), trigger=(1, "iteration"))
     with pytest.raises(OSError, match="full"):
-        trainer.run(show_loop_exception_msg=False)
+        run_with(make_trainer(tmp_path), extensions.snapshot(save, "latest"), trigger=EVERY_STEP)
     assert names(tmp_path) == ["latest"] and (tmp_path / "latest").read_text() == "1"
 
 
 def test_the_order_of_calls_in_a_run_that_fails(tmp_path, capsys):
-    trainer, calls = trainer_of(tmp_path), []
+    trainer, calls = make_trainer(tmp_path), []
     for name, priority in {"reader": None, "writer": training.PRIORITY_WRITER}.items():
 
         def note(event, name=name):
@@ -239,31 +238,30 @@ def test_the_order_of_calls_in_a_run_that_fails(tmp_path, capsys):
         decorate = training.make_extension(None, "noted", priority, note("end"), note("start"), note("error"))
         trainer.extend(decorate(note("call")))
 
-    def spoil(trainer):
-        trainer.updater.get_optimizer("main").target.predictor[3].b.array[0] = np.inf
+    def set_infinity(trainer):
+        optimizer_of(trainer).target.predictor[3].b.array[0] = np.inf
 
-    trainer.extend(spoil)
+    trainer.extend(set_infinity)
     trainer.extend(extensions.FailOnNonNumber())
     trainer.extend(extensions.snapshot(snapshot_on_error=True))
     with pytest.raises(RuntimeError, match=r"main/predictor/\d/b holds NaN or infinity"):
         trainer.run()
-    assert calls == [
-        f"{e} {name}" for e in ("start", "call", "error", "end") for name in ("writer", "reader")
-    ]
+    events = "start", "call", "error", "end"
+    assert calls == [f"{event} {name}" for event in events for name in ("writer", "reader")]
     assert trainer.get_extension("noted_1").priority == 300 and names(tmp_path) == ["snapshot_iter_1"]
     assert "stopping after iteration 1" in capsys.readouterr().err
 
 
 def test_tables_plots_bars_and_graphs(tmp_path, capsys):
-    trainer, drawn, key = trainer_of(tmp_path, (2, "epoch")), [], r"_$\nothing{}$"
-    trainer.extend(extensions.observe_value(key, lambda trainer: trainer.updater.epoch * 1.5))
-    trainer.extend(extensions.PrintReport(["epoch", key], extensions.LogReport(filename="log_{epoch}")))
-    trainer.extend(
-        extensions.PlotReport([key, "absent"], postprocess=lambda figure, axes, _: drawn.append(axes))
+    trainer, drawn, key = make_trainer(tmp_path, (2, "epoch")), [], r"_$\nothing{}$"
+    run_with(
+        trainer,
+        extensions.observe_value(key, lambda trainer: trainer.updater.epoch * 1.5),
+        extensions.PrintReport(["epoch", key], extensions.LogReport(filename="log_{epoch}")),
+        extensions.PlotReport([key, "absent"], postprocess=lambda figure, axes, _: drawn.append(axes)),
+        extensions.ProgressBar(update_interval=3, out=(bar := io.StringIO())),
+        extensions.dump_graph("main/loss"),
     )
-    trainer.extend(extensions.ProgressBar(update_interval=3, out=(bar := io.StringIO())))
-    trainer.extend(extensions.dump_graph("main/loss"))
-    trainer.run()
     assert capsys.readouterr().out.split() == ["epoch", key, "1", "1.5", "2", "3"]
     assert [line.get_xydata().tolist() for line in drawn[-1].lines] == [[[5, 1.5], [10, 3]]]
     assert "100%" in bar.getvalue() and "2/2 epochs" in bar.getvalue()
@@ -277,12 +275,11 @@ def test_tables_plots_bars_and_graphs(tmp_path, capsys):
 def test_a_run_goes_on_without_matplotlib_and_tqdm(tmp_path, monkeypatch):
     for name in ("matplotlib", "tqdm"):
         monkeypatch.setitem(sys.modules, name, None)
-    trainer = trainer_of(tmp_path)
+    trainer = make_trainer(tmp_path)
     with pytest.warns(UserWarning, match="pip install matplotlib"):
         trainer.extend(extensions.PlotReport("main/loss"))
-    trainer.extend(extensions.ProgressBar(update_interval=1))
     with pytest.warns(UserWarning, match="pip install tqdm"):
-        trainer.run()
+        run_with(trainer, extensions.ProgressBar(update_interval=1))
     assert trainer.updater.iteration == 14 and not names(tmp_path)
 
 
@@ -296,17 +293,13 @@ def test_a_device_a_converter_and_a_loss_scale(device, tmp_path):
 
     def log(**options):
         np.random.seed(0)
-        link = L.Linear(2)
-        model = L.Classifier(link, label_key="t")
+        model, batches = L.Classifier(L.Linear(2), label_key="t"), iterators.SerialIterator(EXAMPLES, 5)
         optimizer = minigrad.optimizers.SGD(0.5).setup(model)
-        updater = training.StandardUpdater(
-            iterators.SerialIterator(EXAMPLES, 5), optimizer, convert, **options
-        )
+        updater = training.StandardUpdater(batches, optimizer, convert, **options)
         trainer = training.Trainer(updater, (2, "epoch"), tmp_path, [report := extensions.LogReport()])
         batches = iterators.SerialIterator(EXAMPLES, 12, False)
         trainer.extend(extensions.Evaluator(batches, model, convert, options.get("device")))
-        trainer.extend(extensions.snapshot(), trigger=(7, "iteration"))
-        trainer.run()
+        run_with(trainer, extensions.snapshot(), trigger=(7, "iteration"))
         load_npz(tmp_path / "snapshot_iter_7", trainer)
         return [entry[key] for entry in report.log for key in ("main/loss", "validation/main/loss")]
 
@@ -315,11 +308,10 @@ def test_a_device_a_converter_and_a_loss_scale(device, tmp_path):
 
 
 def test_nan_is_never_the_best_value(tmp_path):
-    trainer, values, fired = trainer_of(tmp_path, (4, "iteration")), iter([np.nan, 2, 3, 1]), []
+    trainer, values, fired = make_trainer(tmp_path, (4, "iteration")), iter([np.nan, 2, 3, 1]), []
     trainer.extend(lambda trainer: minigrad.report({"value": next(values)}))
     best = triggers.MinValueTrigger("value", (1, "iteration"))
-    trainer.extend(lambda trainer: fired.append(trainer.updater.iteration), trigger=best)
-    trainer.run()
+    run_with(trainer, lambda trainer: fired.append(trainer.updater.iteration), trigger=best)
     assert fired == [2, 4]
 
 
@@ -336,35 +328,29 @@ def test_nan_is_never_the_best_value(tmp_path):
         (lambda: extensions.LinearShift("alfa", (0, 1), (0, 1)), None, "attr must be .* got 'alfa'"),
         (lambda: extensions.snapshot("name"), None, "savefun must be a function"),
         (lambda: extensions.snapshot(filename=str, n_retains=1), None, "filename must be a string"),
-        (
-            lambda: extensions.snapshot_object(L.Linear(1), "{.best}", n_retains=1),
-            None,
-            "must have {.updater",
-        ),
+        (lambda: extensions.snapshot_object(L.Linear(1), "{.x}", n_retains=1), None, "must have {.updater"),
         (lambda: extensions.Evaluator(iterators.SerialIterator([1], 1), L.Linear(1)), None, "repeat=True"),
     ],
 )
 def test_bad_arguments(extension, trigger, message, tmp_path):
-    trainer = trainer_of(tmp_path)
+    trainer = make_trainer(tmp_path)
     with pytest.raises((TypeError, ValueError), match=message):
-        trainer.extend(extension(), trigger=trigger)
-        trainer.run(show_loop_exception_msg=False)
+        run_with(trainer, extension(), trigger=trigger)
     assert not minigrad.config.keep_graph_on_report
 
 
-@pytest.mark.parametrize("is_of_the_release", [False, True])
-def test_a_run_with_frozen_layers_resumes(is_of_the_release, tmp_path):
+@pytest.mark.parametrize("is_release_file", [False, True])
+def test_a_run_with_frozen_layers_resumes(is_release_file, tmp_path):
     def weights(trainer):
-        trainer.run()
-        return np.hstack([p.array.ravel() for p in trainer.updater.get_optimizer("main").target.params()])
+        return np.hstack([p.array.ravel() for p in optimizer_of(run_with(trainer)).target.params()])
 
     expected = weights(record_frozen.build(tmp_path, 8))
     weights(first := record_frozen.build(tmp_path, 4))
     save_npz(tmp_path / "own", first)
     resumed = record_frozen.build(tmp_path, 8)
-    load_npz(record_files.FILES / "minigrad_frozen.npz" if is_of_the_release else tmp_path / "own", resumed)
+    load_npz(record_files.FILES / "minigrad_frozen.npz" if is_release_file else tmp_path / "own", resumed)
     assert resumed.updater.iteration == 4
-    np.testing.assert_allclose(weights(resumed), expected, rtol=0, atol=1e-5 * is_of_the_release)
+    np.testing.assert_allclose(weights(resumed), expected, rtol=0, atol=1e-5 * is_release_file)
 
 
 @pytest.mark.parametrize(
@@ -378,12 +364,12 @@ def test_a_run_with_frozen_layers_resumes(is_of_the_release, tmp_path):
 )
 def test_autoload_and_n_retains_go_by_iteration_in_a_copied_folder(name, tmp_path):
     def run(stop):
-        trainer, seen = trainer_of(tmp_path, (stop, "iteration")), []
+        trainer, seen = make_trainer(tmp_path, (stop, "iteration")), []
         trainer.suffix = ".npz"
         trainer.extend(lambda trainer: minigrad.report({"falling": 1 / trainer.updater.iteration}))
         trainer.extend(lambda trainer: seen.append(trainer.updater.iteration))
-        trainer.extend(extensions.snapshot(None, name, n_retains=3, autoload=True), trigger=(3, "iteration"))
-        trainer.run()
+        saver = extensions.snapshot(None, name, n_retains=3, autoload=True)
+        run_with(trainer, saver, trigger=(3, "iteration"))
         return seen, {int(np.load(file)["updater/iteration"]): file for file in tmp_path.iterdir()}
 
     for iteration, file in run(12)[1].items():
@@ -392,14 +378,12 @@ def test_autoload_and_n_retains_go_by_iteration_in_a_copied_folder(name, tmp_pat
     assert (seen, sorted(files)) == ([13, 14, 15], [9, 12, 15])
 
 
-def test_n_retains_leaves_later_files_and_the_users(tmp_path):
+def test_n_retains_keeps_later_files_and_the_users_files(tmp_path):
     others = ["snapshot_iter_01", "snapshot_iter_1.1", "snapshot_iter_100"]
     for name in others:
         (tmp_path / name).touch()
     (tmp_path / "snapshot_iter_0").mkdir()
-    trainer = trainer_of(tmp_path, (4, "iteration"))
-    trainer.extend(extensions.snapshot(n_retains=2), trigger=(1, "iteration"))
-    trainer.run()
+    run_with(make_trainer(tmp_path, (4, "iteration")), extensions.snapshot(n_retains=2), trigger=EVERY_STEP)
     assert names(tmp_path) == ["snapshot_iter_0", *others, "snapshot_iter_3", "snapshot_iter_4"]
 
 
@@ -407,16 +391,14 @@ def test_n_retains_leaves_later_files_and_the_users(tmp_path):
 def test_a_run_removes_what_a_killed_one_left(savefun, tmp_path):
     python(f"""
         import os, minigrad
-        from tests.training.test_trainer import extensions, trainer_of
-        trainer = trainer_of({str(tmp_path)!r})
+        from tests.training.test_trainer import extensions, make_trainer
+        trainer = make_trainer({str(tmp_path)!r})
         trainer.extend(extensions.snapshot({savefun}), trigger=(3, "iteration"))
         os.fsync = lambda descriptor: os._exit(0)
         trainer.run()
     """)
     assert len(names(tmp_path)) == 1
-    trainer = trainer_of(tmp_path, (1, "iteration"))
-    trainer.extend(extensions.snapshot())
-    trainer.run()
+    run_with(make_trainer(tmp_path, (1, "iteration")), extensions.snapshot())
     assert not names(tmp_path)
 
 
@@ -425,16 +407,14 @@ def test_all_that_a_savefun_writes_is_kept(tmp_path):
         for suffix in ("", ".json"):
             Path(path + suffix).touch()
 
-    trainer = trainer_of(tmp_path, (1, "epoch"))
-    trainer.extend(extensions.snapshot(save, "last"))
-    trainer.run()
+    run_with(make_trainer(tmp_path, (1, "epoch")), extensions.snapshot(save, "last"))
     assert names(tmp_path) == ["last", "last.json"]
 
 
 def test_what_an_extension_changed_in_the_optimizer_resumes(tmp_path):
     def build(**settings):
-        trainer = trainer_of(tmp_path, (6, "iteration"))
-        optimizer = trainer.updater.get_optimizer("main")
+        trainer = make_trainer(tmp_path, (6, "iteration"))
+        optimizer = optimizer_of(trainer)
         optimizer.add_hook(decay := minigrad.optimizer_hooks.WeightDecay(0.1))
         first, *_, last = optimizer.target.predictor
         first.disable_update()
@@ -450,9 +430,9 @@ def test_what_an_extension_changed_in_the_optimizer_resumes(tmp_path):
         trainer.extend(extensions.snapshot(), trigger=(4, "iteration"))
         return trainer, optimizer
 
-    expected = finished(build()[0])
+    expected = final_state(build()[0])
     load_npz(tmp_path / "snapshot_iter_4", resumed := build()[0])
-    assert finished(resumed) == expected
+    assert final_state(resumed) == expected
     # What the resuming program chooses anew holds.
     resumed, optimizer = build(alpha=0.2, eps=1.0)
     load_npz(tmp_path / "snapshot_iter_4", resumed)
@@ -461,10 +441,9 @@ def test_what_an_extension_changed_in_the_optimizer_resumes(tmp_path):
 
 
 def test_a_log_that_is_called_rarely_has_the_means_of_every_iteration(tmp_path):
-    trainer = trainer_of(tmp_path, (6, "iteration"))
+    trainer = make_trainer(tmp_path, (6, "iteration"))
     trainer.extend(lambda trainer: minigrad.report({"i": trainer.updater.iteration}))
-    trainer.extend(report := extensions.LogReport(trigger=(1, "iteration")), trigger=(3, "iteration"))
-    trainer.run()
+    run_with(trainer, report := extensions.LogReport(trigger=EVERY_STEP), trigger=(3, "iteration"))
     assert [entry["i"] for entry in report.log] == [2, 5]
 
 
@@ -475,11 +454,10 @@ def test_a_log_that_is_called_rarely_has_the_means_of_every_iteration(tmp_path):
         *((key, False) for key in ("main/loss", "main/dice_loss", "accuracy/error", "main/mape", "nll")),
     ],
 )
-def test_early_stopping_knows_which_way_is_better(key, rises, tmp_path):
+def test_early_stopping_infers_whether_higher_is_better(key, rises, tmp_path):
     stop = triggers.EarlyStoppingTrigger((1, "iteration"), key, patience=2, max_trigger=(6, "iteration"))
-    trainer = trainer_of(tmp_path, stop)
-    trainer.extend(lambda trainer: minigrad.report({key: trainer.updater.iteration}))
-    trainer.run()
+    trainer = make_trainer(tmp_path, stop)
+    run_with(trainer, lambda trainer: minigrad.report({key: trainer.updater.iteration}))
     assert trainer.updater.iteration == (6 if rises else 3)
 
 
@@ -494,9 +472,8 @@ def test_early_stopping_knows_which_way_is_better(key, rises, tmp_path):
 def test_names_that_no_run_gives_are_neither_loaded_nor_deleted(name, others, tmp_path):
     for other in others:
         (tmp_path / other).touch()
-    trainer = trainer_of(tmp_path, (3, "iteration"))
-    trainer.extend(extensions.snapshot(None, name, n_retains=1, autoload=True), trigger=(1, "iteration"))
-    trainer.run()
+    trainer = make_trainer(tmp_path, (3, "iteration"))
+    run_with(trainer, extensions.snapshot(None, name, n_retains=1, autoload=True), trigger=EVERY_STEP)
     assert set(names(tmp_path)) == {*others, name.format(trainer)}
 
 
@@ -507,9 +484,8 @@ def test_a_hooks_numpy_count_comes_back_as_an_integer(tmp_path):
             self.count += 1
 
     for stop in (2, 4):
-        trainer, hook = trainer_of(tmp_path, (stop, "iteration")), Counter()
+        trainer, hook = make_trainer(tmp_path, (stop, "iteration")), Counter()
         hook.count, hook.counts = np.int64(0), [0] * 4
-        trainer.updater.get_optimizer("main").add_hook(hook)
-        trainer.extend(extensions.snapshot(autoload=True), trigger=(2, "iteration"))
-        trainer.run()
+        optimizer_of(trainer).add_hook(hook)
+        run_with(trainer, extensions.snapshot(autoload=True), trigger=(2, "iteration"))
     assert hook.counts == [0, 0, 1, 1]

@@ -41,11 +41,7 @@ def test_examples_are_padded_and_sent_to_a_device(device):
         (lambda: SerialIterator([1], 0), ValueError, "batch_size must be at least 1"),
         (lambda: SerialIterator([], 1).next(), ValueError, "an epoch that repeats must have examples"),
         (lambda: SerialIterator([1], 1, True, True, max), ValueError, "shuffle must be None"),
-        (
-            lambda: SerialIterator(range(4), 9, order_sampler=lambda o, _: o[1:]).next(),
-            ValueError,
-            "3 indexes",
-        ),
+        (lambda: SerialIterator("abcd", 9, order_sampler=lambda o, _: o[1:]).next(), ValueError, "3 indexes"),
         (lambda: concat_examples([]), ValueError, "batch must have examples"),
         (lambda: concat_examples([(1, 2), (1,)]), ValueError, r"batch\[1\] must have the entries \[0, 1\]"),
         (lambda: concat_examples([(1, 2)], padding=(0,)), ValueError, "padding must have the entries"),
