@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import minigrad
+import minigrad.functions as F
 from minigrad import Variable, grad
 from minigrad.compat import mmcv, mx_driving
+from minigrad.functions.points import cpu
 from minigrad.testing import assert_allclose
 
 from ..op_table.points import CLOUDS, FEATURES, POINTS, ROIS, members
@@ -173,3 +175,13 @@ def test_bad_tables_are_refused_even_without_value_checks(arguments, pattern, de
     refused = pytest.raises(ValueError, match=f"roiaware_pool3d_grad: {pattern}")
     with minigrad.using_config("check_values", False), refused:
         through(device, mx_driving.roiaware_pool3d_grad)(*arguments)
+
+
+def test_the_passes_over_the_points_do_not_grow_with_them(rng, monkeypatch):
+    monkeypatch.setattr("minigrad.backends.blocks.SCRATCH", 1)
+    passes, find = [], cpu.find_members
+    monkeypatch.setattr(cpu, "find_members", lambda *arguments: passes.append(1) or find(*arguments))
+    rois = np.column_stack([rng.uniform(0, 40, (60, 2)), np.tile([0, 2, 2, 1, 0], (60, 1))])
+    with minigrad.using_config("cpu_kernels", "numpy"):
+        F.roi_aware_pooling_3d(np.ones((20_000, 1)), rng.uniform(0, [40, 40, 1], (20_000, 3)), rois, 2)
+    assert 1 < len(passes) <= 4  # The boxes' widths add up to three times the cloud's.

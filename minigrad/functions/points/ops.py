@@ -107,7 +107,9 @@ class _Members:
 
     def __post_init__(self) -> None:
         self.most = block_size(self.columns, _MEMBER_BYTES, 0)
-        self.groups = _box_groups(self.frames, self.ranges, self.columns, self.most)
+        # Each group reads all the points, so their number must not grow with the points. One box may hold
+        # them all anyway.
+        self.groups = _box_groups(self.frames, self.ranges, self.columns, max(self.most, len(self.order)))
 
     def voxels(self, group: Span) -> Span:
         return Span(*(box * math.prod(self.grid) for box in group))
