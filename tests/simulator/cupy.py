@@ -59,6 +59,10 @@ def asarray(a, dtype=None):
     return _arrays.upload(_np.asarray(a, dtype))
 
 
+def from_dlpack(array, /):
+    raise NotImplementedError("no other library has arrays in the simulator's memory")
+
+
 def ascontiguousarray(a, dtype=None):
     out = a.astype(dtype or a.dtype, "C", copy=False)
     return out if out.ndim else out.reshape(1)

@@ -79,6 +79,7 @@ def max_pooling_2d(
     `return_indices` gives `(y, indices)`: an array like `y` of each winner's flat index in its window.
     """
     op = "max_pooling_2d"
+    check_flags(op, cover_all=cover_all, return_indices=return_indices)
     return _max_pooling(op, floats(op, "x", x, ndim=4), ksize, stride, pad, cover_all, return_indices)
 
 
@@ -93,6 +94,7 @@ def max_pooling_nd(
 ) -> Any:
     """`max_pooling_2d` for an `x` of (N, C, ...), with any number of spatial axes."""
     op = "max_pooling_nd"
+    check_flags(op, cover_all=cover_all, return_indices=return_indices)
     return _max_pooling(op, feature_map(op, "x", x), ksize, stride, pad, cover_all, return_indices)
 
 
@@ -156,7 +158,6 @@ def _average(x: Variable, window: Window) -> Variable:
 def _max_pooling(
     op: str, x: Variable, ksize: Any, stride: Any, pad: Any, cover_all: bool, return_indices: bool
 ) -> Any:
-    check_flags(op, cover_all=cover_all, return_indices=return_indices)
     window = _window(op, x, ksize, stride, pad, cover_all)
     y = MaxPooling(window).apply((x,))[0] if x.ndim == 4 else _max_by_axis(x, window)
     return (y, _winning_taps(x.array, y.array, window)) if return_indices else y
