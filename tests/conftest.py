@@ -170,7 +170,7 @@ def small_blocks(monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """The GPU's other paths: several chunks, 64-bit indices, no atomics and no cuDNN.
+    """The GPU's other paths: several chunks, 64-bit indices and no atomics.
 
     The simulator plays CuPy 13."""
     monkeypatch.setattr(simulator.machine, "plays_cupy_13", True)
@@ -181,7 +181,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr("minigrad.functions.convolution.im2col_cuda.SMALL", 0)
     monkeypatch.setattr("minigrad.backends.arrays.sums_cuda.WALK", 2)
     monkeypatch.setattr("minigrad.functions.points.cuda.CHUNK", 40)
-    with minigrad.using_config("deterministic", True), minigrad.using_config("use_cudnn", "never"):
+    with minigrad.using_config("deterministic", True):
         yield
 
 

@@ -37,7 +37,6 @@ class Settings:
     deterministic: bool = False
     check_values: bool = True
     winograd: bool = True
-    use_cudnn: str = "auto"
     cpu_kernels: str = one_of(
         "minigrad", "MINIGRAD_CPU_KERNELS", os.environ.get("MINIGRAD_CPU_KERNELS") or "auto", _CPU_KERNELS
     )
@@ -47,7 +46,7 @@ class Settings:
     type_check = True
     # Chainer's programs set these, and they do nothing.
     autotune = cudnn_fast_batch_normalization = lazy_grad_sum = warn_nondeterministic = False
-    use_cudnn_tensor_core, use_ideep = "auto", "never"
+    use_cudnn, use_cudnn_tensor_core, use_ideep = "auto", "auto", "never"
 
     if TYPE_CHECKING:  # Programs declare keys of their own.
 
@@ -103,8 +102,6 @@ class _GlobalConfig:
 def _checked(name: str, value: Any) -> Any:
     if name == "cpu_kernels":
         return one_of("config", name, value, _CPU_KERNELS)
-    if name == "use_cudnn":
-        return one_of("config", name, value, ("always", "auto", "never"))
     if Settings.__annotations__.get(name) is bool:
         check_flags("config", **{name: value})
     if name == "dtype":

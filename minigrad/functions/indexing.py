@@ -33,7 +33,10 @@ class GetItem(PartialRead):
         self.index = index
 
     def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0][self.index],)
+        try:
+            return (inputs[0][self.index],)
+        except ValueError as error:  # CuPy's, where NumPy raises IndexError.
+            raise IndexError(error) if "broadcast" in str(error) else error from None
 
     def backward_of_all(self, reads: Sequence[Self], grads: Sequence[Variable]) -> Variable:
         node = GetItemGrad([read.index for read in reads], self.inputs[0].shape)

@@ -139,14 +139,14 @@ def test_nan_or_infinity_in_a_map_reaches_only_what_depends_on_it(row, kernels, 
         x.flat[place] = value
         return function(call)
 
-    low, high, expected = (with_value(lambda c: expected_of(row, c), v) for v in (-100, 100, bad_value))
+    low, high, expected = (with_value(lambda c: expected_of(row, c), v) for v in (-6e4, 6e4, bad_value))
     actual = with_value(lambda c: result_of(through(device, row.op), c), bad_value)
     # The references multiply by weights of 0, so they may have NaN where the value plays no part.
     expected = np.where(low == high, low, expected)
     finite = np.isfinite(expected)
     assert_near(actual[finite], expected[finite])
     if "max" not in row.name or bad_value != -np.inf:  # A maximum passes over that one.
-        assert not np.isfinite(actual[~finite & (abs(low - high) > 1e-3)]).any()
+        assert not np.isfinite(actual[~finite & (abs(low - high) > 0.6)]).any()
 
 
 @each(ROWS)
@@ -156,6 +156,8 @@ def test_maps_of_very_large_and_very_small_values(row, kernels, device, data):
     sample = data.draw(st.sampled_from(row.samples))
     scales = [("f2", 1e3), ("f2", 1e-2), ("f4", 1e36), ("f4", 1e-30), ("f8", 1e150), ("f8", 1e-290)]
     dtype, factor = data.draw(st.sampled_from(scales))
+    if device.id >= 0 and factor == 1e36 and "norm" in row.name:
+        factor = 1e32  # A GPU flushes subnormals, and gamma over such a deviation can be one.
     call = Call(*converted([sample.inputs[0] * factor, *sample.inputs[1:]], dtype), **sample.options)
     actual, expected = result_of(through(device, row.op), call), expected_of(row, call)
     assert_near(actual, expected, least_scale=min(factor, 1))

@@ -27,6 +27,8 @@ AT = {"roi_indices": IMAGES, "outsize": (2, 3), "spatial_scale": 0.5}
 NEAR = np.array([3, 3, 4, 4, 0]) + 0.5 * normal(7, 5)
 CLOUD = {"points": POINTS, "rois": ROIS, "outsize": 2}
 MEAN = CLOUD | {"mode": "avg"}
+# Boxes that hold more points between them than the clouds have.
+REPEATED = {"rois": np.tile(ROIS, (3, 1)), "roi_indices": np.tile(CLOUDS["roi_indices"], 3)}
 # The op, its inputs and options, and how many samples, pairs or points go in a block.
 CASES = {
     "grid": (F.grid_sample, [X, GRID], {}, 4),
@@ -58,7 +60,7 @@ CASES = {
     "points": (F.roi_aware_pooling_3d, [FEATURES], CLOUD, 10),
     "points, mean": (F.roi_aware_pooling_3d, [FEATURES], MEAN, 10),
     "points, few": (F.roi_aware_pooling_3d, [FEATURES], MEAN | {"max_points_per_voxel": 1}, 50),
-    "clouds": (F.roi_aware_pooling_3d, [FEATURES], MEAN | CLOUDS, 3),
+    "clouds": (F.roi_aware_pooling_3d, [FEATURES], MEAN | CLOUDS | REPEATED, 3),
 }
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 
 import numpy as np
 import pytest
@@ -195,3 +196,12 @@ def test_odd_indices_and_scalars_mean_what_they_do_on_the_cpu(gpu):
     assert_cpu_gpu_equal(picked, np.arange(200.0), device=gpu)
     with pytest.raises(IndexError, match=r"get_item: .*1\.5, which is no integer"):
         Variable(gpu.send(np.ones(3)))[1.5]
+
+
+def test_forget_ignores_the_unwritten_part_of_a_table(gpu, machine, monkeypatch):
+    x, rois, images = gpu.send([normal(2, 3, 8, 8), random_boxes(5, 6, 4), labels(2, 5)])
+    x = Variable(x)
+    (expected,) = grad([F.roi_average_align_2d(x, rois, images, 2, 1)], [x])
+    y = F.forget(F.roi_average_align_2d, x, rois, images, 2, 1)
+    monkeypatch.setattr(sys.modules["tests.simulator.machine"], "FLOAT_POISON", 0x3F)
+    assert_allclose(grad([y], [x])[0], expected)

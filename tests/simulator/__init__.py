@@ -3,7 +3,6 @@
 `install()` puts `cupy.py` in the place of CuPy. It is stricter than hardware: see arrays.py and kernels.py.
 """
 
-import importlib
 import sys
 
 from . import cupy
@@ -15,5 +14,3 @@ __all__ = ["SimulatorError", "cupy", "install", "machine"]
 def install():
     if sys.modules.setdefault("cupy", cupy) is not cupy:
         raise RuntimeError("the simulator must be installed before anything imports CuPy")
-    # A real cuDNN could not work on this memory.
-    importlib.import_module("minigrad.functions.convolution.cudnn").library = lambda: None

@@ -201,7 +201,6 @@ class _CUDARuntimeError(RuntimeError):
 cuda = _types.SimpleNamespace(
     Device=_Device,
     Event=_Event,
-    get_current_stream=lambda: _types.SimpleNamespace(ptr=0),
     get_elapsed_time=lambda start_event, end_event: 1000 * (end_event._time - start_event._time),
     runtime=_types.SimpleNamespace(
         CUDARuntimeError=_CUDARuntimeError,

@@ -168,5 +168,4 @@ def install():
     cupy.cuda.compiler._compile_module_with_cache = compile_module
     cuda.thrust.sort = cuda.thrust.argsort = sort
     cuda.set_allocator(allocate)
-    importlib.import_module("minigrad.functions.convolution.cudnn").library = lambda: None
     cupy._core.set_routine_accelerators([])  # CUB's reductions are compiled into CuPy, and need a driver.

@@ -72,3 +72,8 @@ def test_a_step_of_the_small_detector(gpu):
     # Copies, fills and cuBLAS count as launches.
     assert runtime.launches.total() <= 500 and runtime.counts["waits"] <= 3
     assert runtime.launches["adam"] == 1
+
+
+def test_index_arrays_that_do_not_broadcast(gpu):
+    with pytest.raises(IndexError, match=r"^get_item: slices must fit"):
+        minigrad.Variable(gpu.send(np.ones((3, 3))))[range(2), np.zeros(0, np.int8)]

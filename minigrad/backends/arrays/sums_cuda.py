@@ -69,6 +69,7 @@ def _passes(shape: Shape, is_summed: tuple[bool, ...], walk: int) -> list[_Pass]
             lanes = min(_power_of_two(inner), WARP)
             depth = min(_power_of_two(parts(length, 4)), BLOCK // lanes)
             chunks = min(parts(length, depth * walk), parts(BUSY, outer * inner * depth))
+            chunks = chunks if chunks > 4 else 1  # A second launch costs more than a few times the walk.
             passes.append(_Pass(outer, length, inner, chunks, depth, lanes))
             length = chunks
     return passes or [_Pass(1, 1, inner, 1, 1, 1)]

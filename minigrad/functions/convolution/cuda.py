@@ -13,9 +13,8 @@ from minigrad.backends.arrays.transpose_cuda import channels_last
 from minigrad.backends.devices import Array, Shape
 from minigrad.backends.layout import move_channels_first, move_channels_last
 from minigrad.functions._windows import Window
-from minigrad.functions.convolution import cudnn, depthwise_cuda, im2col_cuda
+from minigrad.functions.convolution import depthwise_cuda, im2col_cuda
 from minigrad.functions.convolution.epilogue import Epilogue
-from minigrad.functions.convolution.stencils import stencil_of
 
 _epilogue = cupy.ElementwiseKernel(
     "T scale, T bias, T residual, float64 slope",
@@ -40,7 +39,7 @@ def convolve(window: Window, groups: int, x: Array, W: Array, epilogue: Epilogue
     y = cupy.empty((len(x), *window.small, len(W)), x.dtype)
     if y.size:
         x = channels_last(x)
-        _method(window, groups, x, y).convolve(window, groups, x, W, y)
+        _method(groups, x).convolve(window, groups, x, W, y)
     return _apply_epilogue(y, epilogue)
 
 
@@ -48,7 +47,7 @@ def deconvolve(window: Window, groups: int, y: Array, W: Array, epilogue: Epilog
     x = cupy.empty((len(y), *window.large, groups * W.shape[1]), y.dtype)
     if x.size:
         y = channels_last(y)
-        _method(window, groups, x, y).deconvolve(window, groups, y, W, x)
+        _method(groups, x).deconvolve(window, groups, y, W, x)
     return _apply_epilogue(x, epilogue)
 
 
@@ -57,15 +56,11 @@ def weight_gradient(window: Window, groups: int, x: Array, y: Array) -> Array:
     if not len(x):
         return cupy.zeros(shape, x.dtype)
     x, y = channels_last(x), channels_last(y)
-    return _method(window, groups, x, y).weight_gradient(window, groups, x, y, shape)
+    return _method(groups, x).weight_gradient(window, groups, x, y, shape)
 
 
-def _method(window: Window, groups: int, x: Array, y: Array) -> Method:
-    if x.shape[-1] == groups > 1:
-        return depthwise_cuda
-    if groups == 1 and stencil_of(window).is_identity:
-        return im2col_cuda  # It is one matrix product.
-    return cudnn.plan(window, groups, x, y) or im2col_cuda
+def _method(groups: int, x: Array) -> Method:
+    return depthwise_cuda if x.shape[-1] == groups > 1 else im2col_cuda
 
 
 def _apply_epilogue(sums: Array, epilogue: Epilogue) -> Array:

@@ -15,6 +15,9 @@ from minigrad.functions.roi.rules import Entries, Rule, Side
 # Coordinates are clipped to this, so that their differences and products stay finite in float64.
 MAX_COORD = 1e150
 
+# `forget` does not compare such fields. The unused part of a table on a GPU holds any values.
+_CACHE = {"is_cache": True}
+
 
 class Weights(NamedTuple):
     """One axis of A for every box, cut to the cells that the box touches."""
@@ -46,8 +49,8 @@ class Regions:
     # Weights to use in place of the rule's, for each axis. Derivatives in the boxes have these.
     given: tuple[Entries, ...] = ()
     # The weights on a GPU, by dtype. cuda.py builds them once for a forward and all its derivatives.
-    gpu_tables: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
-    _kept: list[list[Group]] = dataclasses.field(default_factory=list, init=False)
+    gpu_tables: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, metadata=_CACHE)
+    _kept: list[list[Group]] = dataclasses.field(default_factory=list, init=False, metadata=_CACHE)
 
     def batches(self) -> Iterator[list[list[Group]]]:
         """The weights on the CPU, by level, for as many boxes at a time as a few blocks of scratch hold.

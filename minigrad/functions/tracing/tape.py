@@ -87,7 +87,8 @@ def leaves(value: Any, depth: int = 5) -> Iterator[Any]:
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item, depth - 1)
     elif dataclasses.is_dataclass(value):  # Without what it has cached.
-        yield from leaves([getattr(value, field.name, None) for field in dataclasses.fields(value)], depth)
+        names = [field.name for field in dataclasses.fields(value) if "is_cache" not in field.metadata]
+        yield from leaves([getattr(value, name, None) for name in names], depth)
     elif hasattr(value, "__dict__"):
         yield from leaves(vars(value), depth)
     else:
